@@ -1,0 +1,99 @@
+"""Read and rebind single equations, whichever JAX version wrote them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+
+T = TypeVar("T")
+
+# Primitives whose value is that of one body applied to their inputs, and where that body is.
+_CALL_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+
+
+def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr with `.jaxpr` and `.consts`. From JAX 0.12 on the two classes are one."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def run(jaxpr: Jaxpr | ClosedJaxpr, *args: Any) -> list[Any]:
+    """Evaluate a jaxpr under the current trace."""
+    body = closed(jaxpr)
+    return jax.core.eval_jaxpr(body.jaxpr, body.consts, *args)
+
+
+def bodies(params: Mapping[str, Any]) -> Iterator[ClosedJaxpr]:
+    """Every jaxpr among an equation's parameters."""
+    for value in params.values():
+        for item in value if isinstance(value, tuple | list) else (value,):
+            if isinstance(item, Jaxpr | ClosedJaxpr):
+                yield closed(item)
+
+
+def call_body(primitive: Primitive, params: Mapping[str, Any]) -> ClosedJaxpr | None:
+    """The body of a jit, a checkpoint or a function with a custom rule, else None."""
+    key = _CALL_BODIES.get(primitive.name)
+    return closed(params[key]) if key in params else None
+
+
+def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Apply a primitive with an equation's parameters. Custom derivatives are kept."""
+    out = primitive.bind(*args, **primitive.get_bind_params(dict(params)))
+    return list(out) if primitive.multiple_results else [out]
+
+
+@contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Give what is bound inside the source line, name stack and mesh of an equation."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):  # noqa: SIM117
+        with eqn.ctx.manager:
+            yield
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A scan's parameters, in one form for every JAX version."""
+
+    body: ClosedJaxpr
+    num_consts: int
+    num_carry: int
+    length: int
+    reverse: bool
+    unroll: int | bool
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> "Scan":
+        if "ft_in" in params:
+            num_consts, num_carry, _ = map(len, params["ft_in"].unpack())
+        else:
+            num_consts, num_carry = params["num_consts"], params["num_carry"]
+        loop = params["length"], params["reverse"], params["unroll"]
+        return cls(params["jaxpr"], num_consts, num_carry, *loop)
+
+    def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Constants, carry and xs."""
+        first, second = self.num_consts, self.num_consts + self.num_carry
+        return list(items[:first]), list(items[first:second]), list(items[second:])
+
+    def split_outputs(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
+        """Carry and ys."""
+        return list(items[: self.num_carry]), list(items[self.num_carry :])
+
+    def loop(self, step: Any, carry: Any, xs: Any, *, backwards: bool = False) -> tuple[Any, Any]:
+        """Scan another step function over the same steps, in the same or the opposite order."""
+        reverse = self.reverse != backwards
+        return jax.lax.scan(step, carry, xs, self.length, reverse=reverse, unroll=self.unroll)

@@ -1,0 +1,39 @@
+"""Find the user's file and line behind an equation."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jax.extend import source_info_util
+
+
+def hide_frames_in(folder: str | Path) -> None:
+    """Treat the code in a folder as a library's, so that no message points into it."""
+    source_info_util.register_exclusion(f"{folder}{os.sep}")
+
+
+hide_frames_in(Path(__file__).parent.parent)
+
+
+@dataclass(frozen=True, eq=False)
+class Location:
+    """Where an operation was written. `str` gives "file:line", and is only then paid for.
+
+    An equation inside a library's jit has no user frame, so it defers to the call around it.
+    """
+
+    info: Any
+    caller: "Location | None" = None
+
+    @classmethod
+    def here(cls) -> "Location":
+        """The user's line that is running, or that the equation being replayed came from."""
+        return cls(source_info_util.current())
+
+    def __str__(self) -> str:
+        summary = source_info_util.summarize(self.info)
+        if found := re.match(r"(.+?:\d+)(:\d+)? \(", summary):
+            return found[1]
+        return str(self.caller) if self.caller else "an unknown line"
