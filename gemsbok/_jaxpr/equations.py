@@ -44,9 +44,25 @@ def bodies(params: Mapping[str, Any]) -> Iterator[ClosedJaxpr]:
 
 
 def call_body(primitive: Primitive, params: Mapping[str, Any]) -> ClosedJaxpr | None:
-    """The body of a jit, a checkpoint or a function with a custom rule, else None."""
+    """The body of a jit, a checkpoint, an effect or a function with a custom rule, else None."""
+    if primitive.name == "gemsbok_effect":
+        return params["call"].body
     key = _CALL_BODIES.get(primitive.name)
     return closed(params[key]) if key in params else None
+
+
+def solver_body(
+    primitive: Primitive, params: Mapping[str, Any], inputs: Sequence[T]
+) -> tuple[ClosedJaxpr, list[T]] | None:
+    """The body that gives a linear solve or a linear call its value, and the inputs it takes."""
+    if primitive.name == "linear_call":
+        return closed(params["callee"]), list(inputs)
+    if primitive.name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        taken = [*inputs[start : start + lengths.solve], *inputs[sum(lengths) :]]
+        return closed(params["jaxprs"].solve), taken
+    return None
 
 
 def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
@@ -97,3 +113,24 @@ class Scan:
         """Scan another step function over the same steps, in the same or the opposite order."""
         reverse = self.reverse != backwards
         return jax.lax.scan(step, carry, xs, self.length, reverse=reverse, unroll=self.unroll)
+
+
+@dataclass(frozen=True)
+class While:
+    """A while loop's parameters."""
+
+    test: ClosedJaxpr
+    body: ClosedJaxpr
+    num_test_consts: int
+    num_body_consts: int
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> "While":
+        return cls(
+            *(params[k] for k in ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts"))
+        )
+
+    def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """The test's constants, the body's constants and the carry."""
+        first, second = self.num_test_consts, self.num_test_consts + self.num_body_consts
+        return list(items[:first]), list(items[first:second]), list(items[second:])

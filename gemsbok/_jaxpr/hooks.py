@@ -1,0 +1,65 @@
+"""The places where JAX lets us take part in its own transformations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import batching, partial_eval
+
+
+def _effect_that_jax_keeps() -> Any:
+    (debug,) = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+    return type("Kept", (type(debug),), {"__str__": lambda _: "gemsbok"})()
+
+
+# An equation that carries this is neither dropped when unused nor repeated by checkpoint.
+# It slows a jit's dispatch, so only equations that a handler is waiting for carry it.
+KEPT = _effect_that_jax_keeps()
+
+
+def wrap_batching_rule(primitive: Primitive, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(original, axis, args, dims, **params)` batch one of JAX's primitives."""
+    original = batching.fancy_primitive_batchers[primitive]
+    batching.fancy_primitive_batchers[primitive] = lambda *args, **params: wrapper(
+        original, *args, **params
+    )
+
+
+def batch_by_vmap(
+    function: Callable[..., Sequence[Any]], axis: Any, args: Sequence[Any], dims: Sequence[Any]
+) -> tuple[Sequence[Any], list[int]]:
+    """A batching rule's result, from mapping a function over the same axis."""
+    names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
+    out = jax.vmap(function, tuple(dims), axis_size=axis.size, **names)(*args)
+    return out, [0] * len(out)
+
+
+def echo_when_known(
+    primitive: Primitive,
+    params_of: Callable[[Mapping[str, Any]], tuple[dict[str, Any], dict[str, Any]] | None],
+) -> None:
+    """Leave an echo where partial evaluation takes an equation out of a jaxpr.
+
+    `params_of` gives the parameters of the equation that leaves and of the echo, which has one
+    dummy input and no output; or None for no echo.
+    """
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        if all(tracer.is_known() for tracer in tracers) and (both := params_of(params)):
+            params, echo = both
+            unknown = trace.instantiate_const(trace.new_const(False))
+            trace.default_process_primitive(primitive, [unknown], echo)
+        return trace.default_process_primitive(primitive, tracers, params)
+
+    partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
+def count_vmaps(eqn: JaxprEqn | None = None) -> int:
+    """How many vmaps stand around an equation within its jaxpr, or around the running code.
+
+    Only the name stack tells a vmap around a shard_map from one inside it.
+    """
+    names = eqn.source_info.name_stack if eqn else source_info_util.current_name_stack()
+    return sum(type(e).__name__ == "Transform" and e.name == "vmap" for e in names.stack)

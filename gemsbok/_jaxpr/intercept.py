@@ -1,0 +1,108 @@
+"""See each primitive as a Python function binds it.
+
+The trace here has no tracers: values stay what they were, so a Python `if` works wherever it
+did before, and a jit that is already compiled is still seen.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import linear_util
+from jax.extend.core import (
+    ClosedJaxpr,
+    Primitive,
+    set_current_trace,
+    take_current_trace,
+)
+
+T = TypeVar("T")
+OnPrimitive = Callable[[Primitive, Sequence[Any], Mapping[str, Any]], Sequence[Any] | None]
+OnJaxpr = Callable[[ClosedJaxpr, Sequence[Any]], Sequence[Any]]
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def intercept(function: Callable[[], T], on_primitive: OnPrimitive, on_jaxpr: OnJaxpr) -> T:
+    """Call a function, and hand what it binds to the callbacks, which run outside this trace.
+
+    Primitives that JAX binds with a Python function (custom derivatives, shard_map) are traced
+    first, and arrive as a jaxpr.
+    """
+    with (
+        take_current_trace() as parent,
+        set_current_trace(_Intercept(parent, on_primitive, on_jaxpr)),
+    ):
+        return function()
+
+
+class _Intercept(jax.core.Trace):
+    def __init__(self, parent: Any, on_primitive: OnPrimitive, on_jaxpr: OnJaxpr) -> None:
+        super().__init__()
+        self.parent, self.on_primitive, self.on_jaxpr = parent, on_primitive, on_jaxpr
+
+    def stage_value(self, value: Any) -> Any:
+        with set_current_trace(self.parent):
+            return self.parent.stage_value(value)
+
+    def process_primitive(self, primitive: Primitive, args: Any, params: Any, /) -> Any:
+        with set_current_trace(self.parent):
+            out = self.on_primitive(primitive, args, params)
+        return out if primitive.multiple_results else out[0]  # type: ignore[index]
+
+    def process_call(self, primitive: Primitive, fun: Any, args: Any, params: Any, /) -> Any:
+        with set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_jvp_call(
+        self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self._custom_call(primitive, (fun, jvp), args, params)
+
+    def process_custom_vjp_call(
+        self, primitive: Primitive, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self._custom_call(primitive, (fun, fwd, bwd), args, params)
+
+    def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
+        results = []
+
+        def sharded(*inputs: Any) -> list[Any]:
+            results.append(primitive.bind(*inputs, subfuns=(fun,), **params))
+            return list(results[0])
+
+        with set_current_trace(self.parent):
+            out = self.on_jaxpr(jax.make_jaxpr(sharded)(*args), args)
+        return results[0].update(out)
+
+    def _custom_call(self, primitive: Primitive, funs: Any, args: Any, params: Any) -> Any:
+        fun, rule = funs[:2]
+        if not any(isinstance(arg, jax.core.Tracer) for arg in args):
+            # Nothing differentiates a constant, so the rule can't matter.
+            return self.process_call(primitive, fun, args, params)
+
+        def call(*inputs: Any) -> Any:
+            return primitive.bind(*inputs, subfuns=funs, **params)
+
+        with set_current_trace(self.parent):
+            try:
+                jaxpr = jax.make_jaxpr(call)(*args)
+            except _NEEDS_VALUES:
+                return call(*args)
+            out = self.on_jaxpr(jaxpr, args)
+        # JAX expects to hear the result's structure from the function or the rule, not both.
+        if any(map(_is_filled, rule.stores)):
+            for store in filter(_is_filled, fun.stores):
+                store.reset()
+        return out
+
+
+def _is_filled(store: Any) -> bool:
+    try:
+        return store is not None and store.val is not None
+    except linear_util.StoreException:
+        return False

@@ -1,0 +1,164 @@
+"""Trace functions of pytrees once, and run or trim what was traced."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+
+from gemsbok._jaxpr.equations import bind, context_of
+from gemsbok._jaxpr.types import is_float
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether JAX can trace a pytree leaf, as it can't a string or a function."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, jax.Array | bool | int | float | complex) or hasattr(leaf, "aval")
+
+
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A pytree with its arrays taken out. Its other leaves stay as they were."""
+
+    tree: Any
+    others: tuple[Any, ...]
+
+    @classmethod
+    def split(
+        cls, value: Any, is_dynamic: Callable[[Any], bool] = is_array
+    ) -> tuple[list[Any], "Skeleton"]:
+        leaves, tree = jax.tree.flatten(value)
+        arrays = [leaf for leaf in leaves if is_dynamic(leaf)]
+        return arrays, cls(tree, tuple(None if is_dynamic(leaf) else leaf for leaf in leaves))
+
+    def fill(self, arrays: Iterable[Any]) -> Any:
+        supply = iter(arrays)
+        return self.tree.unflatten([next(supply) if o is None else o for o in self.others])
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A traced function of pytrees. Calling it replays the jaxpr, not the Python.
+
+    `captured` holds the tracers that the function closed over. They can be passed anew, so
+    that a rule which JAX calls later holds no tracer of a trace that has ended.
+    """
+
+    jaxpr: ClosedJaxpr
+    out_tree: Any
+
+    @property
+    def captured(self) -> list[Any]:
+        return [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
+
+    @property
+    def out_types(self) -> Any:
+        return self.out_tree.unflatten(self.jaxpr.out_avals)
+
+    def __call__(self, *args: Any, captured: Sequence[Any] | None = None) -> Any:
+        return self.part(lambda out: out, *args, captured=captured, with_effects=True)
+
+    def part(
+        self,
+        select: Callable[[Any], Any],
+        *args: Any,
+        captured: Sequence[Any] | None = None,
+        with_effects: bool = False,
+    ) -> Any:
+        """`select(self(*args))`, running only the equations that it needs."""
+        jaxpr, consts = self.jaxpr.jaxpr, self.jaxpr.consts
+        if captured is not None:
+            supply = iter(captured)
+            consts = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in consts]
+        wanted, tree = jax.tree.flatten(select(self.out_tree.unflatten(jaxpr.outvars)))
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        env = dict(zip(inputs, [*consts, *jax.tree.leaves(args)], strict=True))
+        eqns = jaxpr.eqns if with_effects else _needed(jaxpr.eqns, wanted)[0]
+        return tree.unflatten(walk(eqns, env, wanted, _rebind))
+
+    def depends(self, select: Callable[[Any], Any]) -> list[bool]:
+        """For each input leaf, whether `select(result)` may depend on it."""
+        jaxpr = self.jaxpr.jaxpr
+        wanted = jax.tree.leaves(select(self.out_tree.unflatten(jaxpr.outvars)))
+        needed = _needed(jaxpr.eqns, wanted)[1]
+        return [var in needed for var in jaxpr.invars]
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace a function on pytrees of arrays or of their types."""
+    trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        out, tree = jax.tree.flatten(function(*in_tree.unflatten(leaves)))
+        trees.append(tree)
+        return out
+
+    leaves, in_tree = jax.tree.flatten(args)
+    jaxpr = jax.make_jaxpr(flat)(*leaves)
+    return Traced(jaxpr, trees[0])
+
+
+def vary_only(
+    function: Callable[[Sequence[Any]], Any], point: Sequence[Any], chosen: Sequence[int]
+) -> Callable[..., Any]:
+    """A function of a list, as a function of the chosen items, with the others fixed at a point."""
+
+    def partial(*values: Any) -> Any:
+        given = dict(zip(chosen, values, strict=True))
+        return function([given.get(i, x) for i, x in enumerate(point)])
+
+    return partial
+
+
+def trace_rules(
+    primitive: Primitive, params: Mapping[str, Any], body: ClosedJaxpr
+) -> ClosedJaxpr | None:
+    """What grad would run for a call with a custom derivative. None if grad would fail."""
+
+    def forward_and_back(*args: Any) -> None:
+        chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_float(x)]
+        call = vary_only(
+            lambda xs: list(filter(is_float, bind(primitive, xs, params))), args, chosen
+        )
+        out, pullback = jax.vjp(call, *(args[i] for i in chosen))
+        pullback(out)
+
+    try:
+        return jax.make_jaxpr(forward_and_back)(*body.in_avals)
+    except Exception:  # the user's rule may raise anything, and nobody has asked for it yet
+        return None
+
+
+def walk(
+    eqns: Iterable[JaxprEqn],
+    env: dict[Var, Any],
+    outputs: Sequence[Any],
+    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+) -> list[Any]:
+    """Give each equation its inputs in turn, and return the values of the outputs."""
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in eqns:
+        with context_of(eqn):
+            results = step(eqn, [read(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in outputs]
+
+
+def _rebind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    return bind(eqn.primitive, args, eqn.params)
+
+
+def _needed(eqns: Sequence[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], set[Var]]:
+    needed = {atom for atom in outputs if isinstance(atom, Var)}
+    kept = []
+    for eqn in reversed(eqns):
+        if not needed.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+    return kept[::-1], needed

@@ -1,0 +1,105 @@
+"""Users' own effects."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+
+from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.tracing import Skeleton, Traced, is_array, trace
+from gemsbok.effects._operation import Operation, current_interest
+from gemsbok.effects._primitive import effect_p, perform
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EffectUse(Operation):
+    """One call of an effect. Its operands are the arguments' arrays, then what the body captured."""
+
+    arguments: Skeleton
+    result: Skeleton
+    traced: Traced
+    in_types: tuple[Any, ...]
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        num_arrays = len(self.in_types)
+        return self.traced(*operands[:num_arrays], captured=operands[num_arrays:])
+
+    def describe(self) -> str:
+        return f"the effect {self.name}"
+
+
+class Effect(Generic[P, R]):
+    """A function whose calls a handler can take over. Made by `effect`."""
+
+    def __init__(self, body: Callable[P, R]) -> None:
+        if not callable(body):
+            raise TypeError(f"effect decorates a function, but got {body!r}.")
+        functools.update_wrapper(self, body)
+        self._body = body
+        self._name = getattr(body, "__name__", repr(body))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        arrays, arguments = Skeleton.split((args, kwargs), _is_traced_argument)
+        watched = self in current_interest().watched
+        if not watched and not any(isinstance(x, jax.core.Tracer) for x in arrays):
+            # A jit that traces this is traced again under a handler, so nothing is lost.
+            return self._body(*args, **kwargs)
+        results = []
+
+        def flat_body(*leaves: Any) -> list[Any]:
+            args, kwargs = arguments.fill(leaves)
+            out, skeleton = Skeleton.split(self._body(*args, **kwargs))
+            results.append(skeleton)
+            return out
+
+        traced = trace(flat_body, *arrays)
+        if not watched and holds_effects(traced.jaxpr):
+            # Handlers don't look inside an effect, and this one's body is what will run.
+            return results[0].fill(traced(*arrays))
+        use = EffectUse(
+            kind=self,
+            name=self._name,
+            out_types=tuple(traced.jaxpr.out_avals),
+            in_types=tuple(traced.jaxpr.in_avals),
+            arguments=arguments,
+            result=results[0],
+            traced=traced,
+        )
+        return use.result.fill(perform(use, [*arrays, *traced.captured]))
+
+    def __repr__(self) -> str:
+        return f"<effect {self._name}>"
+
+
+def effect(body: Callable[P, R]) -> Effect[P, R]:
+    """Declare an effect: a function whose calls `handle` can take over.
+
+    The body gives the result's type, and runs when no handler does. Arguments and results are
+    pytrees. Arrays and floats among the arguments are traced; integers, strings and other
+    Python values reach the body and the rule as they are.
+
+    >>> @effect
+    ... def emit(x):
+    ...     return x
+    >>> emit(3.0)
+    3.0
+    """
+    return Effect(body)
+
+
+def holds_effects(jaxpr: Any) -> bool:
+    """Whether an effect stands anywhere in a jaxpr."""
+    return any(
+        eqn.primitive is effect_p or any(map(holds_effects, bodies(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _is_traced_argument(leaf: Any) -> bool:
+    # A Python integer may be a shape or an axis.
+    return is_array(leaf) and type(leaf) not in (bool, int)

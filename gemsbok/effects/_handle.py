@@ -1,0 +1,218 @@
+"""Handlers that users write, as one rule for each effect or primitive."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
+from gemsbok._jaxpr.types import is_float, is_key
+from gemsbok.effects._call import Call
+from gemsbok.effects._effect import Effect, EffectUse, holds_effects
+from gemsbok.effects._handler import Handler, Outcome, Shards
+from gemsbok.effects._in_order import in_order
+from gemsbok.effects._interpreter import Run
+from gemsbok.effects._operation import FlatFunction, Interest, Operation, current_interest
+
+Rules = Mapping[Any, Callable[..., tuple[Any, Any]]]
+
+
+def handle(f: Callable[..., Any], rules: Rules) -> Callable[..., tuple[Any, Any]]:
+    """Run `f` with rules in place of some effects or JAX primitives.
+
+    The result takes `(state, *args, **kwargs)` and returns `(out, state)`. A rule takes
+    `(state, *args, **params)` and returns `(out, state)`. It runs outside this handler, so it
+    may call its own effect to reach an outer one. The state is a pytree, threaded through
+    JAX's loops and branches as through Python's.
+
+    >>> from gemsbok.effects import effect
+    >>> emit = effect(lambda x: x)
+    >>> def add(total, x):
+    ...     return x, total + x
+    >>> _, total = handle(jax.vmap(emit), {emit: add})(0.0, jnp.arange(4.0))
+    >>> float(total)
+    6.0
+    """
+    rules = _checked(rules)
+
+    @functools.wraps(f, updated=())
+    def handled(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        handler = _RuleHandler(rules)
+        run = Run(handler, state)
+        out = run.call(lambda: f(*args, **kwargs))
+        handler.check_no_derivative_through_state()
+        return out, run.state
+
+    del handled.__wrapped__  # its signature is not f's
+    return handled
+
+
+def make_effect_handler(rules: Rules) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`handle`, curried: `make_effect_handler(rules)(f)` is `handle(f, rules)`."""
+    return functools.partial(handle, rules=_checked(rules))
+
+
+def _checked(rules: Rules) -> Rules:
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"The rules must be a dict from effects to functions, but got {rules!r}.")
+    for key, rule in rules.items():
+        if not isinstance(key, Effect | Primitive):
+            raise TypeError(
+                f"{key!r} is neither an effect nor a JAX primitive. Decorate a function with "
+                "@effect, or name a primitive such as jax.lax.exp_p."
+            )
+        if not callable(rule):
+            raise TypeError(f"The rule for {key!r} must be a function, but got {rule!r}.")
+    return dict(rules)
+
+
+class _RuleHandler(Handler):
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.primitives = frozenset(key for key in rules if isinstance(key, Primitive))
+        effects = frozenset(rules) - self.primitives
+        self._interest = Interest(effects, effects)
+        self._applied: list[tuple[Call, Any]] = []
+
+    @property
+    def interest(self) -> Interest:
+        return self._interest
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        self._applied.append((call, jax.tree.map(_type_or_value, state)))
+        rule = functools.partial(self._apply_rule, call.operation)
+        return Outcome(
+            *in_order(rule, call.operation, call.lanes, shards, state, *call.split(operands))
+        )
+
+    def apply_primitive(
+        self,
+        primitive: Primitive,
+        args: Sequence[Any],
+        params: Mapping[str, Any],
+        state: Any,
+        shards: Shards | None,
+    ) -> Outcome:
+        what = _PrimitiveUse(primitive)
+        types = primitive.abstract_eval(*map(jax.typeof, args), **params)[0]
+        types = list(types) if primitive.multiple_results else [types]
+
+        def rule(state: Any, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+            out, state = _pair(self.rules[primitive](state, *args, **params), what)
+            return _conformed(
+                list(out) if primitive.multiple_results else [out], types, what
+            ), state
+
+        return Outcome(*in_order(rule, what, (), shards, state, args, None))
+
+    def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
+        traced = self._trace_rule(operation, state)
+        if any(traced.depends(lambda pair: pair[0])[: len(jax.tree.leaves(state))]):
+            _refuse_derivative(operation, "its rule's result depends on the state")
+        replacing = holds_effects(traced.jaxpr) and current_interest().replaced
+        if replacing and holds_effects(
+            trace(
+                _results_of(traced, state), *traced.jaxpr.in_avals[len(jax.tree.leaves(state)) :]
+            ).jaxpr
+        ):
+            _refuse_derivative(operation, "its rule's result comes from another handler")
+        return _results_of(traced, state)
+
+    def check_no_derivative_through_state(self) -> None:
+        """An inner grad can't see a value pass from one effect to another through the state."""
+        for call, state in self._applied:
+            if call.differentiated and self._flows(call.operation, state, into_state=True):
+                for other, state in self._applied:
+                    if self._flows(other.operation, state, into_state=False):
+                        reason = f"its argument may reach {other.operation} through the state"
+                        _refuse_derivative(call.operation, reason)
+                return
+
+    def _flows(self, operation: Operation, state: Any, *, into_state: bool) -> bool:
+        """Whether a float passes from the arguments to the state, or from it to the result."""
+        traced = self._trace_rule(operation, state)
+        types = jax.tree.leaves(traced.out_types[into_state])
+
+        def floats(pair: Any) -> list[Any]:
+            leaves = jax.tree.leaves(pair[into_state])
+            return [leaf for leaf, aval in zip(leaves, types, strict=True) if is_float(aval)]
+
+        used = [
+            u and is_float(t)
+            for u, t in zip(traced.depends(floats), traced.jaxpr.in_avals, strict=True)
+        ]
+        num_state = len(jax.tree.leaves(state))
+        return any(used[num_state:] if into_state else used[:num_state])
+
+    def _trace_rule(self, operation: Any, state: Any) -> Traced:
+        return trace(
+            functools.partial(self._apply_rule, operation), state, list(operation.in_types)
+        )
+
+    def _apply_rule(self, use: Any, state: Any, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+        args, kwargs = use.arguments.fill(operands)
+        out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
+        arrays, skeleton = Skeleton.split(out)
+        if skeleton.tree != use.result.tree or len(arrays) != len(use.out_types):
+            raise TypeError(
+                f"The rule for {use} returned {skeleton.tree}, but the effect's body returns "
+                f"{use.result.tree}. Make them agree."
+            )
+        return _conformed(arrays, use.out_types, use), state
+
+
+class _PrimitiveUse:
+    def __init__(self, primitive: Primitive) -> None:
+        self.primitive, self.location = primitive, Location.here()
+
+    def __str__(self) -> str:
+        return f"{self.primitive.name} at {self.location}"
+
+
+def _results_of(traced: Traced, state: Any) -> FlatFunction:
+    def results(*operands: Any) -> Sequence[Any]:
+        arrays = operands[: len(traced.jaxpr.in_avals) - len(jax.tree.leaves(state))]
+        return traced.part(lambda pair: pair[0], state, arrays)
+
+    return results
+
+
+def _type_or_value(leaf: Any) -> Any:
+    return jax.typeof(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
+def _pair(returned: Any, what: object) -> tuple[Any, Any]:
+    if not (isinstance(returned, tuple) and len(returned) == 2):
+        raise TypeError(f"The rule for {what} must return (out, state), but gave {returned!r}.")
+    return returned
+
+
+def _conformed(results: Sequence[Any], types: Sequence[Any], what: object) -> list[Any]:
+    """A rule's results, in the types that the rest of the program was traced with."""
+    conformed = []
+    for result, wanted in zip(results, types, strict=True):
+        got = jax.typeof(result)
+        same = got.dtype == wanted.dtype
+        castable = not (is_key(got) or is_key(wanted)) and jnp.can_cast(
+            got.dtype, wanted.dtype, "same_kind"
+        )
+        if got.shape != wanted.shape or not (same or castable):
+            raise TypeError(
+                f"The rule for {what} returned {got.dtype} of shape {got.shape}, where "
+                f"{wanted.dtype} of shape {wanted.shape} is expected. Make them agree."
+            )
+        conformed.append(result if same else jnp.asarray(result, wanted.dtype))
+    return conformed
+
+
+def _refuse_derivative(operation: Operation, reason: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{operation} is differentiated inside its handler, and {reason}. "
+        "Apply the handler first and differentiate that: jax.grad of handle(f, rules)."
+    )

@@ -1,0 +1,79 @@
+"""What an effect is, and which handlers are waiting for one."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from gemsbok._jaxpr.source import Location
+
+FlatFunction = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Operation:
+    """One use of an effect in a program, before any vmap. Each effect subclasses this.
+
+    It holds no tracer: the arrays that it works on are the operands.
+    """
+
+    kind: Hashable  # handlers choose operations by this
+    out_types: tuple[Any, ...]
+    name: Hashable = None
+    location: Location = field(default_factory=Location.here)
+
+    # Whether the results are the first operands, unchanged.
+    is_identity = False
+    # Whether lanes of a vmap get their own results even from equal operands.
+    is_fresh = False
+    # Whether it matters if a vmap stood outside a scan or inside.
+    counts_loops = False
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        """The results when no handler gives any."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """The operation as a message names it."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"{self.describe()} at {self.location}"
+
+
+@dataclass(frozen=True)
+class Interest:
+    """The kinds that handlers wait for, and those whose results they may replace.
+
+    A member of `replaced` is a kind, or a (kind, name) pair.
+    """
+
+    watched: frozenset[Hashable] = frozenset()
+    replaced: frozenset[Hashable] = frozenset()
+
+    def watches(self, operation: Operation) -> bool:
+        return operation.kind in self.watched
+
+    def replaces(self, operation: Operation) -> bool:
+        return not self.replaced.isdisjoint([operation.kind, (operation.kind, operation.name)])
+
+    def __or__(self, other: "Interest") -> "Interest":
+        return Interest(self.watched | other.watched, self.replaced | other.replaced)
+
+
+# Part of JAX's cache keys, so a function that was traced without a handler is traced again.
+_INTEREST = jax.make_user_context(Interest())
+
+
+def current_interest() -> Interest:
+    """What all the enclosing handlers are waiting for."""
+    return _INTEREST.value
+
+
+@contextmanager
+def interested(interest: Interest) -> Iterator[None]:
+    """Run a block as if exactly these handlers enclosed it."""
+    with _INTEREST(interest):
+        yield

@@ -1,0 +1,103 @@
+"""The handler that reaps and plants."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._jaxpr.types import is_float, select
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Handler, Outcome, Shards, Slot, Written
+from gemsbok.effects._operation import FlatFunction, Interest
+from gemsbok.harvest._sow import LAYOUTS, Tag
+
+Path = tuple[Hashable, ...]
+
+_ADVICE = {
+    "twice": 'Give each its own name or scope, or use mode="append" or mode="clobber".',
+    "scan": 'Use mode="append" for every step\'s value, or mode="clobber" for the last.',
+    "while": 'Its steps can\'t be counted ahead: use mode="clobber", sow_cond, or a scan.',
+    "hoisted": "Pass the scan's carry or item as the sow's key=, or harvest inside the grad.",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The sows that a harvest takes. The lists hold names, scopes or whole paths."""
+
+    tag: Tag
+    allowlist: frozenset[Hashable] | None
+    blocklist: frozenset[Hashable]
+
+    def admits(self, path: Path) -> bool:
+        labels = {path, *path}
+        allowed = self.allowlist is None or not self.allowlist.isdisjoint(labels)
+        return allowed and self.blocklist.isdisjoint(labels)
+
+
+@dataclass(frozen=True)
+class Harvester(Handler):
+    """Reads the planted sows and writes the others."""
+
+    selection: Selection
+    planted: frozenset[Path] = frozenset()
+    reaps: bool = True
+
+    is_pure = True
+
+    @cached_property
+    def interest(self) -> Interest:  # type: ignore[override]
+        tag = self.selection.tag
+        return Interest(frozenset([tag]), frozenset((tag, path[-1]) for path in self.planted))
+
+    def takes(self, operation: Any) -> bool:
+        wanted = self.reaps or operation.path in self.planted
+        return wanted and self.selection.admits(operation.path)
+
+    def slot(self, operation: Any) -> Slot:
+        return Slot(operation.path, LAYOUTS[operation.mode], operation.has_predicate)
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        sown: Any = call.operation
+        own, live = call.split(operands)
+        values, defaults, predicate = call.vmap(lambda *lane: sown.unpack(lane))(*own)
+        values = list(map(jnp.asarray, values))
+        if read is not None:
+            return Outcome(self.replace(values, read, predicate))
+        ran = live if predicate is None else predicate if live is None else live & predicate
+        return Outcome(written=Written(values, ran, defaults))
+
+    def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
+        if predicate is None:
+            return read
+        return [select(predicate, new, old) for new, old in zip(read, values, strict=True)]
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        if operation.path not in self.planted:
+            return operation.default
+
+        def planted(*operands: Any) -> list[Any]:
+            values, _, predicate = operation.unpack(operands)
+            return self.replace(values, lax.stop_gradient(values), predicate)
+
+        return planted
+
+    def advice(self, problem: str, operation: Any) -> str:
+        return _ADVICE[problem]
+
+
+@dataclass(frozen=True)
+class Nudger(Harvester):
+    """Adds what it reads to the sown floats, so that a gradient in it is the gradient in them."""
+
+    def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
+        nudged = [x + nudge if is_float(x) else x for x, nudge in zip(values, read, strict=True)]
+        return super().replace(values, nudged, predicate)
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        return operation.default

@@ -1,0 +1,152 @@
+"""Match a dict of plants to the sows that run, and gather the reaps into one."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._errors import suggest
+from gemsbok._jaxpr.types import is_float, is_key
+from gemsbok.effects._handler import Layout
+from gemsbok.effects._interpreter import Run
+from gemsbok.effects._summary import Summary, Use
+from gemsbok.effects._writes import finished
+from gemsbok.harvest._handler import Harvester, Path
+from gemsbok.harvest._sow import show
+
+
+def entries(plants: Mapping[Hashable, Any], scopes: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every path into the plants. A dict in them may be a scope or a sown value."""
+    for name, value in plants.items():
+        yield (*scopes, name), value
+        if isinstance(value, Mapping):
+            yield from entries(value, (*scopes, name))
+
+
+class HarvestRun(Run):
+    """One call of a harvested function."""
+
+    def __init__(self, handler: Harvester, plants: Mapping[Hashable, Any]) -> None:
+        super().__init__(handler)
+        self.plants = dict(entries(plants))
+        self.selection = handler.selection
+
+    def read(self, name: Any, summary: Summary) -> Any:
+        if name not in self.plants:
+            return None
+        use = summary.uses[name]
+        arrays = _arrays(self.plants[name], use)
+        if use.layout is not Layout.APPEND:
+            return _checked(arrays, use, use.axes)
+        stop = self.done.uses[name].count
+        rows = next((len(x) for x in arrays if x.ndim), stop)
+        arrays = _checked(arrays, use, (rows, *use.axes))
+        if rows < stop:  # go on, so that the refusal can say how many rows there should be
+            return [jnp.zeros_like(x, shape=(use.count, *x.shape[1:])) for x in arrays]
+        return [x[stop - use.count : stop] for x in arrays]
+
+    def check_plants(self) -> None:
+        """Refuse plants that no sow took, or of which the sows took only a part."""
+        uses: Mapping[Any, Use] = self.done.uses
+        for path, use in uses.items():
+            if path in self.plants and use.layout is Layout.APPEND:
+                _checked(_arrays(self.plants[path], use), use, (use.count, *use.axes))
+        for path, value in self.plants.items():
+            is_scope = isinstance(value, Mapping) and any(p[: len(path)] == path for p in self.met)
+            if is_scope or any(path[:end] in uses for end in range(1, len(path) + 1)):
+                continue
+            if isinstance(value, Mapping) and not value:
+                continue
+            if path in self.met:
+                raise ValueError(
+                    f"The plant {show(path)} is for a sow that the allowlist or blocklist leaves "
+                    "out. Change the list, or drop the plant."
+                )
+            depth = len(path) - 1
+            near = [p[depth] for p in self.met if p[:depth] == path[:depth] and len(p) > depth]
+            raise ValueError(
+                f"The plant {show(path)} matches no sow with the tag "
+                f"{self.selection.tag.value!r}. {suggest(path[-1], near)}"
+            )
+
+    @property
+    def met(self) -> list[Path]:
+        """The path of every sow with the tag, taken or not."""
+        return [operation.path for operation in self.done.seen]  # type: ignore[attr-defined]
+
+    def reaps(self) -> dict[Hashable, Any]:
+        values = {}
+        for path, written in self.writes.items():
+            use = self.done.uses[path]
+            if not (
+                use.certain or written.fallback is not None or all(map(is_float, written.value))
+            ):
+                raise ValueError(
+                    f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
+                    "a float. Give the sow a default=."
+                )
+            values[path] = written.value if use.certain else finished(written)
+        return self.nested(values)
+
+    def nested(self, values: Mapping[Any, list[Any]]) -> dict[Hashable, Any]:
+        """Each path's arrays as its sow's pytree, in dicts by scope."""
+        uses: Mapping[Any, Any] = self.done.uses
+        tree: dict[Hashable, Any] = {}
+        for path, arrays in values.items():
+            level = tree
+            for end, scope in enumerate(path[:-1], 1):
+                if path[:end] in uses:
+                    raise ValueError(
+                        f"{uses[path[:end]].operation} has the name of a scope around "
+                        f"{uses[path].operation}. Rename one of them."
+                    )
+                level = level.setdefault(scope, {})
+            level[path[-1]] = uses[path].operation.skeleton.fill(arrays)
+        return tree
+
+
+def _arrays(plant: Any, use: Use) -> list[Any]:
+    """A plant's arrays, in the order of the sow's."""
+    skeleton = use.operation.skeleton  # type: ignore[attr-defined]
+    try:
+        parts = skeleton.tree.flatten_up_to(plant)
+        wanted = [part for part, other in zip(parts, skeleton.others, strict=True) if other is None]
+        return [jnp.asarray(part) for part in wanted]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The plant for {use.operation} is {jax.tree.structure(plant)}, but the sown value "
+            f"is {skeleton.tree}, of arrays. Give the plant that structure."
+        ) from None
+
+
+def _checked(arrays: list[Any], use: Use, leading: tuple[int, ...]) -> list[Any]:
+    checked = []
+    for array, aval in zip(arrays, use.operation.out_types, strict=True):
+        shape = (*leading, *aval.shape)
+        if array.shape != shape:
+            raise ValueError(
+                f"The plant for {use.operation} has shape {array.shape}, but the sown value has "
+                f"shape {shape}. Give the plant the shape that reap returns."
+            )
+        if array.dtype != aval.dtype:
+            if (
+                is_key(array)
+                or is_key(aval)
+                or not np.can_cast(_kind(array), _kind(aval), "same_kind")
+            ):
+                raise ValueError(
+                    f"The plant for {use.operation} has dtype {array.dtype}, which doesn't fit "
+                    f"the sown value's {aval.dtype}. Cast it first."
+                )
+            array = array.astype(aval.dtype)
+        checked.append(array)
+    return checked
+
+
+def _kind(value: Any) -> Any:
+    """A NumPy dtype of the same kind: bfloat16 counts as a float, and unsigned as integer."""
+    if jnp.issubdtype(value.dtype, jnp.floating):
+        return np.float32
+    return np.int32 if jnp.issubdtype(value.dtype, jnp.integer) else value.dtype

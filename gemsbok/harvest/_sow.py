@@ -1,0 +1,183 @@
+"""Tag intermediate values, and put them in scopes."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._errors import suggest
+from gemsbok._jaxpr.tracing import Skeleton
+from gemsbok._jaxpr.types import is_key
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Handler, Layout
+from gemsbok.effects._interpreter import Run
+from gemsbok.effects._operation import Operation
+from gemsbok.effects._primitive import bind_call, perform
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LAYOUTS = {"strict": Layout.ONCE, "append": Layout.APPEND, "clobber": Layout.LAST}
+
+
+@dataclass(frozen=True)
+class Tag:
+    """The kind of the sows that have one tag."""
+
+    value: Hashable
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sow(Operation):
+    """Operands: the value's arrays, their defaults if any, the predicate if any, then the key."""
+
+    mode: str
+    skeleton: Skeleton
+    has_default: bool
+    has_predicate: bool
+    scopes: tuple[Hashable, ...] = ()
+
+    is_identity = True
+
+    @property
+    def path(self) -> tuple[Hashable, ...]:
+        return (*self.scopes, self.name)
+
+    def unpack(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any] | None, Any]:
+        """The value's arrays, their defaults or None, and the predicate or None."""
+        size = len(self.out_types)
+        defaults = list(operands[size : 2 * size]) if self.has_default else None
+        predicate = operands[size * (1 + self.has_default)] if self.has_predicate else None
+        return list(operands[:size]), defaults, predicate
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        return operands[: len(self.out_types)]
+
+    def describe(self) -> str:
+        return f"the sow {show(self.path)}"
+
+
+def show(path: tuple[Hashable, ...]) -> str:
+    """A name within its scopes, as messages give it."""
+    return "/".join(map(repr, path))
+
+
+def sow(
+    value: T,
+    *,
+    tag: Hashable,
+    name: Hashable,
+    mode: Literal["strict", "append", "clobber"] = "strict",
+    key: Any = None,
+    default: Any = None,
+) -> T:
+    """Name a value, so that `reap` can collect it and `plant` can replace it.
+
+    It returns the value, and costs nothing in a compiled program that doesn't harvest it.
+
+    Args:
+        value: A pytree. Leaves that aren't arrays pass through.
+        tag: Any hashable. A harvest sees only the sows with its tag.
+        name: Any hashable: the value's key in the dicts of reaps and plants.
+        mode: What a second sow of the name does. "strict" refuses it, "append" stacks them all
+            on a new leading axis, and "clobber" keeps the last.
+        key: Any arrays for the sow to depend on. Under grad, passing a scan's carry or item
+            keeps a value that never changes from being moved out of the loop.
+        default: What is reaped where the sow didn't run: one scalar, or a pytree like the value.
+            It is NaN for floats if not given.
+    """
+    if not isinstance(mode, str) or mode not in LAYOUTS:
+        raise ValueError(
+            f"The sow {name!r} has the unknown mode {mode!r}. {suggest(mode, LAYOUTS)}"
+        )
+    return _sow(value, tag, name, mode, default, None, key)
+
+
+def sow_cond(value: T, pred: Any, *, tag: Hashable, name: Hashable, default: Any = None) -> T:
+    """Sow a value only where the scalar `pred` holds. The last such value is kept.
+
+    A plant replaces the value only where `pred` holds. If it never does, `default` is reaped.
+    """
+    if jnp.shape(pred) != ():
+        raise ValueError(
+            f"The sow {name!r} needs a scalar predicate, but got shape {jnp.shape(pred)}. "
+            "Reduce it with jnp.any or jnp.all, or vmap the call."
+        )
+    return _sow(value, tag, name, "clobber", default, jnp.asarray(pred, bool), None)
+
+
+def _sow(value: Any, tag: Any, name: Any, mode: str, default: Any, pred: Any, key: Any) -> Any:
+    check_hashable(tag=tag, name=name)
+    arrays, skeleton = Skeleton.split(value)
+    operands = list(arrays)
+    if default is not None:
+        operands += _defaults(default, value, name)
+    if pred is not None:
+        operands.append(pred)
+    operation = Sow(
+        kind=Tag(tag),
+        name=name,
+        out_types=tuple(map(jax.typeof, arrays)),
+        mode=mode,
+        skeleton=skeleton,
+        has_default=default is not None,
+        has_predicate=pred is not None,
+    )
+    return skeleton.fill(perform(operation, operands + Skeleton.split(key)[0]))
+
+
+def _defaults(default: Any, value: Any, name: Hashable) -> list[Any]:
+    arrays, skeleton = Skeleton.split(value)
+    try:
+        spread = skeleton.tree.flatten_up_to(jax.tree.broadcast(default, value))
+        wanted = [d for d, other in zip(spread, skeleton.others, strict=True) if other is None]
+        return [
+            jnp.broadcast_to(d if is_key(x) else jnp.asarray(d, jnp.result_type(x)), jnp.shape(x))
+            for d, x in zip(wanted, arrays, strict=True)
+        ]
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The default of the sow {name!r} doesn't fit its value. Give one scalar, or a "
+            f"pytree with the value's structure and shapes. ({error})"
+        ) from None
+
+
+def check_hashable(**values: Any) -> None:
+    """Refuse a tag, name or scope that can't be the key of a dict."""
+    for role, value in values.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"A {role} must be hashable, such as a string, but got {value!r}."
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Nest(Handler):
+    scope: Hashable
+
+    is_pure = True
+    is_relay = True
+
+    def sees(self, operation: Operation) -> bool:
+        return isinstance(operation, Sow)
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        sown = call.operation
+        assert isinstance(sown, Sow)
+        return bind_call(call, operands, operation=replace(sown, scopes=(self.scope, *sown.scopes)))
+
+
+def nest(f: Callable[P, T], *, scope: Hashable) -> Callable[P, T]:
+    """Put the sows of `f` in a scope: their reaps and plants sit in a dict under that key."""
+    check_hashable(scope=scope)
+
+    @functools.wraps(f, updated=())
+    def nested(*args: P.args, **kwargs: P.kwargs) -> T:
+        return Run(_Nest(scope)).call(lambda: f(*args, **kwargs))
+
+    return nested
