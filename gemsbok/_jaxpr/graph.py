@@ -1,0 +1,215 @@
+"""A flat graph of operations, made from a jaxpr, that is easy to walk and to rewrite."""
+
+import math
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+
+from gemsbok._jaxpr.equations import bind, call_body, closed, context_of
+from gemsbok._jaxpr.source import Location
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """An input, a constant (concrete or a tracer), or an output of `node`."""
+
+    aval: Any
+    const: Any = None
+    node: "Node | None" = None
+
+    @classmethod
+    def constant(cls, const: Any) -> "Value":
+        return cls(jax.typeof(const), const)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.aval} from {self.node.name if self.node else 'outside'}>"
+
+
+@dataclass(frozen=True)
+class Function:
+    """Stands in a node for a whole library function with one result."""
+
+    name: str
+    call: Callable[..., Any]
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One operation. Making it makes it the `node` of its outputs."""
+
+    primitive: Primitive | Function
+    params: Mapping[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    location: Location
+    eqn: JaxprEqn | None = None
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            value.node = self
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def body(self) -> ClosedJaxpr | None:
+        """What the node calls, if it is a jit, a checkpoint or a function with a custom rule."""
+        if isinstance(self.primitive, Function):
+            return None
+        return call_body(self.primitive, self.params)
+
+    def apply(self, args: Sequence[Any]) -> list[Any]:
+        """Run the operation under the current trace."""
+        if isinstance(self.primitive, Function):
+            return [self.primitive.call(*args)]
+        if self.eqn is None:
+            return bind(self.primitive, args, self.params)
+        with context_of(self.eqn):
+            return bind(self.primitive, args, self.params)
+
+    def copy(self, inputs: Iterable[Value]) -> Self:
+        """The same operation on other inputs, with new outputs."""
+        return replace(self, inputs=list(inputs), outputs=[Value(v.aval) for v in self.outputs])
+
+    def __repr__(self) -> str:
+        return f"<{self.name} at {self.location}>"
+
+
+def is_plain_call(node: Node) -> bool:
+    """Whether inlining the node changes nothing, not even derivatives or memory."""
+    return node.name in ("jit", "call", "closed_call", "eval_jaxpr")
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    inputs: list[Value]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        jaxpr: Jaxpr | ClosedJaxpr,
+        inline: Callable[[Node], bool] = is_plain_call,
+        caller: Location | None = None,
+    ) -> "Graph":
+        """Flatten a jaxpr. `inline` is asked about each node that has a `body`."""
+        graph = cls([Value(aval) for aval in closed(jaxpr).in_avals])
+        graph.outputs = graph.splice(jaxpr, graph.inputs, inline, caller)
+        return graph
+
+    def splice(
+        self,
+        jaxpr: Jaxpr | ClosedJaxpr,
+        args: Sequence[Value],
+        inline: Callable[[Node], bool] = is_plain_call,
+        caller: Location | None = None,
+    ) -> list[Value]:
+        """Append a jaxpr's equations, applied to `args`, and return its results."""
+        whole = closed(jaxpr)
+        body = whole.jaxpr
+        env = {v: Value(v.aval, c) for v, c in zip(body.constvars, whole.consts, strict=True)}
+        env.update(zip(body.invars, args, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
+
+        for eqn in body.eqns:
+            inputs, outputs = [read(v) for v in eqn.invars], [Value(v.aval) for v in eqn.outvars]
+            location = Location(eqn.source_info, caller)
+            node = Node(eqn.primitive, eqn.params, inputs, outputs, location, eqn)
+            if (called := node.body) is not None and inline(node):
+                outputs = self.splice(called, inputs, inline, location)
+            else:
+                self.nodes.append(node)
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(v) for v in body.outvars]
+
+    def pruned(self) -> "Graph":
+        """The graph without the nodes that no output needs, whatever their effects."""
+        needed = set(ancestors(self.outputs))
+        return Graph(self.inputs, [node for node in self.nodes if node in needed], self.outputs)
+
+    def downstream(self, sources: Iterable[Value]) -> set[Value]:
+        """The sources and every value computed from them."""
+        reached = set(sources)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return reached
+
+    def __call__(self, *args: Any) -> list[Any]:
+        """Run every node under the current trace."""
+        env = dict(zip(self.inputs, args, strict=True))
+        run_nodes(self.nodes, env)
+        return [lookup(env, value) for value in self.outputs]
+
+
+def ancestors(
+    values: Iterable[Value],
+    given: Container[Value] = (),
+    through: Callable[[Node], Iterable[Value]] = lambda node: node.inputs,
+) -> list[Node]:
+    """The nodes that compute `values` from `given` ones, in an order in which they can run."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    # An explicit stack, because graphs are deeper than Python's recursion limit.
+    stack: list[Value | Node] = list(values)[::-1]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Node):
+            order.append(item)
+        elif item.node is not None and item.node not in seen and item not in given:
+            seen.add(item.node)
+            stack.append(item.node)
+            stack.extend(list(through(item.node))[::-1])
+    return order
+
+
+def lookup(env: Mapping[Value, Any], value: Value) -> Any:
+    return env[value] if value.const is None or value in env else value.const
+
+
+def run_nodes(nodes: Iterable[Node], env: dict[Value, Any]) -> None:
+    """Run nodes in order, adding their outputs to `env`. What it already holds is kept."""
+    for node in nodes:
+        results = node.apply([lookup(env, value) for value in node.inputs])
+        for value, result in zip(node.outputs, results, strict=True):
+            env.setdefault(value, result)
+
+
+def evaluate(values: Sequence[Value], env: dict[Value, Any]) -> list[Any]:
+    """Compute `values`, running only the nodes between them and what `env` holds."""
+    run_nodes(ancestors(values, env), env)
+    return [lookup(env, value) for value in values]
+
+
+def hoist_tracers(f: Callable[..., Sequence[Any]], *args: Any) -> tuple[Graph, list[Any]]:
+    """Trace `f`. The tracers it closes over are returned, and become the graph's last inputs."""
+    graph = Graph.of(jax.make_jaxpr(f)(*args), lambda node: False)
+    used = [value for node in graph.nodes for value in node.inputs] + graph.outputs
+    tracers = []
+    for value in used:
+        if isinstance(value.const, jax.core.Tracer):
+            tracers.append(value.const)
+            graph.inputs.append(value)
+            value.const = None
+    return graph, tracers

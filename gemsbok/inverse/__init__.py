@@ -1,0 +1,17 @@
+"""Inverses and log-determinants, derived from a function's forward pass."""
+
+from gemsbok.inverse._api import explain, ildj, inverse, inverse_and_ildj
+from gemsbok.inverse._custom import custom_inverse, monotone
+from gemsbok.inverse._ndslice import NDSlice
+from gemsbok.inverse._supplied import register_inverse
+
+__all__ = [
+    "NDSlice",
+    "custom_inverse",
+    "explain",
+    "ildj",
+    "inverse",
+    "inverse_and_ildj",
+    "monotone",
+    "register_inverse",
+]

@@ -1,0 +1,131 @@
+"""The transformations that users call."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok.inverse._plan import Plan, Settings, describe
+from gemsbok.inverse._solve import conform, execute, plan_inverse
+
+Branch = Literal["principal"] | None
+
+
+def inverse(f: Callable[..., Any], *example_args: Any, branch: Branch = None) -> Callable[..., Any]:
+    """The function that maps `f`'s output back to its argument, or to the tuple of several.
+
+    `example_args` give the arguments' structure, shapes and dtypes, and default to those of the
+    value to invert. A value outside `f`'s range gives NaN. A function that loses information
+    raises `NonInvertibleError`, unless `branch="principal"` picks one of its solutions.
+
+    >>> inverse(lambda x: 2 * jnp.exp(x))(2.0).item()
+    0.0
+    """
+    settings = _settings(branch)
+    return lambda *y: _invert(f, example_args, y, settings, None)[0]
+
+
+def ildj(
+    f: Callable[..., Any], *example_args: Any, reduce_ildj: bool = True, branch: Branch = None
+) -> Callable[..., Any]:
+    """The function that maps y to log|det d inverse(f)(y) / dy|.
+
+    With `reduce_ildj=False` it gives terms, shaped like `f`'s argument, that sum to that.
+    """
+    both = inverse_and_ildj(f, *example_args, reduce_ildj=reduce_ildj, branch=branch)
+    return lambda *y: both(*y)[1]
+
+
+def inverse_and_ildj(
+    f: Callable[..., Any], *example_args: Any, reduce_ildj: bool = True, branch: Branch = None
+) -> Callable[..., tuple[Any, Any]]:
+    """`inverse` and `ildj` together, in one pass."""
+    settings, log_det = _settings(branch), "total" if reduce_ildj else "elements"
+    return lambda *y: _invert(f, example_args, y, settings, log_det)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The steps of an inverse, one a line, each with the source line that it undoes or repeats."""
+
+    lines: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(self.lines) or "The function returns its argument."
+
+
+def explain(f: Callable[..., Any], *example_args: Any, branch: Branch = None) -> Explanation:
+    """The plan by which `f` is inverted, to print. Without example arguments, for a scalar."""
+    plan, _ = _plan(f, example_args or (0.0,), _settings(branch))
+    return Explanation(tuple(describe(plan.steps)))
+
+
+def _settings(branch: Branch) -> Settings:
+    if branch not in (None, "principal"):
+        raise ValueError(f'branch must be None or "principal", not {branch!r}.')
+    return Settings(principal=branch == "principal")
+
+
+def leaf_names(tree: Any, root: str) -> list[str]:
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _plan(
+    f: Callable[..., Any], args: Sequence[Any], settings: Settings, ys: Any = None
+) -> tuple[Plan, list[Any]]:
+    # A new function each time: JAX would otherwise reuse a trace with stale closed-over values.
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
+    names = [name for i, arg in enumerate(args) for name in leaf_names(arg, f"argument {i}")]
+    plan = plan_inverse(jaxpr, names, settings)
+    if ys is None:
+        return plan, []
+    structure = jax.tree.structure(shapes)
+    try:
+        leaves = structure.flatten_up_to(ys)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The function returns {structure}, but the value given is {jax.tree.structure(ys)}. "
+            "Pass a value like its output, and example arguments like its input."
+        ) from None
+    return plan, conform(leaves, jaxpr.out_avals, leaf_names(shapes, "output"))
+
+
+def _invert(
+    f: Callable[..., Any],
+    examples: Sequence[Any],
+    ys: Sequence[Any],
+    settings: Settings,
+    log_det: Any,
+) -> tuple[Any, Any]:
+    if not ys:
+        raise TypeError("Pass the value to invert.")
+    args = examples or _like(f, ys)
+    plan, leaves = _plan(f, args, settings, ys[0] if len(ys) == 1 else ys)
+    outcome = execute(plan, leaves, log_det, safe=False)
+    structure = jax.tree.structure(args[0] if len(args) == 1 else tuple(args))
+    terms = outcome.total
+    if log_det == "elements":
+        terms = structure.unflatten(marks.terms for marks in outcome.marks)
+    return structure.unflatten(outcome.unknowns), terms
+
+
+def _like(f: Callable[..., Any], ys: Sequence[Any]) -> tuple[Any, ...]:
+    """Example arguments like the value. A tuple is spread if `f` needs that many."""
+    args = jax.tree.map(jnp.asarray, tuple(ys))
+    if len(args) == 1 and isinstance(args[0], tuple | list):
+        try:
+            inspect.signature(f).bind(*args)
+        except TypeError:
+            args = tuple(args[0])
+        except ValueError:  # Some built-in functions have no signature.
+            pass
+    leaves = jax.tree.leaves(args)
+    if all(jnp.issubdtype(leaf.dtype, jnp.integer) for leaf in leaves):
+        # Whole numbers given for a real-valued function, as in inverse(jnp.exp)(2), mean floats.
+        results = jax.tree.leaves(jax.eval_shape(lambda *xs: f(*xs), *args))
+        if any(jnp.issubdtype(result.dtype, jnp.inexact) for result in results):
+            return jax.tree.map(lambda leaf: leaf.astype(float), args)
+    return args

@@ -1,0 +1,129 @@
+"""Trace one call of a user's function, and its rules, so that they close over no tracer."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemsbok._jaxpr.graph import Graph, evaluate, hoist_tracers
+from gemsbok.inverse._marker import Rule, mark
+
+_TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
+
+
+def is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
+
+
+def needs_rule(owner: object, args: Any) -> bool:
+    """Only a traced call can be inverted. A rule that calls its own function gets the plain one."""
+    active = _TRACING_RULES_OF.get()
+    return owner not in active and len(active) < 2 and any(map(is_tracer, jax.tree.leaves(args)))
+
+
+class Part:
+    """A traced function of some arrays of its own, and of a call's operands."""
+
+    def __init__(self, graph: Graph | Exception, own: int = 0, slots: Sequence[int] = ()) -> None:
+        self._graph, self.own, self.slots = graph, own, slots
+
+    @property
+    def graph(self) -> Graph:
+        # A faulty rule mustn't break a program that only calls the function.
+        if isinstance(self._graph, Exception):
+            raise self._graph
+        return self._graph
+
+    def __call__(self, own: Sequence[Any], operands: Sequence[Any], only: Any = None) -> list[Any]:
+        """The outputs at positions `only`, or all. What they don't need may be None."""
+        graph = self.graph
+        env = dict(zip(graph.inputs, [*own, *(operands[i] for i in self.slots)], strict=True))
+        return evaluate(graph.outputs if only is None else [graph.outputs[i] for i in only], env)
+
+    def reads(self, operands: Sequence[int], only: Sequence[int]) -> bool:
+        """Whether any of these outputs depends on any of these operands."""
+        inputs = self.graph.inputs[self.own :]
+        reached = self.graph.downstream(
+            x for x, i in zip(inputs, self.slots, strict=True) if i in operands
+        )
+        return any(self.graph.outputs[i] in reached for i in only)
+
+
+class Call:
+    """`operands` holds the traced leaves of the arguments, then every tracer closed over."""
+
+    def __init__(self, owner: object, f: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.owner, self.args = owner, args
+        self.leaves, self.structure = jax.tree.flatten(args)
+        first = len(jax.tree.leaves(args[0]))
+        self.places = [
+            i
+            for i, leaf in enumerate(self.leaves)
+            if is_tracer(leaf) or (i < first and is_array(leaf))
+        ]
+        self.operands = [self.leaves[i] for i in self.places]
+        self.first = tuple(n for n, i in enumerate(self.places) if i < first)
+
+        def flat(own: list[Any], args: tuple[Any, ...]) -> list[Any]:
+            results, self.out_structure = jax.tree.flatten(f(*args))
+            return results
+
+        self.forward = self._trace(flat, [])
+        self.out_avals = [y.aval for y in self.forward.graph.outputs]
+
+    def _trace(self, f: Callable[..., list[Any]], own: Sequence[Any]) -> Part:
+        count = len(self.places)
+
+        def flat(*arrays: Any) -> list[Any]:
+            given = dict(zip(self.places, arrays[len(own) :], strict=True))
+            args = self.structure.unflatten(
+                given.get(i, leaf) for i, leaf in enumerate(self.leaves)
+            )
+            return f(list(arrays[: len(own)]), args)
+
+        graph, tracers = hoist_tracers(flat, *own, *self.operands[:count])
+        slots = [*range(count), *range(len(self.operands), len(self.operands) + len(tracers))]
+        self.operands += tracers
+        return Part(graph, len(own), slots)
+
+    def rule(self, f: Callable[..., list[Any]], own: Sequence[Any]) -> Part:
+        """Trace `f(own arrays, arguments)` now, while what it closes over is still alive."""
+        token = _TRACING_RULES_OF.set((*_TRACING_RULES_OF.get(), self.owner))
+        try:
+            return self._trace(f, own)
+        except Exception as error:
+            return Part(error)
+        finally:
+            _TRACING_RULES_OF.reset(token)
+
+    def finish(self, rule: Rule) -> Any:
+        results = self.forward.graph(*(self.operands[i] for i in self.forward.slots))
+        return self.out_structure.unflatten(mark(rule, results, self.operands))
+
+
+def replaced(operands: Sequence[Any], places: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
+    new = dict(zip(places, arrays, strict=True))
+    return [new.get(i, operand) for i, operand in enumerate(operands)]
+
+
+def checked_leaves(returned: Any, expected: Any, what: str, name: str) -> list[Any]:
+    """The leaves of what a rule returned, once they are seen to match those expected."""
+
+    def shapes(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)
+
+    leaves, structure = jax.tree.flatten(returned)
+    wanted, wanted_structure = jax.tree.flatten(expected)
+    if structure != wanted_structure or list(map(np.shape, leaves)) != list(map(np.shape, wanted)):
+        raise ValueError(
+            f"The rule for `{name}` returned {what} with structure {structure} and shapes "
+            f"{shapes(returned)}, but it should have structure {wanted_structure} and shapes "
+            f"{shapes(expected)}."
+        )
+    return leaves

@@ -1,0 +1,189 @@
+"""Functions whose inverse the user supplies, or promises to be easy to search for."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from gemsbok._jaxpr.graph import Graph
+from gemsbok.inverse._api import inverse
+from gemsbok.inverse._calls import Call, Part, checked_leaves, needs_rule, replaced
+from gemsbok.inverse._marker import Recovered, Request, Rule
+from gemsbok.inverse._nodes import is_elementwise
+from gemsbok.inverse._roots import find_root, value_and_slope
+from gemsbok.inverse._supplied import fit_term, guarded
+
+_LARGEST_JACOBIAN = 4096
+
+
+def name_of(f: Callable[..., Any]) -> str:
+    return getattr(f, "__name__", type(f).__name__)
+
+
+def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+    """None if the call should simply run."""
+    if not args or not needs_rule(owner, args):
+        return None
+    try:
+        return Call(owner, functools.partial(f, **kwargs), args)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+        # Python control flow on a value works under grad, where no jaxpr needs the rule.
+        return None
+
+
+class custom_inverse:
+    """A function with an inverse of your own for its first argument. The others must be known.
+
+    >>> angle = custom_inverse(jnp.tan)
+    >>> _ = angle.def_inverse_unary(jnp.arctan)
+    >>> inverse(lambda x: 2 * angle(x))(0.0).item()
+    0.0
+    """
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f = f
+        self._inverse: Callable[..., Any] | None = None
+        self._ildj: Callable[..., Any] | None = None
+        self._both: Callable[..., Any] | None = None
+
+    def def_inverse_unary(
+        self, f_inv: Callable[..., Any] | None = None, f_ildj: Callable[..., Any] | None = None
+    ) -> Callable[..., Any] | None:
+        """Give `f_inv(y, *other_args)`, `f_ildj(y, *other_args)` or both. One left out is derived.
+
+        `f_ildj` returns a scalar for the whole input, or one term for each element or each row.
+        """
+        if f_inv is None and f_ildj is None:
+            raise ValueError("def_inverse_unary needs f_inv, f_ildj or both.")
+        self._inverse, self._ildj, self._both = f_inv, f_ildj, None
+        return f_inv
+
+    def def_inverse_and_ildj(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Give one `rule(y, *other_args) -> (x, ildj)`, for when the two share work."""
+        self._inverse, self._ildj, self._both = None, None, rule
+        return rule
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        has_rule = self._inverse or self._ildj or self._both
+        if not has_rule or (call := traced_call(self, self._f, args, kwargs)) is None:
+            return self._f(*args, **kwargs)
+        name, first, count = name_of(self._f), call.first, len(call.first)
+        gives_x, gives_terms = bool(self._inverse or self._both), bool(self._ildj or self._both)
+        avals = [jax.typeof(call.operands[i]) for i in first]
+
+        def flat(ys: list[Any], args: tuple[Any, ...]) -> list[Any]:
+            y, like, rest = call.out_structure.unflatten(ys), args[0], args[1:]
+            if self._both:
+                x, term = self._both(y, *rest, **kwargs)
+            else:
+                x, term = (f and f(y, *rest, **kwargs) for f in (self._inverse, self._ildj))
+            xs = checked_leaves(x, like, "an input", name) if gives_x else []
+            xs = [xs[call.places[i]] for i in first] if gives_x else []
+            return xs + (_terms(term, avals, name) if gives_terms else [])
+
+        part, forward_part = call.rule(flat, call.out_avals), call.forward
+
+        def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+            def forward(xs: list[Any]) -> list[Any]:
+                xs = [jnp.asarray(x, aval.dtype) for x, aval in zip(xs, avals, strict=True)]
+                return forward_part([], replaced(operands, first, xs))
+
+            def recover(ys: list[Any]) -> list[Any]:
+                return part(ys, operands, range(count)) if gives_x else inverse(forward, avals)(ys)
+
+            def with_terms(ys: list[Any]) -> Recovered:
+                if not request.mode.log_det:
+                    return Recovered(recover(ys))
+                if not gives_terms:
+                    return Recovered(recover(ys), autodiff_terms(recover, ys, avals, name))
+                found = part(ys, operands)
+                return Recovered(found[:count] if gives_x else recover(ys), found[-count:])
+
+            return guarded(with_terms, forward, results, request.mode)
+
+        return call.finish(Rule(name, len(call.out_avals), first.__eq__, undo, resizes=gives_terms))
+
+
+def _terms(term: Any, avals: Sequence[Any], name: str) -> list[Any]:
+    leaves = jax.tree.leaves(term)
+    if len(leaves) == len(avals):
+        return [fit_term(t, aval.shape, name) for t, aval in zip(leaves, avals, strict=True)]
+    total = sum(jnp.sum(leaf) for leaf in leaves)
+    return [total * (aval.size / sum(a.size for a in avals)) for aval in avals]
+
+
+def autodiff_terms(
+    recover: Callable[[list[Any]], list[Any]], ys: list[Any], avals: Sequence[Any], name: str
+) -> list[Any]:
+    """The log-det of an inverse, from its slopes if it is elementwise, or else its Jacobian."""
+    if len(ys) == len(avals) == 1 and _acts_elementwise(
+        Graph.of(jax.make_jaxpr(recover)(ys), lambda _: True)
+    ):
+        return [jnp.log(jnp.abs(value_and_slope(lambda y: recover([y])[0], ys[0])[1]))]
+    flat, unravel = ravel_pytree(ys)
+    if flat.size > _LARGEST_JACOBIAN:
+        raise NotImplementedError(
+            f"The log-det of `{name}` needs a dense Jacobian of {flat.size} elements, and the "
+            f"limit is {_LARGEST_JACOBIAN}. Supply f_ildj, or write it for one row and use jax.vmap."
+        )
+    jacobian = jax.jacfwd(lambda v: ravel_pytree(recover(unravel(v)))[0])(flat)
+    total = jnp.linalg.slogdet(jacobian)[1]
+    return [total * (aval.size / flat.size) for aval in avals]
+
+
+def _acts_elementwise(graph: Graph) -> bool:
+    reached, shape = graph.downstream(graph.inputs), graph.inputs[0].shape
+    nodes = [node for node in graph.pruned().nodes if not reached.isdisjoint(node.outputs)]
+    return all(is_elementwise(node) and node.outputs[0].shape == shape for node in nodes)
+
+
+def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Promise that `f` is elementwise and strictly monotone in its first argument, an array.
+
+    Its inverse is then found by a safeguarded search, and differentiated implicitly. Other
+    arguments, and arrays that it closes over, must be known.
+    """
+
+    @functools.wraps(f, updated=())
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        if (call := traced_call(marked, f, args, kwargs)) is None:
+            return f(*args, **kwargs)
+        shapes = (
+            [jnp.shape(call.operands[i]) for i in call.first],
+            [y.shape for y in call.out_avals],
+        )
+        if len(call.first) != 1 or shapes[0] != shapes[1]:
+            raise ValueError(
+                f"monotone takes an elementwise function of one array, but `{name_of(f)}` maps "
+                f"shapes {shapes[0]} to {shapes[1]}."
+            )
+        undo = functools.partial(_search, call.forward, jax.typeof(call.operands[0]).dtype)
+        return call.finish(Rule(name_of(f), 1, call.first.__eq__, undo))
+
+    return marked
+
+
+def _search(
+    forward: Part, dtype: Any, request: Request, results: list[Any], operands: list[Any]
+) -> Recovered:
+    def g(x: Any) -> Any:
+        return forward([], [x, *operands[1:]])[0]
+
+    x, found = find_root(g, results[0].astype(dtype), *request.bounds[0])
+    if not request.mode.log_det:
+        return Recovered([x], None, [found])
+    _, slope = value_and_slope(g, x)
+    # Scaling the tangent unevenly shows whether one element of x reaches another of y.
+    weights = (2.0 ** (jnp.arange(x.size) % 7 - 3)).astype(dtype).reshape(x.shape)
+    _, weighted = jax.jvp(g, (lax.stop_gradient(x),), (weights,))
+    separate = jnp.isclose(weighted, weights * slope, 1e-3, 1e-30, equal_nan=True)
+    term = -jnp.log(jnp.abs(slope if not request.mode.safe else jnp.where(found, slope, 1)))
+    return Recovered([x], [jnp.where(separate, term, jnp.nan)], [found | ~separate])

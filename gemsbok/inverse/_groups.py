@@ -1,0 +1,212 @@
+"""Undo an elementwise function that uses its unknown more than once, or that branches on it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok.inverse._board import PROMISE, Blame, Board
+from gemsbok.inverse._bounds import Interval
+from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._expressions import Group, find_group
+from gemsbok.inverse._facts import Facts
+from gemsbok.inverse._links import cut
+from gemsbok.inverse._nodes import is_elementwise, is_float
+from gemsbok.inverse._numbers import (
+    always,
+    both,
+    either,
+    interior,
+    is_static,
+    like,
+    pick,
+    xp,
+)
+from gemsbok.inverse._pieces import Analysis, Branch, Piece, Unsupported
+from gemsbok.inverse._plan import Step
+from gemsbok.inverse._run import Run, Undone
+from gemsbok.inverse._store import Region
+from gemsbok.inverse._terms import Line, Variable
+
+_FAULTS = {
+    "flat": "it is constant over part of its input",
+    "overlap": "two of its pieces give the same results",
+    "turns": "it can't be shown to be monotone",
+}
+_STEPWISE = {"ceil", "convert_element_type", "floor", "reduce_precision", "rem", "round"}
+
+
+def backward(board: Board, node: Node) -> None:
+    y = node.outputs[0]
+    if y not in board.pending or board.facts.moves(node) is not None or not is_float(y):
+        return
+    region = board.pending[y]
+
+    def is_known(x: Value, aligned: bool) -> bool:
+        nonlocal region
+        if not board.has(x) and aligned and (shared := region & board.known(x)):
+            region = shared
+            return True
+        return board.has(x)
+
+    group = find_group(y, board.facts, board.order, is_known)
+    if group is None or not (group.aligned or region.is_whole):
+        return
+    x = group.unknown
+    if not board.lacks(x) and not (group.aligned and not region & board.known(x)):
+        return
+    if group.size == 1 and node in board.blames:
+        return
+    if not board.first_try(node, x, region.size, board.known(x).size):
+        return
+    if (blame := _objection(board.facts, group, node, region)) is not None:
+        if is_elementwise(node):
+            board.blames[node] = blame
+        return
+    bounds = board.facts.range(x)
+
+    def action(run: Run, part: Region) -> None:
+        own = part if group.aligned else Elements.whole(x.shape)
+        operands = [
+            _static(board.facts, group, i, part)
+            if board.facts.is_static(value)
+            else group.arrange(jnp.asarray(run.read(value, part if group.aligned else None)), axes)
+            for i, (value, axes) in enumerate(group.operands)
+        ]
+        analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
+        undone = _invert(analysis, run.read(y, part), run.mode.safe)
+        marks = run.marks(y, part).map(group.restore)
+        run.settle(x, own, Undone(*map(group.restore, undone)), marks)
+
+    for part in region.parts():
+        reads = [
+            (v, part if v.shape == y.shape else Elements.whole(v.shape)) for v, _ in group.operands
+        ]
+        writes = [(x, part if group.aligned else Elements.whole(x.shape))]
+        text = f"undo {group.size} elementwise operations together"
+        kind = ("group", node, x, *group.operands) if group.aligned else None
+        board.add(Step(node, text, action, writes, [(y, part), *reads], [(y, part)], (part,), kind))
+
+
+def _used(region: Region) -> Any:
+    return region.pattern if isinstance(region.pattern, np.ndarray) else np.True_
+
+
+def _static(facts: Facts, group: Group, index: int, region: Region) -> Any:
+    value, axes = group.operands[index]
+    number = np.asarray(facts.static(value))
+    number = cut(number, region.frame) if group.aligned else group.arrange(number, axes)
+    return number if number.dtype == np.bool_ else number.astype(np.float64)
+
+
+def analyse(
+    group: Group,
+    operands: Sequence[Any],
+    bounds: Interval,
+    used: Any = np.True_,
+    *,
+    closed: bool,
+    trial: bool = False,
+) -> Analysis:
+    start = Piece(
+        np.float64(bounds[0]), np.float64(bounds[1]), np.bool_(closed), np.bool_(closed), used
+    )
+    refine = is_static(*operands) and not trial
+    try:
+        return Analysis(group.root, operands, start, group.rank, group.unknown.dtype, refine)
+    except RecursionError:
+        raise Unsupported(None) from None
+
+
+def trials(facts: Facts, group: Group, region: Region) -> Iterator[list[Any]]:
+    """The static operands, with a few values in turn for the traced ones."""
+    traced = [not facts.is_static(value) for value, _ in group.operands]
+    random, numbers = np.random.default_rng(0), [0.5, 0.1, 1.0, -0.5, 2.0, -2.0]
+    for attempt in range(24 if any(traced) else 1):
+        operands = []
+        for i, (value, _) in enumerate(group.operands):
+            if not traced[i]:
+                operands.append(_static(facts, group, i, region))
+                continue
+            number = numbers[attempt] if attempt < len(numbers) else random.choice(numbers)
+            low, high = facts.range(value)
+            number = number if low <= number <= high else interior(low, high)
+            operands.append(np.float64(number if is_float(value) else number > 0))
+        yield operands
+
+
+def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blame | None:
+    """None if the function is one-to-one or, with traced operands, could be."""
+    blame, bounds = None, facts.range(group.unknown)
+    trial = not all(facts.is_static(value) for value, _ in group.operands)
+    for operands in trials(facts, group, region):
+        try:
+            analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
+        except Unsupported as error:
+            culprit = error.node or node
+            if culprit.name in _STEPWISE:
+                return Blame(culprit, "it maps many inputs to the same result")
+            blame = blame or Blame(culprit, _FAULTS["turns"], PROMISE)
+            continue
+        if always(analysis.valid):
+            return None
+        fault = analysis.faults[0]
+        remedy = {"remedy": PROMISE} if fault == "turns" else {}
+        blame = blame or Blame(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
+    return blame
+
+
+def _holds(branch: Branch, y: Any) -> Any:
+    """Whether y is one of the branch's results."""
+    piece, holds = branch.piece, branch.piece.alive
+    ends = (
+        (branch.least, piece.has_low, piece.has_high, 1),
+        (branch.most, piece.has_high, piece.has_low, -1),
+    )
+    for bound, if_rising, if_falling, sign in ends:
+        if not always(bound == -sign * np.inf):
+            # The forward pass may have rounded a closed end's result to just outside.
+            closed, beyond = (
+                pick(branch.rising, if_rising, if_falling),
+                xp.greater if sign > 0 else xp.less,
+            )
+            loose = ~(xp.less if sign > 0 else xp.greater)(y, like(bound - sign * branch.slack, y))
+            holds = both(
+                holds, loose if always(closed) else pick(closed, loose, beyond(y, like(bound, y)))
+            )
+    return holds
+
+
+def _invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
+    x = term = None
+    inside: Any = np.False_
+    with np.errstate(all="ignore"):
+        for branch in analysis.branches:
+            piece, own, holds = branch.piece, y, _holds(branch, y)
+            line = branch.term.base if isinstance(branch.term, Line) else branch.term
+            if not isinstance(line, Variable):
+                stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
+                stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
+                for bound, beyond in ((branch.least, xp.less), (branch.most, xp.greater)):
+                    if not always(xp.isinf(bound)):
+                        own = jnp.where(beyond(own, like(bound, y)), like(bound, y), own)
+                own = pick(holds, own, lax.stop_gradient(jnp.asarray(stand_in, y.dtype)))
+            found, log_slope = branch.term.invert(
+                jnp.broadcast_to(own, y.shape), piece.low, piece.high
+            )
+            log_slope = like(log_slope, y)
+            if x is None:
+                x, term = found, -log_slope
+            else:
+                x, term = pick(holds, found, x), pick(holds, -log_slope, term)
+            inside = either(inside, holds)
+    if x is None:
+        return Undone(y, valid=jnp.zeros((), bool))
+    valid = analysis.valid
+    if safe and not always(inside):
+        # Outside the range is no answer where the function isn't one-to-one.
+        inside = either(inside, either(xp.logical_not(valid), jnp.isnan(y)))
+    return Undone(x, term, inside, valid)

@@ -1,0 +1,106 @@
+"""The one rule for data movement: send elements along a link, in either direction."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok.inverse._board import Board
+from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._forward import evaluate_part
+from gemsbok.inverse._links import Link
+from gemsbok.inverse._movement import Move
+from gemsbok.inverse._ndslice import NDSlice
+from gemsbok.inverse._nodes import Opened
+from gemsbok.inverse._plan import Step, whole
+from gemsbok.inverse._run import Marks, Run, Undone
+from gemsbok.inverse._store import Region, Store
+
+
+def backward(board: Board, node: Node, move: Move, partial: bool) -> None:
+    x, y, link = move
+    if y not in board.pending or board.has(x):
+        return
+    if not partial and not link.reach <= board.pending[y]:
+        return
+    usable = board.pending[y] & (link.image(~board.known(x)) if board.known(x) else link.reach)
+    if not usable:
+        return
+    back = link.back(usable)
+
+    def action(run: Run, region: Region) -> None:
+        array = back.fetch(lambda frame: run.block(y, frame), region.frame)
+        marks = Marks(*(_carry(store, y, back, region.frame) for store in (run.terms, run.flags)))
+        run.settle(x, region, Undone(array), marks)
+
+    for part in back.image(usable).parts():
+        used = [(y, back.preimage(part))]
+        text = f"put back {part}"
+        board.add(Step(node, text, action, [(x, part)], used, used, (part,), ("back", back)))
+
+
+def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
+    if y not in store:
+        return None
+
+    def read(block: NDSlice) -> Any:
+        array = store.read(y, block)
+        return jnp.full(block.shape, store.filler) if array is None else array
+
+    return link.fetch(read, frame)
+
+
+def forward(board: Board, node: Node, move: Move, partial: bool) -> None:
+    x, y, link = move
+    if board.has(y) or not board.known(x):
+        return
+    if not partial and (
+        link.reach.size + board.known(y).size < y.size or not link.footprint <= board.known(x)
+    ):
+        return
+    new = link.image(board.known(x)) - board.known(y)
+    if isinstance(node, Opened) and node.name not in ("scan", "cond"):
+        untouched = board.solved.isdisjoint(node.outputs)
+        # Only the call itself has the custom derivative; its body would give the plain one.
+        if untouched and node.body is not None:
+            return evaluate_part(board, node, {y: new})
+
+    def action(run: Run, region: Region) -> None:
+        run.write(y, region, link.fetch(lambda frame: run.block(x, frame), region.frame))
+
+    for part in new.parts():
+        reads = [(x, link.preimage(part))]
+        board.add(Step(node, "compute", action, [(y, part)], reads, [], (part,), ("copy", link)))
+
+
+def _permutation(board: Board, node: Node, partial: bool) -> None:
+    """A gather or scatter whose indices are only known at run time. NaN if one repeats."""
+    (y,), slot = node.outputs, 2 if node.name == "scatter" else 0
+    x = node.inputs[slot]
+    others = [other for i, other in enumerate(node.inputs) if i != slot]
+    if not (board.offers(y) and board.lacks(x) and all(map(board.has, others))):
+        return
+    if x.size != y.size or board.facts.is_static(node.inputs[1]):
+        return board.blame(node, "its indices don't pick each element exactly once")
+    params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params
+
+    def action(run: Run) -> None:
+        args = [jnp.full(y.shape, -1, jnp.int32), run.read(node.inputs[1]), None]
+        args[slot] = jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape)
+        (origin,) = Node(node.primitive, params, [], [], node.location).apply(
+            args[: len(others) + 1]
+        )
+        places = jnp.where(origin < 0, x.size, origin).ravel()
+        table = jnp.full(x.size, -1).at[places].set(jnp.arange(x.size), mode="drop")
+
+        def restore(array: Any) -> Any:
+            return array.ravel()[table].reshape(x.shape)
+
+        undone = Undone(restore(run.read(y)), valid=jnp.all(table >= 0))
+        run.settle_whole(x, undone, run.marks(y).map(restore))
+
+    uses = [(x, Elements.whole(x.shape))], whole([y, node.inputs[1]]), whole([y])
+    board.add(Step(node, "undo the permutation", action, *uses))
+
+
+RULES = {"gather": _permutation, "scatter": _permutation}

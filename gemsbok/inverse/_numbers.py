@@ -1,0 +1,77 @@
+"""One spelling for arithmetic that runs in NumPy while planning and in JAX on real data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+
+def is_static(*arrays: Any) -> bool:
+    return not any(isinstance(array, jax.Array | jax.core.Tracer) for array in arrays)
+
+
+class _Dispatch:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            common, special = (np, scipy.special) if is_static(*args) else (jnp, jax.scipy.special)
+            return getattr(common if hasattr(np, name) else special, name)(*args, **kwargs)
+
+        setattr(self, name, call)
+        return call
+
+
+xp = _Dispatch()
+
+
+def always(flag: Any) -> bool:
+    """Whether a flag is known to be true everywhere, without running anything."""
+    return is_static(flag) and bool(np.all(flag))
+
+
+def never(flag: Any) -> bool:
+    return is_static(flag) and not np.any(flag)
+
+
+def pick(flag: Any, first: Any, second: Any) -> Any:
+    """`where`, which leaves no operation behind if the flag is known."""
+    return first if always(flag) else second if never(flag) else xp.where(flag, first, second)
+
+
+def both(first: Any, second: Any) -> Any:
+    if always(first) or never(second):
+        return second
+    return first if always(second) or never(first) else xp.logical_and(first, second)
+
+
+def either(first: Any, second: Any) -> Any:
+    if never(first) or always(second):
+        return second
+    return first if never(second) or always(first) else xp.logical_or(first, second)
+
+
+def like(number: Any, array: Any) -> Any:
+    """Keep a float64 number from planning from widening a JAX array."""
+    return np.asarray(number, array.dtype) if is_static(number) and not is_static(array) else number
+
+
+def interior(low: Any, high: Any) -> Any:
+    """A finite point between two bounds that may be infinite."""
+    has_low, has_high = xp.isfinite(low), xp.isfinite(high)
+    low, high = pick(has_low, low, 0.0), pick(has_high, high, 0.0)
+    above = pick(has_high, low + 0.6 * (high - low), low + 1 + 1e-3 * abs(low))
+    return pick(has_low, above, pick(has_high, high - 1 - 1e-3 * abs(high), 0.5))
+
+
+def product_bounds(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Bounds on a product. An infinite bound is never reached, so zero times it is zero."""
+    a, b, c, d = (pick(either(p == 0, q == 0), 0.0, p * q) for p in first for q in second)
+    low = xp.minimum(xp.minimum(a, b), xp.minimum(c, d))
+    return low, xp.maximum(xp.maximum(a, b), xp.maximum(c, d))
+
+
+def ordered(a: Any, b: Any) -> tuple[Any, Any]:
+    return xp.minimum(a, b), xp.maximum(a, b)

@@ -1,0 +1,217 @@
+"""Spread knowledge of elements from the outputs until it covers the unknown inputs.
+
+Steps on whole arrays go first, since they compile best. Steps on parts go one at a time, nearest
+the outputs first. Rules that solve several operations together are the last resort.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._jaxpr.equations import Scan
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.source import Location
+from gemsbok.inverse import (
+    _control,
+    _elementwise,
+    _forward,
+    _groups,
+    _linear,
+    _moving,
+    _supplied,
+    _systems,
+)
+from gemsbok.inverse._board import Blame, Board, Stuck
+from gemsbok.inverse._diagnose import diagnose
+from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._movement import Move
+from gemsbok.inverse._nodes import MARKER, is_elementwise
+from gemsbok.inverse._plan import Plan, Problem, Settings, Step, Uses, whole
+from gemsbok.inverse._prepare import Program, Seed, prepare
+from gemsbok.inverse._rounds import roll
+
+_LONGEST_UNROLLED = 128
+_MOST_REPEATS = 20_000
+
+_RULES = {**_control.RULES, **_linear.RULES, **_moving.RULES}
+
+
+def make_plan(
+    jaxpr: ClosedJaxpr,
+    problem: Problem,
+    settings: Settings,
+    seed: Seed | None = None,
+    caller: Location | None = None,
+) -> Plan:
+    """Raises `Stuck`. Control flow that can't be inverted as such is tried as straight-line code."""
+    spell_out: set[int] = set()
+    while True:
+        program = prepare(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
+        try:
+            return _Planner(program, problem, settings).plan()
+        except Stuck as stuck:
+            more = {id(node.eqn) for node in stuck.loops if _can_spell_out(node)} - spell_out
+            if not more:
+                raise
+            spell_out |= more
+
+
+def _can_spell_out(node: Node) -> bool:
+    if node.name == "scan":
+        return 0 < Scan.of(node.params).length <= _LONGEST_UNROLLED
+    return node.name in ("cond", MARKER)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.heap: list[int] = []
+        self.members: set[int] = set()
+
+    def push(self, task: int) -> None:
+        if task not in self.members:
+            self.members.add(task)
+            heapq.heappush(self.heap, task)
+
+    def pop(self) -> int:
+        self.members.remove(self.heap[0])
+        return heapq.heappop(self.heap)
+
+
+class _Planner:
+    def __init__(self, program: Program, problem: Problem, settings: Settings) -> None:
+        self.program, self.problem = program, problem
+        self.board = Board(program, settings, make_plan)
+        self.whole_first, self.then_parts = _Queue(), _Queue()
+        # A task is a node, or one link of a node that moves data. Lower numbers go first.
+        self.tasks: list[tuple[Node, Move | None]] = []
+        self.on_any: dict[Value, list[int]] = defaultdict(list)
+        self.on_whole: dict[Value, list[int]] = defaultdict(list)
+        self.on_overlap: dict[Value, list[int]] = defaultdict(list)
+        self.extents: dict[Value, np.ndarray] = {}
+        for node in reversed(program.graph.nodes):
+            if not program.varying.isdisjoint(node.outputs):
+                self.enlist(node)
+
+    def enlist(self, node: Node) -> None:
+        moves = self.board.facts.moves(node)
+        watchers = self.on_any if moves is None or node.name == MARKER else self.on_whole
+        for value in {*node.inputs, *node.outputs} & self.program.varying:
+            watchers[value].append(len(self.tasks))
+        self.tasks.append((node, None))
+        for move in moves or ():
+            self.on_overlap[move.source].append(len(self.tasks))
+            self.on_any[move.target].append(len(self.tasks))
+            self.tasks.append((node, move))
+
+    def woken(self, value: Value, new: Elements) -> Iterator[int]:
+        yield from self.on_any.get(value, ())
+        if self.board.has(value):
+            yield from self.on_whole.get(value, ())
+        readers = self.on_overlap.get(value, [])
+        if len(readers) <= 8:
+            yield from readers
+            return
+        # Waking every slice of a vector for each write to it would take quadratic time.
+        if value not in self.extents:
+            moves = filter(None, (self.tasks[task][1] for task in readers))
+            self.extents[value] = np.array([_extent(move.link.footprint) for move in moves])
+        (starts, stops), extents = _extent(new), self.extents[value]
+        touched = ((extents[:, 0] < stops) & (extents[:, 1] > starts)).all(1)
+        yield from (readers[i] for i in np.flatnonzero(touched))
+
+    def plan(self) -> Plan:
+        board, graph, problem = self.board, self.program.graph, self.problem
+        # In graph order, so that finding static zeros never recurses.
+        for node in graph.nodes:
+            for value in self.program.varying.intersection(node.outputs):
+                board.known(value)
+        spare: list[Value] = []
+        for y in (graph.outputs[i] for i in problem.observed):
+            if y in board.solved or y not in self.program.varying:
+                spare += [y] if y.size else []
+            else:
+                board.learn(y, Elements.whole(y.shape), backward=True)
+        for task in range(len(self.tasks)):
+            self.whole_first.push(task)
+            self.then_parts.push(task)
+        goals = [graph.inputs[i] for i in problem.unknown]
+        goals += [graph.outputs[i] for i in problem.wanted]
+        self.spread(list(goals))
+        if not all(map(board.has, goals)) or (
+            (board.pending or spare) and not board.settings.rebuilding
+        ):
+            raise diagnose(board, graph, problem, spare)
+        steps = board.steps if board.settings.rebuilding else _needed(board.steps, whole(goals))
+        return Plan(self.program, problem, roll(steps, self.program))
+
+    def spread(self, goals: list[Value]) -> None:
+        board = self.board
+        repeats = [0] * len(self.tasks)
+        while True:
+            while board.news:
+                for task in self.woken(*board.news.pop()):
+                    self.whole_first.push(task)
+                    self.then_parts.push(task)
+            while goals and board.has(goals[-1]):
+                goals.pop()
+            if not goals and not board.settings.rebuilding:
+                return
+            if self.whole_first.heap:
+                self.attempt(*self.tasks[self.whole_first.pop()], partial=False)
+            elif self.then_parts.heap:
+                task = self.then_parts.pop()
+                self.attempt(*self.tasks[task], partial=True)
+                repeats[task] += bool(board.news)
+                if repeats[task] > _MOST_REPEATS:
+                    why = f"its elements unravel one by one, in over {_MOST_REPEATS} rounds"
+                    remedy = "Write the recurrence with jax.lax.scan."
+                    missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
+                    raise Stuck(Blame(self.tasks[task][0], why, remedy), missing, [])
+            elif not goals or not self.solve_together():
+                return
+
+    def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:
+        board = self.board
+        if move is not None:
+            if node.name != MARKER:
+                _moving.backward(board, node, move, partial)
+            _moving.forward(board, node, move, partial)
+            return
+        moves_data = board.facts.moves(node) is not None
+        if _supplied.has_rule(node):
+            _supplied.backward(board, node, partial)
+        elif not moves_data and any(y in board.pending for y in node.outputs):
+            if is_elementwise(node):
+                _elementwise.backward(board, node, partial)
+            elif node.name in _RULES:
+                _RULES[node.name](board, node, partial)
+        _forward.forward(board, node, partial and not moves_data)
+
+    def solve_together(self) -> bool:
+        board = self.board
+        stuck = sorted({y.node for y in board.pending if y.node}, key=board.order.__getitem__)
+        for node in reversed(stuck):
+            _groups.backward(board, node)
+        if not board.news:
+            _systems.backward(board, stuck)
+        return bool(board.news)
+
+
+def _extent(elements: Elements) -> np.ndarray:
+    frame = elements.frame.ranges
+    return np.array([[span.start for span in frame], [span.stop for span in frame]])
+
+
+def _needed(steps: Sequence[Step], goals: Uses) -> list[Step]:
+    """Leave out the forward steps whose results nothing reads."""
+    read: dict[Value, Elements] = dict(goals)
+    kept = []
+    for step in reversed(steps):
+        if step.consumes or any(y in read and read[y] & part for y, part in step.writes):
+            kept.append(step)
+            for x, part in step.reads:
+                read[x] = read[x] | part if x in read else part
+    return kept[::-1]

@@ -1,0 +1,149 @@
+"""Solve a traced function for its inputs: the entry point for the rest of the library."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._jaxpr.graph import Value
+from gemsbok.inverse._board import Blame, Stuck
+from gemsbok.inverse._bounds import Interval
+from gemsbok.inverse._diagnose import refusal
+from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._facts import Facts
+from gemsbok.inverse._nodes import is_float
+from gemsbok.inverse._numbers import interior
+from gemsbok.inverse._plan import Outcome, Plan, Problem, Settings, walk
+from gemsbok.inverse._planner import make_plan
+from gemsbok.inverse._run import Mode
+
+Ranges = Sequence[Interval | None] | None
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`log_det` is log|det d unknowns / d outputs|: a scalar, or one array for each unknown.
+
+    Where `inside` is false the outputs lie outside the function's range, and the unknowns and
+    log-det hold finite stand-ins. They are NaN where traced parameters make the function
+    singular. `spread` says that some term was shared evenly over elements that a step mixes.
+    """
+
+    unknowns: list[Any]
+    log_det: Any
+    inside: list[Any]
+    spread: bool
+
+
+def solve(
+    f: Callable[[list[Any]], Sequence[Any]],
+    unknown_avals: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    per_element: bool,
+    ranges: Ranges = None,
+    principal: bool = False,
+) -> Solution:
+    """Find the list of arrays that `f` maps to `outputs`. `f` may close over tracers.
+
+    `ranges` gives static bounds on each unknown, or None. An integer or boolean unknown adds
+    nothing to the log-det. The `NonInvertibleError` has `operation`, `location`, `unresolved`
+    (positions of unknowns) and `surplus` (whether outputs were left over).
+    """
+    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in unknown_avals]
+    jaxpr = jax.make_jaxpr(lambda *xs: list(f(list(xs))))(*specs)
+    names = [f"unknown {i}" for i in range(len(specs))]
+    ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
+    plan = plan_inverse(jaxpr, names, Settings(principal), ranges)
+    outcome = execute(plan, ys, "elements" if per_element else "total", safe=True)
+    unknowns, inside = outcome.unknowns, [marks.inside for marks in outcome.marks]
+    for i, bounds in enumerate(ranges or ()):
+        if bounds is not None:
+            outside = (unknowns[i] < bounds[0]) | (unknowns[i] > bounds[1])
+            stand_in = jnp.asarray(interior(*bounds)).astype(unknowns[i].dtype)
+            unknowns[i], inside[i] = jnp.where(outside, stand_in, unknowns[i]), inside[i] & ~outside
+    log_det = [marks.terms for marks in outcome.marks] if per_element else outcome.total
+    return Solution(unknowns, log_det, inside, plan.spreads)
+
+
+def range_seed(ranges: Ranges) -> Callable[[Facts, Sequence[Value]], None]:
+    def seed(facts: Facts, inputs: Sequence[Value]) -> None:
+        for value, bounds in zip(inputs, ranges or (), strict=False):
+            if bounds is not None:
+                facts.assume(value, (float(bounds[0]), float(bounds[1])))
+
+    return seed
+
+
+def plan_inverse(
+    jaxpr: ClosedJaxpr, names: Sequence[str], settings: Settings, ranges: Ranges = None
+) -> Plan:
+    problem = Problem(range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)))
+    try:
+        plan = make_plan(jaxpr, problem, settings, range_seed(ranges))
+        if _has_discrete(plan):
+            _check_measures(plan)
+    except Stuck as stuck:
+        raise refusal(stuck, names) from None
+    return plan
+
+
+def _has_discrete(plan: Plan) -> bool:
+    return not all(map(is_float, plan.program.graph.inputs))
+
+
+def _check_measures(plan: Plan) -> None:
+    """A term shared between discrete and continuous elements can't be dropped for only some."""
+    inputs = plan.program.graph.inputs
+    kinds = {x: {is_float(x)} for x in inputs}
+    for step in reversed(plan.steps):
+        leads_to = set().union(*(kinds.get(x, ()) for x, _ in step.writes))
+        if step.spreads and len(leads_to) > 1:
+            blame = Blame(step.node, "it mixes discrete with continuous unknowns")
+            raise Stuck(blame, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)}, [])
+        for y, _ in step.consumes:
+            kinds.setdefault(y, set()).update(leads_to)
+
+
+def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> Outcome:
+    graph = plan.program.graph
+    touched = [x for step in walk(plan.steps) for x, _ in step.consumes]
+    floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_float(x)}
+    dtype = (
+        functools.reduce(jnp.promote_types, floats, jnp.float32)
+        if floats
+        else jnp.result_type(float)
+    )
+    if log_det != "total" or not _has_discrete(plan):
+        return plan.run(Mode(log_det, safe, dtype), {}, ys)
+    # Only by following each element can the terms that lead to a discrete one be dropped.
+    outcome = plan.run(Mode("elements", safe, dtype), {}, ys)
+    sums = [jnp.sum(marks.terms) for marks in outcome.marks]
+    return outcome._replace(total=functools.reduce(operator.add, sums))
+
+
+def conform(values: Sequence[Any], avals: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    """The values in the outputs' dtypes, once their shapes are checked."""
+    if len(values) != len(avals):
+        raise ValueError(f"The function has {len(avals)} outputs, but {len(values)} were given.")
+    arrays = []
+    for value, aval, name in zip(values, avals, names, strict=True):
+        array = jnp.asarray(value)
+        if array.shape != aval.shape:
+            raise ValueError(
+                f"The function's {name} has shape {aval.shape}, but the value given for it has "
+                f"shape {array.shape}. Pass example arguments that give that shape, or use "
+                "jax.vmap for a batch."
+            )
+        if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.issubdtype(aval.dtype, jnp.inexact):
+            raise TypeError(
+                f"The function's {name} has dtype {aval.dtype}, but the value given for it has "
+                f"dtype {array.dtype}. Cast it first."
+            )
+        arrays.append(array if array.dtype == aval.dtype else array.astype(aval.dtype))
+    return arrays

@@ -1,0 +1,353 @@
+"""Smooth elementwise functions of one unknown, which can be bounded, evaluated and inverted.
+
+Coefficients are NumPy arrays where they are static, and JAX arrays where they are traced.
+"""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok.inverse._curves import Curve, power
+from gemsbok.inverse._numbers import (
+    always,
+    is_static,
+    like,
+    ordered,
+    pick,
+    product_bounds,
+    xp,
+)
+from gemsbok.inverse._roots import find_root, value_and_slope
+
+Pair = tuple[Any, Any]
+ZERO, ONE = np.float64(0), np.float64(1)
+# Past every float32, and far from overflow in a float64.
+FAR = 1e38
+
+
+class Bounds(NamedTuple):
+    value: Pair
+    slope: Pair
+
+
+class Term(abc.ABC):
+    @abc.abstractmethod
+    def at(self, x: Any, edge: bool = False) -> Any:
+        """The value. At an `edge` of the domain, rounding mustn't push a part of it outside."""
+
+    @abc.abstractmethod
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        """Bounds on the value and the slope between two points."""
+
+    def limit(self, x: Any) -> Any:
+        """The value at an end of an interval, which may be infinite."""
+        value = self.at(x, edge=True)
+        if is_static(value) and not np.isnan(value).any():
+            return value
+        near = self.at(xp.clip(x, -FAR, FAR), edge=True)
+        near = xp.where(xp.isinf(x) & (abs(near) > 1e10), near * math.inf, near)
+        return xp.where(xp.isnan(value), near, value)
+
+    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+        """The x between the bounds at which a monotone term is y, and log|slope| there."""
+        rising = self.limit(high) > self.limit(low)
+        if is_static(y, low, high, rising):
+            return _bisect(self, y, low, high, rising), np.nan
+        shape = jnp.broadcast_shapes(*map(jnp.shape, (y, low, high, rising)))
+        y = jnp.broadcast_to(y, shape)
+        x, found = find_root(self.at, y, low, high, rising)
+        log_slope = jnp.log(jnp.abs(value_and_slope(self.at, x)[1]))
+        return jnp.where(found, x, jnp.nan), jnp.where(found, log_slope, jnp.nan)
+
+
+def _bisect(term: Term, y: Any, low: Any, high: Any, rising: Any) -> Any:
+    """Find a static root with no compilation."""
+    low, high = np.arcsinh(np.maximum(low, -FAR)), np.arcsinh(np.minimum(high, FAR))
+    for _ in range(100):
+        middle = (low + high) / 2
+        value = term.at(np.sinh(middle), edge=True)
+        above = (value > y) == rising
+        low, high = (
+            np.where(above & (value != y), low, middle),
+            np.where(above | (value == y), middle, high),
+        )
+    return np.sinh((low + high) / 2)
+
+
+class Variable(Term):
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return x
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        return Bounds((low, high), (ONE, ONE))
+
+    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+        return y, ZERO
+
+
+def _line(a: Any, t: Any, b: Any) -> Any:
+    t = t if always(a == 1) else like(a, t) * t
+    return t if always(b == 0) else t + like(b, t)
+
+
+def _plus(first: Any, second: Any) -> Any:
+    return first if is_static(second) and not np.any(second) else first + like(second, first)
+
+
+@dataclass(eq=False)
+class Line(Term):
+    """a * base + b"""
+
+    base: Term
+    a: Any
+    b: Any
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        t = self.base.at(x, edge)
+        return (
+            pick(self.a == 0, self.b, _line(self.a, t, self.b))
+            if edge
+            else _line(self.a, t, self.b)
+        )
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        value, slope = (product_bounds(p, (self.a, self.a)) for p in self.base.bounds(low, high))
+        return Bounds((value[0] + self.b, value[1] + self.b), slope)
+
+    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+        # A coefficient is only zero for elements that the caller discards.
+        a = pick(self.a == 0, ONE, self.a)
+        t = _plus(y, -self.b)
+        x, log_slope = self.base.invert(t if always(a == 1) else t / like(a, t), low, high)
+        return x, _plus(log_slope, xp.log(abs(a)))
+
+
+@dataclass(eq=False)
+class Fraction(Term):
+    """(a * base + b) / (c * base + d), where the denominator is positive."""
+
+    base: Term
+    a: Any
+    b: Any
+    c: Any
+    d: Any
+
+    def _of(self, t: Any, edge: bool) -> Any:
+        top = like(self.b, t) if always(self.a == 0) else _line(self.a, t, self.b)
+        bottom = _line(self.c, t, self.d)
+        if not edge:
+            return top / bottom
+        return xp.where(xp.isinf(t), self.a / self.c, top / xp.where(bottom > 0, bottom, 0.0))
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return self._of(self.base.at(x, edge), edge)
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        inner, scale = self.base.bounds(low, high), self.a * self.d - self.b * self.c
+        bottoms = [xp.maximum(self.c * t + self.d, 0.0) for t in inner.value]
+        own = product_bounds(ordered(*(1 / t**2 for t in bottoms)), (scale, scale))
+        value = ordered(*(self._of(t, True) for t in inner.value))
+        return Bounds(value, product_bounds(own, inner.slope))
+
+    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+        bottom, scale = _line(-self.c, y, self.a), self.a * self.d - self.b * self.c
+        x, log_slope = self.base.invert(_line(self.d, y, -self.b) / bottom, low, high)
+        return x, _plus(_plus(2 * xp.log(abs(bottom)), -xp.log(abs(scale))), log_slope)
+
+
+@dataclass(eq=False)
+class Bend(Term):
+    """A curve of a base that stays within its domain."""
+
+    curve: Curve
+    base: Term
+    others: tuple[Any, ...] = ()
+
+    def _of(self, t: Any, edge: bool) -> Any:
+        t = xp.clip(t, *self.curve.domain) + 0.0 if edge else t
+        return self.curve.forward(t, *(like(other, t) for other in self.others))
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return self._of(self.base.at(x, edge), edge)
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        curve, inner = self.curve, self.base.bounds(low, high)
+        ends = [xp.clip(t, *curve.domain) + 0.0 for t in inner.value]
+        turn = curve.turn(*self.others) if callable(curve.turn) else curve.turn
+        points = [*ends, xp.clip(turn, *ends)]
+        values = [self._of(t, False) for t in points]
+        a, b, c = (
+            xp.exp(curve.log_slope(*p, *self.others)) for p in zip(points, values, strict=True)
+        )
+        least, most = xp.minimum(xp.minimum(a, b), c), xp.maximum(xp.maximum(a, b), c)
+        least, most = xp.fmax(least, 0.0), xp.fmin(most, math.inf)
+        rising = curve.rising_for(*self.others)
+        own = pick(rising, least, -most), pick(rising, most, -least)
+        return Bounds(ordered(*values[:2]), product_bounds(own, inner.slope))
+
+    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+        if self.curve.inverse is None:
+            return super().invert(y, low, high)
+        others = [like(other, y) for other in self.others]
+        t = self.curve.inverse(y, *others)
+        x, log_slope = self.base.invert(t, low, high)
+        return x, _plus(self.curve.log_slope(t, y, *others), log_slope)
+
+
+@dataclass(eq=False)
+class Wave(Term):
+    """sin(base), or cos(base) for a `phase` of a quarter turn."""
+
+    base: Term
+    phase: float
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        t = self.base.at(x, edge)
+        return xp.cos(t) if self.phase else xp.sin(t)
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        inner = self.base.bounds(low, high)
+        value, own = (_sine_bounds(*inner.value, self.phase + p) for p in (0, math.pi / 2))
+        return Bounds(value, product_bounds(own, inner.slope))
+
+
+def _sine_bounds(low: Any, high: Any, phase: float) -> Pair:
+    def passes(angle: float) -> Any:
+        first, last = (xp.floor((t + phase - angle) / math.tau) for t in (low, high))
+        return (last > first) | ~(high - low < math.tau)
+
+    least, most = ordered(xp.sin(low + phase), xp.sin(high + phase))
+    return pick(passes(-math.pi / 2), -ONE, least), pick(passes(math.pi / 2), ONE, most)
+
+
+def _sum_bounds(first: Pair, second: Pair) -> Pair:
+    return xp.fmax(first[0] + second[0], -math.inf), xp.fmin(first[1] + second[1], math.inf)
+
+
+@dataclass(eq=False)
+class Add(Term):
+    left: Term
+    right: Term
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return self.left.at(x, edge) + self.right.at(x, edge)
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        return Bounds(*map(_sum_bounds, self.left.bounds(low, high), self.right.bounds(low, high)))
+
+
+@dataclass(eq=False)
+class LogAdd(Term):
+    """logaddexp(left, right), whose slope lies between theirs."""
+
+    left: Term
+    right: Term
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return xp.logaddexp(self.left.at(x, edge), self.right.at(x, edge))
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        p, q = self.left.bounds(low, high), self.right.bounds(low, high)
+        value = xp.logaddexp(p.value[0], q.value[0]), xp.logaddexp(p.value[1], q.value[1])
+        return Bounds(
+            value, (xp.minimum(p.slope[0], q.slope[0]), xp.maximum(p.slope[1], q.slope[1]))
+        )
+
+
+@dataclass(eq=False)
+class Multiply(Term):
+    left: Term
+    right: Term
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return self.left.at(x, edge) * self.right.at(x, edge)
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        p, q = self.left.bounds(low, high), self.right.bounds(low, high)
+        slope = _sum_bounds(product_bounds(p.slope, q.value), product_bounds(p.value, q.slope))
+        return Bounds(product_bounds(p.value, q.value), slope)
+
+
+@dataclass(eq=False)
+class Total(Term):
+    """The sum over an axis of `count` components, which comes just before the unknown's axes."""
+
+    base: Term
+    count: int
+    axis: int
+
+    def _sum(self, array: Any, keepdims: bool) -> Any:
+        return total(array, self.count, self.axis, keepdims)
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        return self._sum(self.base.at(x, edge), False)
+
+    def bounds(self, low: Any, high: Any) -> Bounds:
+        # The axis is kept only where one for parts of the interval comes before it.
+        keep = np.ndim(low) > -self.axis
+        value, slope = self.base.bounds(low, high)
+        return Bounds(*((self._sum(a, keep), self._sum(b, keep)) for a, b in (value, slope)))
+
+
+def total(array: Any, count: int, axis: int, keepdims: bool = False) -> Any:
+    if np.ndim(array) < -axis:
+        return array * count
+    copies = count // array.shape[axis]
+    summed = xp.sum(array, axis=axis, keepdims=keepdims)
+    return summed if copies == 1 else summed * copies
+
+
+def _as_line(term: Term) -> Line:
+    return term if isinstance(term, Line) else Line(term, ONE, ZERO)
+
+
+def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
+    """a * term + b, for a term or a constant."""
+    if not isinstance(term, Term):
+        return a * term + b
+    line = _as_line(term)
+    offset = b if always(line.b == 0) else a * line.b + b
+    return offset if always(a == 0) else Line(line.base, a * line.a, offset)
+
+
+def add(left: Any, right: Any) -> Any:
+    if not isinstance(right, Term):
+        return scaled(left, ONE, right)
+    if not isinstance(left, Term):
+        return scaled(right, ONE, left)
+    p, q = _as_line(left), _as_line(right)
+    return scaled(p.base, p.a + q.a, p.b + q.b) if p.base is q.base else Add(left, right)
+
+
+def multiply(left: Any, right: Any) -> Any:
+    if not isinstance(right, Term):
+        return scaled(left, right)
+    return Multiply(left, right) if isinstance(left, Term) else scaled(right, left)
+
+
+def common_factor(left: Term, right: Term) -> tuple[Term, Any] | None:
+    """(t, c), if the product of the two terms is c * t ** 2."""
+    p, q = _as_line(left), _as_line(right)
+    return (
+        (p.base, p.a * q.a) if p.base is q.base and always(p.b == 0) and always(q.b == 0) else None
+    )
+
+
+def divide(top: Any, bottom: Term) -> Any:
+    """For a positive `bottom`."""
+    q = _as_line(bottom)
+    if not isinstance(top, Term):
+        return scaled(Bend(power(-1), bottom), top)
+    p = _as_line(top)
+    if p.base is q.base:
+        return Fraction(p.base, p.a, p.b, q.a, q.b)
+    return Multiply(top, Bend(power(-1), bottom))
+
+
+def frozen(array: Any) -> Any:
+    return array if is_static(array) else lax.stop_gradient(array)
