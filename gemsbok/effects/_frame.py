@@ -147,7 +147,7 @@ def carry(step: Step) -> Result:
 def _handle_call(step: Step) -> Result:
     call: Call = step.params["call"]
     handler, operation = step.scope.handler, call.operation
-    if not handler.takes(operation):
+    if not handler.takes(operation) or (handler.passes_on and not call.is_performed):
         return Result(handler.forward(call, step.args, step.state), step.state, ByName())
     if not call.is_performed:
         function = handler.stand_in(operation, step.state) if call.derivative else operation.default
@@ -163,7 +163,7 @@ def _handle_call(step: Step) -> Result:
         writes[slot.name] = jax.tree.map(lambda x: x[None], written) if appends else written
     if outcome.results is None:
         return Result(call.default(*step.args), outcome.state, writes)
-    if call.settled:
+    if call.settled and not (handler.passes_on or outcome.is_default):
         raise NotImplementedError(
             f"{operation} was vmapped or differentiated before its handler began, so its "
             "result can't be replaced. Call the function inside the handler, not its jaxpr."

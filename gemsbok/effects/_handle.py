@@ -12,7 +12,7 @@ from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
 from gemsbok._jaxpr.types import is_float, is_key
 from gemsbok.effects._call import Call
-from gemsbok.effects._effect import Effect, EffectUse, holds_effects
+from gemsbok.effects._effect import Effect, holds_effects
 from gemsbok.effects._handler import Handler, Outcome, Shards
 from gemsbok.effects._in_order import in_order
 from gemsbok.effects._interpreter import Run

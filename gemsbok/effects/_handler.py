@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     results: Sequence[Any] | None = None  # None keeps the default
     state: Any = None
     written: Written | None = None
+    is_default: bool = False  # the results are given, but are what the default would be
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Handler:
     is_pure = False
     # A relay changes operations on their way out, even those in a backward pass that runs later.
     is_relay = False
+    # It binds each call that it takes again, so their derivatives belong to outer handlers.
+    passes_on = False
     # JAX's own primitives that it handles.
     primitives: frozenset[Primitive] = frozenset()
 

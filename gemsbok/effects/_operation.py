@@ -22,6 +22,7 @@ class Operation:
     kind: Hashable  # handlers choose operations by this
     out_types: tuple[Any, ...]
     name: Hashable = None
+    scopes: tuple[Hashable, ...] = ()  # outermost first
     location: Location = field(default_factory=Location.here)
 
     # Whether the results are the first operands, unchanged.
@@ -30,6 +31,12 @@ class Operation:
     is_fresh = False
     # Whether it matters if a vmap stood outside a scan or inside.
     counts_loops = False
+    # Whether `nest` puts its name in a scope.
+    is_scoped = False
+
+    @property
+    def path(self) -> tuple[Hashable, ...]:
+        return (*self.scopes, self.name)
 
     def default(self, *operands: Any) -> Sequence[Any]:
         """The results when no handler gives any."""

@@ -46,7 +46,7 @@ class Summary:
 
     first: Operation | Primitive | None = None  # None if nothing
     uses: dict[Hashable, Use] = field(default_factory=dict)
-    seen: dict[Operation, None] = field(default_factory=dict)  # taken or not, in order
+    seen: dict[Any, None] = field(default_factory=dict)  # taken or not, in order
     replaces: bool = False  # some result may differ from the default
     # Scans around each call that partial evaluation moved, and around its echo.
     moves: dict[tuple[object, bool], tuple[Operation, int]] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Summaries:
         if primitive is effect_p:
             return self._of_call(params["call"])
         if primitive in self.handler.primitives:
-            return Summary(primitive, replaces=True)
+            return Summary(primitive, seen={primitive: None}, replaces=True)
         # A scatter's jaxpr only says how it combines elements.
         if next(bodies(params), None) is None or primitive.name.startswith("scatter"):
             return Summary()

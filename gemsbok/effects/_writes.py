@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.types import is_float, select, varying_axes, vary, zeros_of
+from gemsbok._jaxpr.types import is_float, select, vary, varying_axes, zeros_of
 from gemsbok.effects._handler import Layout, Written
 from gemsbok.effects._summary import Use
 

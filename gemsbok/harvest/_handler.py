@@ -12,9 +12,8 @@ from gemsbok._jaxpr.types import is_float, select
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler, Outcome, Shards, Slot, Written
 from gemsbok.effects._operation import FlatFunction, Interest
+from gemsbok.harvest._scopes import Path
 from gemsbok.harvest._sow import LAYOUTS, Tag
-
-Path = tuple[Hashable, ...]
 
 _ADVICE = {
     "twice": 'Give each its own name or scope, or use mode="append" or mode="clobber".',

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from gemsbok._jaxpr.types import is_float
 from gemsbok.effects._handler import Layout
 from gemsbok.harvest._handler import Harvester, Nudger, Selection
-from gemsbok.harvest._run import HarvestRun, entries
-from gemsbok.harvest._sow import Tag, check_hashable
+from gemsbok.harvest._run import HarvestRun
+from gemsbok.harvest._scopes import check_hashable, entries
+from gemsbok.harvest._sow import Tag
 
 Names = Iterable[Hashable]
 Values = dict[Any, Any]

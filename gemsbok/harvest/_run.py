@@ -1,28 +1,19 @@
 """Match a dict of plants to the sows that run, and gather the reaps into one."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._errors import suggest
 from gemsbok._jaxpr.types import is_float, is_key
 from gemsbok.effects._handler import Layout
 from gemsbok.effects._interpreter import Run
 from gemsbok.effects._summary import Summary, Use
 from gemsbok.effects._writes import finished
-from gemsbok.harvest._handler import Harvester, Path
-from gemsbok.harvest._sow import show
-
-
-def entries(plants: Mapping[Hashable, Any], scopes: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every path into the plants. A dict in them may be a scope or a sown value."""
-    for name, value in plants.items():
-        yield (*scopes, name), value
-        if isinstance(value, Mapping):
-            yield from entries(value, (*scopes, name))
+from gemsbok.harvest._handler import Harvester
+from gemsbok.harvest._scopes import by_scope, entries, show, suggest_path, unmatched
 
 
 class HarvestRun(Run):
@@ -53,28 +44,17 @@ class HarvestRun(Run):
         for path, use in uses.items():
             if path in self.plants and use.layout is Layout.APPEND:
                 _checked(_arrays(self.plants[path], use), use, (use.count, *use.axes))
-        for path, value in self.plants.items():
-            is_scope = isinstance(value, Mapping) and any(p[: len(path)] == path for p in self.met)
-            if is_scope or any(path[:end] in uses for end in range(1, len(path) + 1)):
-                continue
-            if isinstance(value, Mapping) and not value:
-                continue
-            if path in self.met:
+        met = [operation.path for operation in self.done.seen]
+        for path in unmatched(self.plants, uses, met):
+            if path in met:
                 raise ValueError(
                     f"The plant {show(path)} is for a sow that the allowlist or blocklist leaves "
                     "out. Change the list, or drop the plant."
                 )
-            depth = len(path) - 1
-            near = [p[depth] for p in self.met if p[:depth] == path[:depth] and len(p) > depth]
             raise ValueError(
                 f"The plant {show(path)} matches no sow with the tag "
-                f"{self.selection.tag.value!r}. {suggest(path[-1], near)}"
+                f"{self.selection.tag.value!r}. {suggest_path(path, met)}"
             )
-
-    @property
-    def met(self) -> list[Path]:
-        """The path of every sow with the tag, taken or not."""
-        return [operation.path for operation in self.done.seen]  # type: ignore[attr-defined]
 
     def reaps(self) -> dict[Hashable, Any]:
         values = {}
@@ -87,24 +67,17 @@ class HarvestRun(Run):
                     f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
                     "a float. Give the sow a default=."
                 )
-            values[path] = written.value if use.certain else finished(written)
+            values[path] = (
+                written.value if use.certain and not use.call.masked else finished(written)
+            )
         return self.nested(values)
 
     def nested(self, values: Mapping[Any, list[Any]]) -> dict[Hashable, Any]:
         """Each path's arrays as its sow's pytree, in dicts by scope."""
         uses: Mapping[Any, Any] = self.done.uses
-        tree: dict[Hashable, Any] = {}
-        for path, arrays in values.items():
-            level = tree
-            for end, scope in enumerate(path[:-1], 1):
-                if path[:end] in uses:
-                    raise ValueError(
-                        f"{uses[path[:end]].operation} has the name of a scope around "
-                        f"{uses[path].operation}. Rename one of them."
-                    )
-                level = level.setdefault(scope, {})
-            level[path[-1]] = uses[path].operation.skeleton.fill(arrays)
-        return tree
+        return by_scope(
+            {uses[p].operation: uses[p].operation.skeleton.fill(values[p]) for p in values}
+        )
 
 
 def _arrays(plant: Any, use: Use) -> list[Any]:

@@ -1,9 +1,8 @@
-"""Tag intermediate values, and put them in scopes."""
+"""Tag intermediate values."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, ParamSpec, TypeVar
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,11 @@ import jax.numpy as jnp
 from gemsbok._errors import suggest
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Handler, Layout
-from gemsbok.effects._interpreter import Run
+from gemsbok.effects._handler import Layout
 from gemsbok.effects._operation import Operation
-from gemsbok.effects._primitive import bind_call, perform
+from gemsbok.effects._primitive import perform
+from gemsbok.harvest._scopes import check_hashable, show
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 LAYOUTS = {"strict": Layout.ONCE, "append": Layout.APPEND, "clobber": Layout.LAST}
@@ -38,13 +35,9 @@ class Sow(Operation):
     skeleton: Skeleton
     has_default: bool
     has_predicate: bool
-    scopes: tuple[Hashable, ...] = ()
 
     is_identity = True
-
-    @property
-    def path(self) -> tuple[Hashable, ...]:
-        return (*self.scopes, self.name)
+    is_scoped = True
 
     def unpack(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any] | None, Any]:
         """The value's arrays, their defaults or None, and the predicate or None."""
@@ -58,11 +51,6 @@ class Sow(Operation):
 
     def describe(self) -> str:
         return f"the sow {show(self.path)}"
-
-
-def show(path: tuple[Hashable, ...]) -> str:
-    """A name within its scopes, as messages give it."""
-    return "/".join(map(repr, path))
 
 
 def sow(
@@ -143,41 +131,3 @@ def _defaults(default: Any, value: Any, name: Hashable) -> list[Any]:
             f"The default of the sow {name!r} doesn't fit its value. Give one scalar, or a "
             f"pytree with the value's structure and shapes. ({error})"
         ) from None
-
-
-def check_hashable(**values: Any) -> None:
-    """Refuse a tag, name or scope that can't be the key of a dict."""
-    for role, value in values.items():
-        try:
-            hash(value)
-        except TypeError:
-            raise TypeError(
-                f"A {role} must be hashable, such as a string, but got {value!r}."
-            ) from None
-
-
-@dataclass(frozen=True)
-class _Nest(Handler):
-    scope: Hashable
-
-    is_pure = True
-    is_relay = True
-
-    def sees(self, operation: Operation) -> bool:
-        return isinstance(operation, Sow)
-
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
-        sown = call.operation
-        assert isinstance(sown, Sow)
-        return bind_call(call, operands, operation=replace(sown, scopes=(self.scope, *sown.scopes)))
-
-
-def nest(f: Callable[P, T], *, scope: Hashable) -> Callable[P, T]:
-    """Put the sows of `f` in a scope: their reaps and plants sit in a dict under that key."""
-    check_hashable(scope=scope)
-
-    @functools.wraps(f, updated=())
-    def nested(*args: P.args, **kwargs: P.kwargs) -> T:
-        return Run(_Nest(scope)).call(lambda: f(*args, **kwargs))
-
-    return nested
