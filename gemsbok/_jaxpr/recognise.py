@@ -24,7 +24,7 @@ _ADAPTERS = {"broadcast_in_dim", "convert_element_type", "pvary"}
 def reference(
     f: Callable[..., Any], *args: Any, inline: Callable[[Node], bool] = is_plain_call
 ) -> Graph:
-    """The graph of `f` on arguments like these. Build the graph to search with the same `inline`."""
+    """The graph of `f` on arguments like these. The graph to search needs the same `inline`."""
     return Graph.of(jax.make_jaxpr(f)(*args), inline).pruned()
 
 

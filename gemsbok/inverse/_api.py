@@ -82,7 +82,7 @@ def _plan(
     plan = plan_inverse(jaxpr, names, settings)
     if ys is None:
         return plan, []
-    structure = jax.tree.structure(shapes)
+    structure: Any = jax.tree.structure(shapes)
     try:
         leaves = structure.flatten_up_to(ys)
     except (TypeError, ValueError):
@@ -105,7 +105,7 @@ def _invert(
     args = examples or _like(f, ys)
     plan, leaves = _plan(f, args, settings, ys[0] if len(ys) == 1 else ys)
     outcome = execute(plan, leaves, log_det, safe=False)
-    structure = jax.tree.structure(args[0] if len(args) == 1 else tuple(args))
+    structure: Any = jax.tree.structure(args[0] if len(args) == 1 else tuple(args))
     terms = outcome.total
     if log_det == "elements":
         terms = structure.unflatten(marks.terms for marks in outcome.marks)

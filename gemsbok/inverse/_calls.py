@@ -59,7 +59,9 @@ class Call:
     """`operands` holds the traced leaves of the arguments, then every tracer closed over."""
 
     def __init__(self, owner: object, f: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.owner, self.args = owner, args
+        self.owner = owner
+        self.structure: Any
+        self.out_structure: Any
         self.leaves, self.structure = jax.tree.flatten(args)
         first = len(jax.tree.leaves(args[0]))
         self.places = [
@@ -118,6 +120,7 @@ def checked_leaves(returned: Any, expected: Any, what: str, name: str) -> list[A
     def shapes(tree: Any) -> Any:
         return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)
 
+    structure: Any
     leaves, structure = jax.tree.flatten(returned)
     wanted, wanted_structure = jax.tree.flatten(expected)
     if structure != wanted_structure or list(map(np.shape, leaves)) != list(map(np.shape, wanted)):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,15 @@ from gemsbok.inverse._facts import Facts
 from gemsbok.inverse._plan import Plan, Problem, Step, whole
 from gemsbok.inverse._prepare import Seed
 from gemsbok.inverse._run import Marks, Run, Undone
+
+
+class ScanPlan(NamedTuple):
+    """The carries that are solved for, those that are replayed, and the inputs that are known."""
+
+    body: Plan
+    carries: list[int]
+    replayed: list[int]
+    known: list[int]
 
 
 def _state(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
@@ -125,8 +134,8 @@ def replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[i
     return scan.loop(step, {first + i: inputs[first + i] for i in carries}, xs)[1]
 
 
-def _stride(before: Value, after: Value) -> int | None:
-    """How much a counter grows by, if the carry is one."""
+def _stride(before: Value, after: Value) -> Any:
+    """How much a counter grows by. None if the carry isn't one."""
     node = after.node
     if node is None or node.name != "add" or node.inputs[0] is not before or before.shape:
         return None
@@ -185,6 +194,7 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
 
     text = "scan in reverse from the last carry" if backwards else "scan over the outputs"
     _add(board, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
+    board.steps[-1].detail = ScanPlan(plan, carries, replayed, known)
 
 
 def _cond(board: Board, node: Node, partial: bool) -> None:

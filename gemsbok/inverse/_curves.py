@@ -106,7 +106,7 @@ def _root(y: Any, p: Any) -> Any:
 
 
 def _power_slope(x: Any, y: Any, p: Any) -> Any:
-    return xp.log(abs(p)) + xp.xlogy(p - 1, abs(x))
+    return xp.log(abs(p)) + (p - 1) * xp.log(abs(x))
 
 
 POWER = Curve(

@@ -132,7 +132,7 @@ def autodiff_terms(
     if flat.size > _LARGEST_JACOBIAN:
         raise NotImplementedError(
             f"The log-det of `{name}` needs a dense Jacobian of {flat.size} elements, and the "
-            f"limit is {_LARGEST_JACOBIAN}. Supply f_ildj, or write it for one row and use jax.vmap."
+            f"limit is {_LARGEST_JACOBIAN}. Supply f_ildj, or use jax.vmap over rows."
         )
     jacobian = jax.jacfwd(lambda v: ravel_pytree(recover(unravel(v)))[0])(flat)
     total = jnp.linalg.slogdet(jacobian)[1]

@@ -141,7 +141,7 @@ def _scale(
     exponent = _exponent(board, other, region)
 
     def undo(run: Run, y: Any, scale: Any, *log_scale: Any) -> Undone:
-        term = None
+        term: Any = None
         if run.mode.log_det:
             if static is not None:
                 term = math.log(abs(static.item()))
@@ -205,10 +205,10 @@ def _curve(
         if least != most or least == 0:
             return _any_power(board, node, others, region, low >= 0 or board.settings.principal)
         curve, others = power(least), []
-    if curve.valid is not None and all(map(facts.is_static, others)):
-        if not _holds(curve.valid(*map(facts.static, others)), region):
-            board.blame(node, "it isn't strictly monotone for this value of its other operand")
-            return None
+    static = all(map(facts.is_static, others))
+    if curve.valid and static and not _holds(curve.valid(*map(facts.static, others)), region):
+        board.blame(node, "it isn't strictly monotone for this value of its other operand")
+        return None
     undo = functools.partial(undo_curve, curve)
     if curve.beyond == "undefined" or curve.domain[0] <= low <= high <= curve.domain[1]:
         return undo, others

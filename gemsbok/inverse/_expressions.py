@@ -18,7 +18,7 @@ Axes = tuple[int | None, ...]
 
 @dataclass(eq=False)
 class Expression:
-    """An operation on `args`. "operand" is the known array at `index`, and "sum" has that length."""
+    """An operation on `args`. `index` is an "operand"'s position, or a "sum"'s length."""
 
     name: str = "unknown"
     args: list["Expression"] = field(default_factory=list)

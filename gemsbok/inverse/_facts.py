@@ -79,8 +79,8 @@ class Facts:
         concrete = value.const is not None and not isinstance(value.const, jax.core.Tracer)
         return self._is_static.get(value, concrete)
 
-    def static(self, value: Value) -> np.ndarray | None:
-        """The value if it is a constant. Axes along which it was broadcast have length 1."""
+    def static(self, value: Value) -> Any:
+        """The value in NumPy if it is a constant, or None. Axes of a broadcast have length 1."""
         if not self.is_static(value):
             return None
         for node in ancestors([value], self._static):

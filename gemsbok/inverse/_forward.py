@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
@@ -56,7 +57,7 @@ def _elementwise(board: Board, node: Node) -> None:
     def action(run: Run, region: Region) -> None:
         args = [run.read(x, region) for x in node.inputs]
         if node.name == "select_n" or region.pattern is not None:
-            args = jax.numpy.broadcast_arrays(*args)
+            args = list(jnp.broadcast_arrays(*args))
         run.write(y, region, node.apply(args)[0])
 
     ready = functools.reduce(operator.and_, map(board.known, varying)) - board.known(y)

@@ -13,7 +13,7 @@ from gemsbok._jaxpr.graph import Node
 from gemsbok.inverse import _matrices
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._curves import LOGADDEXP
-from gemsbok.inverse._elementwise import undo_curve
+from gemsbok.inverse._elementwise import Undo, undo_curve
 from gemsbok.inverse._links import BlockLink, cut, spans
 from gemsbok.inverse._ndslice import NDSlice
 from gemsbok.inverse._nodes import is_float
@@ -142,7 +142,7 @@ def _undo_running_product(run: Run, y: Any, previous: Any) -> Undone:
     return Undone(y / previous, -jnp.log(jnp.abs(previous)) if run.mode.log_det else None, nonzero)
 
 
-_RUNNING = {
+_RUNNING: dict[str, tuple[float, Undo]] = {
     "cumsum": (0, lambda run, y, previous: Undone(y - previous)),
     "cumprod": (1, _undo_running_product),
     "cumlogsumexp": (-np.inf, functools.partial(undo_curve, LOGADDEXP)),

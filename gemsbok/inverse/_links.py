@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -140,7 +141,7 @@ class BlockLink(Link):
         used = [axis for axis in self.axes if axis is not None]
         mask = mask.any(tuple(a for a in range(mask.ndim) if a not in used))
         mask = mask.transpose([sorted(used).index(axis) for axis in used])
-        mask = np.expand_dims(mask, [i for i, axis in enumerate(self.axes) if axis is None])
+        mask = np.expand_dims(mask, tuple(i for i, a in enumerate(self.axes) if a is None))
         lengths = zip(self.target, self.put, mask.shape, strict=True)
         painted = np.zeros([1 if m == 1 and len(put) == n else n for n, put, m in lengths], bool)
         painted[NDSlice(*self.put).index] = mask
@@ -233,10 +234,10 @@ class ReshapeLink(Link):
         """The runs of source axes and of target axes that hold the same elements."""
         ends = sorted(set(np.cumprod((1, *self.source))) & set(np.cumprod((1, *self.target))))
 
-        def run(shape: Shape, low: int, high: int) -> list[int]:
+        def run(shape: Shape, low: Any, high: Any) -> list[int]:
             return [a for a, n in enumerate(shape) if n > 1 and low <= math.prod(shape[:a]) < high]
 
-        pairs = zip(ends, ends[1:], strict=False)  # noqa: RUF007
+        pairs = itertools.pairwise(ends)
         return [(run(self.source, *pair), run(self.target, *pair)) for pair in pairs]
 
     def _block_image(self, block: NDSlice) -> NDSlice | None:

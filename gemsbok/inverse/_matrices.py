@@ -13,7 +13,7 @@ from gemsbok.inverse._run import Marks, Undone
 
 
 def is_singular(matrices: np.ndarray, dtype: Any) -> bool:
-    """Whether any is singular to the precision of `dtype`, however its rows and columns are scaled."""
+    """Whether any is singular to the precision of `dtype`, after scaling rows and columns."""
     scaled = np.asarray(matrices, np.float64)
     for axis in (-1, -2):
         size = np.abs(scaled).max(axis, keepdims=True)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +21,8 @@ from gemsbok.inverse._links import (
 from gemsbok.inverse._ndslice import NDSlice, intersect, positions
 from gemsbok.inverse._nodes import MARKER, Opened
 
-Static = Callable[[Value], np.ndarray | None]
+# A value as a NumPy array, or None if it isn't static.
+Static = Callable[[Value], Any]
 
 
 class Move(NamedTuple):
@@ -152,7 +153,7 @@ def _pad(node: Node, static: Static) -> list[Move]:
 
 def _window(starts: Sequence[Value], sizes: Sequence[int], x: Value, static: Static) -> list[range]:
     firsts = [
-        int(np.clip(static(start), 0, n - size))  # type: ignore[arg-type]
+        int(np.clip(static(start), 0, n - size))
         for start, size, n in zip(starts, sizes, x.shape, strict=True)
     ]
     return [range(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
@@ -251,7 +252,7 @@ def _scatter(node: Node, static: Static) -> list[Move] | None:
         (axis,) = indexed
         table = np.full(x.shape[axis], -1)
         table[indices[:, 0]] = np.arange(len(indices))
-        kept = np.expand_dims(table < 0, [a for a in range(len(x.shape)) if a != axis])
+        kept = np.expand_dims(table < 0, tuple(window_axes))
         return [
             Move(x, y, MaskLink(x.shape, y.shape, Elements.where(x.shape, kept))),
             Move(update, y, along_axis(update.shape, y.shape, table, axis)),
@@ -267,7 +268,7 @@ def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move]:
     args = [
         np.arange(x.size, dtype=np.int32).reshape(x.shape) + firsts[data.index(i)]
         if i in data
-        else np.broadcast_to(static(x), x.shape)  # type: ignore[arg-type]
+        else np.broadcast_to(static(x), x.shape)
         for i, x in enumerate(node.inputs)
     ]
     params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params

@@ -92,7 +92,7 @@ class Analysis:
         dtype: Any,
         refine: bool,
     ) -> None:
-        """Each end of a domain belongs to it if `start` has its own. `refine` allows a finer proof."""
+        """A domain includes its ends if `start` does. `refine` allows a slower, finer proof."""
         self.operands, self.rank, self.closed, self.refine = operands, rank, start.has_low, refine
         self.variable, self.rounding = terms.Variable(), 8 * float(jnp.finfo(dtype).eps)
         self.valid: Any = np.True_

@@ -31,6 +31,8 @@ class Step:
     kind: Hashable = None
     spreads: bool = False
     inner: Sequence[Sequence["Step"]] = ()
+    # What backpropagation needs to do the step's work itself.
+    detail: Any = None
 
     def run(self, run: Run) -> None:
         self.action(run, *self.regions)
@@ -69,6 +71,8 @@ class Plan:
     program: Program
     problem: Problem
     steps: list[Step]
+    # The values that no step completes.
+    lost: set[Value]
 
     @property
     def spreads(self) -> bool:

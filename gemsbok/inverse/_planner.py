@@ -46,7 +46,7 @@ def make_plan(
     seed: Seed | None = None,
     caller: Location | None = None,
 ) -> Plan:
-    """Raises `Stuck`. Control flow that can't be inverted as such is tried as straight-line code."""
+    """Raises `Stuck`. Control flow that can't be inverted as such is tried written out."""
     spell_out: set[int] = set()
     while True:
         program = prepare(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
@@ -145,7 +145,8 @@ class _Planner:
         ):
             raise diagnose(board, graph, problem, spare)
         steps = board.steps if board.settings.rebuilding else _needed(board.steps, whole(goals))
-        return Plan(self.program, problem, roll(steps, self.program))
+        lost = {value for value in self.program.varying if not board.has(value)}
+        return Plan(self.program, problem, roll(steps, self.program), lost)
 
     def spread(self, goals: list[Value]) -> None:
         board = self.board

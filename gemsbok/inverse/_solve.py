@@ -114,11 +114,7 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> Outco
     graph = plan.program.graph
     touched = [x for step in walk(plan.steps) for x, _ in step.consumes]
     floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_float(x)}
-    dtype = (
-        functools.reduce(jnp.promote_types, floats, jnp.float32)
-        if floats
-        else jnp.result_type(float)
-    )
+    dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
     if log_det != "total" or not _has_discrete(plan):
         return plan.run(Mode(log_det, safe, dtype), {}, ys)
     # Only by following each element can the terms that lead to a discrete one be dropped.

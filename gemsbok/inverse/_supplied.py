@@ -166,6 +166,7 @@ def backward(board: Board, node: Node, partial: bool) -> None:
 
     reads = whole([*node.outputs, *(x for x in operands if board.has(x))])
     step = Step(node, "undo by its own rule", action, whole(xs), reads, whole(node.outputs))
+    step.detail = unknown
     board.add(step)
 
 

@@ -80,7 +80,7 @@ def _square_systems(board: Board, seeds: Sequence[Node]) -> Iterator[_System]:
 
 
 def _batch_axes(board: Board, system: _System) -> list[tuple[dict[Value, int], bool]]:
-    """Each batch axis, as its position in every value, and whether one matrix serves all along it."""
+    """Each batch axis: its position in every value, and whether one matrix serves all of it."""
     inside = {x for term in system.terms.values() for x in term.needs} | system.targets.keys()
     links = [
         passage
