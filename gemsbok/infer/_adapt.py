@@ -1,0 +1,69 @@
+"""Fit the sampler's linear change of coordinates to warm-up draws. It runs on the host.
+
+Draws show how wide the posterior is, and their gradients how narrow. The geometric mean of the
+two views, which nutpie uses too, is exact for a Gaussian after far fewer draws than either alone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Frame(NamedTuple):
+    """Coordinates z in which the target should look standard: u = center + scale z."""
+
+    center: np.ndarray
+    scale: np.ndarray  # a vector, or a matrix
+
+    def forward(self, z: np.ndarray) -> np.ndarray:
+        return self.center + (self.scale * z if self.scale.ndim == 1 else z @ self.scale.T)
+
+    def pull(self, gradient: np.ndarray) -> np.ndarray:
+        """A gradient in u, as one in z."""
+        return self.scale * gradient if self.scale.ndim == 1 else gradient @ self.scale
+
+    @property
+    def widths(self) -> np.ndarray:
+        return self.scale if self.scale.ndim == 1 else np.linalg.norm(self.scale, axis=1)
+
+
+def window_ends(num_warmup: int) -> list[int]:
+    """After which steps the scale is fitted anew. The steps left over tune the step size alone."""
+    last = num_warmup - max(num_warmup // 8, min(50, num_warmup // 2))
+    ends, length = [0], 10
+    while ends[-1] + length <= last:
+        ends.append(ends[-1] + length)
+        length = max(10, ends[-1] // 2)
+    if len(ends) > 1:
+        ends[-1] = last
+    return ends[1:]
+
+
+def first_scale(gradient: np.ndarray, dense: bool) -> np.ndarray:
+    widths = np.clip(np.abs(gradient), 1.0, 1e20) ** -0.5
+    return np.diag(widths) if dense else widths
+
+
+def fitted_scale(draws: np.ndarray, gradients: np.ndarray, old: Frame) -> np.ndarray:
+    draws, gradients = (x.astype(float) - x.astype(float).mean(0) for x in (draws, gradients))
+    with np.errstate(all="ignore"):
+        widths = np.sqrt(draws.std(0) / gradients.std(0))
+    # A chain that hasn't moved, or a gradient that hasn't changed, says nothing.
+    widths = np.where(np.isfinite(widths) & (widths > 0), widths, old.widths)
+    if old.scale.ndim == 1:
+        return widths
+    count, size = draws.shape
+    if len(np.unique(draws[:, 0])) < max(20, 2 * size):
+        return np.diag(widths)
+    draws, gradients = draws / widths, gradients * widths
+    wide, narrow = (x.T @ x / count + 1e-8 * np.eye(size) for x in (draws, gradients))
+    if not (np.isfinite(wide).all() and np.isfinite(narrow).all()):
+        return np.diag(widths)
+    root, inverse_root = _power(narrow, 0.5), _power(narrow, -0.5)
+    covariance = inverse_root @ _power(root @ wide @ root, 0.5) @ inverse_root
+    return widths[:, None] * _power(covariance, 0.5)
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.maximum(values, 1e-14 * values[-1]) ** exponent) @ vectors.T

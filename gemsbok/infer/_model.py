@@ -1,0 +1,307 @@
+"""A program bound to its data: checked, traced once, with its latents laid out in one vector."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.tracing import Skeleton, trace
+from gemsbok.effects._operation import interested
+from gemsbok.harvest._scopes import Path, entries, show, suggest_path, unmatched
+from gemsbok.infer._charts import Shape
+from gemsbok.infer._data import as_site_array, at, check_fits, is_data, read_arguments, read_array
+from gemsbok.infer._placer import Entry, Placer, PlacerRun, Reading, Task
+from gemsbok.infer._reach import any_marked, marks, reached
+from gemsbok.infer._staging import on_device
+from gemsbok.infer._survey import check_support, survey
+from gemsbok.ppl._draw import typed_key
+from gemsbok.ppl._run import site_types
+from gemsbok.ppl._site import FactorSite
+from gemsbok.ppl._support import Measure
+
+Program = Callable[..., Any]
+# Names may not be sortable, which the keys of a plain dict in a pytree must be.
+ByPath = OrderedDict
+
+KEY_TYPE = jax.eval_shape(jax.random.key, 0)
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)
+
+
+class Data(NamedTuple):
+    """Everything that a compiled fit takes as arguments."""
+
+    args: list[Any]
+    observed: ByPath[Path, list[Any]]
+    missing: ByPath[Path, Any]
+
+
+class Block(NamedTuple):
+    """A latent's place in the vector of coordinates."""
+
+    start: int
+    shape: Shape
+
+    @property
+    def where(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+class Bound:
+    """A program with its arguments, traced once. Later changes to its data can't reach it."""
+
+    def __init__(self, program: Program, args: tuple[Any, ...]) -> None:
+        if not callable(program):
+            raise TypeError(f"Expected a program, a function of a key, but got {program!r}.")
+        self.program, given = program, read_arguments(args)
+        try:
+            self._trace(*Skeleton.split(given, is_data))
+        except _NEEDS_VALUES:
+            # The program reads an argument's value, as for a shape. It is still passed as data.
+            if not any(map(is_data, jax.tree.leaves(given))):
+                raise
+            self._trace(*Skeleton.split(given, lambda _: False))
+
+    def _trace(self, arrays: list[Any], skeleton: Skeleton) -> None:
+        self.args, self.skeleton = list(map(on_device, arrays)), skeleton
+
+        def sites_only(key: Any, arrays: Any) -> None:
+            self.program(key, *skeleton.fill(arrays))
+
+        with interested(Placer().interest):
+            self.replay = trace(sites_only, KEY_TYPE, self.args)
+
+
+class Model:
+    def __init__(self, program: Program, args: tuple[Any, ...], observed: Any) -> None:
+        given = named_values(observed, "observed")
+        self.bound = bound = Bound(program, args)
+        masked = frozenset(path for path, value in given.items() if _has_gaps(value))
+        self.survey = survey(bound.replay, (KEY_TYPE, bound.args), frozenset(given), masked)
+        self.uses, self.facts = self.survey.uses, self.survey.facts
+        self.data = Data(bound.args, ByPath(), ByPath())
+        self.gaps: dict[Path, np.ndarray] = {}
+        for path in self.match(given, "observed"):
+            self._observe(path, given[path])
+        latents = {p: f.free_shape for p, f in self.facts.items() if p not in self.data.observed}
+        self.discrete = [path for path, shape in latents.items() if shape is None]
+        self.blocks: dict[Path, Block] = {}
+        self.size = 0
+        for path, shape in latents.items():
+            if shape is not None:
+                self._allot(path, (*self.uses[path].axes, *shape))
+        self.latents = list(self.blocks)
+        self.imputed: list[Path] = []
+        for path in self._needed_gaps():
+            self.imputed.append(path)
+            self._allot(path, (int(self.gaps[path].sum()),))
+
+    def site(self, path: Path) -> Any:
+        return self.uses[path].operation
+
+    def types(self, path: Path) -> list[jax.ShapeDtypeStruct]:
+        return site_types(self.uses[path])
+
+    def paths(self, sort: type) -> list[Path]:
+        return [path for path in self.uses if isinstance(self.site(path), sort)]
+
+    @property
+    def example(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.size,), jax.dtypes.canonicalize_dtype(float))
+
+    def match(self, given: Mapping[Path, Any], role: str) -> list[Path]:
+        """The random sites that were given values. Any other name is refused."""
+        for path in unmatched(given, self.facts, list(self.uses)):
+            if path in self.uses:
+                raise ValueError(
+                    f"{role} names {self.site(path)}, which isn't random. Name a site made with "
+                    "ppl.sample."
+                )
+            hint = suggest_path(path, list(self.uses))
+            raise ValueError(f"{role} names {show(path)}, but the program has no such site. {hint}")
+        return [path for path in self.facts if path in given]
+
+    def leaves(self, path: Path, value: Any, what: str) -> list[Any]:
+        tree = self.site(path).skeleton.tree
+        try:
+            return tree.flatten_up_to(value)
+        except ValueError:
+            raise ValueError(f"{what} must have the structure {tree}.") from None
+
+    def _observe(self, path: Path, value: Any) -> None:
+        what, types = f"The data for {self.site(path)}", self.types(path)
+        arrays = []
+        for part, wanted in zip(self.leaves(path, value, what), types, strict=True):
+            array, missing = read_array(part, what)
+            check_fits(array, wanted, what)
+            check_support(array, missing, self.facts[path].support, what)
+            arrays.append(as_site_array(array, wanted.dtype))
+            if missing is not None:
+                if len(types) > 1:
+                    raise NotImplementedError(
+                        f"{what} is missing{at(np.argwhere(missing)[0])}, and is several arrays. "
+                        "Give each a site of its own."
+                    )
+                self.gaps[path], self.data.missing[path] = missing, on_device(missing)
+        self.data.observed[path] = arrays
+
+    def _allot(self, path: Path, shape: Shape) -> None:
+        self.blocks[path] = Block(self.size, shape)
+        self.size += math.prod(shape)
+
+    def _needed_gaps(self) -> list[Path]:
+        """The sites whose missing entries can't just be left out."""
+        needed = []
+        for path, gaps in self.gaps.items():
+            event = tuple(range(-self.facts[path].joint_rank, 0))
+            if (gaps.any(event) != gaps.all(event)).any():
+                reason = "its density ties that entry to others"
+            elif self._feeds_others(path):
+                reason = "other values depend on that entry"
+            else:
+                continue
+            facts = self.facts[path]
+            if facts.support.measure is not Measure.CONTINUOUS or not facts.is_box:
+                raise ValueError(
+                    f"The data for {self.site(path)} is missing{at(np.argwhere(gaps)[0])}, and "
+                    f"{reason}. Only a continuous value between bounds can be imputed. Split the "
+                    "data at the gap, drop its row, or give the missing value a site of its own."
+                )
+            needed.append(path)
+        return needed
+
+    def _feeds_others(self, path: Path) -> bool:
+        def others(data: Data, key: Any, u: Any, probe: Any) -> Any:
+            written = self.run(Task.DENSITY, data, key, u, probes={path: probe})
+            return [(e.term, None if p == path else e.values) for p, e in written.items()]
+
+        examples = (self.data, KEY_TYPE, self.example)
+        return any_marked(reached(trace(others, *examples, 0.0), (marks(examples, False), True)))
+
+    def run(
+        self,
+        task: Task,
+        data: Data,
+        key: Any,
+        u: Any = None,
+        given: Mapping[Path, Any] | None = None,
+        probes: Mapping[Path, Any] | None = None,
+    ) -> ByPath[Path, Entry]:
+        """Run the program at coordinates `u`, or at `given` values, and return what sites wrote."""
+        given, readings = given or {}, {}
+        for path in self.facts:
+            values = data.observed.get(path, given.get(path))
+            if values is not None:
+                pairs = zip(values, self.types(path), strict=True)
+                values = [jnp.asarray(x).astype(t.dtype) for x, t in pairs]
+            free, missing, probe = None, data.missing.get(path), (probes or {}).get(path)
+            if u is not None and path in self.blocks:
+                free = u[self.blocks[path].where].reshape(self.blocks[path].shape)
+            if missing is not None and free is not None:
+                free = self.spread(path, free, jnp.zeros(missing.shape))
+            elif missing is not None and path in self.imputed:
+                values, missing = [self.spread(path, given[path][0], values[0])], None  # type: ignore[index]
+            if probe is not None:
+                probe = jnp.broadcast_to(probe, self.uses[path].axes)
+            if values is not None or free is not None:
+                readings[path] = Reading(values, free, missing, probe)
+        run = PlacerRun(task, self.facts, readings)
+        run.call(lambda: self.bound.replay(key, data.args))
+        written = ByPath((site.path, entry) for site, entry in run.written().items())
+        for path in written:
+            if run.writes[path].ran is None:
+                written[path] = written[path]._replace(ran=None)
+        return written
+
+    def spread(self, path: Path, imputed: Any, whole: Any) -> Any:
+        """An array with its missing entries set, in row-major order."""
+        flat = whole.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(whole.dtype))
+        return flat.reshape(whole.shape)
+
+    def recorded(self, written: Mapping[Path, Entry]) -> ByPath[Path, list[Any]]:
+        """The values that belong in a posterior: never the data, and only the imputed entries."""
+        values = ByPath()
+        for path, entry in written.items():
+            if path in self.imputed:
+                values[path] = [entry.values[0].ravel()[np.flatnonzero(self.gaps[path])]]
+            elif path not in self.data.observed and not isinstance(self.site(path), FactorSite):
+                values[path] = entry.values
+        return values
+
+    def filled(self, values: Mapping[Path, list[Any]]) -> dict[Path, Any]:
+        """Recorded values under their public names, each in the structure that its site has."""
+        named = {}
+        for path, arrays in values.items():
+            if path not in self.imputed:
+                named[path] = self.site(path).skeleton.fill(arrays)
+                continue
+            if (name := imputed_name(path)) in self.uses:
+                raise ValueError(f"{self.site(name)} has the name of imputed values. Rename it.")
+            named[name] = arrays[0]
+        return named
+
+    def describe(self, index: int) -> str:
+        """The site that a coordinate belongs to."""
+        return next(str(self.site(p)) for p, b in self.blocks.items() if index < b.where.stop)
+
+
+def imputed_name(path: Path) -> Path:
+    return (*path[:-1], f"{path[-1]}_imputed")
+
+
+def named_values(values: Any, role: str) -> dict[Path, Any]:
+    """Every path into a dict of dicts, or into a data frame's columns."""
+    if hasattr(values, "columns"):
+        values = dict(values.items())
+    if not isinstance(values, Mapping | None):
+        raise TypeError(f'{role} is a dict by site, as in {{"y": y}}, not {type(values).__name__}.')
+    return dict(entries(values or {}))
+
+
+def nested(values: Mapping[Path, Any]) -> dict[Any, Any]:
+    """Values in dicts by scope."""
+    tree: dict[Any, Any] = {}
+    for path, value in values.items():
+        level = tree
+        for scope in path[:-1]:
+            level = level.setdefault(scope, {})
+        level[path[-1]] = value
+    return tree
+
+
+def host_rng(key: Any) -> np.random.Generator:
+    """A NumPy generator seeded by a key: choices made on the host compile nothing."""
+    if isinstance(key, jax.core.Tracer):
+        raise TypeError("The key is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
+    try:
+        return np.random.default_rng(np.asarray(jax.random.key_data(typed_key(key))))
+    except TypeError:
+        raise TypeError(
+            "After the program comes one random key, such as jax.random.key(0), and then the "
+            f"program's arguments, but got {type(key).__name__}."
+        ) from None
+
+
+def seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Raw keys, for `as_key` inside compiled code."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def as_key(seed: Any) -> Any:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def check_counts(minimum: int = 1, **counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < minimum:
+            raise ValueError(f"{name} must be a whole number, at least {minimum}: got {count!r}.")
+
+
+def _has_gaps(value: Any) -> bool:
+    try:
+        return not isinstance(value, Mapping) and read_array(value, "")[1] is not None
+    except (TypeError, ValueError):  # it is read again, when its site is known
+        return False
