@@ -40,6 +40,24 @@ class Value:
         return f"<{self.aval} from {self.node.name if self.node else 'outside'}>"
 
 
+@dataclass(frozen=True, eq=False)
+class CallSite(Location):
+    """Where a function was called, as the `caller` of the operations inside it."""
+
+    name: str = ""
+
+
+def enclosing_calls(location: Location | None) -> list[str]:
+    """The names of the public functions around an operation, outermost first."""
+    names: list[str] = []
+    while location is not None:
+        name = getattr(location, "name", "")
+        if name[:1].isalpha() and name not in names:
+            names.insert(0, name)
+        location = location.caller
+    return names
+
+
 @dataclass(frozen=True)
 class Function:
     """Stands in a node for a whole library function with one result."""
@@ -73,6 +91,10 @@ class Node:
         if isinstance(self.primitive, Function):
             return None
         return call_body(self.primitive, self.params)
+
+    @property
+    def call_site(self) -> Location:
+        return CallSite(self.location.info, self.location.caller, str(self.params.get("name", "")))
 
     def apply(self, args: Sequence[Any]) -> list[Any]:
         """Run the operation under the current trace."""
@@ -137,7 +159,7 @@ class Graph:
             location = Location(eqn.source_info, caller)
             node = Node(eqn.primitive, eqn.params, inputs, outputs, location, eqn)
             if (called := node.body) is not None and inline(node):
-                outputs = self.splice(called, inputs, inline, location)
+                outputs = self.splice(called, inputs, inline, node.call_site)
             else:
                 self.nodes.append(node)
             env.update(zip(eqn.outvars, outputs, strict=True))

@@ -5,8 +5,8 @@ derivative of a function keeps its name. So only structure and constants are com
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,15 @@ from gemsbok._jaxpr.graph import Function, Graph, Node, Value, is_plain_call
 # These change with the shape of the arguments and under vmap, though the function doesn't.
 _SHAPE_PARAMS = {"shape", "broadcast_dimensions", "sharding", "out_sharding", "weak_type"}
 _ADAPTERS = {"broadcast_in_dim", "convert_element_type", "pvary"}
+_LONG_BODY = 40
+
+
+class Elementwise(NamedTuple):
+    """A function to look for. A `slow` one to trace is only compared with calls of long bodies."""
+
+    function: Function
+    arity: int
+    slow: bool = False
 
 
 def reference(
@@ -58,8 +67,8 @@ def match(pattern: Graph, value: Value) -> list[Value] | None:
     return [found[v] for v in pattern.inputs] if all(v in found for v in pattern.inputs) else None
 
 
-def fold_elementwise(graph: Graph, functions: Mapping[Function, int]) -> Graph:
-    """Rewrite, in place, each use of these elementwise functions (with their arity) as one node."""
+def fold_elementwise(graph: Graph, functions: Sequence[Elementwise]) -> Graph:
+    """Rewrite, in place, each use of these elementwise functions as one node."""
     needed = set(graph.outputs)
     kept = []
     for node in reversed(graph.nodes):
@@ -76,18 +85,23 @@ def fold_elementwise(graph: Graph, functions: Mapping[Function, int]) -> Graph:
     return graph
 
 
-def _fold(value: Value, functions: Mapping[Function, int]) -> Node | None:
+def _fold(value: Value, functions: Sequence[Elementwise]) -> Node | None:
     node = value.node
     if node is None or node.name in _ADAPTERS or not hasattr(value.aval, "dtype"):
         return None
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return None
-    for function, arity in functions.items():
+    long = _count_equations(node.params) >= _LONG_BODY
+    for function, arity, _ in (entry for entry in functions if long or not entry.slow):
         pattern = _elementwise_pattern(function, arity, value.dtype, jax.config.jax_enable_x64)
         args = match(pattern, value) if pattern else None
         if args and _broadcast_to(args, value):
             return Node(function, {}, args, [value], node.location)
     return None
+
+
+def _count_equations(params: Any) -> int:
+    return sum(1 + _count_equations(e.params) for body in bodies(params) for e in body.jaxpr.eqns)
 
 
 def _broadcast_to(args: Sequence[Value], value: Value) -> bool:

@@ -1,11 +1,12 @@
 """How the operations that can be linear connect the elements and axes of their operands."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph_parts import LinearSolve
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._links import MaskLink
@@ -42,6 +43,8 @@ def linear_in(board: Board, node: Node, wanted: Mapping[Value, Elements]) -> Ter
     moves = board.facts.moves(node)
     if moves is not None:
         uses = [(x, link.preimage(wanted[y])) for x, y, link in moves if y in wanted]
+    elif node.name == "custom_linear_solve":
+        uses = [(x, Elements.whole(x.shape)) for x in node.inputs]
     elif node.name in _ADDITIVE | _PRODUCTS | _PARTLY.keys() and not _rounds(node):
         (part,) = wanted.values()
         uses = [(x, _reached(board, node, i, part)) for i, x in enumerate(node.inputs)]
@@ -54,7 +57,9 @@ def linear_in(board: Board, node: Node, wanted: Mapping[Value, Elements]) -> Ter
     unknown = [i for i, (_, part) in enumerate(uses) if part]
     coefficients = []
     if moves is None and node.name not in _ADDITIVE:
-        linear = _PARTLY.get(node.name, unknown[:1])
+        linear: Sequence[int] = _PARTLY.get(node.name, unknown[:1])
+        if node.name == "custom_linear_solve":
+            linear = range(len(node.inputs))[-len(LinearSolve.of(node).right_sides) :]
         if not set(unknown) <= set(linear):
             return None
         coefficients = [x for i, x in enumerate(node.inputs) if i not in linear]
@@ -112,7 +117,7 @@ def passages(board: Board, node: Node, term: Term) -> Iterator[Passage]:
             lengths = link.chosen.mask.shape if isinstance(link, MaskLink) else ()
             yield Passage(x, y, axes, {a for a, n in enumerate(lengths) if n > 1})
         return
-    (y,) = node.outputs
+    y = node.outputs[0]
     for slot, x in enumerate(node.inputs):
         axes, uneven = {}, set()
         same = {a: a for a in range(len(x.shape))}

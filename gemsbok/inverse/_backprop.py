@@ -9,6 +9,7 @@ from jax import lax
 
 from gemsbok._jaxpr.equations import Scan, run
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
+from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok.inverse._board import Blame, Stuck
 from gemsbok.inverse._control import ScanPlan, replay
 from gemsbok.inverse._diagnose import refusal
@@ -265,7 +266,7 @@ class Backprop:
 
 
 def _zeros(value: Value) -> Any:
-    return jnp.zeros_like(value.aval)
+    return typed_like(jnp.zeros(value.shape, value.dtype), value.aval)
 
 
 def _live_carries(scan: Scan, outputs: Collection[int]) -> list[int]:

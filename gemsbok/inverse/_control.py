@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate
-from gemsbok._jaxpr.graph_parts import While
+from gemsbok._jaxpr.graph_parts import While, vary, varying_axes
 from gemsbok.inverse._board import Blame, Board, Stuck
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._facts import Facts
@@ -29,7 +29,7 @@ class ScanPlan(NamedTuple):
     known: list[int]
 
 
-def _state(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
+def state_of(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
     """The unknown inputs and the pending outputs, the first time that they are all whole."""
     unknown = [i for i, x in enumerate(node.inputs) if not board.has(x)]
     offered = [i for i, y in enumerate(node.outputs) if y in board.pending]
@@ -44,7 +44,7 @@ def _state(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
     )
 
 
-def _subplan(
+def subplan(
     board: Board, node: Node, body: ClosedJaxpr, problem: Problem, seed: Seed
 ) -> Plan | None:
     try:
@@ -55,7 +55,7 @@ def _subplan(
         return None
 
 
-def _add(
+def add_step(
     board: Board, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
 ) -> None:
     """`action(run)` gives the inputs at `slots` and their marks."""
@@ -73,12 +73,21 @@ def _add(
     board.add(Step(node, text, settle, writes, known + used, used, inner=[p.steps for p in plans]))
 
 
-def _observed(run: Run, values: Sequence[Value]) -> list[tuple[Any, Marks]]:
+def observed(run: Run, values: Sequence[Value]) -> list[tuple[Any, Marks]]:
     return [(run.read(y), run.full_marks(run.marks(y), y.shape)) for y in values]
 
 
 def _no_total(run: Run) -> Any:
     return jnp.zeros((), run.mode.dtype) if run.mode.log_det == "total" else None
+
+
+def _axes(node: Node) -> frozenset[Any]:
+    return varying_axes(value.aval for value in node.outputs)
+
+
+def _steady(f: Any, node: Node) -> Any:
+    """Inside a shard_map, give results one type in every step and branch."""
+    return lambda *args: vary(f(*args), _axes(node))
 
 
 def _plus(total: Any, term: Any) -> Any:
@@ -96,18 +105,51 @@ def autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) ->
         tainted |= more
 
 
-def scan_seed(facts: Facts, node: Node) -> Seed:
-    """Pass on to a scan's body what holds at every step."""
-    scan = Scan.of(node.params)
+def inheriting(board: Board, sources: Sequence[Value]) -> Seed:
+    """Pass on to a body's first inputs all that is known of these values."""
 
     def seed(inner: Facts, inputs: Sequence[Value]) -> None:
-        consts, _, xs = scan.split_inputs(list(zip(inputs, node.inputs, strict=True)))
-        for value, source in consts:
-            inner.inherit(value, facts, source)
-        for value, source in xs:
-            zeros = facts.zeros(source)
-            always = Elements.where(value.shape, zeros.mask.all(0)) if zeros else None
-            inner.assume(value, facts.range(source), always)
+        for value, source in zip(inputs, sources, strict=False):
+            inner.inherit(value, board.facts, source)
+
+    return seed
+
+
+def _scan_seed(facts: Facts, node: Node, replayed: list[int]) -> Seed:
+    """Pass on to a scan's body what holds at every step, and what is static at each."""
+    scan = Scan.of(node.params)
+    first, last = scan.num_consts, scan.num_consts + scan.num_carry
+    traced = [i for i, x in enumerate(node.inputs) if not facts.is_static(x)]
+    clocks = (
+        set(replayed).intersection(autonomous(Graph.of(scan.body), first, scan.num_carry, traced))
+        if replayed
+        else set()
+    )
+
+    def static(i: int) -> Any:
+        number = facts.static(node.inputs[i])
+        return (
+            np.broadcast_to(number, node.inputs[i].shape)
+            if isinstance(number, np.ndarray)
+            else number
+        )
+
+    def clock(i: int) -> Any:
+        inputs = {j: static(j) for j in range(len(node.inputs)) if j not in traced}
+        return replay(scan, sorted(clocks), inputs)[first + i]
+
+    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
+        for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True)):
+            if i < first:
+                inner.inherit(value, facts, source)
+            elif i - first in clocks:
+                inner.assume_steps(value, functools.partial(clock, i - first))
+            elif i >= last:
+                zeros = facts.zeros(source)
+                always = Elements.where(value.shape, zeros.mask.all(0)) if zeros else None
+                inner.assume(value, facts.range(source), always)
+                if i not in traced:
+                    inner.assume_steps(value, functools.partial(static, i))
 
     return seed
 
@@ -144,7 +186,7 @@ def _stride(before: Value, after: Value) -> Any:
 
 
 def _scan(board: Board, node: Node, partial: bool) -> None:
-    if not partial or (state := _state(board, node)) is None:
+    if not partial or (state := state_of(board, node)) is None:
         return
     (unknown, offered), scan = state, Scan.of(node.params)
     first, count = scan.num_consts, scan.num_carry
@@ -165,7 +207,7 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
             return board.blame(node, "its last carry isn't among the outputs", "Return it too.")
     else:
         replayed, carries, problem = [], [], Problem(xs, ys, wanted=range(count))
-    plan = _subplan(board, node, scan.body, problem, scan_seed(board.facts, node))
+    plan = subplan(board, node, scan.body, problem, _scan_seed(board.facts, node, replayed))
     if plan is None:
         return
     known = [i for i, x in enumerate(node.inputs) if board.has(x)]
@@ -178,59 +220,58 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
         evolving = [] if backwards else [inputs[first + i] for i in range(count)]
 
         def step(carry: Any, x: Any) -> tuple[Any, Any]:
-            (solved, evolving, total), (given, observed) = carry, x
+            (solved, evolving, total), (given, rows) = carry, x
             given = consts | given | dict(enumerate(evolving, first))
-            out = plan.run(run.mode, given, *zip(*solved, *observed, strict=True))
+            out = plan.run(run.mode, given, *zip(*solved, *rows, strict=True))
             found = list(zip(out.unknowns, out.marks, strict=True))
             return (found[: len(carries)], out.wanted, _plus(total, out.total)), found[
                 len(carries) :
             ]
 
-        start = _observed(run, [node.outputs[i] for i in carries]), evolving, _no_total(run)
-        per_step = stacked, _observed(run, [node.outputs[i] for i in ys])
-        (solved, _, total), found = scan.loop(step, start, per_step, backwards=backwards)
+        start = observed(run, [node.outputs[i] for i in carries]), evolving, _no_total(run)
+        per_step = stacked, observed(run, [node.outputs[i] for i in ys])
+        (solved, _, total), found = scan.loop(
+            _steady(step, node), vary(start, _axes(node)), per_step, backwards=backwards
+        )
         run.book(total)
         return solved + found
 
     text = "scan in reverse from the last carry" if backwards else "scan over the outputs"
-    _add(board, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
+    add_step(board, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
     board.steps[-1].detail = ScanPlan(plan, carries, replayed, known)
 
 
 def _cond(board: Board, node: Node, partial: bool) -> None:
-    if not partial or (state := _state(board, node)) is None:
+    if not partial or (state := state_of(board, node)) is None:
         return
     unknown, offered = state
     if unknown[0] == 0:
         return board.blame(node, "which branch ran can't be told from the outputs")
 
-    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
-        for value, source in zip(inputs, node.inputs[1:], strict=True):
-            inner.inherit(value, board.facts, source)
-
+    seed = inheriting(board, node.inputs[1:])
     branches, problem = node.params["branches"], Problem([i - 1 for i in unknown], offered)
     if (index := board.facts.static(node.inputs[0])) is not None:
         branches = [branches[int(np.clip(index, 0, len(branches) - 1))]]
     plans = []
     for branch in branches:
-        if (plan := _subplan(board, node, branch, problem, seed)) is None:
+        if (plan := subplan(board, node, branch, problem, seed)) is None:
             return
         plans.append(plan)
 
     def action(run: Run) -> list[tuple[Any, Marks]]:
         known = {i - 1: run.read(x) for i, x in enumerate(node.inputs) if i not in unknown}
-        index, observed = known.pop(-1), _observed(run, [node.outputs[i] for i in offered])
-        arms = [functools.partial(plan.run, run.mode) for plan in plans]
-        out = lax.switch(index, arms, known, *zip(*observed, strict=True))
+        index, ys = known.pop(-1), observed(run, [node.outputs[i] for i in offered])
+        arms = [_steady(functools.partial(plan.run, run.mode), node) for plan in plans]
+        out = lax.switch(index, arms, known, *zip(*ys, strict=True))
         run.book(out.total)
         return list(zip(out.unknowns, out.marks, strict=True))
 
-    _add(board, node, "undo the branch that ran, one of", action, plans, unknown)
+    add_step(board, node, "undo the branch that ran, one of", action, plans, unknown)
 
 
 def _while(board: Board, node: Node, partial: bool) -> None:
     """Count the steps by running the known part of the loop, then go back as many."""
-    if not partial or (state := _state(board, node)) is None:
+    if not partial or (state := state_of(board, node)) is None:
         return
     (unknown, offered), loop = state, While.of(node)
     offset, first, count = (
@@ -249,13 +290,10 @@ def _while(board: Board, node: Node, partial: bool) -> None:
     if not set(carries) <= set(offered):
         return board.blame(node, "its last carry isn't among the outputs", "Return it too.")
 
-    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
-        for value, source in zip(inputs, loop.body_consts, strict=False):
-            inner.inherit(value, board.facts, source)
-
+    seed = inheriting(board, loop.body_consts)
     ignored = [first + i for i in range(count) if i not in (*clocks, *carries)]
     problem = Problem([first + i for i in carries], carries, ignored)
-    if (plan := _subplan(board, node, loop.body, problem, seed)) is None:
+    if (plan := subplan(board, node, loop.body, problem, seed)) is None:
         return
     strides = [_stride(body.inputs[first + i], body.outputs[i]) for i in clocks]
 
@@ -285,12 +323,14 @@ def _while(board: Board, node: Node, partial: bool) -> None:
             out = plan.run(run.mode, given, *zip(*carry[0], strict=True))
             return list(zip(out.unknowns, out.marks, strict=True)), _plus(carry[1], out.total)
 
-        last = _observed(run, [node.outputs[i] for i in carries])
-        solved, total = lax.fori_loop(0, steps, step, (last, _no_total(run)))
+        last = observed(run, [node.outputs[i] for i in carries])
+        solved, total = lax.fori_loop(
+            0, steps, _steady(step, node), vary((last, _no_total(run)), _axes(node))
+        )
         run.book(total)
         return solved
 
-    _add(board, node, "count the steps, then undo each by", action, [plan], unknown)
+    add_step(board, node, "count the steps, then undo each by", action, [plan], unknown)
 
 
 RULES = {"cond": _cond, "scan": _scan, "while": _while}

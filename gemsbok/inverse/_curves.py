@@ -11,6 +11,7 @@ import jax.scipy.special as jsp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Function, Node
+from gemsbok._jaxpr.recognise import Elementwise
 from gemsbok.inverse._numbers import is_static, pick, xp
 
 Bounds = tuple[Any, Any]
@@ -68,6 +69,16 @@ def _log1mexp(x: Any) -> Any:
 
 def _log_beta_density(x: Any, y: Any, a: Any, b: Any) -> Any:
     return xp.xlogy(a - 1, x) + xp.xlog1py(b - 1, -x) - xp.betaln(a, b)
+
+
+def _erfcx_slope(x: Any, y: Any) -> Any:
+    # For large x the two terms of the slope cancel, so its asymptotic series takes over.
+    far = x > 12
+    near, t = xp.where(far, 0.0, x), 1 / (2 * xp.where(far, x, 12.0) ** 2)
+    series = t * (1 - 3 * t * (1 - 5 * t * (1 - 7 * t * (1 - 9 * t * (1 - 11 * t)))))
+    return _LOG_ERF_SLOPE + xp.log(
+        xp.where(far, series, 1 - math.sqrt(math.pi) * near * xp.erfcx(near))
+    )
 
 
 def _beta_turn(a: Any, b: Any) -> Any:
@@ -161,6 +172,13 @@ _COS = replace(
 )
 _TAN = Curve(xp.tan, xp.arctan, lambda x, y: 2 * xp.log(xp.hypot(1.0, y)), (-_HALF_PI, _HALF_PI))
 _ERF = Curve(xp.erf, xp.erfinv, lambda x, y: _LOG_ERF_SLOPE - x * x, image=SIGNED_UNIT)
+_ERFC = replace(
+    _ERF,
+    forward=xp.erfc,
+    inverse=lambda y: -xp.ndtri(y / 2) / math.sqrt(2),
+    image=(0.0, 2.0),
+    rising=False,
+)
 _NDTR = Curve(xp.ndtr, xp.ndtri, lambda x, y: _LOG_NORMAL_PEAK - x * x / 2, image=UNIT)
 LOGADDEXP = Curve(
     xp.logaddexp,
@@ -212,13 +230,9 @@ _UNARY = {
     ),
     "erf": _ERF,
     "erf_inv": _flipped(_ERF),
-    "erfc": replace(
-        _ERF,
-        forward=xp.erfc,
-        inverse=lambda y: -xp.ndtri(y / 2) / math.sqrt(2),
-        image=(0.0, 2.0),
-        rising=False,
-    ),
+    "erfc": _ERFC,
+    "erfcinv": _flipped(_ERFC, turn=1.0),
+    "erfcx": Curve(xp.erfcx, None, _erfcx_slope, image=POSITIVE, rising=False),
     "exp": EXP,
     "exp2": _EXP2,
     "exp2m1": _EXP2M1,
@@ -244,6 +258,9 @@ _UNARY = {
     "logit": _flipped(_SIGMOID, turn=0.5),
     "ndtr": _NDTR,
     "ndtri": _flipped(_NDTR, turn=0.5),
+    "ndtri_exp": Curve(
+        xp.ndtri_exp, xp.log_ndtr, lambda x, y: x + y * y / 2 - _LOG_NORMAL_PEAK, (-INF, 0.0)
+    ),
     "one_minus_square": Curve(
         lambda x: (1 - x) * (1 + x),
         lambda y: xp.sqrt(1 - y),
@@ -287,6 +304,23 @@ _CURVES = {(name, 0): curve for name, curve in _UNARY.items()} | {
         rising=lambda c: c < 0,
         valid=lambda c: c != 0,
     ),
+    ("gammaincinv", 1): Curve(
+        lambda x, a: xp.gammaincinv(a, x),
+        _GAMMA_CDF.forward,
+        lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
+        UNIT,
+        POSITIVE,
+        turn=lambda a: xp.gammainc(a, xp.maximum(a - 1, 0)),
+    ),
+    ("gammainccinv", 1): Curve(
+        lambda x, a: xp.gammainccinv(a, x),
+        lambda y, a: xp.gammaincc(a, y),
+        lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
+        UNIT,
+        POSITIVE,
+        rising=False,
+        turn=lambda a: xp.gammaincc(a, xp.maximum(a - 1, 0)),
+    ),
     ("hypot", 0): _HYPOT,
     ("hypot", 1): _HYPOT,
     ("igamma", 1): _GAMMA_CDF,
@@ -317,19 +351,20 @@ _CURVES = {(name, 0): curve for name, curve in _UNARY.items()} | {
 }
 
 # Library functions that JAX spells out in many primitives, with their numbers of arguments.
-# A function comes before any that it is built from.
-LIBRARY = {
-    Function("log_ndtr", jsp.log_ndtr): 1,
-    Function("ndtr", jsp.ndtr): 1,
-    Function("ndtri", jsp.ndtri): 1,
-    Function("logit", jsp.logit): 1,
-    Function("log1mexp", jax.nn.log1mexp): 1,
-    Function("soft_sign", jax.nn.soft_sign): 1,
-    Function("squareplus", jax.nn.squareplus): 2,
-    Function("hypot", jnp.hypot): 2,
-    Function("logaddexp", jnp.logaddexp): 2,
-    Function("logaddexp2", jnp.logaddexp2): 2,
-}
+# A function comes before any that it is built from. Older JAX versions lack some.
+LIBRARY = [
+    Elementwise(Function(name, getattr(module, name)), arity, slow)
+    for module, arity, slow, names in [
+        (jsp, 2, True, "gammaincinv gammainccinv"),
+        (jsp, 1, True, "ndtri_exp erfcinv"),
+        (jsp, 1, False, "erfcx log_ndtr ndtr ndtri logit"),
+        (jax.nn, 1, False, "log1mexp soft_sign"),
+        (jax.nn, 2, False, "squareplus"),
+        (jnp, 2, False, "hypot logaddexp logaddexp2 copysign"),
+    ]
+    for name in names.split()
+    if hasattr(module, name)
+]
 
 
 def curve_of(node: Node, slot: int) -> Curve | None:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors
+from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, enclosing_calls
 from gemsbok.inverse._board import Blame, Board, Stuck
-from gemsbok.inverse._nodes import CUMULATIVE, MARKER, REDUCTIONS, title
+from gemsbok.inverse._nodes import COMPARISONS, CUMULATIVE, MARKER, REDUCTIONS, title
 from gemsbok.inverse._plan import Problem
 from gemsbok.inverse._prepare import sources_of
 
 _FEWER = "Return only as many numbers as the function takes."
 _MORE = "Return those elements too, or close over them in place of taking them as arguments."
-_MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUCTIONS
+_MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUCTIONS | COMPARISONS
 
 
 def diagnose(board: Board, graph: Graph, problem: Problem, spare: Sequence[Value]) -> Stuck:
@@ -48,7 +48,9 @@ def _default(board: Board, node: Node) -> Blame:
     if node.name in _MANY_TO_ONE:
         return Blame(node, "it maps many inputs to the same result")
     if board.facts.moves(node) is not None:
-        return Blame(node, "it repeats some elements and drops others", _MORE)
+        return Blame(node, "it drops some elements", _MORE)
+    if node.name == "mul" and any(map(board.facts.zeros, node.inputs)):
+        return Blame(node, "it multiplies some elements by zero", _MORE)
     if _count_unknown(board, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:
         return Blame(node, "it mixes unknown elements, and the other outputs don't separate them")
     remedy = (
@@ -79,7 +81,11 @@ def _dropped(board: Board, graph: Graph, lost: Sequence[Value], stuck: Sequence[
 def refusal(stuck: Stuck, names: Sequence[str]) -> NonInvertibleError:
     """The error for users. Its attributes let the density layer reword it."""
     blame, node = stuck.blame, stuck.blame.node
-    subject = f"`{title(node)}` at {node.location}" if node else "the function"
+    subject = "the function"
+    if node is not None:
+        calls = [f"`{name}`" for name in enclosing_calls(node.location) if name != title(node)]
+        within = f" (in {', '.join(calls)})" if calls else ""
+        subject = f"`{title(node)}`{within} at {node.location}"
     lost = "; ".join(f"{part} of {names[i]}" for i, part in stuck.missing.items())
     unknown = f" This leaves unknown: {lost}." if lost else ""
     if node is None and not blame.surplus:

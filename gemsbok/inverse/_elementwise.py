@@ -38,10 +38,15 @@ def backward(board: Board, node: Node, partial: bool) -> None:
             region &= board.known(other)
         if node.name in ("mul", "div") and region:
             region -= broadcast(board.facts.zeros(others[0]), y.shape)
+            if node.name == "div" and board.facts.zeros(node.inputs[1]):
+                board.blame(node, "it divides by zero")
+                board.notes[node, "singular"] = True
         if not (region.is_whole or (partial and region)):
             continue
         if rule := _rule(board, node, slot, others, region):
-            add_steps(board, node, x, region, *rule, kind=("undo", node, slot, *rule[1]))
+            add_steps(
+                board, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
+            )
 
 
 def add_steps(
@@ -85,6 +90,7 @@ def _rule(
         board, others, region
     ):
         board.blame(node, "its other operand is infinite or NaN")
+        board.notes[node, "singular"] = True
         undo = None
     elif node.name in ("add", "add_any", "sub"):
         undo = _shift(node, slot, region <= broadcast(board.facts.zeros(others[0]), y.shape))
@@ -110,11 +116,15 @@ def _holds(mask: Any, region: Elements) -> bool:
     return bool(np.all(mask)) or region <= Elements.where(region.shape, mask)
 
 
+def _same(run: Run, y: Any, *others: Any) -> Undone:
+    return Undone(y)
+
+
 def _shift(node: Node, slot: int, by_zero: bool) -> Undo:
     if node.name == "sub" and slot == 1:
         return lambda run, y, other: Undone(other - y)
     if by_zero:
-        return lambda run, y, other: Undone(y)
+        return _same
     return lambda run, y, other: Undone(y + other if node.name == "sub" else y - other)
 
 
@@ -124,8 +134,14 @@ def _multiple(run: Run, y: Any, factor: Any) -> Undone:
 
 def _scale(
     board: Board, node: Node, slot: int, other: Value, region: Elements
-) -> tuple[Undo, list[Value]]:
+) -> tuple[Undo, list[Value]] | None:
     certain = board.facts.never_zero(other)
+    if not certain and (steps := board.facts.at_each_step(other)) is not None:
+        certain = _holds(steps.all(0), region)
+        if not certain:
+            board.blame(node, "at some step of the loop it multiplies by zero")
+            board.notes[node, "singular"] = True
+            return None
     divides = node.name == "mul"
     if node.name == "div" and slot == 1:
 
@@ -139,6 +155,10 @@ def _scale(
 
     static = board.facts.static(other) if other.size == 1 else None
     exponent = _exponent(board, other, region)
+    # A mask scales by one wherever it doesn't by zero.
+    is_mask = board.facts.is_static(other) and board.facts.range(other) in ((0, 1), (1, 1))
+    if is_mask and _holds(board.facts.static(other) == 1, region):
+        return _same, []
 
     def undo(run: Run, y: Any, scale: Any, *log_scale: Any) -> Undone:
         term: Any = None
@@ -165,7 +185,7 @@ def _cast(board: Board, node: Node) -> Undo | None:
     (x,), (y,) = node.inputs, node.outputs
     if is_float(x):
         if is_float(y) and (y.dtype.itemsize >= 4 or y.dtype.itemsize > x.dtype.itemsize):
-            return lambda run, y: Undone(y)
+            return _same
         board.blame(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
         return None
     (low, high), (least, most) = _limits(x.dtype), board.facts.range(x)

@@ -18,12 +18,14 @@ Axes = tuple[int | None, ...]
 
 @dataclass(eq=False)
 class Expression:
-    """An operation on `args`. `index` is an "operand"'s position, or a "sum"'s length."""
+    """An operation on `args`. `index` is an "operand"'s position."""
 
     name: str = "unknown"
     args: list["Expression"] = field(default_factory=list)
     node: Node | None = None
     index: int = 0
+    # The length of each argument along the extra axis.
+    lengths: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -103,11 +105,9 @@ def find_group(
         size += 1
         aligned &= is_elementwise(node) or (name == "copy" and sources[0][1] == own)
         expression.name, expression.node, expression.args = name, node, list(filter(None, args))
-        if name == "sum":
-            x, labels = sources[0]
-            expression.index = x.shape[labels.index(-1)] if -1 in labels else 1
-            if len(args) == 2:
-                expression.args = [Expression("mul", expression.args, node)]
+        expression.lengths = [x.shape[own.index(-1)] if -1 in own else 1 for x, own in sources]
+        if name == "sum" and len(args) == 2:
+            expression.args = [Expression("mul", expression.args, node)]
     return None
 
 
@@ -116,6 +116,11 @@ def _parts(
 ) -> tuple[str, list[tuple[Value, Axes]]] | None:
     if is_elementwise(node):
         return node.name, [(x, _labelled(x, axes)) for x in node.inputs]
+    along = node.params.get("dimension", node.params.get("axis"))
+    if node.name in ("concatenate", "cumsum", "stack") and axes[along] == -1:
+        rest = [a for a in axes if a != -1] if node.name == "stack" else axes
+        forwards = not node.params.get("reverse")
+        return (node.name, [(x, _labelled(x, rest)) for x in node.inputs]) if forwards else None
     if (moves := facts.moves(node)) is not None:
         moves = [move for move in moves if move.target is value]
         if len(moves) != 1 or not isinstance(link := moves[0].link, BlockLink):
@@ -129,9 +134,11 @@ def _parts(
         return "copy", [(x, tuple(None if b is None else axes[b] for b in passed))]
     if -1 in axes:
         return None
-    if node.name == "reduce_sum" and len(node.params["axes"]) == 1:
+    if node.name in ("argmax", "reduce_sum") and len(node.params["axes"]) == 1:
         (x,), (axis,) = node.inputs, node.params["axes"]
-        return "sum", [(x, _labelled(x, (*axes[:axis], -1, *axes[axis:])))]
+        return node.name.removeprefix("reduce_"), [
+            (x, _labelled(x, (*axes[:axis], -1, *axes[axis:])))
+        ]
     if node.name == "dot_general" and len(node.params["dimension_numbers"][0][0]) == 1:
         *inputs, result = dot_labels(node)
         renamed = [[axes[result.index(a)] if a in result else -1 for a in own] for own in inputs]

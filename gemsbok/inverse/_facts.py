@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.graph import Node, Value, ancestors
+from gemsbok._jaxpr.graph import Node, Value, ancestors, evaluate
 from gemsbok.inverse._bounds import Interval, bounds_of, has_bounds
 from gemsbok.inverse._curves import REALS
 from gemsbok.inverse._elements import Elements
@@ -47,6 +47,7 @@ class Facts:
         self._static: dict[Value, Any] = {}
         self._zeros: dict[Value, Elements] = {}
         self._ranges: dict[Value, Interval] = {}
+        self._steps: dict[Value, Callable[[], Any]] = {}
         self._moves: dict[Node, list[Move] | None] = {}
 
     def assume(
@@ -63,6 +64,31 @@ class Facts:
             self._is_static[value], self._static[value] = True, outer.static(source)
         else:
             self.assume(value, outer.range(source), outer.zeros(source))
+
+    def assume_steps(self, value: Value, compute: Callable[[], Any]) -> None:
+        """Say that a loop body's input is static at each step. `compute` stacks the steps."""
+        self._steps[value] = functools.cache(compute)
+
+    def at_each_step(self, value: Value) -> Any:
+        """A value at every step of the loop around it, if they are all static, or None."""
+        if not self._steps:
+            return None
+        nodes = ancestors([value])
+        leaves = {x for x in [value, *(x for node in nodes for x in node.inputs)] if x.node is None}
+        stepped = [x for x in leaves if not self.is_static(x)]
+        if not (stepped and all(x in self._steps for x in stepped) and all(map(_is_pure, nodes))):
+            return None
+        fixed = {
+            x: np.broadcast_to(self.static(x), x.shape)
+            for x in leaves
+            if x.const is None and x not in stepped
+        }
+
+        def one_step(*arrays: Any) -> Any:
+            return evaluate([value], fixed | dict(zip(stepped, arrays, strict=True)))[0]
+
+        with jax.ensure_compile_time_eval():
+            return np.asarray(jax.vmap(one_step)(*(self._steps[x]() for x in stepped)))
 
     def moves(self, node: Node) -> list[Move] | None:
         if node not in self._moves:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph_parts import vary, varying_axes
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._elements import Elements
-from gemsbok.inverse._links import cut
+from gemsbok.inverse._links import BlockLink, cut
 from gemsbok.inverse._nodes import CUMULATIVE, MARKER, REDUCTIONS, is_elementwise
 from gemsbok.inverse._plan import Step, whole
 from gemsbok.inverse._run import Run
@@ -22,6 +23,9 @@ from gemsbok.inverse._store import Region
 def forward(board: Board, node: Node, partial: bool) -> None:
     if node.name == MARKER or all(map(board.has, node.outputs)):
         return
+    moves = board.facts.moves(node) if node.name in ("gather", "scatter") else None
+    if moves and all(isinstance(move.link, BlockLink) for move in moves):
+        return  # Its links do the same with slices.
     ready = all(map(board.has, node.inputs))
     if is_elementwise(node) and board.facts.moves(node) is None:
         if ready or partial:
@@ -58,7 +62,7 @@ def _elementwise(board: Board, node: Node) -> None:
         args = [run.read(x, region) for x in node.inputs]
         if node.name == "select_n" or region.pattern is not None:
             args = list(jnp.broadcast_arrays(*args))
-        run.write(y, region, node.apply(args)[0])
+        run.write(y, region, node.apply(vary(args, varying_axes([y.aval])))[0])
 
     ready = functools.reduce(operator.and_, map(board.known, varying)) - board.known(y)
     for part in ready.parts():

@@ -1,5 +1,6 @@
 """Undo an elementwise function that uses its unknown more than once, or that branches on it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph import Node, Value, ancestors
 from gemsbok.inverse._board import PROMISE, Blame, Board
 from gemsbok.inverse._bounds import Interval
+from gemsbok.inverse._curves import curve_of
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._expressions import Group, find_group
 from gemsbok.inverse._facts import Facts
@@ -20,13 +22,16 @@ from gemsbok.inverse._numbers import (
     both,
     either,
     interior,
+    is_number,
     is_static,
     like,
+    never,
     pick,
     xp,
 )
-from gemsbok.inverse._pieces import Analysis, Branch, Piece, Unsupported
+from gemsbok.inverse._pieces import Analysis, Branch, End, Piece, Unsupported
 from gemsbok.inverse._plan import Step
+from gemsbok.inverse._prepare import sources_of
 from gemsbok.inverse._run import Run, Undone
 from gemsbok.inverse._store import Region
 from gemsbok.inverse._terms import Line, Variable
@@ -58,12 +63,12 @@ def backward(board: Board, node: Node) -> None:
     x = group.unknown
     if not board.lacks(x) and not (group.aligned and not region & board.known(x)):
         return
-    if group.size == 1 and node in board.blames:
+    if group.size == 1 and (node in board.blames or node.name == "mul"):
         return
     if not board.first_try(node, x, region.size, board.known(x).size):
         return
     if (blame := _objection(board.facts, group, node, region)) is not None:
-        if is_elementwise(node):
+        if is_elementwise(node) or group.size > 1:
             board.blames[node] = blame
         return
     bounds = board.facts.range(x)
@@ -152,6 +157,10 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
             blame = blame or Blame(culprit, _FAULTS["turns"], PROMISE)
             continue
         if always(analysis.valid):
+            if analysis.hides_nan(group.root) and _may_be_nan(facts, group.unknown):
+                return Blame(
+                    node, "it gives a number for every input at which an earlier step is NaN"
+                )
             return None
         fault = analysis.faults[0]
         remedy = {"remedy": PROMISE} if fault == "turns" else {}
@@ -159,25 +168,43 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
     return blame
 
 
-def _holds(branch: Branch, y: Any) -> Any:
-    """Whether y is one of the branch's results."""
-    piece, holds = branch.piece, branch.piece.alive
-    ends = (
-        (branch.least, piece.has_low, piece.has_high, 1),
-        (branch.most, piece.has_high, piece.has_low, -1),
-    )
-    for bound, if_rising, if_falling, sign in ends:
-        if not always(bound == -sign * np.inf):
+def _may_be_nan(facts: Facts, value: Value) -> bool:
+    for node in ancestors([value], through=sources_of):
+        for slot, x in enumerate(node.inputs):
+            if (curve := curve_of(node, slot)) is not None and curve.beyond == "undefined":
+                low, high = facts.range(x)
+                if low < curve.domain[0] or high > curve.domain[1]:
+                    return True
+    return False
+
+
+def _between(least: End, most: End, y: Any) -> Any:
+    holds: Any = np.True_
+    for end, sign, outside, inside in (
+        (least, -1, xp.less, xp.greater),
+        (most, 1, xp.greater, xp.less),
+    ):
+        if not is_number(end.value, sign * np.inf):
             # The forward pass may have rounded a closed end's result to just outside.
-            closed, beyond = (
-                pick(branch.rising, if_rising, if_falling),
-                xp.greater if sign > 0 else xp.less,
-            )
-            loose = ~(xp.less if sign > 0 else xp.greater)(y, like(bound - sign * branch.slack, y))
-            holds = both(
-                holds, loose if always(closed) else pick(closed, loose, beyond(y, like(bound, y)))
-            )
+            loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
+            strict = always(end.closed) or inside(y, like(end.value, y))
+            holds = both(holds, pick(end.closed, loose, strict))
     return holds
+
+
+def _hull(branches: list[Branch]) -> tuple[End, End] | None:
+    """The ends of the whole image, if the branches' images are known to leave no gap."""
+    if not all(always(b.piece.alive) and is_static(*b.least, *b.most) for b in branches):
+        return None
+    ranked = sorted(branches, key=lambda branch: np.min(branch.least.value))
+    for below, above in itertools.pairwise(ranked):
+        most, least = below.most, above.least
+        meet = (
+            abs(least.value - most.value) <= least.slack * least.closed + most.slack * most.closed
+        )
+        if not np.all(meet & (least.closed | most.closed)):
+            return None
+    return ranked[0].least, ranked[-1].most
 
 
 def _invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
@@ -185,12 +212,16 @@ def _invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
     inside: Any = np.False_
     with np.errstate(all="ignore"):
         for branch in analysis.branches:
-            piece, own, holds = branch.piece, y, _holds(branch, y)
+            piece, own = branch.piece, y
+            holds = both(piece.alive, _between(branch.least, branch.most, y))
             line = branch.term.base if isinstance(branch.term, Line) else branch.term
             if not isinstance(line, Variable):
                 stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
                 stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
-                for bound, beyond in ((branch.least, xp.less), (branch.most, xp.greater)):
+                for bound, beyond in (
+                    (branch.least.value, xp.less),
+                    (branch.most.value, xp.greater),
+                ):
                     if not always(xp.isinf(bound)):
                         own = jnp.where(beyond(own, like(bound, y)), like(bound, y), own)
                 own = pick(holds, own, lax.stop_gradient(jnp.asarray(stand_in, y.dtype)))
@@ -206,6 +237,8 @@ def _invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
     if x is None:
         return Undone(y, valid=jnp.zeros((), bool))
     valid = analysis.valid
+    with np.errstate(all="ignore"):
+        inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
     if safe and not always(inside):
         # Outside the range is no answer where the function isn't one-to-one.
         inside = either(inside, either(xp.logical_not(valid), jnp.isnan(y)))

@@ -68,18 +68,21 @@ def _product(board: Board, node: Node, partial: bool) -> None:
         return
     lower = triangle(of_matrix.pack(board.facts.zeros(matrix).mask))
     static = board.facts.static(matrix)
-    if static is not None and singular(of_matrix.pack(static), lower, y.dtype):
+    steps = board.facts.at_each_step(matrix) if static is None else [static]
+    certain = steps is not None
+    if certain and singular(np.stack([of_matrix.pack(m) for m in steps]), lower, y.dtype):
         board.notes[node, "singular"] = True
         return board.blame(node, *SINGULAR)
 
     def action(run: Run) -> None:
-        a, b = of_matrix.pack(jnp.asarray(run.read(matrix), y.dtype)), of_y.pack(run.read(y))
+        given = jnp.asarray(run.read(matrix)) if static is None else static
+        a, b = of_matrix.pack(given.astype(y.dtype)), of_y.pack(run.read(y))
         marks = run.marks(y).map(of_y.pack)
         if lower is None:
-            undone = _matrices.solve_dense(a, b, certain=static is not None)
+            undone = _matrices.solve_dense(a, b, certain=certain)
             marks = _matrices.mixed(marks)
         else:
-            undone = _matrices.solve_triangular(a, b, lower=lower, certain=static is not None)
+            undone = _matrices.solve_triangular(a, b, lower=lower, certain=certain)
         restored = Undone(*(part if part is True else of_x.unpack(part) for part in undone))
         run.settle_whole(x, restored, marks.map(of_x.unpack))
 

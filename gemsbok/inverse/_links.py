@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok.inverse._elements import Elements, Shape, as_range
+from gemsbok.inverse._elements import Elements, Shape
 from gemsbok.inverse._ndslice import NDSlice, intersect, positions, within
 
 Reader = Callable[[NDSlice], Any]
@@ -354,14 +354,6 @@ class TableLink(Link):
 
     def passes(self, axis: int) -> int | None:
         return None if self.axis in (None, axis) else axis
-
-
-def along_axis(source: Shape, target: Shape, table: np.ndarray, axis: int) -> Link:
-    """A link for a table along one axis: slices where the table is evenly spaced."""
-    put, take = as_range(np.flatnonzero(table >= 0)), as_range(table[table >= 0])
-    if put is None or take is None:
-        return TableLink(source, target, table, axis)
-    return BlockLink.of(source, target, spans(source, axis, take), spans(target, axis, put))
 
 
 def spans(shape: Shape, axis: int, span: range) -> list[range]:

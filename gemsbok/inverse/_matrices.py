@@ -1,6 +1,7 @@
 """Solve square systems, with their log-determinants, and tell when they are singular."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,10 +33,26 @@ def pivots_survive(lu: Any) -> Any:
     return xp.all(pivots > float(jnp.finfo(lu.dtype).eps) ** 0.8 * cancelled, axis=-1)
 
 
+def _times(matrix: Any, rhs: Any) -> Any:
+    return jnp.matmul(matrix, rhs, precision=lax.Precision.HIGHEST)
+
+
+def _solve(solver: Callable[[Any], Any], rhs: Any) -> Any:
+    """A long batch is multiplied by the inverse, since a solve would gather it onto one device."""
+    *batch, n, columns = rhs.shape
+    if columns <= n:
+        return solver(rhs)
+    return _times(solver(jnp.broadcast_to(jnp.eye(n, dtype=rhs.dtype), (*batch, n, n))), rhs)
+
+
 def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
     """For shapes (..., n, n) and (..., n, k). Each element gets an equal share of the log-det."""
+    if isinstance(matrix, np.ndarray):
+        exact = matrix.astype(np.float64)
+        term = -np.linalg.slogdet(exact)[1][..., None, None] / exact.shape[-1]
+        return Undone(_times(np.linalg.inv(exact).astype(rhs.dtype), rhs), term)
     lu, pivots = jax.scipy.linalg.lu_factor(matrix)
-    x = jax.scipy.linalg.lu_solve((lu, pivots), rhs)
+    x = _solve(lambda b: jax.scipy.linalg.lu_solve((lu, pivots), b), rhs)
     log_pivots = jnp.log(jnp.abs(jnp.diagonal(lu, axis1=-2, axis2=-1)))
     valid = certain or pivots_survive(lax.stop_gradient(lu))[..., None, None]
     return Undone(x, -jnp.mean(log_pivots, -1)[..., None, None], valid=valid)
@@ -43,7 +60,7 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
 
 def solve_triangular(matrix: Any, rhs: Any, *, lower: bool, certain: bool) -> Undone:
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)[..., None]
-    x = lax.linalg.triangular_solve(matrix, rhs, left_side=True, lower=lower)
+    x = _solve(lambda b: lax.linalg.triangular_solve(matrix, b, left_side=True, lower=lower), rhs)
     valid = certain or jnp.all(diagonal != 0, -2, keepdims=True)
     return Undone(x, -jnp.log(jnp.abs(diagonal)), valid=valid)
 

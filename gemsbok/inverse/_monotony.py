@@ -69,8 +69,12 @@ def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Mo
         return None
     return Monotony(
         functools.reduce(either, (both(b.piece.alive, b.rising) for b in branches)),
-        functools.reduce(xp.minimum, (pick(b.piece.alive, b.least, np.inf) for b in branches)),
-        functools.reduce(xp.maximum, (pick(b.piece.alive, b.most, -np.inf) for b in branches)),
+        functools.reduce(
+            xp.minimum, (pick(b.piece.alive, b.least.value, np.inf) for b in branches)
+        ),
+        functools.reduce(
+            xp.maximum, (pick(b.piece.alive, b.most.value, -np.inf) for b in branches)
+        ),
         valid,
     )
 

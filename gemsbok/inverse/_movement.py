@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._elements import Elements, as_range
 from gemsbok.inverse._links import (
     BlockLink,
     Link,
     MaskLink,
     ReshapeLink,
     TableLink,
-    along_axis,
     spans,
 )
 from gemsbok.inverse._ndslice import NDSlice, intersect, positions
@@ -190,7 +189,7 @@ def _select(node: Node, static: Static) -> list[Move] | None:
     return [Move(x, y, MaskLink(y.shape, y.shape, where)) for x, where in pairs if where]
 
 
-def _indices(node: Node, static: Static) -> np.ndarray | None:
+def _indices(node: Node, static: Static) -> Any:
     indices = static(node.inputs[1])
     return None if indices is None else np.broadcast_to(indices, node.inputs[1].shape)
 
@@ -204,59 +203,104 @@ def _one_window(
     return window if fits else None
 
 
-def _one_axis(
-    x: Value, part: Value, indices: np.ndarray, indexed: Sequence[int], window_axes: Sequence[int]
-) -> bool:
-    """Whether `part` is `take(x, indices, axis)` for one axis, with every index in bounds."""
-    if indices.ndim != 2 or len(indexed) != 1 or not indices.size:
+def _progression(value: Value, static: Static) -> range | None:
+    """A column of indices as a range, if its arithmetic shows that it is one.
+
+    This is how a strided `x.at[...]` is indexed, and it spares making the array.
+    """
+    node = value.node
+    if node is None or value.size < 2 or value.size != max(value.shape):
+        return None
+    if node.name == "iota":
+        return range(value.size) if value.shape[node.params["dimension"]] > 1 else None
+    arrays = [x for x in node.inputs if x.shape]
+    if len(arrays) != 1 or arrays[0].size != value.size:
+        return None
+    span = _progression(arrays[0], static)
+    if span is None or node.name in ("broadcast_in_dim", "reshape"):
+        return span
+    if node.name == "convert_element_type":
+        return span if value.dtype in (np.int32, np.int64) else None
+    numbers = [static(x) for x in node.inputs if not x.shape]
+    if node.name not in ("add", "mul") or numbers[0] is None or numbers[0].dtype.kind != "i":
+        return None
+    a, b = (int(numbers[0]), 0) if node.name == "mul" else (1, int(numbers[0]))
+    return range(a * span.start + b, a * span.stop + b, a * span.step) if a else None
+
+
+def are_distinct(indices: Value, static: Static) -> bool:
+    """Whether index vectors are static, and no two are the same."""
+    if _progression(indices, static) is not None and indices.shape[-1] == 1:
+        return True
+    if not indices.size or (table := static(indices)) is None:
         return False
+    rows = np.broadcast_to(table, indices.shape).reshape(-1, indices.shape[-1])
+    return len(np.unique(rows) if rows.shape[1] == 1 else np.unique(rows, axis=0)) == len(rows)
+
+
+def _column(node: Node, part: Value, axes: Sequence[Sequence[int]], static: Static) -> Any:
+    """The indices, as a range or an array, if `part` is `take(operand, indices, axis)` in bounds.
+
+    `axes` holds the operand's indexed axes, its collapsed ones, and the window axes of `part`.
+    """
+    x, indices = node.inputs[:2]
+    indexed, collapsed, window = map(list, axes)
+    if len(indices.shape) != 2 or len(indexed) != 1 or collapsed != indexed or not indices.size:
+        return None
     (axis,) = indexed
-    return (
-        list(window_axes) == [other for other in range(len(x.shape)) if other != axis]
-        and part.shape == (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
-        and 0 <= indices.min() <= indices.max() < x.shape[axis]
-    )
+    if window != [other for other in range(len(x.shape)) if other != axis]:
+        return None
+    if part.shape != (*x.shape[:axis], indices.size, *x.shape[axis + 1 :]):
+        return None
+    if (span := _progression(indices, static)) is not None:
+        return span if all(0 <= end < x.shape[axis] for end in (span[0], span[-1])) else None
+    table = _indices(node, static)
+    if table is None or not 0 <= table.min() <= table.max() < x.shape[axis]:
+        return None
+    column = table[:, 0].astype(int)
+    return as_range(column) or column
 
 
 def _gather(node: Node, static: Static) -> list[Move] | None:
     (x, _), (y,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
+    indexed, collapsed = numbers.start_index_map, numbers.collapsed_slice_dims
+    column = _column(node, y, (indexed, collapsed, numbers.offset_dims), static)
+    if isinstance(column, range):
+        return [_block(x, y, take=spans(x.shape, indexed[0], column))]
+    if column is not None:
+        return [Move(x, y, TableLink(x.shape, y.shape, column, indexed[0]))]
     if (indices := _indices(node, static)) is None:
         return None
-    indexed, collapsed = numbers.start_index_map, numbers.collapsed_slice_dims
     if indices.ndim == 1 and (take := _one_window(x, indices, indexed, node.params["slice_sizes"])):
         return [_block(x, y, take=take, axes=[a for a in range(len(take)) if a not in collapsed])]
-    if tuple(collapsed) == tuple(indexed) and _one_axis(
-        x, y, indices, indexed, numbers.offset_dims
-    ):
-        return [Move(x, y, along_axis(x.shape, y.shape, indices[:, 0].astype(int), indexed[0]))]
     moves = _tabulate(node, static, [0])
     # An index out of bounds gives a filler that no link describes.
-    return moves if moves and moves[0].link.reach.is_whole else None
+    return moves if moves[0].link.reach.is_whole else None
 
 
 def _scatter(node: Node, static: Static) -> list[Move] | None:
-    (x, _, update), (y,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
-    if (indices := _indices(node, static)) is None:
-        return None
-    rows = indices.reshape(-1, indices.shape[-1]) if indices.size else indices
+    (x, where, update), (y,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
     indexed, inserted = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
-    if indices.ndim == 1:
+    # Which of two updates to one place wins is up to the compiler.
+    if not are_distinct(where, static):
+        return None
+    column = _column(node, update, (indexed, inserted, numbers.update_window_dims), static)
+    if isinstance(column, range):
+        order = slice(None, None, 1 if column.step > 0 else -1)
+        take = spans(update.shape, indexed[0], range(len(column))[order])
+        put = spans(y.shape, indexed[0], column[order])
+        return [*_around(x, y, put), _block(update, y, take=take, put=put)]
+    if column is not None:
+        table = np.full(x.shape[indexed[0]], -1)
+        table[column] = np.arange(len(column))
+        link = TableLink(update.shape, y.shape, table, indexed[0])
+        return [Move(x, y, MaskLink(x.shape, y.shape, ~link.reach)), Move(update, y, link)]
+    if len(where.shape) == 1:
         lengths = iter(enumerate(update.shape))
         layout = [(None, 1) if a in inserted else next(lengths) for a in range(len(x.shape))]
-        if put := _one_window(x, indices, indexed, [size for _, size in layout]):
-            return [*_around(x, y, put), _block(update, y, put=put, axes=[a for a, _ in layout])]
-    elif not numbers.operand_batching_dims and len(np.unique(rows, axis=0)) < len(rows):
-        return None  # Which of two updates to one place wins is up to the compiler.
-    window_axes = numbers.update_window_dims
-    if tuple(inserted) == tuple(indexed) and _one_axis(x, update, indices, indexed, window_axes):
-        (axis,) = indexed
-        table = np.full(x.shape[axis], -1)
-        table[indices[:, 0]] = np.arange(len(indices))
-        kept = np.expand_dims(table < 0, tuple(window_axes))
-        return [
-            Move(x, y, MaskLink(x.shape, y.shape, Elements.where(x.shape, kept))),
-            Move(update, y, along_axis(update.shape, y.shape, table, axis)),
-        ]
+        if window := _one_window(x, _indices(node, static), indexed, [n for _, n in layout]):
+            axes = [a for a, _ in layout]
+            return [*_around(x, y, window), _block(update, y, put=window, axes=axes)]
     return _tabulate(node, static, [0, 2])
 
 

@@ -35,7 +35,7 @@ def backward(board: Board, node: Node, move: Move, partial: bool) -> None:
 
     for part in back.image(usable).parts():
         used = [(y, back.preimage(part))]
-        text = f"put back {part}"
+        text = f"recover {part} of an operand of shape {x.shape}"
         board.add(Step(node, text, action, [(x, part)], used, used, (part,), ("back", back)))
 
 

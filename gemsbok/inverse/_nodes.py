@@ -47,4 +47,6 @@ def is_float(value: Value) -> bool:
 
 def title(node: Node) -> str:
     """The operation's name as messages give it."""
-    return node.params["rule"].name if node.name == MARKER else node.name
+    if node.name == MARKER:
+        return node.params["rule"].name
+    return node.params.get("name", node.name) if node.name.startswith("custom_") else node.name

@@ -1,5 +1,6 @@
 """One spelling for arithmetic that runs in NumPy while planning and in JAX on real data."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,10 @@ def never(flag: Any) -> bool:
     return is_static(flag) and not np.any(flag)
 
 
+def is_number(array: Any, number: float) -> bool:
+    return is_static(array) and bool(np.all(array == number))
+
+
 def pick(flag: Any, first: Any, second: Any) -> Any:
     """`where`, which leaves no operation behind if the flag is known."""
     return first if always(flag) else second if never(flag) else xp.where(flag, first, second)
@@ -68,9 +73,19 @@ def interior(low: Any, high: Any) -> Any:
 
 def product_bounds(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
     """Bounds on a product. An infinite bound is never reached, so zero times it is zero."""
-    a, b, c, d = (pick(either(p == 0, q == 0), 0.0, p * q) for p in first for q in second)
-    low = xp.minimum(xp.minimum(a, b), xp.minimum(c, d))
-    return low, xp.maximum(xp.maximum(a, b), xp.maximum(c, d))
+    left, right = ([pair[0]] if pair[0] is pair[1] else pair for pair in (first, second))
+    products = [_bound_product(p, q) for p in left for q in right]
+    return functools.reduce(xp.minimum, products), functools.reduce(xp.maximum, products)
+
+
+def _bound_product(p: Any, q: Any) -> Any:
+    if is_number(p, 0) or is_number(q, 0):
+        return np.float64(0)
+    if is_number(p, 1) or is_number(q, 1):
+        return q if is_number(p, 1) else p
+    if any(is_static(v) and np.all(np.isfinite(v) & (v != 0)) for v in (p, q)):
+        return p * q
+    return pick(either(p == 0, q == 0), 0.0, p * q)
 
 
 def ordered(a: Any, b: Any) -> tuple[Any, Any]:

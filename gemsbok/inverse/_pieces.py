@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +18,20 @@ from gemsbok.inverse import _terms as terms
 from gemsbok.inverse._curves import EXP, LOG, POWER, Curve, curve_of, power
 from gemsbok.inverse._expressions import Expression
 from gemsbok.inverse._nodes import COMPARISONS, is_float
-from gemsbok.inverse._numbers import always, both, either, interior, is_static, never, pick, xp
+from gemsbok.inverse._numbers import (
+    always,
+    both,
+    either,
+    interior,
+    is_static,
+    never,
+    ordered,
+    pick,
+    xp,
+)
 from gemsbok.inverse._terms import FAR, ONE, ZERO, Bend, Term, scaled
 
+NAN = np.float64(np.nan)
 _MOST_PIECES = 64
 _MOST_SAMPLES = 4_000_000
 _MAGNITUDES = np.concatenate([np.geomspace(1e-6, 0.1, 30), np.geomspace(0.1, 100, 500)[1:-1]])
@@ -67,6 +78,14 @@ class Piece:
     memo: dict[Expression, Any] = field(default_factory=dict)
 
 
+class End(NamedTuple):
+    """An end of a branch's image, and by how much rounding may miss it."""
+
+    value: Any
+    slack: Any
+    closed: Any
+
+
 @dataclass(frozen=True)
 class Branch:
     """The function on one piece, and the interval that it maps the piece onto."""
@@ -74,9 +93,8 @@ class Branch:
     piece: Piece
     term: Term
     rising: Any
-    least: Any
-    most: Any
-    slack: Any
+    least: End
+    most: End
 
 
 Cases = Iterator[tuple[Piece, Any]]
@@ -93,13 +111,13 @@ class Analysis:
         refine: bool,
     ) -> None:
         """A domain includes its ends if `start` does. `refine` allows a slower, finer proof."""
-        self.operands, self.rank, self.closed, self.refine = operands, rank, start.has_low, refine
-        self.variable, self.rounding = terms.Variable(), 8 * float(jnp.finfo(dtype).eps)
+        self.operands, self.rank, self.start, self.refine = operands, rank, start, refine
+        self.variable: Any = terms.Variable()
+        self.rounding = 8 * float(jnp.finfo(dtype).eps)
         self.valid: Any = np.True_
         self.defined: Any = np.True_
         self.faults: list[str] = []
         self.branches: list[Branch] = []
-        self.used = start.alive
         with np.errstate(all="ignore"):
             for count, (piece, term) in enumerate(self.expand(root, start)):
                 if count == _MOST_PIECES:
@@ -118,24 +136,31 @@ class Analysis:
         self.valid = both(self.valid, holds)
 
     def below(self, first: Branch, second: Branch) -> Any:
-        return first.most <= second.least + first.slack + second.slack
+        return first.most.value <= second.least.value + (first.most.slack + second.least.slack)
 
     def admit(self, piece: Piece, term: Any) -> None:
         if not isinstance(term, Term):
             # NaN marks inputs outside the function's domain.
+            self.defined = both(self.defined, xp.logical_not(piece.alive))
             return self.require(piece.alive, xp.isnan(term), "flat")
         self.require(piece.alive, self.is_monotone(term, piece), "turns")
         first, last = (terms.frozen(term.limit(end)) for end in (piece.low, piece.high))
-        least, most = xp.minimum(first, last), xp.maximum(first, last)
-        self.require(piece.alive, least < most, "flat")
-        sizes = [pick(xp.isfinite(v), abs(v), ZERO) for v in (first, last, piece.low, piece.high)]
-        slack = self.rounding * pick(xp.isfinite(first), sizes[0] + sizes[2], ZERO)
-        slack = xp.maximum(
-            slack, self.rounding * pick(xp.isfinite(last), sizes[1] + sizes[3], ZERO)
+        rising = last > first
+        self.require(piece.alive, either(rising, last < first), "flat")
+        ends = self.end(first, piece.low, piece.has_low), self.end(last, piece.high, piece.has_high)
+        least, most = (
+            End(*(pick(rising, *pair) for pair in zip(*order, strict=True)))
+            for order in (ends, ends[::-1])
         )
-        self.branches.append(Branch(piece, term, last > first, least, most, slack))
+        self.branches.append(Branch(piece, term, rising, least, most))
+
+    def end(self, value: Any, x: Any, closed: Any) -> End:
+        size = sum(pick(xp.isfinite(v), abs(v), ZERO) for v in (value, x))
+        return End(value, self.rounding * size, closed)
 
     def is_monotone(self, term: Term, piece: Piece) -> Any:
+        if term.is_chain:
+            return np.True_
         least, most = map(terms.frozen, term.bounds(piece.low, piece.high).slope)
         monotone = either(least >= 0, most <= 0)
         if always(monotone) or not self.refine:
@@ -158,16 +183,19 @@ class Analysis:
             yield from self.choose(piece, [(xp.logical_not(positive), False), (positive, True)])
             return
         dead = xp.logical_not(piece.alive)
-        least, most = term.bounds(piece.low, piece.high).value
+        first, last = term.limit(piece.low), term.limit(piece.high)
+        least, most = (
+            ordered(first, last) if term.is_chain else term.bounds(piece.low, piece.high).value
+        )
         for holds, side in ((least >= 0, True), (most <= 0, False)):
             if always(either(dead, holds)):
                 yield piece, side
                 return
-        monotone = either(either(least >= 0, most <= 0), self.is_monotone(term, piece))
+        monotone = self.is_monotone(term, piece)
+        monotone = monotone if always(monotone) else either(either(least >= 0, most <= 0), monotone)
         if never(monotone) or np.ndim(least) > self.rank:
             raise Unsupported(node)
         self.require(piece.alive, monotone, "turns")
-        first, last = term.limit(piece.low), term.limit(piece.high)
         rising, crosses = last > first, xp.sign(first) * xp.sign(last) < 0
         level = pick(crosses, ZERO, term.at(interior(piece.low, piece.high), edge=True))
         root = term.invert(level, piece.low, piece.high)[0] + 0.0
@@ -189,12 +217,16 @@ class Analysis:
             if not never(alive := both(piece.alive, where)):
                 yield replace(piece, alive=alive, memo=dict(piece.memo)), result
 
-    def positive(self, piece: Piece, term: Any, node: Node | None) -> Iterator[Piece]:
-        for part, side in self.split(piece, term, bool(self.closed), node):
-            if side:
-                yield part
-            else:
-                self.defined = both(self.defined, xp.logical_not(part.alive))
+    def hides_nan(self, root: Expression) -> bool:
+        """Whether the function turns a NaN into a number. This uses the analysis up."""
+        self.variable = NAN
+        try:
+            with np.errstate(all="ignore"):
+                return not all(
+                    _is_nan(result) for _, result in self.expand(root, replace(self.start, memo={}))
+                )
+        except Unsupported:
+            return False
 
     def expand(self, expression: Expression, piece: Piece) -> Cases:
         """The pieces on which an expression is smooth, each with its term or constant."""
@@ -233,15 +265,25 @@ class Analysis:
         name, node, first, last = expression.name, expression.node, args[0], args[-1]
         assert node is not None
         unknown = [i for i, arg in enumerate(args) if isinstance(arg, Term)]
-        if name == "copy":
+        if name not in ("argmax", "concatenate", "stack") and any(map(_is_nan, args)):
+            yield piece, np.bool_(name == "ne") if node.outputs[0].dtype == np.bool_ else NAN
+        elif name == "copy":
             yield piece, first
         elif name == "convert_element_type":
             yield piece, _cast(node, first)
         elif name == "sum":
-            layout = expression.index, -self.rank - 1
+            layout = expression.lengths[0], -self.rank - 1
             yield piece, terms.Total(first, *layout) if unknown else terms.total(first, *layout)
         elif name in ("add", "add_any", "sub"):
             yield piece, terms.add(first, scaled(last, -ONE) if name == "sub" else last)
+        elif name in ("argmax", "concatenate", "cumsum", "stack"):
+            if unknown:
+                raise Unsupported(node)
+            yield piece, self.tabulate(expression, args)
+        elif name == "copysign":
+            for part, positive in self.split(piece, first, True, node):
+                for smaller, keep in self.split(part, last, True, node):
+                    yield smaller, scaled(first, ONE if keep == positive else -ONE)
         elif name == "neg":
             yield piece, scaled(first, -ONE)
         elif name == "mul":
@@ -261,7 +303,10 @@ class Analysis:
             yield from self.extreme(piece, name, first, last, node)
         elif name in ("eq", "ne", "is_finite"):
             # A smooth term that isn't constant takes any one value almost nowhere.
-            yield piece, np.bool_((name != "eq") != (first is last and name != "is_finite"))
+            gap = first if name == "is_finite" else terms.add(first, scaled(last, -ONE))
+            equal = np.False_ if isinstance(gap, Term) else gap == 0
+            equal = np.True_ if first is last and name != "is_finite" else equal
+            yield piece, equal if name == "eq" else xp.logical_not(equal)
         elif name in COMPARISONS:
             above, below = (first, last) if name[0] == "g" else (last, first)
             gap = terms.add(above, scaled(below, -ONE))
@@ -278,12 +323,25 @@ class Analysis:
             yield piece, terms.LogAdd(first, last)
         elif name == "pow":
             for part, log in self.bend(piece, LOG, first, (), node):
-                yield part, Bend(EXP, terms.multiply(log, last))
+                yield part, Bend(terms.multiply(log, last), EXP)
         else:
             raise Unsupported(node)
 
+    def tabulate(self, expression: Expression, args: list[Any]) -> Any:
+        """Operations along a list of conditions, as jnp.select and jnp.piecewise make."""
+        shapes = [np.shape(arg)[max(np.ndim(arg) - self.rank, 0) :] for arg in args]
+        shape = np.broadcast_shapes((1,) * self.rank, *shapes)
+        rows = [
+            xp.broadcast_to(a, (n, *shape)) for a, n in zip(args, expression.lengths, strict=True)
+        ]
+        if expression.name in ("concatenate", "stack"):
+            return (np if is_static(*rows) else jnp).concatenate(rows)
+        return getattr(xp, expression.name)(rows[0], axis=0) * ONE
+
     def extreme(self, piece: Piece, name: str, first: Any, second: Any, node: Node) -> Cases:
-        for part, side in self.split(piece, terms.add(first, scaled(second, -ONE)), True, node):
+        for part, side in self.split(
+            piece, terms.add(first, scaled(second, -ONE)), name == "min", node
+        ):
             yield part, first if side == (name == "max") else second
 
     def divide(self, piece: Piece, top: Any, bottom: Any, node: Node) -> Cases:
@@ -308,27 +366,37 @@ class Analysis:
         low, high = curve.domain
         if curve.beyond in ("even", "odd"):
             for part, side in self.split(piece, base, True, node):
-                bent = Bend(curve, base if side else scaled(base, -ONE), others)
+                bent = Bend(base if side else scaled(base, -ONE), curve, others)
                 yield part, scaled(bent, -ONE) if curve.beyond == "odd" and not side else bent
         elif curve.beyond == "folds":
             least, most = base.bounds(piece.low, piece.high).value
             if always(least >= low) and always(most <= high):
-                yield piece, Bend(curve, base, others)
+                yield piece, Bend(base, curve, others)
             elif node.name in ("sin", "cos"):
                 yield piece, terms.Wave(base, math.pi / 2 if node.name == "cos" else 0.0)
             else:
                 raise Unsupported(node)
         else:
-            parts = [piece]
+            parts = [(piece, True)]
             for sign, end in ((ONE, low), (-ONE, high)):
                 if math.isfinite(end):
-                    gap = scaled(base, sign, -sign * end)
-                    parts = [new for part in parts for new in self.positive(part, gap, node)]
-            yield from ((part, Bend(curve, base, others)) for part in parts)
+                    gap, ties = scaled(base, sign, -sign * end), bool(self.start.has_low)
+                    parts = [
+                        (new, inside and side)
+                        for part, inside in parts
+                        for new, side in self.split(part, gap, ties, node)
+                    ]
+            yield from (
+                (part, Bend(base, curve, others) if inside else NAN) for part, inside in parts
+            )
 
     def each(self, flag: Any) -> Any:
         """Whether a flag holds for every component of a sum."""
         return xp.all(flag, axis=0) if np.ndim(flag) > self.rank else flag
+
+
+def _is_nan(term: Any) -> bool:
+    return not isinstance(term, Term) and is_static(term) and bool(np.all(np.isnan(term)))
 
 
 def _cast(node: Node, arg: Any) -> Any:

@@ -21,6 +21,7 @@ from gemsbok.inverse import (
     _groups,
     _linear,
     _moving,
+    _nested,
     _supplied,
     _systems,
 )
@@ -28,7 +29,7 @@ from gemsbok.inverse._board import Blame, Board, Stuck
 from gemsbok.inverse._diagnose import diagnose
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._movement import Move
-from gemsbok.inverse._nodes import MARKER, is_elementwise
+from gemsbok.inverse._nodes import MARKER, Opened, is_elementwise
 from gemsbok.inverse._plan import Plan, Problem, Settings, Step, Uses, whole
 from gemsbok.inverse._prepare import Program, Seed, prepare
 from gemsbok.inverse._rounds import roll
@@ -36,7 +37,7 @@ from gemsbok.inverse._rounds import roll
 _LONGEST_UNROLLED = 128
 _MOST_REPEATS = 20_000
 
-_RULES = {**_control.RULES, **_linear.RULES, **_moving.RULES}
+_RULES = {**_control.RULES, **_linear.RULES, **_nested.RULES, **_moving.RULES}
 
 
 def make_plan(
@@ -48,14 +49,17 @@ def make_plan(
 ) -> Plan:
     """Raises `Stuck`. Control flow that can't be inverted as such is tried written out."""
     spell_out: set[int] = set()
+    first: Stuck | None = None
     while True:
         program = prepare(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
         try:
             return _Planner(program, problem, settings).plan()
         except Stuck as stuck:
             more = {id(node.eqn) for node in stuck.loops if _can_spell_out(node)} - spell_out
+            first = first or stuck
             if not more:
-                raise
+                # Blaming a loop as a whole says less than what was found inside it.
+                raise (first if isinstance(stuck.blame.node, Opened) else stuck) from None
             spell_out |= more
 
 

@@ -12,11 +12,11 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr.equations import Scan, bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors
-from gemsbok._jaxpr.graph_parts import solver_of
 from gemsbok._jaxpr.recognise import fold_elementwise
 from gemsbok._jaxpr.source import Location
 from gemsbok.inverse._curves import LIBRARY
 from gemsbok.inverse._facts import Facts
+from gemsbok.inverse._movement import are_distinct
 from gemsbok.inverse._nodes import MARKER, Opened, is_elementwise
 
 Seed = Callable[[Facts, Sequence[Value]], None]
@@ -60,6 +60,7 @@ class _Builder:
         self.program, self.spell_out = program, spell_out
         # Rules compare values by identity, so equal constants and repeated work are shared.
         self.shared: dict[Hashable, Any] = {}
+        self.custom_depth = 0
 
     def call(self, jaxpr: ClosedJaxpr, args: Sequence[Value], at: Location | None) -> list[Value]:
         graph = Graph.of(jaxpr, caller=at)
@@ -84,6 +85,9 @@ class _Builder:
     def add(self, node: Node) -> list[Value]:
         if node.name == MARKER and id(node.eqn) in self.spell_out:
             return node.inputs[: len(node.outputs)]
+        if node.name == "stop_gradient" and self.custom_depth:
+            # A custom derivative makes up for it, but the inverse doesn't use that derivative.
+            return node.inputs
         varies = not self.program.varying.isdisjoint(node.inputs)
         if varies and is_elementwise(node):
             if node.name == "mul" and node.inputs[0] is node.inputs[1]:
@@ -94,7 +98,9 @@ class _Builder:
             return self.shared[key]
         results = self.simpler(node) if varies else None
         if results is None and node.body is not None:
-            results = self.call(node.body, node.inputs, node.location)
+            self.custom_depth += node.name.startswith("custom_")
+            results = self.call(node.body, node.inputs, node.call_site)
+            self.custom_depth -= node.name.startswith("custom_")
         if results is not None:
             parts = node.primitive, node.params, node.inputs, node.outputs, node.location
             node = Opened(*parts, node.eqn, results)
@@ -113,8 +119,8 @@ class _Builder:
 
     def simpler(self, node: Node) -> list[Value] | None:
         """The node's results, spelt out in operations that have rules."""
-        if node.name == "custom_linear_solve":
-            return self.call(*solver_of(node), node.location)
+        if node.name == "select_n" and len({_unstopped(x) for x in node.inputs[1:]}) == 1:
+            return [_unstopped(node.inputs[1])]  # As vmap leaves around the operands of a cond.
         if node.name in _UPDATES:
             return self.update(node)
         if node.name in ("fma", "fmuladd"):
@@ -125,19 +131,13 @@ class _Builder:
 
     def update(self, node: Node) -> list[Value] | None:
         """x.at[i].add(u) is x + zeros.at[i].set(u), if no place is updated twice."""
-        indices = self.program.facts.static(node.inputs[1])
-        if indices is None or not indices.size:
-            return None
-        shape = node.inputs[1].shape
-        rows = np.broadcast_to(indices, shape).reshape(-1, shape[-1])
-        if len(np.unique(rows, axis=0)) < len(rows):
-            return None
         neutral, combine = _UPDATES[node.name]
         numbers, mode = node.params["dimension_numbers"], node.params["mode"]
-        if len(rows) > 1 and not {*numbers.scatter_dims_to_operand_dims} <= {
-            *numbers.inserted_window_dims
-        }:
-            return None  # Windows that start at different places may still overlap.
+        points = {*numbers.scatter_dims_to_operand_dims} <= {*numbers.inserted_window_dims}
+        # Windows that start at different places may still overlap.
+        apart = points or len(node.inputs[1].shape) == 1
+        if not (apart and are_distinct(node.inputs[1], self.program.facts.static)):
+            return None
 
         def updated(x: Any, indices: Any, updates: Any) -> Any:
             blank = jnp.full(x.shape, neutral, x.dtype)
@@ -161,6 +161,10 @@ class _Builder:
         arms = [self.call(branch, args, node.location) for branch in node.params["branches"]]
         cases = zip(*arms, strict=True)
         return [self.trace(lax.select_n, [index, *case], node.location)[0] for case in cases]
+
+
+def _unstopped(value: Value) -> Value:
+    return value.node.inputs[0] if value.node and value.node.name == "stop_gradient" else value
 
 
 def _identity(node: Node) -> Hashable:

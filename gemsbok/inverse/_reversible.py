@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._jaxpr.graph import hoist_tracers
+from gemsbok._jaxpr.source import Location
 from gemsbok.inverse._api import leaf_names
 from gemsbok.inverse._backprop import Backprop, Pulled, forward_keeping, largest_error, layers
 from gemsbok.inverse._board import Stuck
@@ -116,7 +117,7 @@ class _Reversible:
         jaxpr = jax.make_jaxpr(lambda *inputs: self.graph(*inputs))(*xs, *kept)
         problem = Problem(range(len(xs)), range(len(self.graph.outputs)))
         try:
-            self.plan = make_plan(jaxpr, problem, Settings(rebuilding=True))
+            self.plan = make_plan(jaxpr, problem, Settings(rebuilding=True), caller=Location.here())
         except Stuck as stuck:
             names = [name for i in sorted(rebuilt) for name in leaf_names(args[i], f"argument {i}")]
             raise refusal(stuck, names) from None

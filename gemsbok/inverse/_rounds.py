@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr.graph_parts import vary, varying_axes
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._ndslice import NDSlice
 from gemsbok.inverse._plan import Step, Uses
@@ -111,7 +112,8 @@ def _loop(steps: list[Step], program: Program) -> Step | None:
 
         total = jnp.zeros((), run.mode.dtype) if run.mode.log_det == "total" else None
         start = [values[x] for x, _ in writes], [marks[x] for x in solved], total
-        end, _ = lax.scan(one_round, start, jnp.arange(rounds, dtype=jnp.int32))
+        axes = varying_axes(x.aval for x, _ in writes)
+        end, _ = lax.scan(one_round, vary(start, axes), jnp.arange(rounds, dtype=jnp.int32))
         load(run, *named(end))
         run.book(end[2])
 

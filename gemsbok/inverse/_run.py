@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Value, evaluate
+from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._links import cut
 from gemsbok.inverse._ndslice import NDSlice
@@ -61,7 +62,8 @@ class Run:
             return cut(evaluate([value], self.given)[0], frame)
         self._start(value)
         array = self.values.read(value, frame)
-        return self.values.fill(frame.shape, value.dtype) if array is None else array
+        array = self.values.fill(frame.shape, value.dtype) if array is None else array
+        return typed_like(array, value.aval)
 
     def _start(self, value: Value) -> None:
         if value not in self.values:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr.source import Location
 from gemsbok.inverse._board import Blame, Stuck
 from gemsbok.inverse._bounds import Interval
 from gemsbok.inverse._diagnose import refusal
@@ -85,7 +86,7 @@ def plan_inverse(
 ) -> Plan:
     problem = Problem(range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)))
     try:
-        plan = make_plan(jaxpr, problem, settings, range_seed(ranges))
+        plan = make_plan(jaxpr, problem, settings, range_seed(ranges), Location.here())
         if _has_discrete(plan):
             _check_measures(plan)
     except Stuck as stuck:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok.inverse._links import cut, place
 from gemsbok.inverse._ndslice import NDSlice, within
 
@@ -42,6 +43,7 @@ class Store:
         frame, pattern = region.frame, region.pattern
         if jnp.shape(array) != frame.shape:
             array = jnp.broadcast_to(array, frame.shape)
+        array = typed_like(array, value.aval)
         self._pieces.setdefault(value, []).append(_Piece(frame, pattern, array))
         self._exact.pop((value, NDSlice.whole(value.shape)), None)
         if pattern is None:
@@ -91,9 +93,9 @@ class Store:
                 array = part
                 continue
             if frame.shape != shape:
-                covered = True if pattern is None else pattern
-                pattern = place(jnp.broadcast_to(covered, frame.shape), frame, shape)
-            below = self.fill(shape, part.dtype) if array is None else array
+                covered = jnp.broadcast_to(True if pattern is None else pattern, frame.shape)
+                pattern = place(typed_like(covered, jax.typeof(part)), frame, shape)
+            below = self.fill((), part.dtype) if array is None else array
             array = jnp.where(pattern, place(part, frame, shape), below)
         return array
 
@@ -121,9 +123,11 @@ class Store:
                 parts = []
                 for span, members in runs:
                     block = NDSlice(*frame.ranges[:axis], span, *frame.ranges[axis + 1 :])
-                    dtype = pieces[0].array.dtype
+                    like = jax.typeof(pieces[0].array)
                     parts.append(
-                        self._tile(members, block) if members else self.fill(block.shape, dtype)
+                        self._tile(members, block)
+                        if members
+                        else typed_like(self.fill(block.shape, like.dtype), like)
                     )
                 return None if any(p is None for p in parts) else lax.concatenate(parts, axis)
         return None

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph_parts import is_on_mesh, typed_like
 from gemsbok.inverse import _matrices
 from gemsbok.inverse._affine import Term, linear_in, passages
 from gemsbok.inverse._board import Board
@@ -150,7 +151,8 @@ class _Vector:
 def _add(board: Board, system: _System) -> bool:
     nodes = sorted(system.terms, key=board.order.__getitem__)
     state = [
-        (value, part.size) for value, part in (*system.targets.items(), *system.sources.items())
+        (value, part.size, board.known(value).size)
+        for value, part in (*system.targets.items(), *system.sources.items())
     ]
     if not board.first_try(frozenset(nodes), frozenset(state)):
         return False
@@ -167,7 +169,7 @@ def _add(board: Board, system: _System) -> bool:
         env: dict[Value, Any] = {}
 
         def define(value: Value, array: Any) -> None:
-            array = array.astype(value.dtype)
+            array = typed_like(array.astype(value.dtype), value.aval)
             env[value] = jnp.where(known[value].mask, read(value), array) if known[value] else array
 
         for x, array in zip(xs.parts, xs.unpack(vector), strict=True):
@@ -186,29 +188,34 @@ def _add(board: Board, system: _System) -> bool:
         def column(unit: Any) -> Any:
             tangent = jnp.broadcast_to(unit[:, None], xs.shape)
             f = functools.partial(affine, read)
-            return jax.jvp(f, (jnp.zeros_like(tangent),), (tangent,))[1][..., 0]
+            _, columns = jax.jvp(f, (jnp.zeros_like(tangent),), (tangent,))
+            # The columns are all equal, but one can't be sliced from a sharded axis.
+            return columns.mean(-1) if is_on_mesh(jax.typeof(columns)) else columns[..., 0]
 
         return jax.vmap(column, out_axes=-1)(jnp.eye(n, dtype=dtype))
 
     static, lower = None, None
     coefficients = {x for term in system.terms.values() for x in term.coefficients}
-    if all(map(board.facts.is_static, coefficients)):
+    if all(map(board.facts.is_static, coefficients)) and not any(
+        is_on_mesh(x.aval) for x in xs.parts
+    ):
 
         def constant(x: Value) -> Any:
             number = board.facts.static(x) if board.facts.is_static(x) else np.zeros((), x.dtype)
             return np.broadcast_to(number, x.shape)  # type: ignore[arg-type]
 
-        with jax.ensure_compile_time_eval():
-            static = np.asarray(matrix_of(constant))
+        # Compiled, so that only one column of a long batch is ever computed.
+        static = np.asarray(jax.jit(lambda: matrix_of(constant)).lower().compile()())
         if singular(static, lower := triangle(static == 0), dtype):
-            board.blame(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
+            if len(nodes) > 1 and nodes[-1] not in board.blames:
+                board.blame(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
             return False
 
     def action(run: Run) -> None:
         rhs = ys.pack([run.read(y) for y in ys.parts]) - affine(
             run.read, jnp.zeros(xs.shape, dtype)
         )
-        matrix = matrix_of(run.read) if static is None else jnp.asarray(static)
+        matrix = matrix_of(run.read) if static is None else static
         given = [run.full_marks(run.marks(y), y.shape) for y in ys.parts]
         marks = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
         if lower is None:

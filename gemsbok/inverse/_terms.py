@@ -15,6 +15,7 @@ from jax import lax
 from gemsbok.inverse._curves import Curve, power
 from gemsbok.inverse._numbers import (
     always,
+    is_number,
     is_static,
     like,
     ordered,
@@ -36,6 +37,11 @@ class Bounds(NamedTuple):
 
 
 class Term(abc.ABC):
+    @property
+    def is_chain(self) -> bool:
+        """Whether it is one monotone step after another, and so needs no proof."""
+        return False
+
     @abc.abstractmethod
     def at(self, x: Any, edge: bool = False) -> Any:
         """The value. At an `edge` of the domain, rounding mustn't push a part of it outside."""
@@ -47,7 +53,7 @@ class Term(abc.ABC):
     def limit(self, x: Any) -> Any:
         """The value at an end of an interval, which may be infinite."""
         value = self.at(x, edge=True)
-        if is_static(value) and not np.isnan(value).any():
+        if self.is_chain or (is_static(value) and not np.isnan(value).any()):
             return value
         near = self.at(xp.clip(x, -FAR, FAR), edge=True)
         near = xp.where(xp.isinf(x) & (abs(near) > 1e10), near * math.inf, near)
@@ -80,6 +86,8 @@ def _bisect(term: Term, y: Any, low: Any, high: Any, rising: Any) -> Any:
 
 
 class Variable(Term):
+    is_chain = True
+
     def at(self, x: Any, edge: bool = False) -> Any:
         return x
 
@@ -90,9 +98,20 @@ class Variable(Term):
         return y, ZERO
 
 
+@dataclass(eq=False)
+class _Step(Term):
+    base: Term
+
+    @property
+    def is_chain(self) -> bool:
+        return self.base.is_chain
+
+
 def _line(a: Any, t: Any, b: Any) -> Any:
-    t = t if always(a == 1) else like(a, t) * t
-    return t if always(b == 0) else t + like(b, t)
+    if is_static(t) and not np.any(t):
+        return b
+    t = t if is_number(a, 1) else like(a, t) * t
+    return t if is_number(b, 0) else t + like(b, t)
 
 
 def _plus(first: Any, second: Any) -> Any:
@@ -100,20 +119,17 @@ def _plus(first: Any, second: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Line(Term):
+class Line(_Step):
     """a * base + b"""
 
-    base: Term
     a: Any
     b: Any
 
     def at(self, x: Any, edge: bool = False) -> Any:
         t = self.base.at(x, edge)
-        return (
-            pick(self.a == 0, self.b, _line(self.a, t, self.b))
-            if edge
-            else _line(self.a, t, self.b)
-        )
+        if edge and not (is_static(t) and np.isfinite(t).all()):
+            return pick(self.a == 0, self.b, _line(self.a, t, self.b))
+        return _line(self.a, t, self.b)
 
     def bounds(self, low: Any, high: Any) -> Bounds:
         value, slope = (product_bounds(p, (self.a, self.a)) for p in self.base.bounds(low, high))
@@ -123,15 +139,14 @@ class Line(Term):
         # A coefficient is only zero for elements that the caller discards.
         a = pick(self.a == 0, ONE, self.a)
         t = _plus(y, -self.b)
-        x, log_slope = self.base.invert(t if always(a == 1) else t / like(a, t), low, high)
+        x, log_slope = self.base.invert(t if is_number(a, 1) else t / like(a, t), low, high)
         return x, _plus(log_slope, xp.log(abs(a)))
 
 
 @dataclass(eq=False)
-class Fraction(Term):
+class Fraction(_Step):
     """(a * base + b) / (c * base + d), where the denominator is positive."""
 
-    base: Term
     a: Any
     b: Any
     c: Any
@@ -161,11 +176,10 @@ class Fraction(Term):
 
 
 @dataclass(eq=False)
-class Bend(Term):
+class Bend(_Step):
     """A curve of a base that stays within its domain."""
 
     curve: Curve
-    base: Term
     others: tuple[Any, ...] = ()
 
     def _of(self, t: Any, edge: bool) -> Any:
@@ -311,8 +325,8 @@ def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
     if not isinstance(term, Term):
         return a * term + b
     line = _as_line(term)
-    offset = b if always(line.b == 0) else a * line.b + b
-    return offset if always(a == 0) else Line(line.base, a * line.a, offset)
+    offset = b if is_number(line.b, 0) else a * line.b + b
+    return offset if is_number(a, 0) else Line(line.base, _line(a, line.a, ZERO), offset)
 
 
 def add(left: Any, right: Any) -> Any:
@@ -342,11 +356,11 @@ def divide(top: Any, bottom: Term) -> Any:
     """For a positive `bottom`."""
     q = _as_line(bottom)
     if not isinstance(top, Term):
-        return scaled(Bend(power(-1), bottom), top)
+        return scaled(Bend(bottom, power(-1)), top)
     p = _as_line(top)
     if p.base is q.base:
         return Fraction(p.base, p.a, p.b, q.a, q.b)
-    return Multiply(top, Bend(power(-1), bottom))
+    return Multiply(top, Bend(bottom, power(-1)))
 
 
 def frozen(array: Any) -> Any:
