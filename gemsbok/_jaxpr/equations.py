@@ -29,6 +29,11 @@ def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
+def with_consts(jaxpr: ClosedJaxpr, consts: Sequence[Any]) -> ClosedJaxpr:
+    """The same jaxpr, closed over other constants."""
+    return ClosedJaxpr(jaxpr.jaxpr, list(consts))
+
+
 def run(jaxpr: Jaxpr | ClosedJaxpr, *args: Any) -> list[Any]:
     """Evaluate a jaxpr under the current trace."""
     body = closed(jaxpr)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,13 @@ class Location:
     def here(cls) -> "Location":
         """The user's line that is running, or that the equation being replayed came from."""
         return cls(source_info_util.current())
+
+    def applied(self) -> AbstractContextManager[Any]:
+        """Have what is bound inside a block count as written here."""
+        has_user_frame = bool(source_info_util.summarize(self.info))
+        if not has_user_frame and self.caller:
+            return self.caller.applied()
+        return source_info_util.user_context(self.info.traceback if has_user_frame else None)
 
     def __str__(self) -> str:
         summary = source_info_util.summarize(self.info)

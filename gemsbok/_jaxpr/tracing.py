@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.interpreters import partial_eval
 
-from gemsbok._jaxpr.equations import bind, context_of
+from gemsbok._jaxpr.equations import bind, closed, context_of, run, with_consts
 from gemsbok._jaxpr.types import is_float
 
 
@@ -58,6 +59,11 @@ class Traced:
     def out_types(self) -> Any:
         return self.out_tree.unflatten(self.jaxpr.out_avals)
 
+    def with_captured(self, captured: Sequence[Any]) -> ClosedJaxpr:
+        supply = iter(captured)
+        consts = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in self.jaxpr.consts]
+        return with_consts(self.jaxpr, consts)
+
     def __call__(self, *args: Any, captured: Sequence[Any] | None = None) -> Any:
         return self.part(lambda out: out, *args, captured=captured, with_effects=True)
 
@@ -69,10 +75,8 @@ class Traced:
         with_effects: bool = False,
     ) -> Any:
         """`select(self(*args))`, running only the equations that it needs."""
-        jaxpr, consts = self.jaxpr.jaxpr, self.jaxpr.consts
-        if captured is not None:
-            supply = iter(captured)
-            consts = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in consts]
+        whole = self.jaxpr if captured is None else self.with_captured(captured)
+        jaxpr, consts = whole.jaxpr, whole.consts
         wanted, tree = jax.tree.flatten(select(self.out_tree.unflatten(jaxpr.outvars)))
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(inputs, [*consts, *jax.tree.leaves(args)], strict=True))
@@ -130,6 +134,48 @@ def trace_rules(
         return jax.make_jaxpr(forward_and_back)(*body.in_avals)
     except Exception:  # the user's rule may raise anything, and nobody has asked for it yet
         return None
+
+
+def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr less whatever its outputs don't need, inside loops and branches too."""
+    live, _ = partial_eval.dce_jaxpr(_opened(jaxpr), [True] * len(jaxpr.out_avals), True)
+    return jax.make_jaxpr(lambda *args: run(live, *jaxpr.consts, *args))(*jaxpr.in_avals)
+
+
+def used_inputs(jaxpr: ClosedJaxpr, outputs: Sequence[bool]) -> list[bool]:
+    """For each input, whether the chosen outputs depend on it, through loops and branches too."""
+    return partial_eval.dce_jaxpr(_opened(jaxpr), outputs)[1][len(jaxpr.consts) :]
+
+
+def _opened(jaxpr: ClosedJaxpr) -> Any:
+    """The jaxpr, with its constants as its first inputs."""
+    types = list(map(jax.typeof, jaxpr.consts)), jaxpr.in_avals
+    return jax.make_jaxpr(lambda consts, args: run(with_consts(jaxpr, consts), *args))(*types).jaxpr
+
+
+def is_same_jit(function: Callable[..., Any], body: ClosedJaxpr) -> bool:
+    """Whether a function of the body's inputs does nothing but call a jit with that body."""
+    try:
+        traced = jax.make_jaxpr(function)(*body.in_avals)
+    except (TypeError, ValueError):
+        return False
+    for eqn in traced.eqns:
+        is_whole = eqn.primitive.name == "jit" and list(eqn.outvars) == list(traced.jaxpr.outvars)
+        if is_whole and _sources(eqn.invars, traced) == list(traced.jaxpr.invars):
+            own = closed(eqn.params["jaxpr"])
+            return own is body or str(own) == str(body)
+    return False
+
+
+def _sources(atoms: Sequence[Any], jaxpr: ClosedJaxpr) -> list[Any]:
+    """The atoms, looking through casts that change only whether a type is weak."""
+    casts = {
+        eqn.outvars[0]: eqn.invars[0]
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "convert_element_type"
+        and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
+    }
+    return [casts.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
 def walk(

@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 
 from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, is_array, trace
 from gemsbok.effects._operation import Operation, current_interest
 from gemsbok.effects._primitive import effect_p, perform
@@ -62,6 +63,7 @@ class Effect(Generic[P, R]):
             # Handlers don't look inside an effect, and this one's body is what will run.
             return results[0].fill(traced(*arrays))
         use = EffectUse(
+            location=Location.here(),
             kind=self,
             name=self._name,
             out_types=tuple(traced.jaxpr.out_avals),

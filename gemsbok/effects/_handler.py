@@ -1,7 +1,7 @@
 """What the interpreter asks of a handler."""
 
 import enum
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class Handler:
     # It binds each call that it takes again, so their derivatives belong to outer handlers.
     passes_on = False
     # JAX's own primitives that it handles.
-    primitives: frozenset[Primitive] = frozenset()
+    primitives: Container[Primitive] = frozenset()
 
     @property
     def interest(self) -> Interest:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,9 +21,9 @@ class Operation:
 
     kind: Hashable  # handlers choose operations by this
     out_types: tuple[Any, ...]
+    location: Location
     name: Hashable = None
     scopes: tuple[Hashable, ...] = ()  # outermost first
-    location: Location = field(default_factory=Location.here)
 
     # Whether the results are the first operands, unchanged.
     is_identity = False

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import suggest
+from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._handler import Layout
@@ -106,6 +107,7 @@ def _sow(value: Any, tag: Any, name: Any, mode: str, default: Any, pred: Any, ke
     if pred is not None:
         operands.append(pred)
     operation = Sow(
+        location=Location.here(),
         kind=Tag(tag),
         name=name,
         out_types=tuple(map(jax.typeof, arrays)),

@@ -1,0 +1,116 @@
+"""TFP's distributions, with their parameters cast and their supports checked."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._families import event_ndims, missing_log_jacobian, support_of
+from gemsbok.ppl._parameters import by_name, cast
+from gemsbok.ppl._tfp import is_from_tfp, tfb, tfd
+
+
+def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
+    """`log_prob(value)` inside the support. Outside it is -inf, with a gradient of zero."""
+    if not hasattr(distribution.event_shape, "rank"):  # a structure, whose parts check themselves
+        return log_prob(value)
+    support, dtype = support_of(distribution), distribution.dtype
+    value = jnp.asarray(value)
+    if jnp.issubdtype(dtype, jnp.floating):
+        value = value.astype(dtype)
+    ndims = event_ndims(distribution)
+    if support.is_everything and value.dtype == dtype:
+        return _unchecked(distribution, value, log_prob)
+    fixed = jax.lax.stop_gradient(value)
+    inside = support.contains(fixed, ndims)
+    if is_float(value) and not jnp.issubdtype(dtype, jnp.floating):
+        inside &= (fixed == jnp.round(fixed)).all(tuple(range(-ndims, 0)))
+    point = jnp.asarray(support.point()).astype(dtype)
+    safe = jnp.where(jnp.expand_dims(inside, tuple(range(-ndims, 0))), value.astype(dtype), point)
+    outside = -np.inf
+    if is_float(value):
+        outside = jnp.where(jnp.isnan(fixed).any(tuple(range(-ndims, 0))), np.nan, -np.inf)
+    return jnp.where(inside, _unchecked(distribution, safe, log_prob), outside)
+
+
+def _unchecked(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
+    # TFP caches a bijector's results by array, which would leak tracers from one jit to the next.
+    result = log_prob(value if isinstance(value, jax.core.Tracer) else jnp.copy(value))
+    correction = missing_log_jacobian(distribution, value)
+    return result if correction is None else result + correction
+
+
+def log_prob(distribution: Any, value: Any) -> Any:
+    """The checked log-density, for a distribution of ours, TFP's or a user's."""
+    if hasattr(distribution, "tfp_class") or not isinstance(distribution, tfd.Distribution):
+        return distribution.log_prob(value)
+    return checked_log_prob(distribution, value, distribution.log_prob)
+
+
+@functools.cache
+def checked_class(cls: Any) -> Any:
+    """A subclass of one of TFP's distributions, under the same name."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        cls.__init__(self, **prepare(cls, args, kwargs))
+
+    def log_prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return checked_log_prob(self, value, lambda x: cls.log_prob(self, x, *args, **kwargs))
+
+    def prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return jnp.exp(self.log_prob(value, *args, **kwargs))
+
+    return subclass(cls, "gemsbok.ppl.distributions", __init__, log_prob, prob)
+
+
+def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:
+    """A subclass of one of TFP's classes with the same name and documentation."""
+    members = {"__module__": module, "__doc__": cls.__doc__, "tfp_class": cls}
+    for method in methods:
+        method.__doc__ = getattr(cls, method.__name__).__doc__
+    return type(cls)(cls.__name__, (cls,), members | {m.__name__: m for m in methods})
+
+
+def prepare(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with numbers cast and inner distributions checked."""
+    parameters = cast(cls, by_name(cls, args, kwargs))
+    return {name: adopt(value) for name, value in parameters.items()}
+
+
+def adopt(value: Any) -> Any:
+    """A raw distribution or bijector made anew from cast parameters, where that is possible."""
+    if type(value) in (list, tuple):
+        return type(value)(map(adopt, value))
+    is_bijector = isinstance(value, tfb.Bijector)
+    if not (is_bijector or isinstance(value, tfd.Distribution)):
+        return value
+    cls = public_class(value)
+    if cls is None or (not is_bijector and hasattr(value, "tfp_class")):
+        return value
+    try:
+        parameters = constructor_arguments(value)
+        return (
+            cls(**prepare(cls, (), parameters)) if is_bijector else checked_class(cls)(**parameters)
+        )
+    except (TypeError, ValueError):  # its parameters aren't its constructor's
+        return value
+
+
+def public_class(value: Any) -> Any:
+    """The class in TFP's namespace of which a value is a plain instance, or None."""
+    cls = type(value).__dict__.get("tfp_class", type(value))
+    module = tfb if isinstance(value, tfb.Bijector) else tfd
+    if not is_from_tfp(cls) or isinstance(value, tfd.JointDistribution):
+        return None
+    public = getattr(module, cls.__name__.lstrip("_"), None)
+    return public if public and issubclass(public, cls) else None
+
+
+def constructor_arguments(value: Any) -> dict[str, Any]:
+    """The keywords from which one of TFP's objects was made."""
+    parameters = {k: v for k, v in value.parameters.items() if k not in ("parameters", "__class__")}
+    return {**parameters.pop("kwargs", {}), **parameters}

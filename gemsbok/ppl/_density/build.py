@@ -1,0 +1,170 @@
+"""Turn a traced program into a region of draws and nodes, and find its law."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.graph import Graph, Node, Value, is_plain_call
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import is_key
+from gemsbok.effects._primitive import effect_p
+from gemsbok.ppl._density import rules
+from gemsbok.ppl._density.derive import derive
+from gemsbok.ppl._density.drawn import Drawn
+from gemsbok.ppl._density.law import Context, Law, Random, Region, Step
+from gemsbok.ppl._density.moves import SELECTIONS
+from gemsbok.ppl._density.rearranged import Picked
+from gemsbok.ppl._density.replay import draws_in
+from gemsbok.ppl._draw import Draw
+
+_MOST_PIECES = 32
+
+# How a scan or a cond that draws becomes steps, by name. `control` fills it.
+CONTROL: dict[str, Callable[["Body", Node], list[Step]]] = {}
+
+
+@dataclass(eq=False)
+class Body:
+    """One jaxpr's graph, sorted into keys, draws and what depends on them."""
+
+    graph: Graph
+    context: Context
+    keyed: set[Value]  # keys that come from the program's own, and numbers made from their bits
+    loosely: bool  # also take draws apart, which is slower to score
+    steps: list[Step]
+
+    @classmethod
+    def of(
+        cls,
+        jaxpr: ClosedJaxpr,
+        keyed: Collection[int],
+        loosely: bool,
+        outer: tuple[Context, Sequence[Value | None]] | None = None,
+        caller: Location | None = None,
+    ) -> "Body":
+        graph = _simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
+        context = Context(open=graph.downstream(graph.inputs))
+        for value, source in zip(graph.inputs, outer[1] if outer else (), strict=False):
+            if outer and source is not None and not is_key(source):
+                context.facts.inherit(value, outer[0].facts, source)
+                context.discrete.update([value] if source in outer[0].discrete else [])
+        body = cls(graph, context, {graph.inputs[i] for i in keyed}, loosely, [])
+        for node in graph.nodes:
+            body.steps += body._steps_for(node)
+        return body
+
+    def _steps_for(self, node: Node) -> list[Step]:
+        if node.name in CONTROL and (steps := CONTROL[node.name](self, node)):
+            return steps
+        if self.keyed.isdisjoint(node.inputs):
+            return [node]
+        if is_draw(node) and self.keyed.isdisjoint(node.params["call"].split(node.inputs)[0][1:]):
+            return [Random(Drawn(self.context, node), node.location)]
+        self.keyed.update(node.outputs)
+        return []
+
+    def region(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> Region:
+        whole = Region(self.context, self.steps, []).behind(outputs, kept)
+        for value in [*whole.inputs, *kept]:
+            if value in self.keyed:
+                raise self.unknown_sampler(value)
+        region = whole.among(whole.steps, outputs)
+        region.kept = [value for value in kept if region.is_random(value)]
+        return _taken_apart(region) if self.loosely else region
+
+    def law(self, *, may_be_fixed: bool = False) -> Law:
+        return derive(self.region(self.graph.outputs), may_be_fixed=may_be_fixed)
+
+    def unknown_sampler(self, value: Value) -> NoDensityError:
+        node = value.node
+        while node and (
+            earlier := [v for v in node.inputs if v in self.keyed and v.node and not is_key(v)]
+        ):
+            node = earlier[0].node
+        if node is None or is_key(value):
+            return NoDensityError("The program returns a random key, which has no density.")
+        name = node.params["name"].lstrip("_") if node.name == "jit" else node.name
+        advice = "Use one of jax.random's samplers, or ppl.random_variable on a distribution"
+        if name == "while":
+            advice = "Draw in a lax.scan of fixed length"
+        return NoDensityError(
+            f"`{name}` at {node.location} makes a draw whose distribution isn't known. {advice}: "
+            "a distribution's own sample method leaves only random bits behind."
+        )
+
+
+def is_draw(node: Node) -> bool:
+    return node.primitive is effect_p and isinstance(node.params["call"].operation, Draw)
+
+
+def _is_opened(node: Node) -> bool:
+    if node.primitive is effect_p:
+        return not is_draw(node)
+    if is_plain_call(node):
+        is_sampler = node.params.get("name", "").startswith("_") and is_key(
+            node.inputs[0] if node.inputs else None
+        )
+        return node.params.get("name") != "searchsorted" and not (
+            is_sampler and draws_in(node.params)
+        )
+    # relu and its like have a custom derivative, and are censoring all the same.
+    inner = Graph.of(node.body, lambda _: True).pruned()  # type: ignore[arg-type]
+    reads = [value for each in inner.nodes for value in set(each.inputs)]
+    is_chain = len(reads) == len(set(reads))
+    return is_chain and any(rules.loses_information(each, Context()) for each in inner.nodes)
+
+
+def _simplified(graph: Graph) -> Graph:
+    """Without the selects that only guard gradients, and with clamp as max and min."""
+    same: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        node.inputs = [same.get(value, value) for value in node.inputs]
+        if node.name == "select_n" and len(node.inputs) == 3:
+            _, first, second = node.inputs
+            if first.node and first.node.name == "stop_gradient" and first.node.inputs[0] is second:
+                same[node.outputs[0]] = second
+                continue
+        if node.name == "clamp":
+            low, x, high = node.inputs
+            raised = Value(x.aval)
+            nodes.append(Node(lax.max_p, {}, [x, low], [raised], node.location))
+            node = Node(lax.min_p, {}, [raised, high], node.outputs, node.location)
+        nodes.append(node)
+    return Graph(graph.inputs, nodes, [same.get(value, value) for value in graph.outputs])
+
+
+def _taken_apart(region: Region) -> Region:
+    """Make each piece of a draw that is only ever sliced a draw of its own."""
+    steps = list(region.steps)
+    for source in region.steps:
+        if not (isinstance(source, Random) and source.law.is_elementwise):
+            continue
+        (table,) = source.outputs
+        readers = [step for step in region.steps if table in step.inputs]
+        facts = region.context.facts
+        is_sliced = all(
+            step.name in SELECTIONS and all(map(facts.is_static, step.inputs[1:]))
+            for step in readers
+        )
+        pieces = [
+            (step, value) for step in readers for value in step.outputs if region.readers[value]
+        ]
+        if not (
+            is_sliced and len(readers) == region.readers[table] and len(pieces) <= _MOST_PIECES
+        ):
+            continue
+        laws = [
+            Picked(Region(region.context, [source, step], [value]), step, source.law)
+            for step, value in pieces
+        ]  # type: ignore[arg-type]
+        places = np.concatenate([law.places(facts.static).ravel() for law in laws])
+        if len(np.unique(places)) == len(places):
+            at = steps.index(source)
+            steps[at : at + 1] = [Random(law, source.location) for law in laws]
+            steps = [step for step in steps if step not in readers]
+    return Region(region.context, steps, region.outputs, region.kept)

@@ -1,0 +1,147 @@
+"""Fold the steps of a graph into one law."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok.ppl._density import rules
+from gemsbok.ppl._density.choices import MOST_TERMS, Mixture
+from gemsbok.ppl._density.gaussian import Gaussian
+from gemsbok.ppl._density.inverted import Solved
+from gemsbok.ppl._density.law import Conclusive, Law, Point, Random, Region, Step, names, too_many
+from gemsbok.ppl._support import Measure
+
+
+def derive(region: Region, *, may_be_fixed: bool = False) -> Law:
+    """The law of a region's outputs.
+
+    Where a step loses information about draws that nothing else reads, it and they become one
+    draw. What is left is one-to-one, or has a finite draw to sum out, or is refused.
+    """
+    first_refusal = None
+    for step in list(region.steps):
+        private = _private_to(step, region) if _may_lose(step, region) else None
+        if private is None or not _is_worth_folding(step, private, region):
+            continue
+        try:
+            law = _law(private, may_be_fixed=False)
+        except NoDensityError as refusal:
+            # A limit met later is the cause, where an earlier step alone had no density.
+            first_refusal = refusal if isinstance(refusal, Conclusive) else first_refusal or refusal
+            continue
+        if law.measure is not Measure.CONTINUOUS:
+            region.context.discrete.update(law.outputs)
+        folded = {id(each) for each in private.steps}
+        steps = [
+            Random(law, step.location) if each is step else each
+            for each in region.steps
+            if each is step or id(each) not in folded
+        ]
+        region = Region(region.context, steps, region.outputs, region.kept)
+    try:
+        return _law(region, may_be_fixed=may_be_fixed)
+    except NoDensityError as refusal:
+        raise first_refusal or refusal from None
+
+
+def _may_lose(step: Step, region: Region) -> bool:
+    random = [value for value in step.inputs if region.is_random(value)]
+    if isinstance(step, Random) or not random:
+        return bool(random)
+    shrinks = sum(v.size for v in random) > sum(v.size for v in step.outputs if region.readers[v])
+    return shrinks or rules.loses_information(step, region.context)
+
+
+def _private_to(step: Step, region: Region) -> Region:
+    """The step, with every step that reaches the rest of the program only through it."""
+    read: Counter[Value] = Counter()
+    private, pending = {id(step)}, [step]
+    while pending:
+        for value in pending.pop().inputs:
+            read[value] += 1
+            source = region.producers.get(value)
+            if (
+                source
+                and id(source) not in private
+                and all(read[v] == region.readers[v] for v in source.outputs)
+            ):
+                private.add(id(source))
+                pending.append(source)
+    outputs = [value for value in step.outputs if region.readers[value]]
+    return region.among((each for each in region.steps if id(each) in private), outputs)
+
+
+def _is_worth_folding(step: Step, private: Region, region: Region) -> bool:
+    # Finite draws are summed out together, where they meet something else.
+    if all(law.values is not None for law in private.laws) and step.name != "reduce_max":
+        return False
+    if step.name in ("add", "sub") and region.readers[step.outputs[0]] == 1:
+        reader = next((each for each in region.steps if step.outputs[0] in each.inputs), None)
+        if reader and reader.name in ("add", "sub") and all(law.is_normal for law in private.laws):
+            return False  # a long sum is folded once, at its end
+    drawn = sum(value.size for law in private.laws for value in law.outputs)
+    if drawn > sum(value.size for value in private.outputs):
+        return True
+    return isinstance(step, Node) and rules.loses_information(step, region.context)
+
+
+def _law_of(region: Region, value: Value) -> Law:
+    if not region.is_random(value):
+        return Point(region.context, value)
+    return _law(region.behind([value]), may_be_fixed=False)
+
+
+def _law(region: Region, *, may_be_fixed: bool, budget: int = MOST_TERMS) -> Law:
+    refusals = []
+    for attempt in _attempts(region, may_be_fixed, budget):
+        try:
+            if (law := attempt()) is not None:
+                return law
+        except NoDensityError as refusal:
+            if isinstance(refusal, Conclusive) and refusal.outputs in (None, region.outputs):
+                refusal.outputs = region.outputs
+                raise
+            refusals.append(refusal)
+    raise refusals[0]  # the rule for the operation itself says more than the planner can
+
+
+def _attempts(
+    region: Region, may_be_fixed: bool, budget: int
+) -> Iterator[Callable[[], Law | None]]:
+    def solved() -> Law:
+        return Solved(region, may_be_fixed=may_be_fixed)
+
+    if region.kept:
+        yield solved
+        return
+    if len(region.steps) == 1 and region.laws and region.laws[0].outputs == region.outputs:
+        yield lambda: region.laws[0]
+    if may_be_fixed and not region.steps and len(region.outputs) == 1:
+        yield lambda: Point(region.context, region.outputs[0])
+    if len(region.outputs) == 1 and isinstance(region.producers.get(region.outputs[0]), Node):
+        yield lambda: rules.by_last_node(region, _law_of)
+        yield lambda: rules.by_elementwise_chain(region, _law_of)
+    yield solved
+    if region.laws:
+        yield lambda: Gaussian.find(region)
+    for law in region.laws:
+        if not any(map(region.is_random, law.inputs)) and len(law.outputs) == 1:
+            if law.values is not None:
+                yield lambda law=law: _mixture(region, law, budget)  # type: ignore[misc]
+                return
+            if hasattr(law, "summed_out"):
+                yield lambda law=law: law.summed_out(
+                    region, _law(region.given(law), may_be_fixed=True)
+                )  # type: ignore[misc]
+                return
+
+
+def _mixture(region: Region, hidden: Law, budget: int) -> Law:
+    assert hidden.values is not None
+    if len(hidden.values) > budget:
+        advice = "Put a chain of hidden draws in a scan, where it costs time linear in its length."
+        count = MOST_TERMS // max(budget, 1) * len(hidden.values)
+        raise too_many(f"Summing out {names([hidden])}", count, MOST_TERMS, advice)
+    rest = _law(region.given(hidden), may_be_fixed=True, budget=budget // len(hidden.values))
+    return Mixture(region, hidden, rest)

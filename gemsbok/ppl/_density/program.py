@@ -1,0 +1,77 @@
+"""The density of a whole program: trace it, check its keys, and find its law."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
+from gemsbok._jaxpr.types import is_float, select
+from gemsbok.effects._operation import current_interest, interested
+from gemsbok.ppl._density import control  # noqa: F401  (registers the rules for scan and cond)
+from gemsbok.ppl._density.build import Body
+from gemsbok.ppl._density.keys import check_keys
+from gemsbok.ppl._density.law import Env, Law
+from gemsbok.ppl._density.replay import replay
+from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._draw import DERIVING, Draw
+
+_MOST_UNROLLED = 32
+
+
+def trace_program(program: Callable[[Any], Any], key: Any = None) -> Traced:
+    """Trace a function of a key, with its draws left whole."""
+    with interested(current_interest() | DERIVING):
+        return trace(program, jax.eval_shape(jax.random.key, 0) if key is None else jax.typeof(key))
+
+
+@dataclass(frozen=True)
+class Density:
+    """The density of a flat list of outputs."""
+
+    law: Law
+
+    @classmethod
+    def of(cls, jaxpr: Any, *, may_be_fixed: bool = False) -> "Density":
+        """From a jaxpr made by `trace_program`, whose constants may be tracers."""
+
+        def attempt(loosely: bool, unroll: int) -> "Density":
+            with interested(DERIVING):
+                whole = jax.make_jaxpr(partial(replay, jaxpr, unroll=unroll))(*jaxpr.in_avals)
+                whole = without_dead_code(whole)
+                if not loosely:
+                    check_keys(whole, lambda operation: isinstance(operation, Draw))
+                return cls(Body.of(whole, [0], loosely).law(may_be_fixed=may_be_fixed))
+
+        try:
+            return attempt(loosely=False, unroll=0)
+        except NoDensityError as refusal:
+            # The slower ways in: draws taken apart or moved into a scan, then short scans unrolled.
+            for unroll in [] if "used twice" in str(refusal) else [0, _MOST_UNROLLED]:
+                try:
+                    return attempt(loosely=True, unroll=unroll)
+                except NoDensityError:
+                    continue
+            raise refusal from None
+
+    def score(self, values: Sequence[Any], keep: Any = None) -> Score:
+        """Where `keep` is false, on some leading axes, the value may be anything."""
+        values = list(map(jnp.asarray, values))
+        if keep is not None:
+            values = [select(keep, y, self._filler(y)) for y in values]
+        score = self.law.score(Env({}), values)
+        cells = self.law.shape[: self.law.cell_ndims] if values else ()
+        logp = jnp.broadcast_to(score.logp, cells)
+        for y in filter(is_float, values):
+            logp = jnp.where(jnp.isnan(y).any(tuple(range(len(cells), y.ndim))), np.nan, logp)
+        return score._replace(logp=logp)
+
+    def _filler(self, value: Any) -> Any:
+        low, high = self.law.bounds
+        margin = min(1.0, (high - low) / 2)
+        return np.asarray(np.clip(0.0, low + margin, high - margin)).astype(value.dtype)

@@ -1,0 +1,347 @@
+"""Recognise the law of a region with one output, from the operation that ends it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.types import is_float
+from gemsbok.inverse._nodes import MARKER, is_elementwise
+from gemsbok.ppl._density import bins
+from gemsbok.ppl._density.choices import Chosen, Piecewise, Restricted
+from gemsbok.ppl._density.drawn import Drawn
+from gemsbok.ppl._density.inverted import Mapped
+from gemsbok.ppl._density.law import Context, Env, Law, Point, Random, Region, names
+from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
+from gemsbok.ppl._density.moves import COPIES, JOINS, REARRANGEMENTS, SELECTIONS
+from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
+from gemsbok.ppl._density.samplers import sampler_name
+from gemsbok.ppl._density.scores import real
+
+# The law of one value of a region, whether it is random there or not.
+LawOf = Callable[[Region, Value], Law]
+
+_EXTREMES = {
+    "max": 1,
+    "min": -1,
+    "reduce_max": 1,
+    "reduce_min": -1,
+    "reduce_or": 1,
+    "reduce_and": -1,
+}
+_LOSSY = {*_EXTREMES, *bins.FLIPPED, "abs", "argmax", "ceil", "floor", "round", "select_n", "sign"}
+_ON_REALS = {"add", "sub", "mul", "neg", "convert_element_type", "integer_pow", "square"}
+
+
+def loses_information(node: Node, context: Context) -> bool:
+    """Whether a node may map several values of a random input to one."""
+    if node.name == "convert_element_type":
+        before, after = node.inputs[0], node.outputs[0]
+        return not is_float(after) and (is_float(before) or after.dtype == bool != before.dtype)
+    if node.name == "mul" and any(_may_be_zero(value, context) for value in node.inputs):
+        return True
+    return (
+        node.name in _LOSSY or _is_even(node, context) or node.params.get("name") == "searchsorted"
+    )
+
+
+def by_last_node(region: Region, law_of: LawOf) -> Law | None:
+    """None if no rule fits."""
+    node = region.producers[region.outputs[0]]
+    assert isinstance(node, Node)
+    random = list(dict.fromkeys(value for value in node.inputs if region.is_random(value)))
+    if node.name in JOINS or node.name in _EXTREMES:
+        return _of_independent_parts(region, node, law_of)
+    if node.name == "select_n":
+        return _selected(region, node, law_of)
+    if node.name == "argmax":
+        return _softmax(region, node)
+    if node.name in ("add", "sub") and len(random) == 2:
+        return _gated_sum(region, node)
+    if node.name in bins.FLIPPED and len(random) == 2 and is_float(random[0]):
+        gap = Value(random[0].aval.update(shape=node.outputs[0].shape))
+        steps = [*region.steps[:-1], Node(lax.sub_p, {}, node.inputs, [gap], node.location)]
+        base = law_of(Region(region.context, steps, [gap]), gap)
+        return bins.compared(region, _with_mass(base, node), node.name, None)
+    if len(random) != 1:
+        return None
+    (u,) = random
+    if node.name in SELECTIONS and u is node.inputs[0]:
+        return _picked(region, node, law_of(region, u))
+    if u.size != node.outputs[0].size:
+        return None
+    if node.name in REARRANGEMENTS:
+        base = law_of(region, u)
+        return Rearranged(region, node, base) if base.is_elementwise else None
+    return (
+        _many_to_one(region, node, u, law_of) if loses_information(node, region.context) else None
+    )
+
+
+def by_elementwise_chain(region: Region, law_of: LawOf) -> Law | None:
+    """The longest run of elementwise nodes that ends the region, and has one random input."""
+    (output,) = region.outputs
+    needed, chain, best = {output}, [], None
+    for step in reversed(region.steps):
+        if needed.isdisjoint(step.outputs):
+            continue
+        if not (isinstance(step, Node) and _acts_elementwise(step, region)):
+            break
+        chain.append(step)
+        needed = needed - set(step.outputs) | set(filter(region.is_random, step.inputs))
+        if len(needed) == 1:
+            best = next(iter(needed)), chain[::-1]
+    if best is None or not (base := law_of(region, best[0])).is_elementwise:
+        return None
+    return Mapped(region, base, _on_reals(*best))
+
+
+def _acts_elementwise(node: Node, region: Region) -> bool:
+    shapes = {value.shape for value in node.inputs if region.is_random(value)}
+    if shapes != {node.outputs[0].shape}:
+        return False
+    if node.body is not None:
+        graph = Graph.of(node.body, lambda _: True)
+        pairs = zip(graph.inputs, node.inputs, strict=True)
+        reached = graph.downstream(inner for inner, outer in pairs if region.is_random(outer))
+        inner = (each for each in graph.nodes if not reached.isdisjoint(each.inputs))
+        return all(is_elementwise(each) or each.name in COPIES for each in inner)
+    is_whole = not is_float(node.outputs[0]) and node.outputs[0].dtype != bool
+    if is_whole and (node.name not in _ON_REALS or is_float(node.inputs[0])):
+        return False
+    return is_elementwise(node) or node.name in COPIES or node.name == MARKER
+
+
+def _on_reals(entry: Value, nodes: Sequence[Node]) -> Callable[[Env, Any], Any]:
+    """The nodes as a function of one value. Arithmetic on integers is done on floats."""
+
+    def function(env: Env, x: Any) -> Any:
+        own = {entry: x}
+        for node in nodes:
+            args = [own[value] if value in own else env[value] for value in node.inputs]
+            if node.name in _ON_REALS and not is_float(node.outputs[0]):
+                args = [jnp.asarray(arg).astype(x.dtype) for arg in args]
+                results = args if node.name == "convert_element_type" else node.apply(args)
+            else:
+                results = node.apply(args)
+            own.update(zip(node.outputs, results, strict=True))
+        return own[nodes[-1].outputs[0]]
+
+    return function
+
+
+def _with_mass(law: Law, node: Node) -> Law:
+    if not (law.is_elementwise and law.has_mass):
+        raise NoDensityError(
+            f"`{node.name}` at {node.location} needs the distribution function of its input, and "
+            f"none is known for what is made there from {names([law])}: its elements must be "
+            "independent, and monotone functions of draws that have one. Return the input instead."
+        )
+    return law
+
+
+def _many_to_one(region: Region, node: Node, u: Value, law_of: LawOf) -> Law | None:
+    base = law_of(region, u)
+    other = next((value for value in node.inputs if value is not u), None)
+    if node.name == "abs" or _is_even(node, region.context):
+        return _folded(region, node, u, base) if base.is_elementwise else None
+    if node.name == "mul":
+        assert other is not None
+        return _gated(region, node, u, other, base) if base.is_elementwise else None
+    if side := bins.search_side(node):
+        is_sought = u is node.inputs[1]
+        return (
+            bins.searched(region, _with_mass(base, node), node.inputs[0], side)
+            if is_sought
+            else None
+        )
+    if node.name in bins.FLIPPED and other is not None:
+        comparison = node.name if u is node.inputs[0] else bins.FLIPPED[node.name]
+        return bins.compared(region, _with_mass(base, node), comparison, other)
+    if node.name in ("jit", *bins.FLIPPED):
+        return None
+    if node.outputs[0].dtype == bool:
+        return bins.compared(region, _with_mass(base, node), "ne", None)
+    if base.is_whole and base.is_elementwise and node.name != "sign":
+        return _unchanged(region, base)
+    return bins.rounded(region, _with_mass(base, node), node)
+
+
+def _unchanged(region: Region, base: Law) -> Law:
+    law = Mapped(region, base, lambda _, x: x)
+    law.how, law.is_whole, law.values = "", True, base.values
+    return law
+
+
+def _is_even(node: Node, context: Context) -> bool:
+    if node.name == "pow" and context.facts.is_static(node.inputs[1]):
+        return bool(np.all(context.facts.static(node.inputs[1]) % 2 == 0))  # type: ignore[operator]
+    if node.name == "integer_pow":
+        return node.params["y"] % 2 == 0
+    return node.name in ("square", "cosh") or (
+        node.name == "mul" and node.inputs[0] is node.inputs[1]
+    )
+
+
+def _folded(region: Region, node: Node, u: Value, base: Law) -> Law:
+    if node.name == "abs":
+        return Folded(region, base)
+    return Mapped(region, Folded(region.behind([u]), base), _on_reals(u, [node]))
+
+
+def _may_be_zero(value: Value, context: Context) -> bool:
+    """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
+    node = value.node
+    if value in context.discrete or not is_float(value):
+        return not context.facts.is_static(value)
+    if node is None or context.facts.is_static(value):
+        return False
+    if node.name in ("select_n", "gather", "dynamic_slice"):
+        cases = node.inputs[1:] if node.name == "select_n" else node.inputs[:1]
+        return any(context.facts.zeros(case) or _may_be_zero(case, context) for case in cases)
+    if node.name in ("add", "sub"):
+        return all(context.facts.is_static(v) or _may_be_zero(v, context) for v in node.inputs)
+    is_plain = node.name in REARRANGEMENTS | SELECTIONS | {"convert_element_type", "mul", "neg"}
+    return is_plain and any(_may_be_zero(each, context) for each in node.inputs)
+
+
+class _Gated(Chosen):
+    """A law times a factor that may be zero."""
+
+    how = "point mass at zero"
+
+    def __init__(self, region: Region, gate: Value, scaled: Law) -> None:
+        zero = Value.constant(np.broadcast_to(np.zeros((), scaled.outputs[0].dtype), scaled.shape))
+        super().__init__(region, [Point(region.context, zero), scaled], lambda env: env[gate] != 0)
+        self.gate, self.is_normal = gate, scaled.parts[0].is_normal
+
+
+def _gated(region: Region, node: Node, u: Value, gate: Value, base: Law) -> Law | None:
+    if not _may_be_zero(gate, region.context):
+        return None
+
+    def times_gate(env: Env, x: Any) -> Any:
+        return x * jnp.where(env[gate] == 0, 1, env[gate]).astype(x.dtype)
+
+    return _Gated(region, gate, Mapped(region, base, times_gate))
+
+
+def _gated_sum(region: Region, node: Node) -> Law | None:
+    """z * a + (1 - z) * b, which is a choice as long as one factor is zero."""
+    parts = [getattr(region.producers[value], "law", None) for value in node.inputs]
+    first, second = parts
+    if len(region.steps) != 3:  # the factors are random too
+        return None
+    if node.name != "add" or not (isinstance(first, _Gated) and isinstance(second, _Gated)):
+        return None
+    if (first.is_normal and second.is_normal) or not first.shape == second.shape == region.outputs[
+        0
+    ].shape:
+        return None
+
+    def index(env: Env) -> Any:
+        return jnp.where(env[second.gate] == 0, 0, jnp.where(env[first.gate] == 0, 1, 2))
+
+    return Chosen(region, [first, second], index)
+
+
+def _are_independent(region: Region, values: Sequence[Value]) -> bool:
+    owned = [id(law) for value in values for law in region.behind([value]).laws]
+    return len(owned) == len(set(owned))
+
+
+def _of_independent_parts(region: Region, node: Node, law_of: LawOf) -> Law | None:
+    shape = node.outputs[0].shape
+    is_broadcast = any(region.is_random(v) and v.shape != shape for v in node.inputs)
+    if not _are_independent(region, node.inputs) or (node.name in ("max", "min") and is_broadcast):
+        return None
+    if node.name in JOINS:
+        if not all(map(region.is_random, node.inputs)):
+            return None
+        parts = [law_of(region, value) for value in node.inputs]
+        return Rearranged(region, node, *parts) if all(p.is_elementwise for p in parts) else None
+    parts = [law_of(region, value) for value in node.inputs]
+    parts = [_with_mass(part, node) for part in parts]
+    return Extreme(region, parts, node.params.get("axes", ()), _EXTREMES[node.name])
+
+
+def _picked(region: Region, node: Node, table: Law) -> Law | None:
+    if table.is_elementwise:
+        return Picked(region, node, table)
+    shape = (*table.shape[:-1], table.shape[-1] - 1)
+    if (
+        getattr(table, "manifold", None) == "simplex"
+        and node.name == "slice"
+        and region.outputs[0].shape == shape
+    ):
+        return Completed(region, table, at_end=node.params["start_indices"][-1] == 0)
+    return None
+
+
+def _softmax(region: Region, node: Node) -> Law | None:
+    (logits,), (axis,) = node.inputs, node.params["axes"]
+    noise, *between = region.steps[:-1]
+    if not (isinstance(noise, Random) and isinstance(noise.law, Drawn)):
+        return None
+    is_shift = all(
+        step.name == "add" and sum(map(region.is_random, step.inputs)) == 1 for step in between
+    )
+    fits = sampler_name(noise.law.operation) == "gumbel" and noise.law.shape == logits.shape
+    return Softmax(region, noise.law, logits, axis) if fits and is_shift else None
+
+
+def _selected(region: Region, node: Node, law_of: LawOf) -> Law | None:
+    which, *cases = node.inputs
+    if region.is_random(which):
+        return _piecewise(region, node, law_of)
+    parts = [law_of(region, case) for case in cases]
+    # The choice must be the same throughout a cell.
+    while len(which.shape) > min(part.cell_ndims for part in parts):
+        source = which.node
+        if source is None or source.name not in ("broadcast_in_dim", "reshape"):
+            return None
+        kept = source.inputs[0].shape
+        is_leading = source.params.get("broadcast_dimensions", range(len(kept))) in (
+            tuple(range(len(kept))),
+            range(len(kept)),
+        )
+        if not is_leading or (source.name == "reshape" and which.shape[: len(kept)] != kept):
+            return None
+        which = source.inputs[0]
+    return Chosen(region, parts, lambda env: env[which])
+
+
+def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
+    test = region.producers[node.inputs[0]]
+    random = [value for value in test.inputs if region.is_random(value)]
+    if test.name not in ("lt", "le", "gt", "ge") or len(random) != 1:
+        return None
+    (u,) = random
+    (bound,) = [value for value in test.inputs if value is not u]
+    inner = region.behind([u])
+    after = [step for step in region.steps if step not in inner.steps]
+    leaks = any(v is not u and inner.is_random(v) for step in after for v in step.inputs)
+    if leaks or u.shape != node.outputs[0].shape or any(isinstance(s, Random) for s in after):
+        return None
+    base = _with_mass(law_of(region, u), node)
+    comparison = test.name if u is test.inputs[0] else bins.FLIPPED[test.name]
+    low, high = region.context.facts.range(bound)
+    pieces, sides = [], []
+    for holds, case in enumerate(node.inputs[1:]):
+        is_below = holds == (comparison in ("lt", "le"))
+        bounds = (
+            (base.bounds[0], min(base.bounds[1], high))
+            if is_below
+            else (max(base.bounds[0], low), base.bounds[1])
+        )
+        side = Restricted(
+            base, lambda env, h=holds: bins.sides(comparison, real(env[bound]), h == 1)[0], bounds
+        )  # type: ignore[misc]
+        piece = Region(region.context, [Random(side, test.location), *after], [case])
+        pieces.append(law_of(piece, case))
+        sides.append(side)
+    return Piecewise(region, pieces, sides) if all(p.is_elementwise for p in pieces) else None

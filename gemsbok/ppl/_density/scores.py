@@ -1,0 +1,162 @@
+"""Arithmetic on log-densities and on intervals, with gradients that are never NaN."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._jaxpr.types import is_float
+
+
+class Score(NamedTuple):
+    """A log-density for each cell: a part of a value that is independent of the others.
+
+    `dims` counts the continuous dimensions that it is a density in. At a point with mass, a
+    density with more of them is negligible, so the two must never be added.
+    """
+
+    logp: Any
+    dims: Any  # an int, where it is the same for every value
+    terms: Any = None  # finer terms with the same sum, each conditional on those before
+
+    def reduced(self, ndims: int) -> "Score":
+        """The score of cells that span all but the first axes."""
+        axes = tuple(range(ndims, jnp.ndim(self.logp)))
+        if not axes:
+            return self
+        count = int(np.prod(self.logp.shape[ndims:]))
+        dims = self.dims * count if isinstance(self.dims, int) else self.dims.sum(axes)
+        return Score(self.logp.sum(axes), dims, self.finest)
+
+    @property
+    def finest(self) -> Any:
+        return self.logp if self.terms is None else self.terms
+
+    def plus(self, log_weight: Any) -> "Score":
+        return Score(self.logp + log_weight, self.dims)
+
+    def only(self, possible: Any) -> "Score":
+        return Score(jnp.where(possible, self.logp, -np.inf), self.dims)
+
+
+def joined(scores: Sequence[Score], ndims: int) -> Score:
+    """The score of independent parts together."""
+    parts = [score.reduced(ndims) for score in scores]
+    if len(parts) == 1:
+        return parts[0]
+    return Score(total(p.logp for p in parts), total(p.dims for p in parts))
+
+
+def total(terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+def stacked(scores: Sequence[Score]) -> Score:
+    """Several scores along a new first axis."""
+    logp = jnp.stack(jnp.broadcast_arrays(*(score.logp for score in scores)))
+    dims = [score.dims for score in scores]
+    if all(isinstance(each, int) and each == dims[0] for each in dims):
+        return Score(logp, dims[0])
+    return Score(logp, jnp.stack([jnp.broadcast_to(each, logp.shape[1:]) for each in dims]))
+
+
+def either(ways: Score) -> Score:
+    """Add up exclusive ways to get a value, which run along the first axis."""
+    if isinstance(ways.dims, int):
+        return Score(log_sum(ways.logp), ways.dims)
+    fewest = jnp.where(ways.logp == -np.inf, ways.dims.max(0), ways.dims).min(0)
+    return Score(log_sum(jnp.where(ways.dims > fewest, -np.inf, ways.logp)), fewest)
+
+
+def log_sum(terms: Any) -> Any:
+    """logsumexp over the first axis, which may be all -inf."""
+    if isinstance(terms, list):
+        terms = jnp.stack(jnp.broadcast_arrays(*terms))
+    top = lax.stop_gradient(terms.max(0))
+    shift = jnp.where(jnp.isfinite(top), top, 0)
+    added = jnp.exp(terms - shift).sum(0)
+    return jnp.where(added == 0, -np.inf, jnp.log(jnp.where(added == 0, 1, added)) + shift)
+
+
+def log_difference(larger: Any, smaller: Any) -> Any:
+    """log(exp(larger) - exp(smaller)), and -inf if nothing is left."""
+    empty = larger <= smaller
+    gap = jnp.where(empty, -1.0, smaller - jnp.where(empty, 0, larger))
+    near, far = jnp.maximum(gap, -1.0), jnp.minimum(gap, -0.5)
+    rest = jnp.where(gap > -0.75, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
+    return jnp.where(empty, -np.inf, jnp.where(empty, 0, larger) + rest)
+
+
+def certain(condition: Any) -> Any:
+    """The log-probability of something that isn't random."""
+    return jnp.where(condition, 0.0, -np.inf)
+
+
+def real(value: Any) -> Any:
+    value = jnp.asarray(value)
+    return value if is_float(value) else value.astype(float)
+
+
+def rounding(value: Any) -> Any:
+    """How far rounding may have moved a value that was computed."""
+    if not is_float(value):
+        return 0.0
+    size = jnp.abs(lax.stop_gradient(value))
+    return 4 * jnp.finfo(value.dtype).eps * jnp.where(jnp.isfinite(size), size, 0)
+
+
+class Span(NamedTuple):
+    """An interval for each element. An end that is None is infinite."""
+
+    low: Any = None
+    high: Any = None
+    has_low: Any = True
+    has_high: Any = True
+
+    @property
+    def mirrored(self) -> "Span":
+        low, high = (None if end is None else -end for end in (self.high, self.low))
+        return Span(low, high, self.has_high, self.has_low)
+
+    def contains(self, x: Any) -> Any:
+        above = True if self.low is None else (x > self.low) | (self.has_low & (x == self.low))
+        below = True if self.high is None else (x < self.high) | (self.has_high & (x == self.high))
+        return above & below
+
+    def __and__(self, other: "Span") -> "Span":
+        low, has_low = _later(self.low, self.has_low, other.low, other.has_low)
+        first, second = self.mirrored, other.mirrored
+        high, has_high = _later(first.low, first.has_low, second.low, second.has_low)
+        return Span(low, None if high is None else -high, has_low, has_high)
+
+    def loosened(self, slack: Any) -> "Span":
+        """Ends moved so that a point within the slack of one counts as being at it."""
+        low = None if self.low is None else self.low + jnp.where(self.has_low, -slack, slack)
+        high = None if self.high is None else self.high + jnp.where(self.has_high, slack, -slack)
+        return self._replace(low=low, high=high)
+
+    def whole_ends(self) -> tuple[Any, Any]:
+        """The first and the last whole number inside."""
+        first = last = None
+        if self.low is not None:
+            first = jnp.where(self.has_low, jnp.ceil(self.low), jnp.floor(self.low) + 1)
+        if self.high is not None:
+            last = jnp.where(self.has_high, jnp.floor(self.high), jnp.ceil(self.high) - 1)
+        return first, last
+
+    def mapped(self, function: Any) -> "Span":
+        """The span, with each of its arrays rearranged."""
+        return Span(
+            *(part if part is None or np.ndim(part) == 0 else function(part) for part in self)
+        )
+
+
+def _later(first: Any, has_first: Any, second: Any, has_second: Any) -> tuple[Any, Any]:
+    if first is None or second is None:
+        return (second, has_second) if first is None else (first, has_first)
+    has = (has_first | (first < second)) & (has_second | (second < first))
+    return jnp.where(first > second, first, second), has

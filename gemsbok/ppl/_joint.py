@@ -1,0 +1,167 @@
+"""A program's named sites together: sample them all, or score them all."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Outcome, Shards, Written
+from gemsbok.harvest._scopes import by_scope, entries
+from gemsbok.ppl._audit import has_hidden_draws
+from gemsbok.ppl._log_prob import derived_log_prob
+from gemsbok.ppl._run import SiteHandler, SiteRun, paths_of
+from gemsbok.ppl._score import Scorer, ScoringRun
+from gemsbok.ppl._site import FactorSite, RandomSite
+from gemsbok.ppl._transform import Names, as_paths, check_exist, conditional, intervene
+
+Program = Callable[..., Any]
+Values = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Recorder(SiteHandler):
+    """Lets every site take its default value, and writes that."""
+
+    def takes(self, operation: Any) -> bool:
+        return not isinstance(operation, FactorSite)
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        live = call.split(operands)[1]
+        values = call.default(*operands)
+        whole = list(values)
+        for depth, lanes in enumerate(call.lanes):
+            whole = [
+                x if batched else jnp.repeat(jnp.expand_dims(x, depth), lanes.size, depth)
+                for x, batched in zip(whole, lanes.batched_out, strict=True)
+            ]
+        return Outcome(
+            values, written=Written(list(map(jnp.asarray, whole)), live), is_default=True
+        )
+
+
+def trace(program: Program) -> Callable[..., tuple[Any, Values]]:
+    """Make a program return `(out, values)`: its result, and the value of each named site."""
+
+    def traced(key: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Values]:
+        run = SiteRun(Recorder())
+        out = run.call(lambda: program(key, *args, **kwargs))
+        return out, by_scope({s: s.skeleton.fill(value) for s, value in run.written().items()})
+
+    return traced
+
+
+def joint_sample(program: Program) -> Callable[..., Values]:
+    """Make a program return `{name: value}` for its random and deterministic sites.
+
+    A site has one leading axis for each scan or vmap around it, outermost first. One in a branch
+    that wasn't taken is NaN, if it is a float.
+    """
+    return lambda key, /, *args, **kwargs: trace(program)(key, *args, **kwargs)[1]
+
+
+def joint_log_prob(program: Program) -> Callable[..., Any]:
+    """The log-density of all of a program's sites: `joint_log_prob(program)(values, *args)`.
+
+    Every random site needs a value of exactly its shape. Values of deterministic sites are
+    accepted and unused. Finite draws without a name are summed out.
+
+    >>> from gemsbok import ppl
+    >>> model = ppl.seed(lambda: ppl.sample("x", ppl.distributions.Exponential(2)))
+    >>> round(float(joint_log_prob(model)({"x": 1.0})), 4)
+    -1.3069
+    """
+
+    def log_density(values: Values, /, *args: Any, **kwargs: Any) -> Any:
+        def model(key: Any) -> Any:
+            return program(key, *args, **kwargs)
+
+        run = ScoringRun(Scorer(paths_of(values)), values)
+        run.call(lambda: model(jax.random.key(0)))
+        if run.may_misuse_keys and has_hidden_draws(model, values, run):
+            return _summed_out(model, run) + run.total(FactorSite)
+        return run.total()
+
+    return log_density
+
+
+def _summed_out(model: Program, scored: ScoringRun) -> Any:
+    """The sites' density where unnamed draws bear on it, derived as for any other result."""
+    uses: Mapping[Any, Any] = scored.done.uses
+    paths = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
+    for path in paths:
+        if (site := uses[path].operation).weighted or site.plates or not uses[path].certain:
+            raise NotImplementedError(
+                f"{site} is masked, scaled, in a plate or in one branch only, and the program "
+                "also has draws without a name. Name those draws, or move them into a simulator."
+            )
+
+    def random_sites(key: Any) -> list[Any]:
+        run = SiteRun(_RandomRecorder())
+        run.call(lambda: model(key))
+        by_path = {site.path: value for site, value in run.written().items()}
+        return [by_path[path] for path in paths]
+
+    return derived_log_prob(random_sites, [scored.read(path, scored.done) for path in paths])
+
+
+@dataclass(frozen=True)
+class _RandomRecorder(Recorder):
+    """Also drops the factors, which have been scored already."""
+
+    def takes(self, operation: Any) -> bool:
+        return True
+
+    def apply(self, call: Call, *args: Any) -> Outcome:  # type: ignore[override]
+        if isinstance(call.operation, FactorSite):
+            return Outcome([], is_default=True)
+        return super().apply(call, *args)
+
+
+def trace_log_prob(program: Program) -> Callable[..., Any]:
+    """The log-density of what `trace` returns: `trace_log_prob(program)(out, values, *args)`.
+
+    It is the sites' joint density times that of the result given them. Where the sites fix the
+    result, that is 1 if `out` is that result and 0 if not.
+    """
+
+    def log_density(out: Any, values: Values, /, *args: Any, **kwargs: Any) -> Any:
+        def model(key: Any) -> Any:
+            return program(key, *args, **kwargs)
+
+        run = ScoringRun(Scorer(paths_of(values)), values)
+        run.call(lambda: model(jax.random.key(0)))
+        if run.may_misuse_keys and has_hidden_draws(model, values, run):
+            raise NotImplementedError(
+                "The program's sites depend on draws without a name, so the density of its "
+                "result given them isn't that of a rerun. Name those draws, or use joint_log_prob."
+            )
+
+        def given_sites(key: Any) -> Any:
+            return SiteRun(_RandomRecorder()).call(lambda: intervene(model, values)(key))
+
+        return run.total() + derived_log_prob(given_sites, out, may_be_fixed=True)
+
+    return log_density
+
+
+def graph_replace(program: Program, input_names: Names, output_names: Names) -> Program:
+    """A program that takes some sites as its last arguments, and returns others.
+
+    It returns one value for one output name, and a list for a list of them.
+    """
+    wanted = as_paths(output_names)
+    inputs = as_paths(input_names)
+
+    def replaced(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        values = dict(entries(joint_sample(conditional(program, inputs))(key, *args, **kwargs)))
+        values.update(zip(inputs, args[len(args) - len(inputs) :], strict=True))
+        check_exist(wanted, list(values))
+        chosen = [values[path] for path in wanted]
+        return chosen if isinstance(output_names, list | tuple) else chosen[0]
+
+    return replaced

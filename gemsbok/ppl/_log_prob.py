@@ -1,0 +1,51 @@
+"""The density of what a program returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from gemsbok.ppl._density.program import Density, trace_program
+from gemsbok.ppl._run import arrays_like
+from gemsbok.ppl._site import is_distribution, random_variable
+from gemsbok.ppl._transform import NamedPlate, without_names
+
+
+def log_prob(program: Any) -> Callable[..., Any]:
+    """Derive the log-density of a program's result: `log_prob(program)(value, *args)`.
+
+    The program takes a key, and draws with jax.random or `random_variable`. The value has the
+    result's structure and shapes, and the log-density is one number: -inf for an impossible
+    value. Where there is no density, or none that can be derived exactly, it raises
+    `NoDensityError`. A distribution may stand for the program that draws from it.
+
+    >>> lognormal = lambda key: jax.numpy.exp(jax.random.normal(key))
+    >>> round(float(log_prob(lognormal)(1.0)), 4)
+    -0.9189
+    """
+    if isinstance(program, NamedPlate):
+        one = log_prob(program.program)
+        return lambda *args, **kwargs: lax.psum(one(*args, **kwargs), program.axis_name)
+    if is_distribution(program):
+        program = random_variable(program)
+    if not callable(program):
+        raise TypeError(
+            f"log_prob takes a function of a key, or a distribution, but got {program!r}."
+        )
+
+    def log_density(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return derived_log_prob(lambda key: program(key, *args, **kwargs), value)
+
+    return log_density
+
+
+def derived_log_prob(
+    program: Callable[[Any], Any], value: Any, *, may_be_fixed: bool = False
+) -> Any:
+    """With `may_be_fixed`, an output that isn't random counts as a point mass."""
+    traced = trace_program(lambda key: without_names(lambda: program(key)))
+    values = arrays_like(value, traced.out_tree, traced.jaxpr.out_avals, "The value")
+    if not values:
+        return jax.numpy.zeros(())
+    return Density.of(traced.jaxpr, may_be_fixed=may_be_fixed).score(values).logp.sum()

@@ -1,0 +1,104 @@
+"""Cast parameters as people type them into arrays that TFP reads correctly.
+
+TFP makes Python floats float32 even under x64, and raises or truncates on integers.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Parameters that are indices or labels: integers there stay integers.
+_MAY_BE_WHOLE = {"permutation", "outcomes", "samples", "mask", "validity_mask", "constant_values"}
+_POINT_MASSES = {"Deterministic", "VectorDeterministic"}
+# Real parameters that some classes don't declare as such.
+_UNDECLARED = {"loc", "scale", "diag_shift", "inflated_loc_logits", "inflated_loc_probs"}
+
+
+def default_float() -> np.dtype[Any]:
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def by_name(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, all as keywords."""
+    names = list(_defaults(cls))
+    if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+        inspect.signature(cls).bind(*args, **kwargs)  # raises Python's own error
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters, with the real ones as arrays of one float dtype."""
+    defaults = _defaults(cls)
+    arrays = {}
+    for name in _real_parameters(cls):
+        value = parameters.get(name, defaults.get(name))
+        if _is_numeric(value):
+            arrays[name] = _as_array(value)
+    for name in list(arrays):
+        may_be_whole = name in _MAY_BE_WHOLE or (name == "loc" and cls.__name__ in _POINT_MASSES)
+        if may_be_whole and not jnp.issubdtype(arrays[name].dtype, jnp.floating):
+            if name == "loc":
+                return dict(parameters)
+            del arrays[name]
+    dtype = _common_float([parameters[name] for name in arrays if name in parameters])
+    result = {**parameters, **{name: _astype(array, dtype) for name, array in arrays.items()}}
+    if "dtype" not in parameters and defaults.get("dtype") in (np.float32, jnp.float32):
+        result["dtype"] = dtype
+    return result
+
+
+@functools.cache
+def _defaults(cls: type) -> dict[str, Any]:
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
+
+
+@functools.cache
+def _real_parameters(cls: Any) -> tuple[str, ...]:
+    try:
+        properties = cls.parameter_properties()
+    except NotImplementedError:
+        properties = {}
+    declared = [name for name, p in properties.items() if p.is_tensor and not p.specifies_shape]
+    extra = ["total_count", "rate"] if cls.__name__ == "ZeroInflatedNegativeBinomial" else []
+    return (*declared, *sorted(_UNDECLARED - properties.keys()), *extra)
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float | list | tuple | range) or hasattr(value, "__array__")
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, jax.Array):
+        return value
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    return array.astype(float) if array.dtype == object else array
+
+
+def _astype(array: Any, dtype: Any) -> Any:
+    if isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type:
+        return array
+    if isinstance(array, jax.core.Tracer):
+        return array.astype(dtype)
+    # Some classes narrow a NumPy array to float32. Concrete, it keeps a support known under jit.
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.asarray(array, dtype))
+
+
+def _common_float(values: list[Any]) -> Any:
+    """The default width, unless every float array has another."""
+    dtypes = [
+        value.dtype
+        for value in values
+        if isinstance(value, jax.Array | np.ndarray | np.generic)
+        and jnp.issubdtype(value.dtype, jnp.floating)
+        and not getattr(value, "weak_type", False)
+    ]
+    return jnp.result_type(np.float32, *dtypes) if dtypes else default_float()

@@ -1,0 +1,154 @@
+"""Take the tracers out of a distribution, so that it can be made again wherever it is scored."""
+
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._jaxpr.tracing import Traced, trace
+from gemsbok.ppl._checked import constructor_arguments, log_prob
+from gemsbok.ppl._families import support_of
+from gemsbok.ppl._support import Support
+from gemsbok.ppl._tfp import is_from_tfp
+
+
+class _Hole:
+    """Where a tracer was."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Made:
+    """One of TFP's objects, as its class and arguments."""
+
+    cls: type
+    arguments: dict[str, Any]
+
+
+class _OpaqueError(Exception):
+    """A user's function or class may hold tracers that we can't reach."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """Makes a distribution from the arrays that were traced in it."""
+
+    template: Any
+
+    @classmethod
+    def of(cls, distribution: Any) -> tuple["Recipe", list[Any]]:
+        tracers: list[Any] = []
+        try:
+            return cls(_take_out(distribution, tracers)), tracers
+        except _OpaqueError:
+            replay = Replay.of(distribution)
+            captured = [*replay.sampler.captured, *replay.scorer.captured]
+            return cls(replay if captured else distribution), captured
+
+    def make(self, arrays: Sequence[Any]) -> Any:
+        if isinstance(self.template, Replay):
+            return replace(self.template, captured=tuple(arrays))
+        return _put_back(self.template, iter(arrays))
+
+    def event_ranks(self) -> list[int] | None:
+        """For each array, how many of its last axes belong to one event. None if unknown."""
+        return _event_ranks(self.template)
+
+
+def _take_out(value: Any, tracers: list[Any]) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        tracers.append(value)
+        return _Hole()
+    if type(value) in (list, tuple):
+        return type(value)(_take_out(item, tracers) for item in value)
+    if isinstance(getattr(value, "parameters", None), dict):
+        if not is_from_tfp(type(value).__dict__.get("tfp_class", type(value))):
+            raise _OpaqueError
+        arguments = {k: _take_out(v, tracers) for k, v in constructor_arguments(value).items()}
+        # Even from constants, TFP makes tracers of its own while a function is being traced.
+        return _Made(type(value), arguments)
+    is_function = callable(value) and not isinstance(value, type)
+    if isinstance(value, dict) or (is_function and not _holds_nothing(value)):
+        raise _OpaqueError
+    return value
+
+
+def _holds_nothing(function: Any) -> bool:
+    is_plain = isinstance(function, types.FunctionType) and function.__closure__ is None
+    return is_plain and is_from_tfp(function)
+
+
+def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
+    if isinstance(template, _Hole):
+        return next(arrays)
+    if isinstance(template, _Made):
+        return template.cls(**{k: _put_back(v, arrays) for k, v in template.arguments.items()})
+    if type(template) in (list, tuple):
+        return type(template)(_put_back(item, arrays) for item in template)
+    return template
+
+
+def _has_hole(template: Any) -> bool:
+    parts = template.arguments.values() if isinstance(template, _Made) else template
+    is_nested = isinstance(template, _Made) or type(template) in (list, tuple)
+    return any(map(_has_hole, parts)) if is_nested else isinstance(template, _Hole)
+
+
+def _event_ranks(template: Any) -> list[int] | None:
+    if not isinstance(template, _Made):
+        return None if isinstance(template, Replay) else []
+    cls: Any = template.cls
+    if cls.__name__ == "Independent":  # the axes stay where they were
+        return _event_ranks(template.arguments["distribution"])
+    ranks = []
+    for name, value in template.arguments.items():
+        if isinstance(value, _Hole) and name in cls.parameter_properties():
+            ranks.append(cls.parameter_properties()[name].event_ndims)
+        elif _has_hole(value):
+            return None
+    return ranks if all(isinstance(rank, int) for rank in ranks) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """Stands in for a distribution whose functions close over tracers."""
+
+    sampler: Traced
+    scorer: Traced
+    measure: Any
+    shape: str | None
+    bounds: tuple[Any, Any]
+    batch_shape: Any
+    event_shape: Any
+    dtype: Any
+    captured: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, d: Any) -> "Replay":
+        sampler = trace(lambda key: d.sample(seed=key), jax.eval_shape(jax.random.key, 0))
+        scorer = trace(lambda value: log_prob(d, value), sampler.out_types)
+        support = support_of(d)
+        bounds = support.low, support.high
+        is_box = support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in bounds)
+        extent = (None, bounds) if is_box else ("other", (None, None))
+        return cls(sampler, scorer, support.measure, *extent, d.batch_shape, d.event_shape, d.dtype)
+
+    @property
+    def known_support(self) -> Support:
+        example = self.shape and (lambda: self.sample(jax.random.key(0)))
+        return Support(self.measure, *self.bounds, example=example or None, shape=self.shape)
+
+    def sample(self, seed: Any) -> Any:
+        return self.sampler(seed, captured=self.captured[: len(self.sampler.captured)])
+
+    def log_prob(self, value: Any) -> Any:
+        types = self.sampler.out_types
+        typed = jax.tree.map(lambda x, aval: jnp.asarray(x, aval.dtype), value, types)
+        result = self.scorer(typed, captured=self.captured[len(self.sampler.captured) :])
+        for x, cast in zip(jax.tree.leaves(value), jax.tree.leaves(typed), strict=True):
+            if not jnp.issubdtype(cast.dtype, jnp.inexact):
+                exact = (x == cast).reshape(*result.shape, -1).all(-1)
+                result = jnp.where(exact, result, -jnp.inf)
+        return result

@@ -1,0 +1,130 @@
+"""Substitute values for a program's sites, and score them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._jaxpr.equations import bind
+from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
+from gemsbok._jaxpr.types import is_float, select, vary, varying_axes
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Outcome, Shards, Written
+from gemsbok.effects._operation import FlatFunction, Interest
+from gemsbok.ppl._draw import IndivisibleError, weighted
+from gemsbok.ppl._run import SiteHandler, SiteRun
+from gemsbok.ppl._site import DeterministicSite, FactorSite, RandomSite, Site
+
+
+class Record(NamedTuple):
+    """What scoring writes for a site."""
+
+    values: list[Any]  # a random or deterministic site's arrays
+    log_prob: Any  # None for a deterministic site
+
+
+@dataclass(frozen=True)
+class Scorer(SiteHandler):
+    """Gives each random site the value that it reads, and writes a Record for every site."""
+
+    pointwise: bool = False  # keep the terms of one run of a site apart
+
+    # Seen only to notice that a program has draws without a name.
+    primitives = RANDOM_PRIMITIVES
+
+    @property
+    def interest(self) -> Interest:
+        return Interest(frozenset([Site.kind]), frozenset([Site.kind]))
+
+    def apply_primitive(
+        self, primitive: Any, args: Any, params: Any, state: Any, shards: Any
+    ) -> Outcome:
+        return Outcome(bind(primitive, args, params))
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        site: Any = call.operation
+        own, live = call.split(operands)
+
+        def one_lane(*inputs: Any) -> Record:
+            *operands, read, live = inputs
+            if isinstance(site, DeterministicSite):
+                return Record(list(map(jnp.asarray, operands)), None)
+            weight = operands[-1] if site.weighted else None
+            if live is not None:
+                weight = live if weight is None else jnp.where(live, weight, 0)
+            try:
+                if isinstance(site, FactorSite):
+                    record = Record(
+                        [], operands[0] if weight is None else weighted(operands[0], weight)
+                    )
+                else:
+                    record = self.score(site, site.params(operands), read, weight)
+            except IndivisibleError as error:
+                raise ValueError(f"{site} can't be weighted so: {error}.") from None
+            terms = record.log_prob if self.pointwise else record.log_prob.sum()
+            values = [
+                _typed(x, aval, live) for x, aval in zip(record.values, site.out_types, strict=True)
+            ]
+            return Record(values, terms.astype(float))
+
+        record = call.vmap(one_lane, 2)(*own, read, live)
+        inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
+        if (plates := tuple(set(site.plates) - inner)) and record.log_prob is not None:
+            record = record._replace(log_prob=lax.psum(record.log_prob, plates))
+        blanks = [jnp.full_like(x, jnp.nan if is_float(x) else 0) for x in record.values]
+        fallback = Record(blanks, jax.tree.map(jnp.zeros_like, record.log_prob))
+        results = record.values if isinstance(site, RandomSite) else None
+        return Outcome(results, written=Written(record, live, fallback))
+
+    def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
+        """One lane's value and terms, given what it read."""
+        if read is None:  # the run goes on, so that a misspelt name is the error that is shown
+            return Record([jnp.zeros(t.shape, t.dtype) for t in site.out_types], jnp.zeros(()))
+        return Record(read, site.source.log_prob(read, params, weight))
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        is_given = isinstance(operation, RandomSite)
+        return super().stand_in(operation, state) if is_given else operation.default
+
+
+def _typed(value: Any, aval: Any, live: Any) -> Any:
+    value = vary(value.astype(aval.dtype), varying_axes(aval))
+    if live is None or not is_float(value):
+        return value
+    # A lane that isn't live may hold NaN, which would reach the gradient of the others.
+    return select(live | jnp.isfinite(value), value, jnp.ones_like(value))
+
+
+class ScoringRun(SiteRun):
+    """A run in which every random site must be given a value."""
+
+    def check_names(self) -> None:
+        super().check_names()
+        for site in self.sites:
+            if isinstance(site, RandomSite) and site.path not in self.values:
+                raise ValueError(
+                    f"No value was given for {site}. Give one, fix it with ppl.intervene, or "
+                    "have a finite draw summed out with ppl.block."
+                )
+
+    @property
+    def may_misuse_keys(self) -> bool:
+        """Whether the program has unnamed draws or handles keys itself."""
+        return any(
+            not isinstance(each, Site) or (isinstance(each, RandomSite) and not each.seeded)
+            for each in self.done.seen
+        )
+
+    def total(self, sort: type = Site) -> Any:
+        """The sum of the terms of all sites of one sort."""
+        terms = [
+            record.log_prob.sum()
+            for site, record in self.written().items()
+            if isinstance(site, sort) and record.log_prob is not None
+        ]
+        return sum(terms[1:], terms[0]) if terms else jnp.zeros(())

@@ -1,0 +1,80 @@
+"""A simulator as the source of a site."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.hooks import KEPT
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.tracing import Skeleton, Traced
+from gemsbok.effects._operation import current_interest
+from gemsbok.ppl._density.program import Density, trace_program
+from gemsbok.ppl._density.replay import replay
+from gemsbok.ppl._draw import Draw, Source, weighted
+from gemsbok.ppl._support import Support
+from gemsbok.ppl._transform import without_names
+
+
+class SimulatorSource(Source):
+    """A traced function of a key. Its params are the tracers that it closed over."""
+
+    label = "simulator"
+
+    def __init__(self, traced: Traced, name: Hashable) -> None:
+        self.traced, self.name, self.location = traced, name, Location.here()
+        types, self.skeleton = Skeleton.split(traced.out_types, lambda _: True)
+        self.out_types = tuple(aval.update(weak_type=False) for aval in types)
+
+    @classmethod
+    def of(
+        cls, simulator: Callable[[Any], Any], key: Any, name: Hashable
+    ) -> tuple["SimulatorSource", list[Any]]:
+        traced = trace_program(lambda key: without_names(lambda: simulator(key)), key)
+        if KEPT in traced.jaxpr.effects:
+            raise NotImplementedError(
+                f"The simulator of the site {name!r} at {Location.here()} holds a sow, a factor, an "
+                "effect or a ppl.sample that a handler outside is waiting for, and a simulator "
+                "doesn't run when it is scored. Move that out, or wrap the simulator in ppl.seed."
+            )
+        return cls(traced, name), traced.captured
+
+    def _jaxpr(self, params: Sequence[Any]) -> Any:
+        return self.traced.with_captured(params)
+
+    def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
+        if Draw in current_interest().watched:
+            return replay(self._jaxpr(params), key)
+        return jax.tree.leaves(self.traced(key, captured=params))
+
+    def density(self, params: Sequence[Any]) -> Density:
+        try:
+            return Density.of(self._jaxpr(params))
+        except NoDensityError as error:
+            raise NoDensityError(
+                f"The site {self.name!r} at {self.location} has no density. {error}"
+            ) from None
+
+    def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+        logp = self.density(params).score(values, None if weight is None else weight != 0).logp
+        return logp if weight is None else weighted(logp, weight)
+
+    def pointwise_log_prob(self, values: Sequence[Any], params: Sequence[Any]) -> Any:
+        """The finest terms that sum to the log-density, each conditional on those before."""
+        terms = self.density(params).score(values).finest
+        return terms if terms.shape == jnp.shape(values[0])[: terms.ndim] else terms.ravel()
+
+    def support(self, params: Sequence[Any]) -> Support:
+        """The measure, and a box that holds every value whatever the params are."""
+        law = self.density(params).law
+        low, high = (None if np.isinf(bound) else bound for bound in law.bounds)
+        return Support(
+            law.measure,
+            low,
+            high,
+            is_whole=law.is_whole,
+            shape=None if law.free is True else "other",
+        )

@@ -1,0 +1,176 @@
+"""The sets on which distributions live. TFP's log_prob often gives a number outside them."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Measure(enum.Enum):
+    """What a log-density is relative to. Only a continuous one has a Jacobian."""
+
+    CONTINUOUS = "continuous"
+    DISCRETE = "discrete"
+    MIXED = "mixed"
+
+
+@dataclass(frozen=True)
+class Support:
+    """Where a distribution lives.
+
+    Every element lies between `low` and `high`, which broadcast against a sample and are
+    None where there is no bound.
+    """
+
+    measure: Measure = Measure.CONTINUOUS
+    low: Any = None
+    high: Any = None
+    is_open: bool = False  # the density is undefined at the bounds themselves
+    is_whole: bool = False
+    # A further condition on a whole event, and a value that meets it.
+    condition: Callable[[Any], Any] | None = None
+    example: Callable[[], Any] | None = None
+    # Names the set when it is no box: "simplex", "sphere", "correlation_cholesky", ...
+    shape: str | None = None
+    # Marks the coordinates that the density is in, when they fix the others.
+    free: Any = None
+    # The values of a finite distribution, if they are known before it runs and aren't a range.
+    values: Any = None
+
+    @property
+    def is_everything(self) -> bool:
+        return self.low is self.high is self.condition is None and not self.is_whole
+
+    def contains(self, value: Any, event_ndims: int) -> Any:
+        """Whether each event lies in the support."""
+        inside = jnp.isfinite(value)
+        if self.low is not None:
+            inside &= value > self.low if self.is_open else value >= self.low
+        if self.high is not None:
+            inside &= value < self.high if self.is_open else value <= self.high
+        if self.is_whole and jnp.issubdtype(value.dtype, jnp.floating):
+            inside &= value == jnp.round(value)
+        inside = inside.all(tuple(range(-event_ndims, 0))) if event_ndims else inside
+        return inside if self.condition is None else inside & self.condition(value)
+
+    def point(self) -> Any:
+        """A value with a finite density, to stand in for one that is not scored."""
+        if self.example is not None:
+            return jax.lax.stop_gradient(self.example())
+        low = -np.inf if self.low is None else self.low
+        high = np.inf if self.high is None else self.high
+        xp = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np
+        start = xp.where(xp.isfinite(low), low, xp.where(xp.isfinite(high), high - 2.0, -1.0))
+        if self.is_whole:
+            return jax.lax.stop_gradient(xp.ceil(start))
+        # The step grows with the bound, so that it isn't lost in rounding.
+        stop = xp.where(xp.isfinite(high), high, start + 2 + 1e-3 * abs(start))
+        return jax.lax.stop_gradient((start + stop) / 2)
+
+    def finite_values(self) -> np.ndarray[Any, Any] | None:
+        """All the values, if there are finitely many and they are known before it runs."""
+        if self.values is not None or not self.is_whole or self.shape:
+            return self.values
+        low, high = self.static_bounds()
+        return np.arange(low, high + 1) if high - low < 2**20 else None
+
+    def static_bounds(self) -> tuple[float, float]:
+        """The tightest bounds on all elements that hold whatever the traced parameters are."""
+
+        def extreme(bound: Any, reduce: Any, default: float) -> float:
+            is_known = bound is not None and not isinstance(bound, jax.core.Tracer)
+            return float(reduce(np.asarray(bound))) if is_known and np.size(bound) else default
+
+        return extreme(self.low, np.min, -np.inf), extreme(self.high, np.max, np.inf)
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Support":
+        """The support with its bounds rearranged."""
+        low, high = (
+            b if b is None or np.ndim(b) == 0 else function(b) for b in (self.low, self.high)
+        )
+        return replace(self, low=low, high=high)
+
+
+REAL = Support()
+
+
+def whole(low: Any = 0, high: Any = None) -> Support:
+    return Support(Measure.DISCRETE, low, high, is_whole=True)
+
+
+def simplex(size: int, *, is_open: bool = False) -> Support:
+    return Support(
+        low=0,
+        is_open=is_open,
+        condition=lambda x: _is_near(x.sum(-1), 1),
+        example=lambda: np.full(size, 1 / size),
+        shape="simplex",
+        free=np.arange(size) < size - 1,
+    )
+
+
+def log_simplex(size: int) -> Support:
+    return Support(
+        condition=lambda x: _is_near(jax.nn.logsumexp(x, -1), 0),
+        example=lambda: np.full(size, -np.log(size)),
+        shape="log_simplex",
+    )
+
+
+def sphere(size: int) -> Support:
+    return Support(
+        condition=lambda x: _is_near(jnp.sum(x * x, -1), 1),
+        example=lambda: np.full(size, size**-0.5),
+        shape="sphere",
+    )
+
+
+def counts(size: int, total: Any) -> Support:
+    """Whole numbers that sum to the total."""
+    return replace(
+        whole(),
+        condition=lambda x: x.sum(-1) == total,
+        example=lambda: jnp.expand_dims(total, -1) * (np.arange(size) == 0),
+        shape="counts",
+    )
+
+
+def permutations(size: int) -> Support:
+    return replace(
+        whole(),
+        condition=lambda x: (jnp.sort(x, -1) == np.arange(size)).all(-1),
+        example=lambda: np.arange(size),
+        shape="permutation",
+    )
+
+
+def matrices(size: int, *, is_cholesky: bool, is_correlation: bool) -> Support:
+    """Positive-definite matrices or their Cholesky factors, perhaps with a unit diagonal."""
+
+    def condition(x: Any) -> Any:
+        if is_cholesky:
+            factor, fits = x, (jnp.triu(x, 1) == 0).all((-2, -1))
+            variances = jnp.sum(x * x, -1)
+        else:
+            factor, variances = jnp.linalg.cholesky(x), jnp.linalg.diagonal(x)
+            size = jnp.abs(x).max((-2, -1), keepdims=True)
+            fits = _is_near((x - x.mT) / size, 0).all((-2, -1))
+        fits &= (jnp.linalg.diagonal(factor) > 0).all(-1)
+        return fits & _is_near(variances, 1).all(-1) if is_correlation else fits
+
+    name = "correlation" if is_correlation else "covariance"
+    return Support(
+        condition=condition,
+        example=lambda: np.eye(size),
+        shape=f"{name}_cholesky" if is_cholesky else name,
+        free=np.tri(size, k=-int(is_correlation), dtype=bool),
+    )
+
+
+def _is_near(value: Any, target: float) -> Any:
+    # Wide enough for values that were once float32.
+    return jnp.abs(value - target) <= 2e-5

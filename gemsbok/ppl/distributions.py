@@ -1,0 +1,27 @@
+"""TFP's distributions under TFP's names.
+
+Parameters may be Python numbers, lists and integer arrays, and take the default float width.
+`log_prob` is -inf outside the support.
+"""
+
+from typing import Any
+
+from gemsbok.ppl._checked import checked_class
+from gemsbok.ppl._tfp import tfd
+
+_BASES = (tfd.Distribution, tfd.AutoCompositeTensorDistribution)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not hasattr(tfd, name):
+        raise AttributeError(f"TFP has no distribution {name!r}.")
+    value = getattr(tfd, name)
+    is_distribution = isinstance(value, type) and issubclass(value, tfd.Distribution)
+    if is_distribution and value not in _BASES and not issubclass(value, tfd.JointDistribution):
+        value = checked_class(value)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [name for name in dir(tfd) if name[0].isupper() or name == "kl_divergence"]
