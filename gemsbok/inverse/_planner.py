@@ -15,6 +15,7 @@ from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.source import Location
 from gemsbok.inverse import (
+    _choices,
     _control,
     _elementwise,
     _forward,
@@ -200,6 +201,7 @@ class _Planner:
         stuck = sorted({y.node for y in board.pending if y.node}, key=board.order.__getitem__)
         for node in reversed(stuck):
             _groups.backward(board, node)
+            _choices.backward(board, node)
         if not board.news:
             _systems.backward(board, stuck)
         return bool(board.news)

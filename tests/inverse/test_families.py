@@ -146,6 +146,14 @@ CASES = {
     ),
     "counter": (lambda x, p: lax.fori_loop(1, 4, lambda i, h: jnp.arcsinh(h) * i * p, x), REAL),
     "switch": (lambda x, p: lax.switch(jnp.int32(2 * p), [jnp.exp, lambda v: MATRIX @ v], x), REAL),
+    "cond in each lane": (
+        lambda x, p: jax.vmap(
+            lambda flag, v: lax.cond(
+                flag > p, lambda: jnp.exp(coupling(v, SMALL)), lambda: p * MATRIX @ v
+            )
+        )(CENTRES, x),
+        TABLE,
+    ),
     "cond on its operand": (
         lambda x, p: jax.vmap(lambda v: lax.cond(v > 0, lambda: 2 * v, lambda: jnp.expm1(v)))(x),
         REAL,
