@@ -61,6 +61,12 @@ def fitted_scale(draws: np.ndarray, gradients: np.ndarray, old: Frame) -> np.nda
         return np.diag(widths)
     root, inverse_root = _power(narrow, 0.5), _power(narrow, -0.5)
     covariance = inverse_root @ _power(root @ wide @ root, 0.5) @ inverse_root
+    whiten = _power(covariance, -0.5)
+    # Along a curved ridge the gradients' view is too narrow, and a chain would never leave the
+    # middle. So if the draws are wider anywhere than chance could make them, they decide.
+    widest = np.linalg.eigvalsh(whiten @ wide @ whiten)[-1]
+    if count >= 50 and widest > (1 + np.sqrt(2 * size / count)) ** 2:
+        covariance = (count * wide + 5 * np.diag(np.diag(wide))) / (count + 5)
     return widths[:, None] * _power(covariance, 0.5)
 
 

@@ -29,6 +29,7 @@ class Chart:
     place: Callable[[Any], tuple[Any, Any]]  # to the value, and the coordinates' log-density
     locate: Callable[[Any], Any]  # from a value; not finite outside the support
     draw: Callable[[Any], Any]  # from a key, as the prior would
+    is_reparameterised: bool = False  # a value that is drawn has the right derivative
 
 
 def chart_of(d: Any, shape: Shape) -> Chart:

@@ -54,7 +54,9 @@ def check_chains(
         )
 
 
-def check_mixing(posterior: Posterior, model: Model, advice: str) -> None:
+def check_mixing(
+    posterior: Posterior, model: Model, advice: str, max_r_hat: float = MAX_R_HAT
+) -> None:
     chains = posterior._shape[0]
     floor, high, low = MIN_ESS_A_CHAIN * chains, {}, {}
     for name, array in _latents(posterior, model):
@@ -70,13 +72,13 @@ def check_mixing(posterior: Posterior, model: Model, advice: str) -> None:
         table = diagnostics(draws[..., suspects].astype(float))
         r_hat = np.nan_to_num(table["r_hat"], nan=1.0, posinf=np.inf)
         ess = np.nan_to_num(np.fmin(table["ess_bulk"], table["ess_tail"]), nan=np.inf)
-        if r_hat.max() > MAX_R_HAT:
+        if r_hat.max() > max_r_hat:
             high[_element(name, array, suspects[r_hat.argmax()])] = r_hat.max()
         if ess.min() < floor:
             low[_element(name, array, suspects[ess.argmin()])] = ess.min()
     if high:
         warn(
-            f"The chains disagree: R-hat is above {MAX_R_HAT} for {_listed(high, '.3f', True)}. "
+            f"The chains disagree: R-hat is above {max_r_hat} for {_listed(high, '.3f', True)}. "
             f"{advice} If they sit in different modes, give init values or add a constraint."
         )
     if low:

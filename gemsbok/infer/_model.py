@@ -16,6 +16,7 @@ from gemsbok.infer._charts import Shape
 from gemsbok.infer._data import as_site_array, at, check_fits, is_data, read_arguments, read_array
 from gemsbok.infer._placer import Entry, Placer, PlacerRun, Reading, Task
 from gemsbok.infer._reach import any_marked, marks, reached
+from gemsbok.infer._sources import pseudo_prior
 from gemsbok.infer._staging import on_device
 from gemsbok.infer._survey import check_support, survey
 from gemsbok.ppl._draw import typed_key
@@ -46,8 +47,12 @@ class Block(NamedTuple):
     shape: Shape
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def where(self) -> slice:
-        return slice(self.start, self.start + math.prod(self.shape))
+        return slice(self.start, self.start + self.size)
 
 
 class Bound:
@@ -57,12 +62,14 @@ class Bound:
         if not callable(program):
             raise TypeError(f"Expected a program, a function of a key, but got {program!r}.")
         self.program, given = program, read_arguments(args)
+        self.reads_values = False
         try:
             self._trace(*Skeleton.split(given, is_data))
         except _NEEDS_VALUES:
             # The program reads an argument's value, as for a shape. It is still passed as data.
             if not any(map(is_data, jax.tree.leaves(given))):
                 raise
+            self.reads_values = True
             self._trace(*Skeleton.split(given, lambda _: False))
 
     def _trace(self, arrays: list[Any], skeleton: Skeleton) -> None:
@@ -72,7 +79,12 @@ class Bound:
             self.program(key, *skeleton.fill(arrays))
 
         with interested(Placer().interest):
-            self.replay = trace(sites_only, KEY_TYPE, self.args)
+            self._jaxpr = trace(sites_only, KEY_TYPE, self.args).jaxpr
+        self._constants = list(map(on_device, self._jaxpr.consts))
+
+    def replay(self, key: Any, arrays: list[Any]) -> None:
+        """Run the program's sites again, for the handler that is at work."""
+        jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._constants, key, *arrays)
 
 
 class Model:
@@ -199,7 +211,7 @@ class Model:
                 values = [jnp.asarray(x).astype(t.dtype) for x, t in pairs]
             free, missing, probe = None, data.missing.get(path), (probes or {}).get(path)
             if u is not None and path in self.blocks:
-                free = u[self.blocks[path].where].reshape(self.blocks[path].shape)
+                free = self.free(path, u)
             if missing is not None and free is not None:
                 free = self.spread(path, free, jnp.zeros(missing.shape))
             elif missing is not None and path in self.imputed:
@@ -215,6 +227,19 @@ class Model:
             if run.writes[path].ran is None:
                 written[path] = written[path]._replace(ran=None)
         return written
+
+    def terms(self, task: Task, data: Data, u: Any = None, given: Any = None) -> ByPath[Path, Any]:
+        """Each site's share of the density, for a model that has nothing to sum out."""
+        terms = ByPath()
+        for path, entry in self.run(task, data, jax.random.key(0), u, given).items():
+            if entry.term is not None:
+                terms[path] = entry.term.sum()
+                if u is not None and path in self.latents:
+                    terms[path] += pseudo_prior(self.free(path, u), entry.ran)
+        return terms
+
+    def free(self, path: Path, u: Any) -> Any:
+        return u[self.blocks[path].where].reshape(self.blocks[path].shape)
 
     def spread(self, path: Path, imputed: Any, whole: Any) -> Any:
         """An array with its missing entries set, in row-major order."""

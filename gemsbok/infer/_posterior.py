@@ -100,7 +100,7 @@ class Posterior:
         if not 0 < prob < 1:
             raise ValueError(f"prob must lie between 0 and 1, but is {prob!r}.")
         labels = self._labels.updated(dims, coords)
-        is_chain = self.method in ("nuts", "smc")
+        is_chain = self.method in ("nuts", "smc", "unconstrain")
         return _arviz.summary(self.samples, labels, names, prob, is_chain)
 
     def to_arviz(

@@ -19,6 +19,7 @@ from gemsbok.inverse import inverse
 from gemsbok.ppl._draw import DistributionSource, Draw
 from gemsbok.ppl._families import support_of
 from gemsbok.ppl._support import Measure, Support
+from gemsbok.ppl._tfp import tfd
 
 
 def support_for(source: Any, params: Sequence[Any]) -> Support:
@@ -37,8 +38,11 @@ def chart_for(source: Any, params: Sequence[Any]) -> Chart:
     if len(source.out_types) != 1:
         raise NoChartError("its value is several arrays. Give each a site of its own")
     (aval,) = source.out_types
+    is_smooth = False
     if isinstance(source, DistributionSource):
-        chart = chart_of(source.distribution(params), aval.shape)
+        d = source.distribution(params)
+        chart = chart_of(d, aval.shape)
+        is_smooth = getattr(d, "reparameterization_type", None) != tfd.NOT_REPARAMETERIZED
     elif (support := source.support(params)).measure is Measure.CONTINUOUS:
         chart = scored(
             box(support, aval.shape),
@@ -54,7 +58,7 @@ def chart_for(source: Any, params: Sequence[Any]) -> Chart:
         value, density = chart.place(u.astype(aval.dtype))
         return [value], density
 
-    return Chart(chart.shape, place, lambda values: chart.locate(values[0]), chart.draw)
+    return Chart(chart.shape, place, lambda values: chart.locate(values[0]), chart.draw, is_smooth)
 
 
 def noise_chart(source: Any, params: Sequence[Any]) -> Chart:
@@ -83,7 +87,7 @@ def noise_chart(source: Any, params: Sequence[Any]) -> Chart:
     def locate(values: Any) -> Any:
         return inverse(lambda u: place(u)[0], jnp.zeros(sizes[0]))(list(values))
 
-    return Chart((sizes[0],), place, locate, draw)
+    return Chart((sizes[0],), place, locate, draw, is_reparameterised=True)
 
 
 def pseudo_prior(free: Any, ran: Any) -> Any:

@@ -30,6 +30,7 @@ class Facts:
     free_shape: Shape | None = None  # of a latent's coordinates; None if it is discrete
     joint_rank: int = 0  # how many last axes share one term
     is_box: bool = False
+    is_reparameterised: bool = False  # a draw is a differentiable function of noise
     options: Any = None  # the values of one element, if they are few and known
 
 
@@ -87,7 +88,8 @@ class _Surveyor(Scorer):
 
 def _of_latent(site: RandomSite, params: Sequence[Any]) -> Facts:
     try:
-        return Facts(free_shape=chart_for(site.source, params).shape)
+        chart = chart_for(site.source, params)
+        return Facts(free_shape=chart.shape, is_reparameterised=chart.is_reparameterised)
     except NoChartError as error:
         support = support_for(site.source, params)
         if support.measure is not Measure.DISCRETE:

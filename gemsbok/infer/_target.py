@@ -72,6 +72,11 @@ class Target:
     def value_types(self) -> ByPath[Path, list[Any]]:
         return self._traced.out_types.values
 
+    @property
+    def draws_values(self) -> bool:
+        """Whether `values` uses its key."""
+        return any_marked(self._by_key().values)
+
     @cached_property
     def gradient(self) -> Staged:
         """The log-density and its gradient."""
@@ -91,12 +96,12 @@ class Target:
             if entry.term is None:
                 continue
             if path in model.latents:
-                prior += [entry.prior.sum(), pseudo_prior(_free(model, path, u), entry.ran)]
+                prior += [entry.prior.sum(), pseudo_prior(model.free(path, u), entry.ran)]
                 if model.site(path).weighted:
                     likelihood.append((entry.term - entry.prior).sum())
             elif path in model.imputed and task is Task.DENSITY:
                 # The prior can't draw these, so a normal density moves there from the likelihood.
-                free = _free(model, path, u)
+                free = model.free(path, u)
                 stand_in = jax.scipy.stats.norm.logpdf(free)
                 ran = True if entry.ran is None else _at_gaps(model, path, entry.ran)
                 prior.append(stand_in.sum())
@@ -215,10 +220,6 @@ class Target:
 
 def _total(terms: list[Any]) -> Any:
     return sum(terms[1:], terms[0]) if terms else jnp.zeros(())
-
-
-def _free(model: Model, path: Path, u: Any) -> Any:
-    return u[model.blocks[path].where].reshape(model.blocks[path].shape)
 
 
 def _at_gaps(model: Model, path: Path, ran: Any) -> Any:

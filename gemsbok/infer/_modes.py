@@ -1,0 +1,215 @@
+"""Modes of the posterior and of the likelihood, and the normal approximation around one."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.infer._diagnose import warn
+from gemsbok.infer._lbfgs import climb
+from gemsbok.infer._model import Data, Model, Program, check_counts, host_rng
+from gemsbok.infer._placer import Task
+from gemsbok.infer._posterior import Posterior
+from gemsbok.infer._results import Results
+from gemsbok.infer._staging import stage
+from gemsbok.infer._start import Starts
+from gemsbok.infer._target import Target
+
+MAX_HESSIAN = 2000  # coordinates
+# A mode is found when a Newton step would move less than this many standard deviations.
+_CLOSE = 0.05
+
+
+def map_estimate(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    num_starts: int = 4,
+    max_steps: int = 2000,
+) -> Posterior:
+    """The values with the highest posterior density, in the units that the model has.
+
+    The result has one draw, the best of `num_starts` climbs. `stats["lp"]` is its log-density.
+    """
+    return _estimate(
+        "map_estimate", Model(program, args, observed), key, init, num_starts, max_steps
+    )
+
+
+def mle(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    num_starts: int = 4,
+    max_steps: int = 2000,
+) -> Posterior:
+    """The values with the highest likelihood. Priors give only their supports; factors count.
+
+    The result has one draw, and `stats["lp"]` is its log-likelihood.
+    """
+    return _estimate("mle", Model(program, args, observed), key, init, num_starts, max_steps)
+
+
+def laplace(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    prior: bool = True,
+    num_samples: int = 4000,
+    num_starts: int = 4,
+    max_steps: int = 2000,
+) -> Posterior:
+    """Draws from a normal approximation in the unconstrained coordinates, so all are in support.
+
+    It is centred at the mode of those coordinates' posterior, and gives a `log_evidence`. With
+    `prior=False` it is centred at the maximum likelihood estimate, and its standard deviations
+    are the usual standard errors.
+    """
+    check_counts(num_samples=num_samples)
+    rng, model = host_rng(key), Model(program, args, observed)
+    if model.size > MAX_HESSIAN:
+        raise ValueError(
+            f"A Laplace approximation takes up to {MAX_HESSIAN} coordinates, and the model has "
+            f"{model.size}. Use infer.vi or infer.nuts."
+        )
+    starts, target = Starts(model, init), Target(model, Task.DENSITY if prior else Task.NATURAL)
+    results = Results(target, num_samples)
+    mode = _find(target, starts, prior, rng, num_starts, max_steps)
+    if mode.problem:
+        raise ValueError(f"There is no Laplace approximation: {mode.problem}")
+    points = mode.point + rng.standard_normal((1, num_samples, model.size)) @ mode.root.T
+    evidence = mode.value + 0.5 * model.size * np.log(2 * np.pi) + np.linalg.slogdet(mode.root)[1]
+    points = points.astype(mode.point.dtype)
+    return results.posterior(
+        "laplace", points, rng, log_evidence=float(evidence) if prior else None
+    )
+
+
+class _Mode(NamedTuple):
+    point: np.ndarray
+    value: float
+    root: Any = None  # of the inverse of the curvature
+    problem: str | None = None
+
+
+def _estimate(method: str, model: Model, key: Any, init: Any, *effort: int) -> Posterior:
+    rng, starts, target = host_rng(key), Starts(model, init), Target(model, Task.NATURAL)
+    mode = _find(target, starts, method != "mle", rng, *effort)
+    if mode.problem:
+        warn(f"The estimate may not be a maximum: {mode.problem}")
+    stats = {"lp": np.full((1, 1), mode.value)}
+    return Results(target, 1).posterior(method, mode.point[None, None], rng, stats)
+
+
+def _find(
+    target: Target, starts: Starts, prior: bool, rng: Any, num_starts: int, max_steps: int
+) -> _Mode:
+    check_counts(num_starts=num_starts, max_steps=max_steps)
+    model = target.model
+    if not prior and not target.has_prior:
+        raise NotImplementedError(
+            "A latent's prior depends on a draw that is summed out, so the likelihood can't be "
+            "told from the prior. Use infer.map_estimate."
+        )
+    if model.imputed and target.task is Task.NATURAL:
+        warn(
+            f"The missing entries of {model.site(model.imputed[0])} are maximised over, not "
+            "averaged over, which makes scales too small. infer.nuts averages over them."
+        )
+
+    def objective(data: Data, u: Any) -> Any:
+        return target.log_density(data, u) if prior else target.parts(data, u)[1]
+
+    gradient = stage(jax.value_and_grad(objective, 1), model.data, model.example)
+    ends = [
+        climb(gradient, starts.find(gradient.run, rng)[0], max_steps) for _ in range(num_starts)
+    ]
+    u = max(ends, key=lambda end: gradient.run(end)[0])
+    if model.size > MAX_HESSIAN:
+        return _checked_by_slope(model, gradient, u)
+
+    def curvature(data: Data, u: Any) -> Any:
+        # Reverse mode twice, since a model's custom derivative may have no forward mode.
+        pullback = jax.vjp(lambda u: jax.grad(objective, 1)(data, u), u)[1]
+        at_once = max(1, min(len(u), 2**22 // gradient.width))
+        rows = jnp.eye(len(u), dtype=u.dtype)
+        return -jax.lax.map(lambda row: pullback(row)[0], rows, batch_size=at_once)
+
+    return _polished(model, gradient, stage(curvature, model.data, model.example), u)
+
+
+def _polished(model: Model, gradient: Any, curvature: Any, u: np.ndarray) -> _Mode:
+    """Newton's steps, which still make progress where rounding hides changes in the value."""
+    best, distance = None, np.inf
+    for _ in range(20):
+        value, slope = gradient.run(u)
+        root, flattest = _inverse_root(curvature.run(u).astype(float))
+        if best is not None and (root is None or not np.linalg.norm(slope @ root) < distance):
+            break
+        if root is None:
+            return _Mode(u, float(value), None, _flat(model, flattest))
+        best, step = _Mode(u, float(value), root), root @ (slope @ root)
+        distance, moved = np.linalg.norm(slope @ root), np.abs(step)
+        u = (u + step / max(1, distance)).astype(u.dtype)
+        if distance < 1e-7:
+            break
+    assert best is not None
+    if distance > _CLOSE:
+        return best._replace(problem=_rising(model, int((moved / _widths(best)).argmax())))
+    # At the edge of a support the coordinate runs off, and the density levels out on the way.
+    for sign in (1, -1):
+        index = int(_widths(best).argmax())
+        away = best.point + sign * 3 * best.root @ best.root[index] / _widths(best)[index]
+        if gradient.run(away.astype(u.dtype))[0] > best.value - 0.01:
+            return best._replace(problem=_flat(model, index))
+    return best
+
+
+def _widths(mode: _Mode) -> np.ndarray:
+    return np.linalg.norm(mode.root, axis=1)
+
+
+def _inverse_root(curvature: np.ndarray) -> tuple[Any, int]:
+    """A root of the inverse, or None and the coordinate along which the curvature fails."""
+    diagonal = np.where(np.isfinite(curvature).all(0), np.diagonal(curvature), 0)
+    if not (diagonal > 0).all():
+        return None, int(diagonal.argmin())
+    units = diagonal**-0.5
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 * np.outer(units, units))
+    if values[0] < 30 * np.finfo(jax.dtypes.canonicalize_dtype(float)).eps:
+        return None, int(np.abs(vectors[:, 0]).argmax())
+    return units[:, None] * vectors / np.sqrt(values), 0
+
+
+def _checked_by_slope(model: Model, gradient: Any, u: np.ndarray) -> _Mode:
+    value, slope = gradient.run(u)
+    steps = [u + (10.0**-k * slope).astype(u.dtype) for k in range(12)]
+    gain = np.nanmax([value, *(gradient.run(step)[0] for step in steps)]) - value
+    is_top = gain < max(_CLOSE**2, 16 * np.finfo(u.dtype).eps * abs(value))
+    return _Mode(u, float(value), None, None if is_top else _rising(model, np.abs(slope).argmax()))
+
+
+def _flat(model: Model, index: int) -> str:
+    return (
+        f"the density has no peak along {model.describe(index)}. The data may not identify it, or "
+        "its best value may lie at the edge of its support, as a hierarchical scale's does at 0. "
+        "Give it a more informative prior, centre its predictor, or use infer.nuts."
+    )
+
+
+def _rising(model: Model, index: int) -> str:
+    return (
+        f"the density is still rising along {model.describe(index)}, or has a corner there. Raise "
+        "max_steps, give init values, or use infer.nuts."
+    )

@@ -1,0 +1,52 @@
+"""Small models with posteriors in closed form, which several test files share."""
+
+import jax
+import numpy as np
+from scipy import stats
+
+from gemsbok import ppl
+from gemsbok.ppl import distributions as tfd
+
+KEY = jax.random.key(0)
+NOISE, PRIOR_SD = 2.0, 10.0
+
+
+@ppl.seed
+def line(x):
+    beta = ppl.sample("beta", tfd.Normal(np.zeros(2), PRIOR_SD))
+    ppl.deterministic("at_ten", beta[0] + 10 * beta[1])
+    ppl.sample("y", tfd.Normal(beta[0] + beta[1] * x, NOISE))
+
+
+def line_data(seed=0, rows=30):
+    """The predictor isn't centred, so intercept and slope are strongly correlated."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(3, 1, rows)
+    return x, rng.normal(5 - 2 * x, NOISE)
+
+
+def line_posterior(x, y, prior_sd=PRIOR_SD):
+    design = np.c_[np.ones(len(x)), x]
+    covariance = np.linalg.inv(design.T @ design / NOISE**2 + np.eye(2) / prior_sd**2)
+    return covariance @ design.T @ y / NOISE**2, covariance
+
+
+def line_evidence(x, y):
+    design = np.c_[np.ones(len(x)), x]
+    covariance = PRIOR_SD**2 * design @ design.T + NOISE**2 * np.eye(len(x))
+    return stats.multivariate_normal(cov=covariance).logpdf(y)
+
+
+COUNTS = np.array([2, 0, 3, 1, 4])
+RATE = stats.gamma(2 + COUNTS.sum(), scale=1 / (1 + len(COUNTS)))
+
+
+@ppl.seed
+def counts():
+    ppl.sample("k", tfd.Sample(tfd.Poisson(ppl.sample("rate", tfd.Gamma(2, 1))), len(COUNTS)))
+
+
+def assert_moments(draws, mean, sd, tol=0.1):
+    """The mean within `tol` standard deviations, and the standard deviation within that share."""
+    np.testing.assert_allclose((draws.mean((0, 1)) - mean) / sd, 0, atol=tol)
+    np.testing.assert_allclose(draws.std((0, 1)) / sd, 1, atol=tol)

@@ -1,0 +1,80 @@
+"""Discrete latents and draws without a name are summed out, or refused."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import random
+from scipy import special, stats
+
+from gemsbok import infer, ppl
+from gemsbok.ppl import distributions as tfd
+from tests.infer.models import KEY
+
+Y = np.random.default_rng(0).normal([0] * 8 + [1.5] * 12)
+
+
+def test_a_change_point_is_summed_out_and_drawn():
+    @ppl.seed
+    def model():
+        jump = ppl.sample("jump", tfd.Normal(0, 2))
+        when = ppl.sample("when", tfd.Categorical(logits=np.zeros(20)))
+        ppl.sample("y", tfd.Normal(jump * (jnp.arange(20) >= when), 1))
+
+    problem = infer.unconstrain(model, KEY, observed={"y": Y})
+    each = stats.norm(1.2 * (np.arange(20) >= np.arange(20)[:, None])).logpdf(Y).sum(1)
+    expected = stats.norm(0, 2).logpdf(1.2) + special.logsumexp(each) - np.log(20)
+    np.testing.assert_allclose(problem.log_density([1.2]), expected)
+    when = problem.to_posterior(np.full((1, 4000, 1), 1.2)).samples["when"]
+    shares = np.bincount(when[0], minlength=20) / 4000
+    np.testing.assert_allclose(shares, special.softmax(each), atol=0.025)
+    with pytest.raises(TypeError, match="key"):
+        problem.constrain([1.2])
+
+
+@ppl.seed
+def named_labels():
+    gap = ppl.sample("gap", tfd.Exponential(1))
+    z = ppl.sample("z", tfd.Bernoulli(probs=np.full(20, 0.3)))
+    ppl.sample("y", tfd.Normal(ppl.deterministic("loc", gap * z), 1))
+
+
+def unnamed_labels(key):
+    keys = random.split(key, 3)
+    gap = ppl.rv(tfd.Exponential(1), "gap")(keys[0])
+    ppl.rv(tfd.Normal(gap * random.bernoulli(keys[1], 0.3, (20,)), 1), "y")(keys[2])
+
+
+@pytest.mark.parametrize("model", [named_labels, unnamed_labels])
+def test_a_label_for_each_row_is_summed_out(model):
+    problem = infer.unconstrain(model, KEY, observed={"y": Y})
+    terms = np.log(0.7 * stats.norm.pdf(Y) + 0.3 * stats.norm(np.e).pdf(Y))
+    np.testing.assert_allclose(problem.log_density([1.0]), terms.sum() - np.e + 1)
+    assert set(problem.constrain([1.0])) == {"gap"}
+
+
+def test_prediction_does_not_silently_redraw_what_was_summed_out():
+    posterior = infer.unconstrain(named_labels, KEY, observed={"y": Y}).to_posterior(
+        np.zeros((1, 500, 1))
+    )
+    with pytest.raises(ValueError, match="summed out.*redraw"):
+        infer.predict(named_labels, KEY, posterior=posterior)
+    y = infer.predict(named_labels, KEY, posterior=posterior, redraw="z")["y"]
+    assert abs(y.mean() - 0.3) < 0.05
+
+
+def test_an_unbounded_count_is_refused_with_advice():
+    @ppl.seed
+    def model():
+        n = ppl.sample("n", tfd.Poisson(ppl.sample("rate", tfd.Gamma(2, 1))))
+        ppl.sample("y", tfd.Normal(n, 1))
+
+    with pytest.raises(NotImplementedError, match="'n'.*discrete latent.*ppl.factor"):
+        infer.nuts(model, KEY, observed={"y": 2.0})
+
+
+def test_a_key_used_twice_is_refused():
+    def model(key):
+        ppl.rv(tfd.Normal(ppl.rv(tfd.Normal(0, 1), "x")(key), 1), "y")(key)
+
+    with pytest.raises(ValueError, match="key"):
+        infer.nuts(model, KEY, observed={"y": 2.0})

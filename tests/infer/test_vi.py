@@ -1,0 +1,95 @@
+"""Variational inference against closed forms."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+from gemsbok import infer, ppl
+from gemsbok.ppl import distributions as tfd
+from tests.infer import models
+from tests.infer.models import COUNTS, KEY, assert_moments, counts, line, line_data, line_posterior
+
+pytestmark = pytest.mark.filterwarnings("error::gemsbok.infer.InferenceWarning")
+X, Y = line_data()
+MEAN, COVARIANCE = line_posterior(X, Y)
+
+
+def fit(**options):
+    return infer.vi(line, KEY, X, observed={"y": Y}, progress=False, **options)
+
+
+def test_mean_field_has_the_conditional_variances():
+    assert_moments(fit().samples["beta"], MEAN, np.diag(np.linalg.inv(COVARIANCE)) ** -0.5)
+
+
+def shear(params, z):
+    scaled = z * jnp.exp(params["log_scale"])
+    return jnp.stack([scaled[0], scaled[1] + params["lean"] * z[0]]) + params["loc"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"guide": "fullrank"},
+        {"flow": shear, "params": {"loc": np.zeros(2), "log_scale": np.zeros(2), "lean": 0.0}},
+    ],
+)
+def test_a_family_that_holds_the_posterior_finds_it(options):
+    posterior = fit(**options)
+    assert_moments(posterior.samples["beta"], MEAN, np.sqrt(np.diag(COVARIANCE)))
+    assert abs(posterior.log_evidence - models.line_evidence(X, Y)) < 0.02
+
+
+def test_minibatches_are_scaled_to_the_whole_data():
+    x, y = line_data(rows=5000)
+    keep = np.arange(5000) % 10 != 9
+    posterior = infer.vi(
+        line,
+        KEY,
+        x,
+        observed={"y": np.ma.array(y, mask=~keep)},
+        guide="fullrank",
+        batch_size=250,
+        progress=False,
+    )
+    mean, covariance = line_posterior(x[keep], y[keep])
+    assert_moments(posterior.samples["beta"], mean, np.sqrt(np.diag(covariance)), 0.25)
+
+
+def test_minibatches_refuse_rows_that_depend_on_each_other():
+    with pytest.raises(ValueError, match="'y'.*sum over separate rows"):
+        infer.vi(lambda key, x: line(key, x - x.mean()), KEY, X, observed={"y": Y}, batch_size=10)
+    with pytest.raises(ValueError, match="Pass every array that has rows"):
+        infer.vi(lambda key: line(key, X), KEY, observed={"y": Y}, batch_size=10)
+
+
+def guide_with(name, make):
+    return ppl.seed(lambda params: ppl.sample(name, make(*jnp.exp(params))))
+
+
+def test_a_guide_program_finds_the_conjugate_posterior():
+    guide = guide_with("rate", tfd.Gamma)
+    posterior = infer.vi(
+        counts, KEY, observed={"k": COUNTS}, guide=guide, params=np.zeros(2), progress=False
+    )
+    np.testing.assert_allclose(np.exp(posterior.info["params"]), [12, 6], rtol=0.02)
+    assert_moments(posterior.samples["rate"], models.RATE.mean(), models.RATE.std())
+    evidence = special.gammaln(12) - 12 * np.log(6) - special.gammaln(COUNTS + 1).sum()
+    assert abs(posterior.log_evidence - evidence) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("guide", "message"),
+    [
+        (guide_with("rte", tfd.Gamma), "Did you mean 'rate'"),
+        (guide_with("rate", lambda a, b: tfd.Gamma(a, b * np.ones(2))), r"shape \(2,\)"),
+        (guide_with("rate", lambda a, b: tfd.Poisson(a)), "biased"),
+        (guide_with("rate", lambda a, b: tfd.Normal(a - 1, b)), "support"),
+    ],
+)
+def test_a_guide_that_does_not_fit_the_model_is_refused(guide, message):
+    with pytest.raises(ValueError, match=message):
+        infer.vi(
+            counts, KEY, observed={"k": COUNTS}, guide=guide, params=np.zeros(2), progress=False
+        )
