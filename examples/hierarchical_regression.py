@@ -31,10 +31,12 @@ def lines(x, group, num_groups):
     """x and y are in standard units. Each group has an intercept and a slope."""
     typical = ppl.sample("typical", tfd.Normal(jnp.zeros(2), 2))
     spread = ppl.sample("spread", tfd.HalfNormal(jnp.ones(2)))
-    offsets = ppl.sample("offsets", tfd.Normal(jnp.zeros((num_groups, 2)), 1))
-    line = ppl.deterministic("line", typical + spread * offsets)
+    # The data pin intercepts down better than slopes, so only the slopes are in standard units.
+    intercept = ppl.sample("intercept", tfd.Sample(tfd.Normal(typical[0], spread[0]), num_groups))
+    offset = ppl.sample("offset", tfd.Normal(jnp.zeros(num_groups), 1))
+    slope = ppl.deterministic("slope", typical[1] + spread[1] * offset)
     noise = ppl.sample("noise", tfd.HalfNormal(1))
-    ppl.sample("y", tfd.Normal(line[group, 0] + line[group, 1] * x, noise))
+    ppl.sample("y", tfd.Normal(intercept[group] + slope[group] * x, noise))
 
 
 class FileProblem(Exception):
@@ -42,7 +44,7 @@ class FileProblem(Exception):
 
 
 def tidy(text):
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").split())
+    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").split())
 
 
 def decode(raw):
@@ -129,8 +131,8 @@ def to_numbers(cells, name, decimal):
     is_missing = cells.str.casefold().isin(MISSING)
     for line, cell in cells[~is_missing & ~cells.str.fullmatch(pattern)].items():
         raise FileProblem(
-            f"{name} is {cell!r} on line {line}, which isn't a plain number with {decimal!r} before "
-            "its decimals. Correct it, or leave the cell empty if it is missing."
+            f"{name} is {cell!r} on line {line}, which isn't a plain number with {decimal!r} "
+            "before its decimals. Correct it, or leave the cell empty if it is missing."
         )
     plain = cells.str.replace(grouping, "", regex=True).str.replace(decimal, ".")
     return pd.to_numeric(plain.mask(is_missing)).astype("Float64")
@@ -194,7 +196,7 @@ def main():
     center, unit = table[["x", "y"]].mean(), table[["x", "y"]].std()
     x, y = ((table[column] - center[column]) / unit[column] for column in "xy")
     posterior = infer.nuts(
-        lines, jax.random.key(0), x, codes, len(groups), observed={"y": y}, target_accept=0.95
+        lines, jax.random.key(0), x, codes, len(groups), observed={"y": y}, target_accept=0.99
     )
     print("In standard units:")
     dims = {"typical": ["term"], "spread": ["term"]}
@@ -203,9 +205,9 @@ def main():
     )
     print(summary.round(2).to_string())
 
-    line = posterior.samples["line"].astype(float)
-    slopes = line[..., 1] * unit["y"] / unit["x"]
-    intercepts = center["y"] + line[..., 0] * unit["y"] - slopes * center["x"]
+    intercept, slope = (posterior.samples[name].astype(float) for name in ("intercept", "slope"))
+    slopes = slope * unit["y"] / unit["x"]
+    intercepts = center["y"] + intercept * unit["y"] - slopes * center["x"]
     print(f"\nSlope of {options.y} on {options.x}:")
     by_group = pd.DataFrame({"mean": slopes.mean((0, 1)), "sd": slopes.std((0, 1))}, groups)
     print(by_group.to_string(float_format="{:.3g}".format))

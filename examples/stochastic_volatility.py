@@ -18,7 +18,7 @@ PLOT = "stochastic_volatility.png"
 
 @ppl.seed
 def volatility(num_days):
-    level = ppl.sample("level", tfd.Normal(0, 2))
+    level = ppl.sample("level", tfd.Normal(0, 1))
     persistence = ppl.sample("persistence", tfd.Beta(20, 1.5))
     scale = ppl.sample("scale", tfd.HalfNormal(0.5))
 
@@ -27,8 +27,7 @@ def volatility(num_days):
         ppl.sample("return", tfd.Normal(0, sd))
         return persistence * deviation + scale * ppl.sample("shock", tfd.Normal(0, 1)), None
 
-    first = scale / jnp.sqrt(1 - persistence**2) * ppl.sample("first", tfd.Normal(0, 1))
-    lax.scan(day, first, length=num_days)
+    lax.scan(day, ppl.sample("first", tfd.Normal(0, 1)), length=num_days)
 
 
 def main():
@@ -41,7 +40,7 @@ def main():
         observed={"return": returns},
         num_chains=2,
         num_warmup=500,
-        target_accept=0.9,
+        target_accept=0.98,
     )
     print(posterior.summary(["level", "persistence", "scale"]).round(2).to_string())
 

@@ -78,7 +78,7 @@ def _dataset(tree: Any, labels: Labels, group: str, shapes: Mapping[str, Any]) -
     import xarray
 
     lead = () if group == "observed_data" else _SAMPLE_DIMS
-    flat, variables, coords = flatten(tree), {}, {}
+    flat, variables, coords = flatten(tree), {}, dict[str, Any]()
     for name, (_, array) in flat.items():
         shape = array.shape[len(lead) :]
         dims = labels.dims.get(name, []) if group != "sample_stats" else []

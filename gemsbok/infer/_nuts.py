@@ -97,7 +97,6 @@ def _copies(density: Any, devices: Sequence[Any] | None, num_chains: int) -> lis
         devices = jax.local_devices()
     if not len(devices) or any(device not in jax.local_devices() for device in devices):
         raise ValueError(f"devices must be some of jax.local_devices(), but got {devices!r}.")
-    # An array of its own pins the call to the device even if the model has no data.
     return [jax.device_put(density, device) for device in list(devices)[:num_chains]]
 
 
@@ -163,7 +162,9 @@ class _Run:
 
     def posterior(self) -> Posterior:
         positions, table = (np.concatenate(each, 1) for each in zip(*self.kept, strict=True))
-        stats = {name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())}
+        stats: Any = {
+            name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())
+        }
         rng = np.random.default_rng(self.seed)
         posterior = self.results.posterior("nuts", positions, rng, stats, extend=self.extend)
         check_chains(posterior, self.results.model, positions, *self.settings[:2])

@@ -200,7 +200,7 @@ def _move(
         points, step_size = carry
         keys = jax.random.split(jax.random.fold_in(moving, index), count)
         points, rates = lax.map(
-            lambda x: move_one(*x, step_size), (keys, points), batch_size=at_once
+            lambda x: move_one(x[0], x[1], step_size), (keys, points), batch_size=at_once
         )
         return points, step_size * jnp.exp(1.5 * (rates.mean() - _ACCEPTANCE))
 

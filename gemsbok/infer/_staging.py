@@ -65,7 +65,7 @@ class Staged:
     @property
     def width(self) -> int:
         """The elements in its largest array: a guide to how many calls fit in memory at once."""
-        variables = [v for eqn in self.code.jaxpr.eqns for v in eqn.outvars]
+        variables: list[Any] = [v for eqn in self.code.jaxpr.eqns for v in eqn.outvars]
         return max((v.aval.size for v in [*variables, *self.code.jaxpr.jaxpr.invars]), default=1)
 
 
@@ -178,7 +178,7 @@ def _step(eqn: JaxprEqn, args: list[Any], lifted: dict[int, Any]) -> Sequence[An
 
 def _split(eqns: Sequence[JaxprEqn], data: Sequence[Var]) -> tuple[list[Any], list[Any]]:
     """The equations to run once, and those to run at each call."""
-    stored, constant = set(data), set()
+    stored, constant = set(data), set[Var]()
     once, again = [], []
     for eqn in eqns:
         inputs = [atom for atom in eqn.invars if isinstance(atom, Var)]
@@ -226,7 +226,7 @@ def _describe(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return object()
-    return type(value), value
+    return type(value), value  # type: ignore[return-value]
 
 
 def _describe_jaxpr(body: ClosedJaxpr) -> Hashable:

@@ -81,7 +81,7 @@ def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:
     if given.keys() >= set(model.latents):  # a whole draw from an earlier fit
         extra = model.paths(DeterministicSite) + model.discrete
         given = {p: v for p, v in given.items() if not any(p[: len(e)] == e for e in extra)}
-    values = ByPath()
+    values = ByPath[Path, list[Any]]()
     for path in model.match(given, "init"):
         what = f"The init for {model.site(path)}"
         if path not in model.latents:

@@ -37,7 +37,7 @@ class Point(NamedTuple):
 
 
 class Target:
-    """With `Task.NATURAL` the density has no Jacobians, as a mode in the model's own units needs."""
+    """With `Task.NATURAL` the density has no Jacobians, for a mode in the model's own units."""
 
     def __init__(self, model: Model, task: Task = Task.DENSITY) -> None:
         self.model, self.task = model, task

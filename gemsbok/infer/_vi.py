@@ -189,7 +189,7 @@ class _Values:
 
     def sample(self, given: Any, seed: Any) -> tuple[Any, Any]:
         key, for_rows = jax.random.split(as_key(seed))
-        values, bound = self._one(*given, key, for_rows)
+        values, bound = self._one(given[0], given[1], key, for_rows)
         return locate(
             self.model, Task.LOCATE, given[0], key, jnp.zeros(self.model.size), values
         ), bound

@@ -53,7 +53,7 @@ def test_a_data_frame_is_an_argument():
     for read in (lambda table: table["x"], lambda table: table.x):
         value = density(lambda key, table, read=read: line(key, read(table)), U, frame, y=frame.y)
         np.testing.assert_allclose(value, line_density([0, 1, 2]))
-    with pytest.raises(ValueError, match="'note'.*real numbers"):
+    with pytest.raises(ValueError, match=r"'note'.*real numbers"):
         density(lambda key, table: line(key, table["note"]), U, frame, y=Y)
 
 
@@ -130,7 +130,7 @@ def test_a_filler_never_reaches_a_deterministic_site():
 
 
 def test_a_gap_in_a_series_of_counts_is_refused():
-    with pytest.raises(ValueError, match="'y'.*missing at index 1.*depend"):
+    with pytest.raises(ValueError, match=r"'y'.*missing at index 1.*depend"):
         infer.nuts(
             series(lambda log_rate: tfd.Poisson(log_rate=log_rate)), KEY, observed={"y": MASKED}
         )
@@ -175,7 +175,7 @@ def test_data_beyond_a_bound_from_an_argument_is_named():
     def model(n):
         ppl.sample("k", tfd.Binomial(n, probs=ppl.sample("p", tfd.Beta(1, 1))))
 
-    with pytest.raises(ValueError, match="'k'.*index 2.*outside the support"):
+    with pytest.raises(ValueError, match=r"'k'.*index 2.*outside the support"):
         infer.nuts(model, KEY, [5, 5, 1], observed={"k": Y})
 
 

@@ -56,7 +56,7 @@ def test_prediction_does_not_silently_redraw_what_was_summed_out():
     posterior = infer.unconstrain(named_labels, KEY, observed={"y": Y}).to_posterior(
         np.zeros((1, 500, 1))
     )
-    with pytest.raises(ValueError, match="summed out.*redraw"):
+    with pytest.raises(ValueError, match=r"summed out.*redraw"):
         infer.predict(named_labels, KEY, posterior=posterior)
     y = infer.predict(named_labels, KEY, posterior=posterior, redraw="z")["y"]
     assert abs(y.mean() - 0.3) < 0.05
@@ -68,7 +68,7 @@ def test_an_unbounded_count_is_refused_with_advice():
         n = ppl.sample("n", tfd.Poisson(ppl.sample("rate", tfd.Gamma(2, 1))))
         ppl.sample("y", tfd.Normal(n, 1))
 
-    with pytest.raises(NotImplementedError, match="'n'.*discrete latent.*ppl.factor"):
+    with pytest.raises(NotImplementedError, match=r"'n'.*discrete latent.*ppl.factor"):
         infer.nuts(model, KEY, observed={"y": 2.0})
 
 

@@ -169,7 +169,7 @@ def test_starts_are_tried_until_one_is_finite():
 
 
 def test_an_init_outside_the_support_is_named():
-    with pytest.raises(ValueError, match="init for the site 'part'.*outside its support"):
+    with pytest.raises(ValueError, match=r"init for the site 'part'.*outside its support"):
         infer.unconstrain(bounded, KEY, observed={"y": [3, 490]}, init={"part": -1})
 
 

@@ -58,7 +58,7 @@ def test_minibatches_are_scaled_to_the_whole_data():
 
 
 def test_minibatches_refuse_rows_that_depend_on_each_other():
-    with pytest.raises(ValueError, match="'y'.*sum over separate rows"):
+    with pytest.raises(ValueError, match=r"'y'.*sum over separate rows"):
         infer.vi(lambda key, x: line(key, x - x.mean()), KEY, X, observed={"y": Y}, batch_size=10)
     with pytest.raises(ValueError, match="Pass every array that has rows"):
         infer.vi(lambda key: line(key, X), KEY, observed={"y": Y}, batch_size=10)
