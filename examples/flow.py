@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
-from jax.scipy import stats
+from scipy import stats
 from sklearn.datasets import load_breast_cancer
 
 from gemsbok.inverse import inverse_and_ildj
@@ -25,12 +25,12 @@ FEATURES = [
 LAYERS, WIDTH, STEPS = 6, 16, 600
 
 
-def initial_parameters(key, data):
+def initial_parameters(random, data):
     size, logs = data.shape[1], np.log(data)
     layers = {
-        "inner": jax.random.normal(key, (LAYERS, size // 2, WIDTH)) / 2,
-        "bias": jnp.zeros((LAYERS, WIDTH)),
-        "outer": jnp.zeros((LAYERS, WIDTH, size)),
+        "inner": random.normal(size=(LAYERS, size // 2, WIDTH)) / 2,
+        "bias": np.zeros((LAYERS, WIDTH)),
+        "outer": np.zeros((LAYERS, WIDTH, size)),
     }
     return {"layers": layers, "mixing": np.linalg.cholesky(np.cov(logs.T)), "mean": logs.mean(0)}
 
@@ -50,7 +50,7 @@ def generate(parameters, noise):
 
 def log_likelihood(parameters, data):
     noise, log_det = inverse_and_ildj(lambda z: generate(parameters, z))(data)
-    return (stats.norm.logpdf(noise).sum() + log_det) / len(data)
+    return (jax.scipy.stats.norm.logpdf(noise).sum() + log_det) / len(data)
 
 
 @jax.jit
@@ -73,10 +73,11 @@ def fit(parameters, train):
 def main():
     table = load_breast_cancer()
     data = table.data[:, [list(table.feature_names).index(name) for name in FEATURES]]
-    data = np.random.default_rng(0).permutation(data)
+    random = np.random.default_rng(0)
+    data = random.permutation(data)
     train, test = data[:430], data[430:]
 
-    start = initial_parameters(jax.random.key(0), train)
+    start = initial_parameters(random, train)
     parameters = fit(start, train)
     mean, covariance = train.mean(0), np.cov(train.T)
     score = jax.jit(log_likelihood)
@@ -87,7 +88,7 @@ def main():
     print(f"  untrained flow: {score(start, test):.2f}")
     print(f"  trained flow:   {score(parameters, test):.2f}")
 
-    noise = jax.random.normal(jax.random.key(1), data.shape)
+    noise = random.normal(size=data.shape)
     panels = {
         "Data": data,
         "Flow": jax.jit(generate)(parameters, noise),

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -229,6 +230,10 @@ def _curve(
     if curve.valid and static and not _holds(curve.valid(*map(facts.static, others)), region):
         board.blame(node, "it isn't strictly monotone for this value of its other operand")
         return None
+    if curve.inverse is None and static and all(other.size == 1 for other in others):
+        # As literals they are never differentiated, which betainc doesn't allow.
+        numbers, forward = [facts.static(other).item() for other in others], curve.forward
+        curve = replace(curve, forward=lambda x, *_: forward(x, *numbers))
     undo = functools.partial(undo_curve, curve)
     if curve.beyond == "undefined" or curve.domain[0] <= low <= high <= curve.domain[1]:
         return undo, others

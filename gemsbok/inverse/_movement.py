@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.inverse._elements import Elements, as_range
@@ -228,14 +229,22 @@ def _progression(value: Value, static: Static) -> range | None:
     return range(a * span.start + b, a * span.stop + b, a * span.step) if a else None
 
 
-def are_distinct(indices: Value, static: Static) -> bool:
-    """Whether index vectors are static, and no two are the same."""
-    if _progression(indices, static) is not None and indices.shape[-1] == 1:
+def writes_once(node: Node, static: Static) -> bool:
+    """Whether a scatter's indices are static, and no two of its updates go to one place."""
+    (x, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    points = {*numbers.scatter_dims_to_operand_dims} <= {*numbers.inserted_window_dims}
+    if points and _progression(indices, static) is not None and indices.shape[-1] == 1:
         return True
-    if not indices.size or (table := static(indices)) is None:
+    if not indices.size or (table := _indices(node, static)) is None:
         return False
-    rows = np.broadcast_to(table, indices.shape).reshape(-1, indices.shape[-1])
-    return len(np.unique(rows) if rows.shape[1] == 1 else np.unique(rows, axis=0)) == len(rows)
+    rows = table.reshape(-1, indices.shape[-1])
+    if len(rows) == 1 or (points and rows.shape[1] == 1 and len(np.unique(rows)) == len(rows)):
+        return True
+    zeros, ones = np.zeros(x.shape, np.int32), np.ones(updates.shape, np.int32)
+    with jax.ensure_compile_time_eval():
+        return bool(
+            lax.scatter_add(zeros, table, ones, numbers, mode=node.params["mode"]).max() <= 1
+        )
 
 
 def _column(node: Node, part: Value, axes: Sequence[Sequence[int]], static: Static) -> Any:
@@ -282,7 +291,7 @@ def _scatter(node: Node, static: Static) -> list[Move] | None:
     (x, where, update), (y,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
     indexed, inserted = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
     # Which of two updates to one place wins is up to the compiler.
-    if not are_distinct(where, static):
+    if not writes_once(node, static):
         return None
     column = _column(node, update, (indexed, inserted, numbers.update_window_dims), static)
     if isinstance(column, range):

@@ -16,7 +16,7 @@ from gemsbok._jaxpr.recognise import fold_elementwise
 from gemsbok._jaxpr.source import Location
 from gemsbok.inverse._curves import LIBRARY
 from gemsbok.inverse._facts import Facts
-from gemsbok.inverse._movement import are_distinct
+from gemsbok.inverse._movement import writes_once
 from gemsbok.inverse._nodes import MARKER, Opened, is_elementwise
 
 Seed = Callable[[Facts, Sequence[Value]], None]
@@ -64,7 +64,9 @@ class _Builder:
 
     def call(self, jaxpr: ClosedJaxpr, args: Sequence[Value], at: Location | None) -> list[Value]:
         graph = Graph.of(jaxpr, caller=at)
-        if any(node.name in ("select_n", "custom_jvp_call") for node in graph.nodes):
+        # Tracing the references takes a moment, so wait for a sign of one.
+        names = {node.name for node in graph.nodes}
+        if names & {"select_n", "custom_jvp_call"} or names >= {"square", "sqrt"}:
             fold_elementwise(graph, LIBRARY)
         env = dict(zip(graph.inputs, args, strict=True))
         for node in graph.nodes:
@@ -133,10 +135,7 @@ class _Builder:
         """x.at[i].add(u) is x + zeros.at[i].set(u), if no place is updated twice."""
         neutral, combine = _UPDATES[node.name]
         numbers, mode = node.params["dimension_numbers"], node.params["mode"]
-        points = {*numbers.scatter_dims_to_operand_dims} <= {*numbers.inserted_window_dims}
-        # Windows that start at different places may still overlap.
-        apart = points or len(node.inputs[1].shape) == 1
-        if not (apart and are_distinct(node.inputs[1], self.program.facts.static)):
+        if not writes_once(node, self.program.facts.static):
             return None
 
         def updated(x: Any, indices: Any, updates: Any) -> Any:

@@ -53,11 +53,14 @@ def _square_systems(board: Board, seeds: Sequence[Node]) -> Iterator[_System]:
     while heap:
         _, node = heapq.heappop(heap)
         targets = {
-            y: board.pending[y] for y in node.outputs if y in board.pending and node in seeds
+            y: board.pending[y] - board.facts.zeros(y)
+            for y in node.outputs
+            if y in board.pending and node in seeds
         }
+        targets = {y: part for y, part in targets.items() if part}
         wanted = {y: owner[y].sources[y] for y in node.outputs if y in owner}
         wanted |= {y: part | wanted.get(y, part) for y, part in targets.items()}
-        if (term := linear_in(board, node, wanted)) is None or not term.needs:
+        if not wanted or (term := linear_in(board, node, wanted)) is None or not term.needs:
             continue
         system = _System({node: term}, targets)
         for other in {owner[v]: None for v in (*node.outputs, *term.needs) if v in owner}:
@@ -202,7 +205,7 @@ def _add(board: Board, system: _System) -> bool:
 
         def constant(x: Value) -> Any:
             number = board.facts.static(x) if board.facts.is_static(x) else np.zeros((), x.dtype)
-            return np.broadcast_to(number, x.shape)  # type: ignore[arg-type]
+            return np.broadcast_to(number, x.shape)
 
         # Compiled, so that only one column of a long batch is ever computed.
         static = np.asarray(jax.jit(lambda: matrix_of(constant)).lower().compile()())

@@ -70,6 +70,8 @@ CASES = {
     "normal cdf": rows(REAL, special.ndtr, jax.vmap(special.ndtr), special.log_ndtr),
     "quantiles": rows(UNIT, special.ndtri, special.logit, nn.log1mexp),
     "gamma cdf": (lambda x, p: special.gammainc(2.5, p * x), UNIT),
+    "beta cdf": (lambda x, p: special.betainc(2.0, 3.0, p * x), UNIT),
+    "squareplus alone": (lambda x, p: nn.squareplus(x, p), REAL),
     "two operands": (lambda x, p: jnp.arctan2(jnp.logaddexp(p, x) ** p, p), REAL),
     "folds on one side": rows(
         REAL,
@@ -107,6 +109,7 @@ CASES = {
     "updates": rows(
         LONG,
         lambda x: x.at[1::2].multiply(jnp.exp(x[::2])),
+        lambda x: x.reshape(2, 4).at[1:, ::2].multiply(jnp.exp(x[:2])),
         lambda x: x.at[RAGGED > 0].add(jnp.sin(x[RAGGED == 0])),
         lambda x: lax.dynamic_update_slice(x, x[1:3] * jnp.exp(x[0]), (1,)),
         lambda x: jnp.stack([x[0], *(v * jnp.exp(x[0]) for v in jnp.unstack(x)[1:])]),
@@ -166,6 +169,7 @@ DIFFERENTIATED = [
     "solve",
     "monotone sum",
     "garch",
+    "beta cdf",
     "rotation",
 ]
 

@@ -33,6 +33,7 @@ LOSSY = [
     (lambda x: x + lax.stop_gradient(jnp.round(x) - x), "many inputs"),
     (lambda x: x.astype(jnp.bfloat16).astype(float), "rounds"),
     (lambda x: x * np.array([1.0, 0, 1, 1]), "by zero"),
+    (lambda x: x.at[1:].multiply(jnp.exp(x[0])) * np.array([1.0, 0, 1, 1]), "by zero"),
     (lambda x: x / 0.0, "by zero"),
     (lambda x: x + np.inf, "infinite"),
     (lambda x: x.at[0].set(1.0), "drops"),
