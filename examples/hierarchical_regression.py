@@ -196,7 +196,7 @@ def main():
     center, unit = table[["x", "y"]].mean(), table[["x", "y"]].std()
     x, y = ((table[column] - center[column]) / unit[column] for column in "xy")
     posterior = infer.nuts(
-        lines, jax.random.key(0), x, codes, len(groups), observed={"y": y}, target_accept=0.99
+        lines, jax.random.key(0), x, codes, len(groups), observed={"y": y}, target_accept=0.95
     )
     print("In standard units:")
     dims = {"typical": ["term"], "spread": ["term"]}

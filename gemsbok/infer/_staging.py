@@ -116,8 +116,9 @@ def _entered(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
     name, params = eqn.primitive.name, eqn.params
     if name == "scan":
         return [Scan.of(params).body]
-    if name == "while":
-        return [While.of(params).test, While.of(params).body]
+    if name == "while":  # under vmap each lane has its own test, which while_loop can't rebuild
+        loop = While.of(params)
+        return [] if getattr(loop.test.out_avals[0], "shape", ()) else [loop.test, loop.body]
     if name == "cond" and not params.get("branches_platforms"):
         return params["branches"]
     # A checkpoint must stay whole to save its memory.
