@@ -1,6 +1,7 @@
 """Settings for every test: float64, two CPU devices, and repeatable property tests."""
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
@@ -15,3 +16,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiles(request):
+    """These tests compile many programs and run each once, so optimising them is wasted."""
+    folder = request.path.parent.name
+    is_quick = folder in ("effects", "ppl") or request.path.name == "test_composition.py"
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    yield
+    jax.clear_caches()

@@ -52,7 +52,7 @@ def call_body(primitive: Primitive, params: Mapping[str, Any]) -> ClosedJaxpr | 
     """The body of a jit, a checkpoint, an effect or a function with a custom rule, else None."""
     if primitive.name == "gemsbok_effect":
         return params["call"].body
-    key = _CALL_BODIES.get(primitive.name)
+    key = _CALL_BODIES.get(primitive.name, "")
     return closed(params[key]) if key in params else None
 
 

@@ -158,7 +158,9 @@ class Graph:
             inputs, outputs = [read(v) for v in eqn.invars], [Value(v.aval) for v in eqn.outvars]
             location = Location(eqn.source_info, caller)
             node = Node(eqn.primitive, eqn.params, inputs, outputs, location, eqn)
-            if (called := node.body) is not None and inline(node):
+            # An effect's body is traced on demand, so it is asked for last.
+            has_body = node.name == "gemsbok_effect" or node.body is not None
+            if has_body and inline(node) and (called := node.body) is not None:
                 outputs = self.splice(called, inputs, inline, node.call_site)
             else:
                 self.nodes.append(node)
@@ -194,7 +196,7 @@ def ancestors(
     order: list[Node] = []
     seen: set[Node] = set()
     # An explicit stack, because graphs are deeper than Python's recursion limit.
-    stack: list[Value | Node] = list(values)[::-1]
+    stack: list[Value | Node] = [*reversed(list(values))]
     while stack:
         item = stack.pop()
         if isinstance(item, Node):

@@ -43,6 +43,7 @@ def intercept(function: Callable[[], T], on_primitive: OnPrimitive, on_jaxpr: On
 class _Intercept(jax.core.Trace):
     def __init__(self, parent: Any, on_primitive: OnPrimitive, on_jaxpr: OnJaxpr) -> None:
         super().__init__()
+        self.requires_low = parent.requires_low  # so that the jaxpr is what it would have been
         self.parent, self.on_primitive, self.on_jaxpr = parent, on_primitive, on_jaxpr
 
     def stage_value(self, value: Any) -> Any:

@@ -33,12 +33,18 @@ class Location:
         """The user's line that is running, or that the equation being replayed came from."""
         return cls(source_info_util.current())
 
+    @property
+    def nearest(self) -> "Location":
+        """This location if it has a line of the user's, or else that of the nearest caller."""
+        is_final = self.caller is None or source_info_util.summarize(self.info)
+        return self.caller.nearest if self.caller and not is_final else self
+
     def applied(self) -> AbstractContextManager[Any]:
         """Have what is bound inside a block count as written here."""
-        has_user_frame = bool(source_info_util.summarize(self.info))
-        if not has_user_frame and self.caller:
-            return self.caller.applied()
-        return source_info_util.user_context(self.info.traceback if has_user_frame else None)
+        info = self.nearest.info
+        return source_info_util.user_context(
+            info.traceback if source_info_util.summarize(info) else None
+        )
 
     def __str__(self) -> str:
         summary = source_info_util.summarize(self.info)

@@ -77,6 +77,7 @@ class Traced:
         """`select(self(*args))`, running only the equations that it needs."""
         whole = self.jaxpr if captured is None else self.with_captured(captured)
         jaxpr, consts = whole.jaxpr, whole.consts
+        tree: Any
         wanted, tree = jax.tree.flatten(select(self.out_tree.unflatten(jaxpr.outvars)))
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(inputs, [*consts, *jax.tree.leaves(args)], strict=True))
@@ -93,7 +94,8 @@ class Traced:
 
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """Trace a function on pytrees of arrays or of their types."""
-    trees = []
+    trees: list[Any] = []
+    in_tree: Any
 
     def flat(*leaves: Any) -> list[Any]:
         out, tree = jax.tree.flatten(function(*in_tree.unflatten(leaves)))
@@ -173,7 +175,7 @@ def _sources(atoms: Sequence[Any], jaxpr: ClosedJaxpr) -> list[Any]:
         eqn.outvars[0]: eqn.invars[0]
         for eqn in jaxpr.eqns
         if eqn.primitive.name == "convert_element_type"
-        and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
+        and getattr(eqn.invars[0].aval, "dtype", None) == eqn.params["new_dtype"]
     }
     return [casts.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 

@@ -29,6 +29,12 @@ def vary(value: Any, axes: frozenset[Any]) -> Any:
     return lax.pcast(value, tuple(missing), to="varying") if missing else value
 
 
+def per_shard(aval: Any) -> Any:
+    """The type, as differing between the shards of any enclosing shard_map."""
+    axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+    return jax.typeof(vary(jnp.zeros(aval.shape, aval.dtype), axes)) if axes else aval
+
+
 def widen(value: Any, *avals: Any) -> Any:
     """The value, in a type that also holds those others of its shape."""
     own = jax.typeof(value)

@@ -169,7 +169,7 @@ def _strong(value: Any) -> Any:
 
 def _check_state(new: Any, old: Any, where: str) -> None:
     before, after = (jax.tree.map(lambda x: list(_shape(x)), s) for s in (old, new))
-    if jax.tree.structure(old) != jax.tree.structure(new) or before != after:
+    if str(before) != str(after):
         raise TypeError(
             f"The handler's state changes shape in {where} at {Location.here()}, from {before} "
             f"to {after}. Inside JAX's control flow it must keep its structure and shapes."

@@ -5,6 +5,7 @@ comes from the user's rule, which runs under the same handler. Any other derivat
 write or in a read, is the body's.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -36,6 +37,7 @@ class _Call:
         def handled(state: Any, reads: Any, args: Any) -> Result:
             solver = solver_body(step.primitive, step.params, args)
             body, inputs = solver or (call_body(step.primitive, step.params), args)
+            assert body is not None
             return step.scope.run(body, inputs, state, reads)
 
         self.traced = trace(handled, step.state, step.reads, list(step.args))
@@ -68,6 +70,7 @@ class _Call:
 
 def _jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     """`jax.jvp` of a function of one pytree, in only the leaves whose tangents aren't zero."""
+    tree: Any
     point, tree = jax.tree.flatten(primals)
     flat = tree.flatten_up_to(tangents)
     moving = [i for i, t in enumerate(flat) if type(t) is not SymbolicZero and is_float(point[i])]
@@ -98,9 +101,11 @@ def _by_vjp_rule(call: _Call, env: Any, args: Any) -> Any:
 
     def backward(residuals: Any, cotangents: Any) -> Any:
         env, pullback = residuals
-        # Other handlers have returned by now, and have nobody to give their state and writes to.
-        go = partial(call.under_handler, env) if call.scope.handler.is_relay else lambda f: f()
-        by_index = dict(zip(moving, go(lambda: pullback(list(cotangents))), strict=True))
+        run = Run(call.scope.handler, env[1], env[2], call.scope)
+        by_index = dict(zip(moving, run.call(lambda: pullback(list(cotangents))), strict=True))
+        is_changed = map(operator.is_not, jax.tree.leaves(run.state), jax.tree.leaves(env[1]))
+        if run.done.seen and not call.scope.handler.is_relay and any(is_changed):
+            call.refuse("differentiated", "and its backward rule changes a state already returned")
         return None, [by_index.get(i) for i in range(num_args)]
 
     function = jax.custom_vjp(lambda env, args: list(call.whole(env, args).out))

@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EffectUse(Operation):
-    """One call of an effect. Its operands are the arguments' arrays, then what the body captured."""
+    """One call of an effect. Operands: the arguments' arrays, then what the body captured."""
 
     arguments: Skeleton
     result: Skeleton

@@ -97,7 +97,7 @@ class Frame:
         earlier = {name: self.done.uses.get(name) for name in summary.uses}
         self.scope.summaries.extend(self.done, summary)
         reads = ByName()
-        for name, use in summary.uses.items():
+        for name in summary.uses:
             if (value := self.read(name, summary)) is not None:
                 reads[name] = value
         scope = replace(self.scope, vmaps=vmaps)

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
+from gemsbok._jaxpr.hooks import KEPT
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
 from gemsbok._jaxpr.types import is_float, is_key
 from gemsbok.effects._call import Call
-from gemsbok.effects._effect import Effect, holds_effects
+from gemsbok.effects._effect import Effect
 from gemsbok.effects._handler import Handler, Outcome, Shards
 from gemsbok.effects._in_order import in_order
 from gemsbok.effects._interpreter import Run
-from gemsbok.effects._operation import FlatFunction, Interest, Operation, current_interest
+from gemsbok.effects._operation import FlatFunction, Interest, Operation
 
 Rules = Mapping[Any, Callable[..., tuple[Any, Any]]]
 
@@ -104,7 +105,9 @@ class _RuleHandler(Handler):
         types = list(types) if primitive.multiple_results else [types]
 
         def rule(state: Any, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-            out, state = _pair(self.rules[primitive](state, *args, **params), what)
+            out, state = _pair(
+                self.rules[primitive](state, *map(jnp.asarray, args), **params), what
+            )
             return _conformed(
                 list(out) if primitive.multiple_results else [out], types, what
             ), state
@@ -115,14 +118,10 @@ class _RuleHandler(Handler):
         traced = self._trace_rule(operation, state)
         if any(traced.depends(lambda pair: pair[0])[: len(jax.tree.leaves(state))]):
             _refuse_derivative(operation, "its rule's result depends on the state")
-        replacing = holds_effects(traced.jaxpr) and current_interest().replaced
-        if replacing and holds_effects(
-            trace(
-                _results_of(traced, state), *traced.jaxpr.in_avals[len(jax.tree.leaves(state)) :]
-            ).jaxpr
-        ):
+        results = _results_of(traced, state)
+        if KEPT in trace(results, *operation.in_types).jaxpr.effects:  # type: ignore[attr-defined]
             _refuse_derivative(operation, "its rule's result comes from another handler")
-        return _results_of(traced, state)
+        return results
 
     def check_no_derivative_through_state(self) -> None:
         """An inner grad can't see a value pass from one effect to another through the state."""
@@ -156,7 +155,7 @@ class _RuleHandler(Handler):
         )
 
     def _apply_rule(self, use: Any, state: Any, operands: Sequence[Any]) -> tuple[list[Any], Any]:
-        args, kwargs = use.arguments.fill(operands)
+        args, kwargs = use.arguments.fill(map(jnp.asarray, operands))
         out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
         arrays, skeleton = Skeleton.split(out)
         if skeleton.tree != use.result.tree or len(arrays) != len(use.out_types):

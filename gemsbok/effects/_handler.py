@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Primitive
 
 from gemsbok.effects._call import Call
-from gemsbok.effects._operation import FlatFunction, Interest, Operation
+from gemsbok.effects._operation import FlatFunction, Interest, Operation, current_interest
 from gemsbok.effects._primitive import bind_call
 
 
@@ -61,7 +61,7 @@ class Handler:
 
     # A pure handler is hashable and has no Python side effects, so what it builds is cached.
     is_pure = False
-    # A relay changes operations on their way out, even those in a backward pass that runs later.
+    # A relay only changes operations on their way out.
     is_relay = False
     # It binds each call that it takes again, so their derivatives belong to outer handlers.
     passes_on = False
@@ -101,6 +101,8 @@ class Handler:
 
     def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         """Pass a call on to the handlers outside."""
+        if call.derivative and not current_interest().replaces(call.operation):
+            return call.default(*operands)
         return bind_call(call, operands)
 
     def stand_in(self, operation: Operation, state: Any) -> FlatFunction:

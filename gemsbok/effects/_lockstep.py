@@ -109,8 +109,8 @@ def _batch_while(
         carry = list(map(partial(select, live), new, carry))
         return test(live, carry), carry
 
-    init, out_dims = batch_by_vmap(lambda *carry: list(carry), axis, init, init_dims)
-    start = test(jnp.ones(axis.size, bool), init), init
+    lanes, out_dims = batch_by_vmap(lambda *carry: list(carry), axis, init, init_dims)
+    start = test(jnp.ones(axis.size, bool), lanes), lanes
     return lax.while_loop(lambda state: jnp.any(state[0]), step, start)[1], out_dims
 
 

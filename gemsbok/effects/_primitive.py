@@ -46,7 +46,7 @@ def bind_in_place_of(
 
     def adapted(lanes: Lanes) -> Lanes:
         batched_in = lanes.batched_in[: len(kept)] + (True,) * len(added)
-        batched_out = lanes.batched_out if kept else (True,) * len(operation.out_types)
+        batched_out = (lanes.batched_out if kept else (True,))[: len(operation.out_types)]
         return replace(lanes, batched_in=batched_in, batched_out=batched_out)
 
     operands = [*kept, *added, *([live] if call.masked else [])]
@@ -54,6 +54,11 @@ def bind_in_place_of(
 
 
 def _run_default(*operands: Any, call: Call) -> list[Any]:
+    if call.derivative is not None:
+        raise NotImplementedError(
+            f"A derivative through {call.operation} is used after the handler that replaced its "
+            "value has returned. Take the derivative outside: jax.vjp of the handled function."
+        )
     if call.is_performed and call.watched and current_interest().watches(call.operation):
         raise NotImplementedError(
             f"{call.operation} runs where its handler can't see it: in a callback, under "
@@ -77,7 +82,9 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[list[Any
     own_dims = call.split(dims)[0]
     batched_in = [dim is not None for dim in own_dims]
     num_out = len(call.out_types)
-    replaceable = operation.is_fresh or current_interest().replaces(operation)
+    replaceable = call.is_performed and (
+        operation.is_fresh or current_interest().replaces(operation)
+    )
     if call.is_performed and operation.is_identity:
         # Results that stay the operands keep their batching, so that out_axes=None still works.
         if replaceable:
@@ -168,7 +175,7 @@ def _derive(call: Call, derivative: Derivative, operands: Sequence[Any]) -> Sequ
     """Apply a derivative now, or leave it to the handler if that may replace the results."""
     if not derivative.out_types:
         return []
-    if current_interest().replaces(call.operation):
+    if call.derivative or current_interest().replaces(call.operation):
         return bind_call(Call(call.operation, (), derivative=derivative), operands)
     return derivative.lift(call.operation.default)(*operands)
 

@@ -90,7 +90,7 @@ class Summaries:
                 return self._either([self.of_body(e.params["jaxpr"], vmaps) for e in arms])
             case "shard_map":
                 return self._of_shard_map(params, vmaps)
-        if solver := solver_body(primitive, params, ()):
+        if solver := solver_body(primitive, params, list[Any]()):
             return self.of_body(solver[0], vmaps)
         if (body := call_body(primitive, params)) is not None:
             return self.of_body(body, vmaps) or self._of_rules(primitive, params, body)
@@ -133,7 +133,7 @@ class Summaries:
         operation = call.operation
         if not self.handler.sees(operation):
             return Summary()
-        summary = Summary(operation, seen={operation: None})
+        summary = Summary(operation, seen={operation: None} if call.is_performed else {})
         if not self.handler.takes(operation):
             return summary
         summary.replaces = self.handler.interest.replaces(operation)

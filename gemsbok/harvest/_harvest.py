@@ -98,7 +98,7 @@ def reap_grads(
                     f"{use.operation} clobbers earlier values, each with its own gradient. "
                     'Use mode="append", or leave it out with the blocklist.'
                 )
-        paths = list(run.writes)
+        paths: list[Any] = list(run.writes)
         values = [run.writes[path].value for path in paths]
 
         def nudged(nudges: list[list[Any]]) -> Any:

@@ -66,7 +66,8 @@ class Staged:
     def width(self) -> int:
         """The elements in its largest array: a guide to how many calls fit in memory at once."""
         variables: list[Any] = [v for eqn in self.code.jaxpr.eqns for v in eqn.outvars]
-        return max((v.aval.size for v in [*variables, *self.code.jaxpr.jaxpr.invars]), default=1)
+        variables += self.code.jaxpr.jaxpr.invars
+        return max((v.aval.size for v in variables), default=1)
 
 
 @jax.jit

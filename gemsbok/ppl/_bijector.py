@@ -12,10 +12,9 @@ import numpy as np
 from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
 from gemsbok.inverse._monotony import monotony
 from gemsbok.ppl._checked import prepare, subclass
-from gemsbok.ppl._tfp import tfb
-
-# TFP inverts these by assuming a sign, so their plain operations are inverted instead.
-_NOT_ONE_TO_ONE = {"AbsoluteValue", "Power", "Square"}
+from gemsbok.ppl._draw import is_deriving
+from gemsbok.ppl._families import assumes_a_sign, parts_of
+from gemsbok.ppl._tfp import tfb, with_static_shapes
 
 
 @functools.cache
@@ -44,11 +43,17 @@ def _apply(bijector: Any, there: Any, back: Any, log_det: Any, event_ndims: Any,
         return jax.tree.map(jnp.copy, value)
 
     def function(x: Any) -> Any:
-        return there(fresh(x))
+        return with_static_shapes(there, fresh(x))
+
+    def undo(y: Any) -> Any:
+        return with_static_shapes(back, fresh(y))
 
     def terms(y: Any) -> Any:
         leaf, ndims = jax.tree.leaves(y)[0], jax.tree.leaves(event_ndims)[0]
-        return jnp.broadcast_to(log_det(fresh(y), event_ndims), leaf.shape[: leaf.ndim - ndims])
+        term = with_static_shapes(log_det, fresh(y), event_ndims)
+        if is_deriving() and there.func.__name__ == "forward":
+            term += _to_simplex_coordinates(bijector, leaf)
+        return jnp.broadcast_to(term, leaf.shape[: leaf.ndim - ndims])
 
     if np.isscalar(bijector.forward_min_event_ndims) and np.isscalar(
         bijector.inverse_min_event_ndims
@@ -62,23 +67,20 @@ def _apply(bijector: Any, there: Any, back: Any, log_det: Any, event_ndims: Any,
         return function(x)
     function.__name__ = type(bijector).__name__
     undone = (
-        jax.eval_shape(lambda x: back(fresh(function(x))), x) if _is_one_to_one(bijector) else None
+        jax.eval_shape(lambda x: undo(function(x)), x) if not assumes_a_sign(bijector) else None
     )
     if jax.tree.map(jnp.shape, undone) != jax.tree.map(jnp.shape, x):  # parameters broadcast it
         return function(x)
     marked = custom_inverse(function)
-    marked.def_inverse_unary(lambda y: back(fresh(y)), terms)
+    marked.def_inverse_unary(undo, terms)
     return marked(x)
 
 
-def _is_one_to_one(bijector: Any) -> bool:
-    parts = (
-        [bijector.bijector]
-        if isinstance(bijector, tfb.Invert)
-        else getattr(bijector, "bijectors", ())
-    )
-    is_own = type(bijector).__name__ not in _NOT_ONE_TO_ONE and bijector._is_injective
-    return is_own and all(map(_is_one_to_one, parts.values() if isinstance(parts, dict) else parts))
+def _to_simplex_coordinates(bijector: Any, result: Any) -> Any:
+    """TFP measures area on the simplex. Densities here, like Dirichlet's, drop a coordinate."""
+    names = [type(part).__name__ for part in parts_of(bijector)]
+    is_onto_simplex = "SoftmaxCentered" in names and "Invert" not in names
+    return 0.5 * np.log(result.shape[-1]) if is_onto_simplex else 0.0
 
 
 def to_bijector(f: Callable[[Any], Any], example: Any = 0.0) -> Any:

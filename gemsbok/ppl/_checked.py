@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._families import event_ndims, missing_log_jacobian, support_of
+from gemsbok.ppl._families import correction, event_ndims, support_of
 from gemsbok.ppl._parameters import by_name, cast
-from gemsbok.ppl._tfp import is_from_tfp, tfb, tfd
+from gemsbok.ppl._tfp import is_from_tfp, tfb, tfd, with_static_shapes
 
 
 def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
@@ -31,7 +31,7 @@ def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], An
         inside &= (fixed == jnp.round(fixed)).all(tuple(range(-ndims, 0)))
     point = jnp.asarray(support.point()).astype(dtype)
     safe = jnp.where(jnp.expand_dims(inside, tuple(range(-ndims, 0))), value.astype(dtype), point)
-    outside = -np.inf
+    outside: Any = -np.inf
     if is_float(value):
         outside = jnp.where(jnp.isnan(fixed).any(tuple(range(-ndims, 0))), np.nan, -np.inf)
     return jnp.where(inside, _unchecked(distribution, safe, log_prob), outside)
@@ -39,9 +39,10 @@ def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], An
 
 def _unchecked(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
     # TFP caches a bijector's results by array, which would leak tracers from one jit to the next.
-    result = log_prob(value if isinstance(value, jax.core.Tracer) else jnp.copy(value))
-    correction = missing_log_jacobian(distribution, value)
-    return result if correction is None else result + correction
+    value = value if isinstance(value, jax.core.Tracer) else jnp.copy(value)
+    result = with_static_shapes(log_prob, value)
+    missing = correction(distribution, value) if hasattr(distribution, "tfp_class") else None
+    return result if missing is None else result + missing
 
 
 def log_prob(distribution: Any, value: Any) -> Any:
@@ -78,6 +79,11 @@ def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:
 def prepare(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, with numbers cast and inner distributions checked."""
     parameters = cast(cls, by_name(cls, args, kwargs))
+    for name in ("probs", "rate") if cls.__name__ == "Poisson" else ("probs",):
+        if isinstance(value := parameters.get(name), jax.core.Tracer):
+            # At a probability of 0 or 1, or a rate of 0, TFP's gradient is NaN.
+            is_extreme = (value == 0) | ((value == 1) & (name == "probs"))
+            parameters[name] = jnp.where(is_extreme, jax.lax.stop_gradient(value), value)
     return {name: adopt(value) for name, value in parameters.items()}
 
 

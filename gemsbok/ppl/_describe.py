@@ -91,7 +91,7 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
 
     key, first = jax.eval_shape(jax.random.key, 0), SiteRun(Recorder())
     jax.eval_shape(partial(_run_for_its_sites, first, model), key)
-    uses = list(first.done.uses.values())
+    uses: list[Any] = list(first.done.uses.values())
     if not any(isinstance(use.operation, RandomSite) for use in uses):
         traced = trace_program(model)
         how = _derivation(lambda: Density.of(traced.jaxpr))
@@ -160,8 +160,8 @@ class _Inspector(SiteHandler):
         def one_lane(*inputs: Any) -> Any:
             if isinstance(site, RandomSite):
                 inputs = tuple(site.params(inputs))
-                if isinstance(site.source, SimulatorSource):
-                    self.derivations[site.path] = _derivation(lambda: site.source.density(inputs))
+                if isinstance(source := site.source, SimulatorSource):
+                    self.derivations[site.path] = _derivation(partial(source.density, inputs))
             return sum((jnp.sum(x).astype(float) for x in inputs if not is_key(x)), jnp.zeros(()))
 
         return Outcome(read or [], written=Written(call.vmap(one_lane)(*own), live))

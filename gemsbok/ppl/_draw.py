@@ -16,6 +16,7 @@ from gemsbok.harvest._scopes import show
 from gemsbok.ppl._checked import adopt, log_prob
 from gemsbok.ppl._families import support_of
 from gemsbok.ppl._recipe import Recipe
+from gemsbok.ppl._tfp import with_static_shapes
 
 # While this is watched, draws stay whole in the jaxpr and aren't opened into random bits.
 DERIVING = Interest(frozenset(["gemsbok.ppl.deriving"]))
@@ -107,7 +108,9 @@ class Draw(Operation):
 
     def default(self, *operands: Any) -> list[Any]:
         with interested(Interest()):  # what is inside a sampler is no draw of the program's
-            leaves = jax.tree.leaves(self.source.draw(operands[0], operands[1:]))
+            leaves = jax.tree.leaves(
+                with_static_shapes(self.source.draw, operands[0], operands[1:])
+            )
         return [jnp.asarray(x, t.dtype) for x, t in zip(leaves, self.out_types, strict=True)]
 
     def describe(self) -> str:

@@ -20,7 +20,7 @@ from gemsbok.ppl._support import (
     sphere,
     whole,
 )
-from gemsbok.ppl._tfp import is_from_tfp
+from gemsbok.ppl._tfp import is_from_tfp, tfb
 
 _SUPPORTS: dict[str, Callable[[Any], Support]] = {}
 
@@ -45,8 +45,14 @@ def parameter(distribution: Any, name: str) -> Any:
     return value if isinstance(value, np.ndarray | jax.Array) else getattr(distribution, name)
 
 
-def missing_log_jacobian(distribution: Any, value: Any) -> Any:
-    """When asked for Cholesky factors, TFP still gives the density of the whole matrix."""
+def correction(distribution: Any, value: Any) -> Any:
+    """What TFP's log_prob lacks to be the density of TFP's own samples, if anything."""
+    probs = distribution.parameters.get("probs")
+    if probs is not None and type(distribution).__name__ == "Multinomial":
+        return -distribution.total_count * jnp.log(probs.sum(-1))
+    if probs is not None and distribution.parameter_properties()["probs"].event_ndims == 0:
+        return jnp.where((probs < 0) | (probs > 1), np.nan, 0)
+    # When asked for Cholesky factors, it still gives the density of the whole matrix.
     if not distribution.parameters.get("input_output_cholesky"):
         return None
     size, is_correlation = value.shape[-1], "dimension" in distribution.parameters
@@ -99,8 +105,31 @@ def _image(distribution: Any, bijector: Any, support: Support) -> Support:
     return replace(support, condition=condition)
 
 
+def parts_of(bijector: Any) -> list[Any]:
+    """A bijector, and all that it is composed of."""
+    inner = (
+        [bijector.bijector]
+        if isinstance(bijector, tfb.Invert)
+        else getattr(bijector, "bijectors", ())
+    )
+    inner = inner.values() if isinstance(inner, dict) else inner
+    return [bijector, *(part for each in inner for part in parts_of(each))]
+
+
+def assumes_a_sign(bijector: Any) -> bool:
+    """TFP inverts some bijectors as if no input were negative."""
+    names = {type(part).__name__ for part in parts_of(bijector)}
+    return not bijector._is_injective or not names.isdisjoint(["Power", "Square"])
+
+
 def _transformed(d: Any) -> Support:
     base = support_of(d.distribution)
+    is_forward = not isinstance(d.bijector, tfb.Invert)
+    if is_forward and assumes_a_sign(d.bijector) and base.static_bounds()[0] < 0:
+        raise NotImplementedError(
+            f"{d.bijector.name} isn't one-to-one on negative numbers, where TFP would miss their "
+            "mass. Write it as a simulator, whose density is derived."
+        )
     shapes = jax.tree.leaves([d.event_shape, d.distribution.event_shape])
     if len(shapes) != 2 and not hasattr(d.distribution.event_shape, "rank"):
         return _sampled(d, Measure.MIXED)
@@ -300,4 +329,5 @@ _register("MarkovChain", lambda d: _sampled(d, support_of(d.initial_state_prior)
 _register("Autoregressive", lambda d: _sampled(d, support_of(d.distribution0).measure))
 _register("Mixture", lambda d: _hull([support_of(part) for part in d.components], d))
 _register("MixtureSameFamily", _same_family)
+_register("BatchConcat Blockwise", lambda d: _sampled(d, Measure.MIXED))
 _register("Inflated", _inflated)

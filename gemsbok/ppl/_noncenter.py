@@ -22,22 +22,20 @@ from gemsbok.ppl._transform import Names, as_paths, check_exist
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LOCATION_SCALE = set(
-    [
-        "Cauchy",
-        "GeneralizedNormal",
-        "Gumbel",
-        "HalfCauchy",
-        "HalfNormal",
-        "HalfStudentT",
-        "Horseshoe",
-        "Laplace",
-        "Logistic",
-        "Moyal",
-        "Normal",
-        "StudentT",
-    ]
-)
+_LOCATION_SCALE = {
+    "Cauchy",
+    "GeneralizedNormal",
+    "Gumbel",
+    "HalfCauchy",
+    "HalfNormal",
+    "HalfStudentT",
+    "Horseshoe",
+    "Laplace",
+    "Logistic",
+    "Moyal",
+    "Normal",
+    "StudentT",
+}
 
 
 def noncenter(f: Callable[P, T], names: Names) -> Callable[P, T]:
@@ -107,7 +105,7 @@ class _Noncenterer(SiteHandler):
         self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
     ) -> Outcome:
         site: Any = call.operation
-        source = getattr(site, "source", None)
+        source: Any = getattr(site, "source", None)
         own, live = call.split(operands)
 
         def to_value(*lane: Any) -> Any:

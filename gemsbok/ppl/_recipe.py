@@ -132,8 +132,9 @@ class Replay:
         support = support_of(d)
         bounds = support.low, support.high
         is_box = support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in bounds)
-        extent = (None, bounds) if is_box else ("other", (None, None))
-        return cls(sampler, scorer, support.measure, *extent, d.batch_shape, d.event_shape, d.dtype)
+        shape, box = (None, bounds) if is_box else ("other", (None, None))
+        types = d.batch_shape, d.event_shape, d.dtype
+        return cls(sampler, scorer, support.measure, shape, box, *types)
 
     @property
     def known_support(self) -> Support:

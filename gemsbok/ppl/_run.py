@@ -118,7 +118,12 @@ def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]
                 f"{what} has shape {array.shape}, but the program gives shape {wanted.shape}. "
                 "Nothing is broadcast: reshape the value, or give the distribution that shape."
             )
-        arrays.append(lax.convert_element_type(array, wanted.dtype) if is_float(wanted) else array)
+        # A narrower float stays so: its dtype says how near to a point mass counts as on it.
+        is_narrow = (
+            is_float(array) and not array.weak_type and array.itemsize < wanted.dtype.itemsize
+        )
+        is_cast = is_float(wanted) and not is_narrow
+        arrays.append(lax.convert_element_type(array, wanted.dtype) if is_cast else array)
     return arrays
 
 

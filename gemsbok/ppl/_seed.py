@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import per_shard
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler, Outcome, Shards
 from gemsbok.effects._interpreter import Run
@@ -95,7 +96,7 @@ def next_key(name: Any) -> Any:
     """A fresh key, for the draw of that name."""
     for kind in current_interest().watched:
         if isinstance(kind, _KeyType):
-            types = (jax.core.ShapedArray((), kind.dtype),)
+            types = (per_shard(jax.core.ShapedArray((), kind.dtype)),)
             return perform(
                 NextKey(location=Location.here(), kind=NextKey, name=name, out_types=types), []
             )[0]

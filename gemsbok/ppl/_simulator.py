@@ -36,7 +36,7 @@ class SimulatorSource(Source):
         traced = trace_program(lambda key: without_names(lambda: simulator(key)), key)
         if KEPT in traced.jaxpr.effects:
             raise NotImplementedError(
-                f"The simulator of the site {name!r} at {Location.here()} holds a sow, a factor, an "
+                f"The simulator of the site {name!r} at {Location.here()} holds a sow, an "
                 "effect or a ppl.sample that a handler outside is waiting for, and a simulator "
                 "doesn't run when it is scored. Move that out, or wrap the simulator in ppl.seed."
             )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
+from gemsbok._jaxpr.types import per_shard
 from gemsbok.effects._operation import Operation, current_interest
 from gemsbok.effects._primitive import perform
 from gemsbok.harvest._scopes import check_hashable, show
@@ -169,7 +170,7 @@ def _draw(given: Any, name: Hashable, key: Any, args: Any, kwargs: Any, seeded: 
     site = RandomSite(
         location=Location.here(),
         name=name,
-        out_types=source.out_types,
+        out_types=tuple(map(per_shard, source.out_types)),
         skeleton=source.skeleton,
         source=source,
         seeded=seeded,

@@ -1,10 +1,16 @@
 """Import TensorFlow Probability's JAX substrate, or say why that fails."""
 
 import warnings
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
 
 from gemsbok._jaxpr.source import hide_frames_in
+
+T = TypeVar("T")
 
 
 def explain_failure() -> str:
@@ -32,7 +38,16 @@ except (ImportError, AttributeError) as error:
     raise ImportError(explain_failure()) from error
 
 for package in (tensorflow_probability, decorator):  # the second wraps TFP's constructors
-    hide_frames_in(Path(package.__file__).parent)
+    hide_frames_in(Path(str(package.__file__)).parent)
+
+
+def with_static_shapes(function: Callable[..., T], *args: Any) -> T:
+    """Call TFP. A few of its classes compute shapes with arrays, which a trace must not stage."""
+    try:
+        return function(*args)
+    except TypeError:
+        with jax.ensure_compile_time_eval():
+            return function(*args)
 
 
 def is_from_tfp(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from gemsbok._jaxpr.types import vary, varying_axes
+from gemsbok._jaxpr.types import is_float, vary, varying_axes
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler, Outcome, Shards
 from gemsbok.effects._interpreter import Run
@@ -30,7 +30,9 @@ class _Intervener(SiteHandler):
     def apply(
         self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
     ) -> Outcome:
-        pairs = zip(read, call.operation.out_types, strict=True)
+        pairs = list(zip(read, call.operation.out_types, strict=True))
+        if any(is_float(x) and not is_float(aval) for x, aval in pairs):
+            raise ValueError(f"{call.operation} is whole, but is given floats. Cast them first.")
         return Outcome([vary(x.astype(aval.dtype), varying_axes(aval)) for x, aval in pairs])
 
 

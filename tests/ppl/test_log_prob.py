@@ -65,6 +65,15 @@ WITH_A_PARAMETER = {
         lambda k, a: random.multinomial(k, 5, jnp.array([1, a, 2]) / (3 + a)),
         [1, 2, 2],
     ),
+    "binomial": (lambda k, a: random.binomial(k, 10, a / 2, (2,)), [3, 10]),
+    "inflated_beta": (
+        two_keys(lambda z, x, a: random.bernoulli(z, a / 2, (2,)) * random.beta(x, a / 2, 2, (2,))),
+        [0.0, 0.3],
+    ),
+    "inflated_rate": (
+        two_keys(lambda z, x, a: random.poisson(x, a * random.bernoulli(z, 0.5, (2,)))),
+        [0, 3],
+    ),
     "hmm": (lambda k, a: a * hmm(k), [0.4, -0.9, 1.6, 0.1]),
 }
 

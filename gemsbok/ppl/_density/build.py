@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jax import lax
@@ -129,6 +130,10 @@ def _simplified(graph: Graph) -> Graph:
             if first.node and first.node.name == "stop_gradient" and first.node.inputs[0] is second:
                 same[node.outputs[0]] = second
                 continue
+        if node.eqn is not None:  # so that the planner, which traces it anew, has the user's line
+            node.eqn = node.eqn.replace(source_info=node.location.nearest.info)
+        if node.name == "mul":
+            node = _as_select(node, *node.inputs) or _as_select(node, *node.inputs[::-1]) or node
         if node.name == "clamp":
             low, x, high = node.inputs
             raised = Value(x.aval)
@@ -138,6 +143,21 @@ def _simplified(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, [same.get(value, value) for value in graph.outputs])
 
 
+def _as_select(node: Node, x: Value, flag: Value) -> Node | None:
+    """x * (x > c) is a choice between x and zero."""
+    cast = flag.node
+    test = cast.inputs[0].node if cast and cast.name == "convert_element_type" else None
+    if (
+        test
+        and test.name in ("lt", "le", "gt", "ge")
+        and x in test.inputs
+        and x.shape == flag.shape
+    ):
+        zero = Value.constant(np.broadcast_to(np.zeros((), x.dtype), x.shape))
+        return Node(lax.select_n_p, {}, [test.outputs[0], zero, x], node.outputs, node.location)
+    return None
+
+
 def _taken_apart(region: Region) -> Region:
     """Make each piece of a draw that is only ever sliced a draw of its own."""
     steps = list(region.steps)
@@ -145,7 +165,7 @@ def _taken_apart(region: Region) -> Region:
         if not (isinstance(source, Random) and source.law.is_elementwise):
             continue
         (table,) = source.outputs
-        readers = [step for step in region.steps if table in step.inputs]
+        readers: list[Any] = [step for step in region.steps if table in step.inputs]
         facts = region.context.facts
         is_sliced = all(
             step.name in SELECTIONS and all(map(facts.is_static, step.inputs[1:]))

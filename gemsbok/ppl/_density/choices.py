@@ -16,6 +16,7 @@ from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.law import (
     Env,
     Law,
+    Point,
     Random,
     Region,
     joint_bounds,
@@ -62,8 +63,25 @@ class Chosen(_OneOf):
             picked = select(index == number, array, picked)
         return picked
 
+    def _score_of(self, part: Law, env: Env, ys: Sequence[Any], slack: Any) -> Score:
+        root = part
+        while root.parts:
+            root = root.parts[0]
+        is_inflated = any(isinstance(each, Point) and each.bounds == (0, 0) for each in self.parts)
+        if (
+            is_inflated
+            and part.is_elementwise
+            and part.measure is Measure.CONTINUOUS
+            and root.bounds[0] == 0
+        ):
+            # Its density at zero may be infinite, with a NaN gradient, and the mass there wins.
+            return part.score(env, [jnp.where(ys[0] == 0, 0.5, ys[0])], slack).only(ys[0] != 0)
+        return part.score(env, ys, slack)
+
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        scores = [part.score(env, ys, slack).reduced(self.cell_ndims) for part in self.parts]
+        scores = [
+            self._score_of(part, env, ys, slack).reduced(self.cell_ndims) for part in self.parts
+        ]
         dims = stacked(scores).dims
         if not isinstance(dims, int):
             dims = jnp.nan_to_num(self._pick(env, list(dims))).astype(int)

@@ -125,6 +125,18 @@ def _attempts(
     yield solved
     if region.laws:
         yield lambda: Gaussian.find(region)
+    mixtures = [law for law in region.laws if isinstance(law, Mixture)]
+    if mixtures and len(region.laws) > 1:
+        # Summed out later, what is left of a mixture may be a normal that adds to another.
+        steps: list[Step] = []
+        for step in region.steps:
+            steps += (
+                step.law.region.steps
+                if isinstance(step, Random) and step.law in mixtures
+                else [step]
+            )
+        unfolded = Region(region.context, steps, region.outputs)
+        yield lambda: _law(unfolded, may_be_fixed=may_be_fixed, budget=budget)
     for law in region.laws:
         if not any(map(region.is_random, law.inputs)) and len(law.outputs) == 1:
             if law.values is not None:

@@ -127,7 +127,7 @@ class Drawn(Law):
         if self.values is not None and not self.is_whole and self.is_elementwise:
             atoms = jnp.asarray(self.values, y.dtype)
             nearest = atoms[jnp.abs(y[..., None] - atoms).argmin(-1)]
-        return jnp.where(jnp.abs(y - nearest) <= slack + rounding(y), nearest, y)
+        return jnp.where(jnp.abs(y - nearest) <= jnp.minimum(slack + rounding(y), 0.25), nearest, y)
 
     def mass(self, env: Env, span: Span) -> Any:
         if not self.uses_tails:

@@ -55,18 +55,29 @@ class Mapped(Law):
             self.base.bounds if self.measure is Measure.CONTINUOUS else _widened(self.base.bounds)
         ]
         try:
-            return solve(
+            solution = solve(
                 lambda xs: [function(*xs)], [self.type], [y], per_element=True, ranges=ranges
             )
         except NonInvertibleError as error:
             raise refusal(error, [self.base], self.region) from None
+        if self.measure is Measure.CONTINUOUS:
+            return solution
+        # A point mass may sit where the slope is 0 or infinite, which the planner leaves out.
+        (x,), (log_det,), (inside,) = solution.unknowns, solution.log_det, solution.inside
+        for point in {end for end in (*self.base.bounds, 0.0) if math.isfinite(end)}:
+            image = lax.stop_gradient(function(jnp.full(self.shape, point, self.type.dtype)))
+            is_there = (image == y) & ~(inside & jnp.isfinite(log_det))
+            x, log_det = jnp.where(is_there, point, x), jnp.where(is_there, 0, log_det)
+            inside |= is_there
+        return Solution([x], [log_det], [inside], solution.spread)
 
     def _slack(self, y: Any, slack: Any, solution: Solution) -> Any:
         if self.measure is Measure.CONTINUOUS:
             return 0.0
         slope = jnp.exp(lax.stop_gradient(solution.log_det[0]))
         moved = (slack + rounding(real(y))) * jnp.where(jnp.isfinite(slope), slope, 1)
-        return moved + rounding(solution.unknowns[0])
+        slack = moved + rounding(solution.unknowns[0])
+        return jnp.minimum(slack, 0.25) if self.base.is_whole else slack
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         solution = self._solve(env, ys[0])
@@ -178,7 +189,8 @@ class Solved(Law):
             own = slice(start, start := start + len(law.outputs))
             xs = solution.unknowns[own]
             slack = 0.0 if self.only_moves else 16 * rounding(jnp.maximum(jnp.abs(real(xs[0])), 1))
-            score = law.score(env, xs, slack)
+            # A law made of steps runs them, and mustn't find their results given already.
+            score = law.score(env.without(law.outputs) if law.region.steps else env, xs, slack)
             if solution.log_det is not None:
                 terms = None if self.only_moves else solution.log_det[own]
                 score = _with_jacobian(score, law, terms, solution.inside[own])

@@ -31,7 +31,8 @@ def check_keys(jaxpr: ClosedJaxpr, is_draw: Callable[[Any], bool]) -> None:
     """Check a jaxpr whose first input is a key. `is_draw` picks the operations that use one up."""
     checker = _Checker(is_draw)
     graph = checker.graph(jaxpr)
-    checker.run(graph, {graph.inputs[0]: checker.fresh(())}, Facts(), uses := {}, _MOST_STEPS)
+    uses: Uses = {}
+    checker.run(graph, {graph.inputs[0]: checker.fresh(())}, Facts(), uses, _MOST_STEPS)
     checker.check_ancestors(uses)
 
 
@@ -197,7 +198,7 @@ class _Checker:
                     user,
                     uses,
                 )
-        ys = []
+        ys: list[Any] = []
         for place, value in enumerate(node.outputs[scan.num_carry :]):
             is_keyed = rows and rows[order[0]][place] is not None
             ys.append(self.fresh(value.shape) if is_keyed else None)
@@ -210,7 +211,8 @@ class _Checker:
         together: Uses = {}
         outs = []
         for body, keys, known in arms:
-            outs.append(self.enter(body, keys, known, own := {}, steps)[0])
+            own: Uses = {}
+            outs.append(self.enter(body, keys, known, own, steps)[0])
             self.check_ancestors(own)
             together.update(own)
         results = []

@@ -40,6 +40,9 @@ class Env:
         """An env that knows more, and has computed nothing: it is safe in another trace."""
         return Env({**self._given, **dict(zip(values, arrays, strict=True))})
 
+    def without(self, values: Sequence[Value]) -> "Env":
+        return Env({value: x for value, x in self._given.items() if value not in values})
+
 
 @dataclass(eq=False)
 class Context:

@@ -86,6 +86,9 @@ class Extreme(Law):
         dims = scores[0].dims
         if self.measure is Measure.MIXED:
             dims = self._lined_up([score.dims for score in scores])
+            # A density can't tie, even with a mass that is too small for a float.
+            untied = self._lined_up([score.logp for score in scores]) + _others(short, short)
+            logp = jnp.where(dims > 0, untied, logp)
         return either(Score(logp, dims))
 
     def mass(self, env: Env, span: Span) -> Any:

@@ -18,7 +18,7 @@ from gemsbok.ppl._density.build import Body
 from gemsbok.ppl._density.keys import check_keys
 from gemsbok.ppl._density.law import Env, Law
 from gemsbok.ppl._density.replay import replay
-from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.scores import Score, rounding
 from gemsbok.ppl._draw import DERIVING, Draw
 
 _MOST_UNROLLED = 32
@@ -57,14 +57,19 @@ class Density:
                     return attempt(loosely=True, unroll=unroll)
                 except NoDensityError:
                     continue
-            raise refusal from None
+            raise NoDensityError(*refusal.args) from None
 
     def score(self, values: Sequence[Any], keep: Any = None) -> Score:
         """Where `keep` is false, on some leading axes, the value may be anything."""
         values = list(map(jnp.asarray, values))
         if keep is not None:
             values = [select(keep, y, self._filler(y)) for y in values]
-        score = self.law.score(Env({}), values)
+        slack = 0.0
+        for place, (y, output) in enumerate(zip(values, self.law.outputs, strict=True)):
+            if is_float(y) and is_float(output) and y.dtype != output.dtype:
+                values[place] = y.astype(output.dtype)
+                slack = rounding(y).astype(output.dtype) / 4 if len(values) == 1 else 0.0
+        score = self.law.score(Env({}), values, slack)
         cells = self.law.shape[: self.law.cell_ndims] if values else ()
         logp = jnp.broadcast_to(score.logp, cells)
         for y in filter(is_float, values):

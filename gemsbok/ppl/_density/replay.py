@@ -10,14 +10,16 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, primitives
 
 from gemsbok._jaxpr.equations import Scan, bodies
-from gemsbok._jaxpr.graph import Graph, Node, lookup
-from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
+from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
+from gemsbok._jaxpr.hooks import KEPT, batch_by_vmap, wrap_batching_rule
 from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
 from gemsbok.effects._control_flow import named_jit
+from gemsbok.effects._operation import current_interest
 from gemsbok.effects._primitive import effect_p
 from gemsbok.effects._summary import ARM, ARMS
 from gemsbok.ppl._density.samplers import JIT_NAMES, fold_inlined, recognise_jit
 from gemsbok.ppl._draw import Draw, is_deriving
+from gemsbok.ppl._site import RandomSite
 
 
 def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
@@ -26,11 +28,22 @@ def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
     for value, arg in zip(graph.inputs, args, strict=True):
         if not isinstance(arg, jax.core.Tracer):  # a sampler's own tables, if a scan hoisted them
             value.const = arg
-    graph = fold_inlined(graph).pruned()
+    graph = fold_inlined(graph)
+    # Folding leaves a sampler's insides unused. What a handler still waits for must stay.
+    awaited = [node for node in graph.nodes if node.eqn is not None and KEPT in node.eqn.effects]
+    needed = {*awaited, *ancestors([*graph.outputs, *(v for n in awaited for v in n.inputs)])}
+    graph.nodes = [node for node in graph.nodes if node in needed]
+    for node in graph.nodes:
+        if node.params.get("name") == "_poisson":
+            node.inputs = list(map(_before_narrowing, node.inputs))
     env = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         inputs = [lookup(env, value) for value in node.inputs]
-        if node.eqn is None or node.primitive is effect_p or not draws_in(node.params):
+        if _is_unclaimed_site(node):
+            call = node.params["call"]
+            default = jax.make_jaxpr(call.default)(*call.in_types)
+            results = _located(node, partial(replay, default, *inputs, unroll=unroll))
+        elif node.eqn is None or node.primitive is effect_p or not draws_in(node.params):
             results = _located(node, partial(node.apply, inputs))
         else:
             results = _located(
@@ -40,11 +53,27 @@ def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
     return [lookup(env, value) for value in graph.outputs]
 
 
+def _is_unclaimed_site(node: Node) -> bool:
+    """A site that a handler passed on, and that no other waits for, is just a draw."""
+    site = node.params["call"].operation if node.primitive is effect_p else None
+    return isinstance(site, RandomSite) and not current_interest().watches(site)
+
+
+def _before_narrowing(value: Value) -> Value:
+    """Some JAX versions round a rate to float32, which is no part of the model."""
+    is_cast = value.node is not None and value.node.name == "convert_element_type"
+    source = value.node.inputs[0] if value.node and is_cast else value
+    return source if source.dtype == jnp.float64 and value.dtype == jnp.float32 else value
+
+
 def draws_in(params: Any) -> bool:
     """Whether an equation's bodies hold a draw, or random bits."""
     return any(
         eqn.primitive in RANDOM_PRIMITIVES
-        or (eqn.primitive is effect_p and isinstance(eqn.params["call"].operation, Draw))
+        or (
+            eqn.primitive is effect_p
+            and isinstance(eqn.params["call"].operation, Draw | RandomSite)
+        )
         or draws_in(eqn.params)
         for body in bodies(params)
         for eqn in body.eqns

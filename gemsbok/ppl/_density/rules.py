@@ -1,6 +1,7 @@
 """Recognise the law of a region with one output, from the operation that ends it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
 from gemsbok.ppl._density.moves import COPIES, JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
 from gemsbok.ppl._density.samplers import sampler_name
-from gemsbok.ppl._density.scores import real
+from gemsbok.ppl._density.scores import Span, real
 
 # The law of one value of a region, whether it is random there or not.
 LawOf = Callable[[Region, Value], Law]
@@ -93,11 +94,22 @@ def by_elementwise_chain(region: Region, law_of: LawOf) -> Law | None:
             break
         chain.append(step)
         needed = needed - set(step.outputs) | set(filter(region.is_random, step.inputs))
-        if len(needed) == 1:
+        if len(needed) == 1 and _takes_reals(next(iter(needed)), chain):
             best = next(iter(needed)), chain[::-1]
-    if best is None or not (base := law_of(region, best[0])).is_elementwise:
+    if best is None or output.dtype == bool or not (base := law_of(region, best[0])).is_elementwise:
         return None
     return Mapped(region, base, _on_reals(*best))
+
+
+def _takes_reals(entry: Value, nodes: Sequence[Node]) -> bool:
+    """Whether the nodes still work when a whole or boolean entry is given as a float."""
+    whole = set() if is_float(entry) else {entry}
+    for node in reversed(nodes):
+        if not whole.isdisjoint(node.inputs):
+            if node.name not in _ON_REALS or node.outputs[0].dtype == bool:
+                return False
+            whole.update(value for value in node.outputs if not is_float(value))
+    return True
 
 
 def _acts_elementwise(node: Node, region: Region) -> bool:
@@ -315,6 +327,10 @@ def _selected(region: Region, node: Node, law_of: LawOf) -> Law | None:
     return Chosen(region, parts, lambda env: env[which])
 
 
+def _side(comparison: str, bound: Value, holds: bool, env: Env) -> Span:
+    return bins.sides(comparison, real(env[bound]), holds)[0]
+
+
 def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
     test = region.producers[node.inputs[0]]
     random = [value for value in test.inputs if region.is_random(value)]
@@ -338,9 +354,7 @@ def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
             if is_below
             else (max(base.bounds[0], low), base.bounds[1])
         )
-        side = Restricted(
-            base, lambda env, h=holds: bins.sides(comparison, real(env[bound]), h == 1)[0], bounds
-        )  # type: ignore[misc]
+        side = Restricted(base, partial(_side, comparison, bound, holds == 1), bounds)
         piece = Region(region.context, [Random(side, test.location), *after], [case])
         pieces.append(law_of(piece, case))
         sides.append(side)

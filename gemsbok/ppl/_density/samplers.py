@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._jaxpr.graph import Function, Graph, Node, Value
 from gemsbok._jaxpr.recognise import match, reference
 from gemsbok._jaxpr.tracing import is_same_jit
-from gemsbok._jaxpr.types import is_key
+from gemsbok._jaxpr.types import is_float, is_key
 from gemsbok.ppl import distributions as d
 from gemsbok.ppl._density import extra_distributions as extra
 from gemsbok.ppl._draw import DistributionSource, Draw
@@ -52,6 +52,11 @@ class Sampler:
         return getattr(random, self.name)(key, *params[len(self.keywords) :], **named)
 
 
+def _chance(p: Any) -> Any:
+    """JAX's samplers take a probability outside [0, 1] for the nearer end."""
+    return jnp.where(p > 1, 1, jnp.where(p < 0, 0, p))
+
+
 def _multivariate_normal(mean: Any, cov: Any) -> Any:
     return d.MultivariateNormalTriL(mean, jnp.linalg.cholesky(cov))
 
@@ -63,7 +68,7 @@ _IN_A_JIT = {
     f"_{sampler.name}": [sampler]
     for sampler in [
         Sampler("ball", extra.ball, keywords=("p",), event_ndims=1),
-        Sampler("bernoulli", lambda p: d.Bernoulli(probs=p), _MODES),
+        Sampler("bernoulli", lambda p: d.Bernoulli(probs=_chance(p)), _MODES),
         Sampler("beta", lambda a, b: d.Beta(a, b)),
         Sampler("cauchy", lambda: d.Cauchy(0, 1)),
         Sampler("chisquare", lambda df: d.Chi2(df)),
@@ -122,7 +127,9 @@ class _SamplerRecipe:
         return [next(supply) if value is None else value for value in self.fixed]
 
     def compact(self, arrays: Sequence[Any]) -> Any:
-        return self.sampler.distribution(*self.arguments(arrays))
+        # A sampler may work in float32 whatever the default is. Its density needn't.
+        wide = (x.astype(default_float()) if is_float(x) else x for x in self.arguments(arrays))
+        return self.sampler.distribution(*wide)
 
     def make(self, arrays: Sequence[Any]) -> Any:
         distribution = self.compact(arrays)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import erf, gammaln, log_ndtr, xlogy
+from jax.scipy.special import betaln, erf, gammaln, log_ndtr, xlogy
 
 from gemsbok.ppl._density.scores import Span, log_difference
 from gemsbok.ppl._families import support_of
@@ -108,7 +108,24 @@ def _gamma(a: Any, x: Any) -> Tails:
 
 def _beta(a: Any, b: Any, x: Any, rest: Any) -> Tails:
     a, b, x, rest = jnp.broadcast_arrays(*(jnp.asarray(v, rest.dtype) for v in (a, b, x, rest)))
-    return _log(tfp.math.betainc(a, b, x)), _log(tfp.math.betainc(b, a, rest))
+    lower, upper = tfp.math.betainc(a, b, x), tfp.math.betainc(b, a, rest)
+    return _log_beta(lower, a, b, x), _log_beta(upper, b, a, rest)
+
+
+def _log_beta(value: Any, a: Any, b: Any, x: Any) -> Any:
+    """The log of an incomplete beta function, found anew where its value is too small."""
+    is_tiny = (value < 1e8 * jnp.finfo(value.dtype).tiny) & (x > 0)
+    x = jnp.where(is_tiny, x, 0.5 * a / (a + b))
+
+    def two_terms(index: Any, tail: Any) -> Any:
+        m = (_TERMS - 1 - index).astype(x.dtype)
+        even = (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2))
+        odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
+        return 1 + odd / (1 + even / tail)
+
+    fraction = lax.fori_loop(0, _TERMS, two_terms, jnp.ones_like(x))
+    direct = a * jnp.log(x) + b * jnp.log1p(-x) - betaln(a, b) - jnp.log(a * fraction)
+    return jnp.where(is_tiny, direct, _log(jnp.where(is_tiny, 1, value)))
 
 
 def _symmetric(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
@@ -116,7 +133,8 @@ def _symmetric(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
 
 
 def _student(d: Any, z: Any) -> Any:
-    return _log(tfd.StudentT(d.df, 0 * z, 1 + 0 * z).cdf(z))
+    twice = 2 * tfd.StudentT(d.df, 0 * z, 1 + 0 * z).cdf(z)
+    return _log_beta(twice, d.df / 2, 0.5, d.df / (d.df + z * z)) - np.log(2)
 
 
 def _halved(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:

@@ -1,0 +1,68 @@
+"""Every snippet, docstring example and example script runs, as for a user: in float32."""
+
+import doctest
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def name_of(path):
+    return path.stem
+
+
+@pytest.fixture(autouse=True)
+def as_for_a_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    jax.config.update("jax_enable_x64", False)
+    yield
+    jax.config.update("jax_enable_x64", True)
+
+
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=name_of)
+def test_page_runs(page):
+    namespace = {}
+    for number, snippet in enumerate(snippets(page), 1):
+        exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
+    assert any(
+        getattr(value, "__module__", "").startswith("gemsbok")
+        or getattr(value, "__name__", "").startswith("gemsbok")
+        for value in namespace.values()
+        if hasattr(value, "__name__")
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in sorted(ROOT.glob("gemsbok/**/*.py")) if ">>>" in p.read_text()], ids=name_of
+)
+def test_docstring_examples(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    results = doctest.testmod(module, verbose=False)
+    assert (results.failed, results.attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=name_of)
+def test_example_runs(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    runpy.run_path(str(script), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert re.search(r"\d", printed)
+    assert not re.search(r"\bnan\b", printed, re.IGNORECASE)
