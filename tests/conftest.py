@@ -23,6 +23,8 @@ def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
     folder = request.path.parent.name
     is_quick = folder in ("effects", "ppl") or request.path.name == "test_composition.py"
+    is_quick &= request.path.name != "test_generated.py"  # which scores large grids
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
-    jax.clear_caches()
+    if is_quick:
+        jax.clear_caches()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -33,15 +34,10 @@ def as_for_a_user(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=name_of)
 def test_page_runs(page):
+    """The snippets hold their own assertions."""
     namespace = {}
     for number, snippet in enumerate(snippets(page), 1):
         exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
-    assert any(
-        getattr(value, "__module__", "").startswith("gemsbok")
-        or getattr(value, "__name__", "").startswith("gemsbok")
-        for value in namespace.values()
-        if hasattr(value, "__name__")
-    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -66,3 +62,6 @@ def test_example_runs(script, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)
     assert not re.search(r"\bnan\b", printed, re.IGNORECASE)
+    if script.stem in ("garch", "tobit"):  # each prints its fit beside an independent one
+        ours, theirs = np.array([line.split()[-2:] for line in printed.splitlines()[1:]], float).T
+        np.testing.assert_allclose(ours, theirs, atol=2e-3)

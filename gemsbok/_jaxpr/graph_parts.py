@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from gemsbok._jaxpr import equations, types
 from gemsbok._jaxpr.equations import closed
 from gemsbok._jaxpr.graph import Node, Value
 
@@ -38,10 +39,8 @@ class While:
 
     @classmethod
     def of(cls, node: Node) -> "While":
-        first = node.params["cond_nconsts"]
-        second = first + node.params["body_nconsts"]
-        parts = node.inputs[:first], node.inputs[first:second], node.inputs[second:]
-        return cls(node.params["cond_jaxpr"], node.params["body_jaxpr"], *parts)
+        loop = equations.While.of(node.params)
+        return cls(loop.test, loop.body, *loop.split_inputs(node.inputs))
 
 
 @dataclass(frozen=True)
@@ -69,18 +68,12 @@ class ShardMap:
 
 def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
     """Inside a shard_map, the mesh axes along which any of these differs between shards."""
-    kinds = (getattr(aval, "manual_axis_type", None) for aval in avals)
-    return frozenset().union(*(kind.varying for kind in kinds if kind is not None))
+    return frozenset().union(*map(types.varying_axes, avals))
 
 
 def vary(tree: Any, axes: frozenset[Any]) -> Any:
     """Mark arrays as differing along mesh axes, as a loop's carry must be."""
-
-    def cast(array: Any) -> Any:
-        missing = axes - varying_axes([jax.typeof(array)])
-        return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
-
-    return jax.tree.map(cast, tree) if axes else tree
+    return jax.tree.map(lambda array: types.vary(array, axes), tree)
 
 
 def is_on_mesh(aval: Any) -> bool:

@@ -1,5 +1,6 @@
 """The places where JAX lets us take part in its own transformations."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -54,6 +55,30 @@ def echo_when_known(
         return trace.default_process_primitive(primitive, tracers, params)
 
     partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
+def drop_when_a_library_asks(primitive: Primitive) -> None:
+    """Let an unused equation go if another library, not JAX, is removing dead code.
+
+    Flax's scan does so to learn what its body's results depend on, and throws the rest away.
+    """
+
+    def rule(used_outputs: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        eqn = rest[-1]
+        is_kept = any(used_outputs) or (bool(eqn.effects) and not _asked_by_a_library())
+        return [is_kept] * len(eqn.invars), eqn if is_kept else None
+
+    partial_eval.dce_rules[primitive] = rule
+
+
+def _asked_by_a_library() -> bool:
+    called = ""
+    for frame, _ in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "jax" and called:
+            return package != "gemsbok" and called == "dce_jaxpr"
+        called = frame.f_code.co_name if package == "jax" else ""
+    return False
 
 
 def count_vmaps(eqn: JaxprEqn | None = None) -> int:

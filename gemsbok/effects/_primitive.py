@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._jaxpr.hooks import KEPT, echo_when_known
+from gemsbok._jaxpr.hooks import KEPT, drop_when_a_library_asks, echo_when_known
 from gemsbok._jaxpr.tracing import vary_only
 from gemsbok.effects._call import Call, Derivative, Lanes
 from gemsbok.effects._operation import FlatFunction, Operation, current_interest
@@ -197,3 +197,4 @@ batching.fancy_primitive_batchers[effect_p] = _batch
 ad.primitive_jvps[effect_p] = _jvp
 ad.primitive_transposes[effect_p] = _transpose
 echo_when_known(effect_p, _mark_move)
+drop_when_a_library_asks(effect_p)

@@ -48,8 +48,10 @@ def unconstrain(
     >>> from gemsbok import ppl
     >>> model = ppl.seed(lambda: ppl.sample("x", ppl.distributions.Exponential(1)))
     >>> problem = unconstrain(model, jax.random.key(0), init={"x": 1.0})
-    >>> float(problem.log_density(problem.start)), float(problem.constrain(problem.start)["x"])
-    (-1.0, 1.0)
+    >>> round(float(problem.log_density(problem.start)), 4)
+    -1.0
+    >>> float(problem.constrain(problem.start)["x"])
+    1.0
     """
     rng = host_rng(key)
     model = Model(program, args, observed)

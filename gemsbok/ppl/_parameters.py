@@ -39,14 +39,21 @@ def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
         value = parameters.get(name, defaults.get(name))
         if _is_numeric(value):
             arrays[name] = _as_array(value)
+    whole = {}
     for name in list(arrays):
         may_be_whole = name in _MAY_BE_WHOLE or (name == "loc" and cls.__name__ in _POINT_MASSES)
         if may_be_whole and not jnp.issubdtype(arrays[name].dtype, jnp.floating):
-            if name == "loc":
-                return dict(parameters)
-            del arrays[name]
+            array = arrays.pop(name)
+            if name in ("loc", "outcomes", "samples"):  # as a list, TFP would make them float32
+                whole[name] = _astype(array, jax.dtypes.canonicalize_dtype(array.dtype))
+    if "loc" in whole:
+        return {**parameters, **whole}
     dtype = _common_float([parameters[name] for name in arrays if name in parameters])
-    result = {**parameters, **{name: _astype(array, dtype) for name, array in arrays.items()}}
+    result = {
+        **parameters,
+        **whole,
+        **{name: _astype(array, dtype) for name, array in arrays.items()},
+    }
     if "dtype" not in parameters and defaults.get("dtype") in (np.float32, jnp.float32):
         result["dtype"] = dtype
     return result

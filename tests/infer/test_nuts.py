@@ -32,7 +32,7 @@ def test_matches_the_conjugate_posterior(line_fit):
 
 def test_new_data_compiles_nothing_and_is_used(line_fit, compiled):
     x, y = line_data(seed=1)
-    posterior = infer.nuts(line, jax.random.key(0), x, observed={"y": y + 50}, progress=False)
+    posterior = infer.nuts(line, KEY, x, observed={"y": y + 50}, progress=False)
     assert compiled == []
     mean, covariance = line_posterior(x, y + 50)
     assert_moments(posterior.samples["beta"], mean, np.sqrt(np.diag(covariance)))

@@ -171,6 +171,18 @@ SAMPLERS = {
     "chisquare": (lambda k: r.chisquare(k, 3), 1.2, stats.chi2(3).logpdf(1.2)),
     "choice": (lambda k: r.choice(k, mu, (2,)), [0.5, 2.0], -2 * log(3)),
     "weighted_choice": (lambda k: r.choice(k, mu, (2,), p=W), [0.5, 2.0], log(0.2 * 0.3)),
+    "choice_without_replacement": (lambda k: r.choice(k, 5, (2,), False), [3, 1], -log(20)),
+    "choice_repeated": (lambda k: r.choice(k, 5, (2,), False), [3, 3], -INF),
+    "weighted_without_replacement": (
+        lambda k: r.choice(k, 3, (2,), False, W),
+        [2, 0],
+        log(0.3 * 0.5 / 0.7),
+    ),
+    "categories_without_replacement": (
+        lambda k: r.categorical(k, log(W), shape=(2,), replace=False),
+        [2, 0],
+        log(0.3 * 0.5 / 0.7),
+    ),
     "dirichlet": (lambda k: r.dirichlet(k, SD), W, stats.dirichlet(SD).logpdf(W)),
     "double_sided_maxwell": (
         lambda k: r.double_sided_maxwell(k, 1.0, 2.0),
@@ -438,6 +450,11 @@ MANY_TO_ONE = {
         N.logcdf(0.1),
     ),
     "far_beta_censor": (lambda k: jnp.maximum(r.beta(k, 400.0, 1.0), 0.01), 0.01, 400 * log(0.01)),
+    "larger_of_two_elements": (
+        lambda k: jnp.maximum((x := 2 * r.normal(k, (2,)))[0], x[1]),
+        0.3,
+        log(2) + N.logpdf(0.3, 0, 2) + N.logcdf(0.3, 0, 2),
+    ),
     "pieces_of_one_draw": (
         lambda k: ((x := r.normal(k, (2,)))[0], jnp.abs(x[1])),
         (0.3, 0.4),

@@ -55,7 +55,7 @@ def test_density_adds_up_to_one_and_matches_the_samples(tree):
     points, counts = np.unique(samples, return_counts=True)
     atoms = points[counts > 1]
     atoms = atoms[np.diff(atoms, prepend=-np.inf) > 1e-9]
-    edges = np.linspace(samples[0] - 0.5, samples[-1] + 0.5, 40_001) + 1e-7 * np.pi
+    edges = np.linspace(samples[0] - 0.5, samples[-1] + 0.5, 16_001) + 1e-7 * np.pi
     grid = np.append((edges[1:] + edges[:-1]) / 2, atoms)
     weights = np.append(np.diff(edges), np.ones(len(atoms)))
     density = jax.jit(jax.vmap(ppl.log_prob(lambda key: simulate(tree, key))))

@@ -14,7 +14,7 @@ from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._primitive import effect_p
 from gemsbok.ppl._density import rules
-from gemsbok.ppl._density.derive import derive
+from gemsbok.ppl._density.derive import as_one_draw, derive
 from gemsbok.ppl._density.drawn import Drawn
 from gemsbok.ppl._density.law import Context, Law, Random, Region, Step
 from gemsbok.ppl._density.moves import SELECTIONS
@@ -160,6 +160,9 @@ def _as_select(node: Node, x: Value, flag: Value) -> Node | None:
 
 def _taken_apart(region: Region) -> Region:
     """Make each piece of a draw that is only ever sliced a draw of its own."""
+    for table in dict.fromkeys(step.inputs[0] for step in region.steps if step.name in SELECTIONS):
+        if isinstance(maker := region.producers.get(table), Node):
+            region = as_one_draw(region, maker)
     steps = list(region.steps)
     for source in region.steps:
         if not (isinstance(source, Random) and source.law.is_elementwise):
@@ -181,7 +184,7 @@ def _taken_apart(region: Region) -> Region:
         laws = [
             Picked(Region(region.context, [source, step], [value]), step, source.law)
             for step, value in pieces
-        ]  # type: ignore[arg-type]
+        ]
         places = np.concatenate([law.places(facts.static).ravel() for law in laws])
         if len(np.unique(places)) == len(places):
             at = steps.index(source)

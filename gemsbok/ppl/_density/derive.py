@@ -25,24 +25,36 @@ def derive(region: Region, *, may_be_fixed: bool = False) -> Law:
         if private is None or not _is_worth_folding(step, private, region):
             continue
         try:
-            law = _law(private, may_be_fixed=False)
+            region = _folded(region, step, private)
         except NoDensityError as refusal:
             # A limit met later is the cause, where an earlier step alone had no density.
             first_refusal = refusal if isinstance(refusal, Conclusive) else first_refusal or refusal
-            continue
-        if law.measure is not Measure.CONTINUOUS:
-            region.context.discrete.update(law.outputs)
-        folded = {id(each) for each in private.steps}
-        steps = [
-            Random(law, step.location) if each is step else each
-            for each in region.steps
-            if each is step or id(each) not in folded
-        ]
-        region = Region(region.context, steps, region.outputs, region.kept)
     try:
         return _law(region, may_be_fixed=may_be_fixed)
     except NoDensityError as refusal:
         raise first_refusal or refusal from None
+
+
+def as_one_draw(region: Region, step: Step) -> Region:
+    """The region, with a step and the draws that only it reads folded, if they have a law."""
+    private = _private_to(step, region)
+    try:
+        return _folded(region, step, private) if private.laws else region
+    except NoDensityError:
+        return region
+
+
+def _folded(region: Region, step: Step, private: Region) -> Region:
+    law = _law(private, may_be_fixed=False)
+    if law.measure is not Measure.CONTINUOUS:
+        region.context.discrete.update(law.outputs)
+    folded = {id(each) for each in private.steps}
+    steps = [
+        Random(law, step.location) if each is step else each
+        for each in region.steps
+        if each is step or id(each) not in folded
+    ]
+    return Region(region.context, steps, region.outputs, region.kept)
 
 
 def _may_lose(step: Step, region: Region) -> bool:

@@ -19,6 +19,7 @@ from gemsbok.ppl._density.inverted import Mapped
 from gemsbok.ppl._density.law import Context, Env, Law, Point, Random, Region, names
 from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
 from gemsbok.ppl._density.moves import COPIES, JOINS, REARRANGEMENTS, SELECTIONS
+from gemsbok.ppl._density.orders import FirstShuffled, Ranked
 from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
 from gemsbok.ppl._density.samplers import sampler_name
 from gemsbok.ppl._density.scores import Span, real
@@ -34,7 +35,18 @@ _EXTREMES = {
     "reduce_or": 1,
     "reduce_and": -1,
 }
-_LOSSY = {*_EXTREMES, *bins.FLIPPED, "abs", "argmax", "ceil", "floor", "round", "select_n", "sign"}
+_LOSSY = {
+    *_EXTREMES,
+    *bins.FLIPPED,
+    "abs",
+    "argmax",
+    "ceil",
+    "floor",
+    "round",
+    "select_n",
+    "sign",
+    "top_k",
+}
 _ON_REALS = {"add", "sub", "mul", "neg", "convert_element_type", "integer_pow", "square"}
 
 
@@ -59,8 +71,8 @@ def by_last_node(region: Region, law_of: LawOf) -> Law | None:
         return _of_independent_parts(region, node, law_of)
     if node.name == "select_n":
         return _selected(region, node, law_of)
-    if node.name == "argmax":
-        return _softmax(region, node)
+    if node.name in ("argmax", "top_k"):
+        return _largest_with_gumbel_noise(region, node)
     if node.name in ("add", "sub") and len(random) == 2:
         return _gated_sum(region, node)
     if node.name in bins.FLIPPED and len(random) == 2 and is_float(random[0]):
@@ -284,26 +296,36 @@ def _of_independent_parts(region: Region, node: Node, law_of: LawOf) -> Law | No
 def _picked(region: Region, node: Node, table: Law) -> Law | None:
     if table.is_elementwise:
         return Picked(region, node, table)
-    shape = (*table.shape[:-1], table.shape[-1] - 1)
-    if (
-        getattr(table, "manifold", None) == "simplex"
-        and node.name == "slice"
-        and region.outputs[0].shape == shape
-    ):
+    manifold, shape = getattr(table, "manifold", None), region.outputs[0].shape
+    if node.name != "slice" or shape[:-1] != table.shape[:-1]:
+        return None
+    if manifold == "simplex" and shape[-1] == table.shape[-1] - 1:
         return Completed(region, table, at_end=node.params["start_indices"][-1] == 0)
+    if isinstance(table, Drawn) and sampler_name(table.operation) == "permutation":
+        return FirstShuffled(region, table)
     return None
 
 
-def _softmax(region: Region, node: Node) -> Law | None:
-    (logits,), (axis,) = node.inputs, node.params["axes"]
-    noise, *between = region.steps[:-1]
+def _largest_with_gumbel_noise(region: Region, node: Node) -> Law | None:
+    """How JAX draws categories, with replacement or without."""
+    (logits,), (noise, *between) = node.inputs, region.steps[:-1]
     if not (isinstance(noise, Random) and isinstance(noise.law, Drawn)):
         return None
     is_shift = all(
-        step.name == "add" and sum(map(region.is_random, step.inputs)) == 1 for step in between
+        step.name in ("add", "transpose") and sum(map(region.is_random, step.inputs)) == 1
+        for step in between
     )
-    fits = sampler_name(noise.law.operation) == "gumbel" and noise.law.shape == logits.shape
-    return Softmax(region, noise.law, logits, axis) if fits and is_shift else None
+    is_gumbel = sampler_name(noise.law.operation) == "gumbel"
+    if not (is_shift and is_gumbel and noise.outputs[0].size == logits.size):
+        return None
+    if node.name == "argmax":
+        return Softmax(region, noise.law, logits, *node.params["axes"])
+    is_last = node.params.get("axis", -1) in (-1, len(logits.shape) - 1)
+    return (
+        Ranked(region, noise.law, logits)
+        if is_last and region.outputs == node.outputs[1:]
+        else None
+    )
 
 
 def _selected(region: Region, node: Node, law_of: LawOf) -> Law | None:
