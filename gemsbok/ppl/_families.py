@@ -36,7 +36,8 @@ def support_of(distribution: Any) -> Support:
 
 
 def event_ndims(distribution: Any) -> int:
-    return len(distribution.event_shape)
+    rank = distribution.event_shape.rank  # which a few classes leave unknown
+    return len(distribution.event_shape_tensor()) if rank is None else rank
 
 
 def parameter(distribution: Any, name: str) -> Any:

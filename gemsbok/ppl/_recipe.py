@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from gemsbok._jaxpr.tracing import Traced, trace
 from gemsbok.ppl._checked import constructor_arguments, log_prob
-from gemsbok.ppl._families import support_of
+from gemsbok.ppl._families import event_ndims, support_of
 from gemsbok.ppl._support import Support
 from gemsbok.ppl._tfp import is_from_tfp
 
@@ -133,7 +133,10 @@ class Replay:
         bounds = support.low, support.high
         is_box = support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in bounds)
         shape, box = (None, bounds) if is_box else ("other", (None, None))
-        types = d.batch_shape, d.event_shape, d.dtype
+        event = d.event_shape
+        if getattr(event, "rank", 0) is None:
+            event = type(event)(sampler.out_types.shape[sampler.out_types.ndim - event_ndims(d) :])
+        types = d.batch_shape, event, d.dtype
         return cls(sampler, scorer, support.measure, shape, box, *types)
 
     @property

@@ -455,6 +455,11 @@ MANY_TO_ONE = {
         0.3,
         log(2) + N.logpdf(0.3, 0, 2) + N.logcdf(0.3, 0, 2),
     ),
+    "censored_by_cond": (
+        lambda k: lax.cond((x := r.normal(k)) > 1, lambda: x, lambda: 0.0),
+        0.0,
+        N.logcdf(1),
+    ),
     "pieces_of_one_draw": (
         lambda k: ((x := r.normal(k, (2,)))[0], jnp.abs(x[1])),
         (0.3, 0.4),
@@ -735,6 +740,8 @@ REFUSED = {
     ),
     "sign_beside_its_draw": (lambda k: (x := r.normal(k), x > 0), "fixed"),
     "constant_output": (lambda k: (r.normal(k), 1.0), "no draw"),
+    "centred": (lambda k: (x := r.normal(k, (3,))) - x.mean(), "random.normal"),
+    "singular_matrix": (lambda k: jnp.ones((2, 3)) @ r.normal(k, (3,)), "random.normal"),
     "sum_repeated": (two(lambda a, b: (r.normal(a) + r.normal(b)) * jnp.ones(2)), "fixed"),
     "element_taken_twice": (lambda k: r.normal(k, (3,))[jnp.array([0, 0])], "twice"),
     "bits": (lambda k: r.bits(k) / 7, "random_bits"),

@@ -18,6 +18,15 @@ raw, EYE, P = _tfp.tfd, [[1, 0], [0, 1]], [0.1, 0.3, 0.6]
 
 # name: (distribution, a value, its log-density, a value outside the support or None)
 KNOWN = {
+    "autoregressive": (
+        lambda: d.Autoregressive(
+            lambda x: d.Independent(d.Normal(jnp.flip(x, -1) * np.array([0, 2]), 1), 1),
+            jnp.zeros(2),
+        ),
+        [1, 1],
+        stats.norm.logpdf([1, -1]).sum(),
+        None,
+    ),
     "bernoulli": (lambda: d.Bernoulli(probs=0.3), 1, np.log(0.3), 2),
     "beta": (lambda: d.Beta(2, 3), 0.3, stats.beta(2, 3).logpdf(0.3), 1.5),
     "beta_binomial": (lambda: d.BetaBinomial(5, 2, 3), 2, stats.betabinom(5, 2, 3).logpmf(2), 6),

@@ -97,6 +97,16 @@ def test_under_vmap_and_with_keywords():
     assert_trees_close(actual, np.array([np.log(0.5), stats.norm.logpdf(1, 0, 2)]))
 
 
+def test_covariance_with_traced_parameters():
+    def density(program):
+        return jax.jit(lambda scale: ppl.log_prob(two_keys(program))(np.ones(2), scale))(2.0)
+
+    actual = density(lambda a, b, scale: scale * random.normal(a) + random.normal(b, (2,)))
+    assert_trees_close(actual, stats.multivariate_normal(cov=4 + np.eye(2)).logpdf(np.ones(2)))
+    with pytest.raises(NoDensityError):
+        density(lambda a, b, scale: jnp.full((2, 3), scale) @ random.normal(a, (3,)))
+
+
 def test_nan_is_not_scored_as_impossible():
     assert np.isnan(ppl.log_prob(lambda key: jnp.exp(random.normal(key)))(np.nan))
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.equations import Scan, run
-from gemsbok._jaxpr.graph import Function, Node, Value
+from gemsbok._jaxpr.graph import Function, Graph, Node, Value
 from gemsbok._jaxpr.types import is_key
 from gemsbok.inverse._nodes import is_elementwise
 from gemsbok.ppl._density.build import CONTROL, Body, is_draw
@@ -80,7 +80,24 @@ class _Branches(Chosen):
         return None
 
 
+def _as_selects(node: Node) -> list[Step]:
+    """A cond between two arms as both arms and a `where`, which may then test a draw's own size."""
+    cast, graph = node.inputs[0].node, Graph([])
+    if cast is None or cast.name != "convert_element_type" or cast.inputs[0].dtype != bool:
+        return []
+    arms = [
+        graph.splice(arm, node.inputs[1:], caller=node.location) for arm in node.params["branches"]
+    ]
+    for output, *cases in zip(node.outputs, *arms, strict=True):
+        graph.nodes.append(
+            Node(lax.select_n_p, {}, [cast.inputs[0], *cases], [output], node.location)
+        )
+    return list(graph.nodes)
+
+
 def _cond(outer: Body, node: Node) -> list[Step]:
+    if outer.loosely and outer.keyed.isdisjoint(node.inputs):
+        return _as_selects(node)
     if (
         outer.keyed.isdisjoint(node.inputs[1:])
         or node.inputs[0] in outer.keyed

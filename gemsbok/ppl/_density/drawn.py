@@ -14,7 +14,7 @@ from gemsbok.ppl._checked import log_prob
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.law import Context, Env, Law, Region
 from gemsbok.ppl._density.scores import Score, Span, rounding
-from gemsbok.ppl._families import support_of
+from gemsbok.ppl._families import event_ndims, support_of
 from gemsbok.ppl._support import Measure
 from gemsbok.ppl._tfp import tfd
 
@@ -49,7 +49,7 @@ class Drawn(Law):
         support = support_of(distribution)
         is_array = hasattr(distribution.event_shape, "rank")
         out_ndims = len(self.shape)
-        self.cell_ndims = out_ndims - len(distribution.event_shape) if is_array else len(self.lanes)
+        self.cell_ndims = out_ndims - event_ndims(distribution) if is_array else len(self.lanes)
         self.measure, self.is_whole, self.manifold = (
             support.measure,
             support.is_whole,

@@ -22,6 +22,7 @@ from gemsbok.ppl._density.scores import Score, Span, certain, rounding
 from gemsbok.ppl._support import Measure
 
 MOST_ENTRIES = 2**24
+_MOST_CHECKED = 256
 _ADDITIVE = JOINS | {"add", "add_any", "cumsum", "neg", "pad", "reduce_sum", "sub", MARKER}
 
 
@@ -34,7 +35,7 @@ class Gaussian(Law):
     def __init__(self, region: Region) -> None:
         super().__init__(region, *region.laws)
         self.noise_shapes: list[tuple[int, ...]] = []
-        graph = region.context.probe(self.inputs, self._trace)
+        self.graph = graph = region.context.probe(self.inputs, self._trace)
         self.is_affine = all(map(is_float, self.outputs)) and _is_affine(graph, graph.inputs)
         self.is_separable = len(self.outputs) == 1 and all(
             _separates(graph, x) for x in graph.inputs
@@ -60,7 +61,8 @@ class Gaussian(Law):
             advice = "Make the shared draw a named site and infer it."
             what = f"The covariance that {names(region.laws)} give"
             raise too_many(what, law.size * law.noise_size, MOST_ENTRIES, advice)
-        return law if law.measure is Measure.CONTINUOUS else None
+        is_regular = law.measure is Measure.CONTINUOUS and not _is_singular(law.graph, law.size)
+        return law if is_regular else None
 
     def _trace(self, env: Env) -> Graph:
         def record(shape: tuple[int, ...]) -> Any:
@@ -129,6 +131,32 @@ class Gaussian(Law):
         is_regular = scales > 16 * rounding(jnp.linalg.norm(jacobian, axis=1))
         terms = jnp.where(is_regular, terms, np.nan)
         return Score(terms.sum(), self.size, terms.reshape(self.shape) if len(ys) == 1 else terms)
+
+
+def _is_singular(graph: Graph, size: int) -> bool:
+    """Whether a small affine map fixes some outputs by others, at arbitrary traced parameters."""
+    read = [value for node in graph.nodes for value in node.inputs] + graph.outputs
+    traced = [value for value in dict.fromkeys(read) if isinstance(value.const, jax.core.Tracer)]
+    if size > _MOST_CHECKED or not all(is_float(v) and v.size <= MOST_ENTRIES for v in traced):
+        return False
+    generator = np.random.default_rng(0)
+    arbitrary = [generator.uniform(0.5, 0.9, value.shape).astype(value.dtype) for value in traced]
+
+    def flat(noise: list[Any], parameters: list[Any]) -> Any:
+        env = Env(dict(zip([*graph.inputs, *traced], [*noise, *parameters], strict=True)))
+        return jnp.concatenate([jnp.ravel(env[value]) for value in graph.outputs])
+
+    with jax.core.eval_context():
+        blocks = jax.jit(jax.jacrev(flat))(
+            [np.zeros(v.shape, v.dtype) for v in graph.inputs], arbitrary
+        )
+    jacobian = np.concatenate([np.asarray(block).reshape(size, -1) for block in blocks], 1)
+    if not np.isfinite(jacobian).all():
+        return False
+    scales = np.abs(np.diag(np.linalg.qr(jacobian.T, mode="r")))
+    return bool(
+        (scales <= 64 * np.finfo(jacobian.dtype).eps * np.linalg.norm(jacobian, axis=1)).any()
+    )
 
 
 def _separates(graph: Graph, noise: Value) -> bool:
