@@ -1,11 +1,16 @@
 """Settings for every test: float64, two CPU devices, and repeatable property tests."""
 
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+
+# Tracing makes many small objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile(
     "seeded",
