@@ -20,7 +20,8 @@ T = TypeVar("T")
 OnPrimitive = Callable[[Primitive, Sequence[Any], Mapping[str, Any]], Sequence[Any] | None]
 OnJaxpr = Callable[[ClosedJaxpr, Sequence[Any]], Sequence[Any]]
 
-_NEEDS_VALUES = (
+# What tracing raises for a function that needs concrete values.
+NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -92,7 +93,7 @@ class _Intercept(jax.core.Trace):
         with set_current_trace(self.parent):
             try:
                 jaxpr = jax.make_jaxpr(call)(*args)
-            except _NEEDS_VALUES:
+            except NEEDS_VALUES:
                 return call(*args)
             out = self.on_jaxpr(jaxpr, args)
         # JAX expects to hear the result's structure from the function or the rule, not both.

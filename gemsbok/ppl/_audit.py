@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from gemsbok._jaxpr.intercept import NEEDS_VALUES
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import trace, used_inputs
 from gemsbok.effects._call import Call
@@ -16,12 +17,6 @@ from gemsbok.ppl._density.keys import check_keys
 from gemsbok.ppl._run import paths_of
 from gemsbok.ppl._score import Record, Scorer, ScoringRun
 from gemsbok.ppl._site import RandomSite, Site
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,7 +72,7 @@ def has_hidden_draws(model: Callable[[Any], Any], values: Any, scored: ScoringRu
                 trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr, [True]
             )[0]
         )
-    except _NEEDS_VALUES as error:
+    except NEEDS_VALUES as error:
         if unnamed:
             raise NotImplementedError(
                 "The program has draws without a name, and Python control flow on arrays, so it "

@@ -168,6 +168,13 @@ class Law:
         return len(self.outputs) == 1 and self.cell_ndims == len(self.shape)
 
     @property
+    def filler(self) -> float:
+        """A number near zero and inside the bounds, to score in place of one that is dropped."""
+        low, high = self.bounds
+        margin = min(1.0, (high - low) / 2)
+        return np.clip(0.0, low + margin, high - margin)
+
+    @property
     def draws(self) -> list[Any]:
         """The operations that it comes from."""
         return list(dict.fromkeys(draw for law in self.region.laws for draw in law.draws))

@@ -63,7 +63,7 @@ class Density:
         """Where `keep` is false, on some leading axes, the value may be anything."""
         values = list(map(jnp.asarray, values))
         if keep is not None:
-            values = [select(keep, y, self._filler(y)) for y in values]
+            values = [select(keep, y, np.asarray(self.law.filler).astype(y.dtype)) for y in values]
         slack = 0.0
         for place, (y, output) in enumerate(zip(values, self.law.outputs, strict=True)):
             if is_float(y) and is_float(output) and y.dtype != output.dtype:
@@ -75,8 +75,3 @@ class Density:
         for y in filter(is_float, values):
             logp = jnp.where(jnp.isnan(y).any(tuple(range(len(cells), y.ndim))), np.nan, logp)
         return score._replace(logp=logp)
-
-    def _filler(self, value: Any) -> Any:
-        low, high = self.law.bounds
-        margin = min(1.0, (high - low) / 2)
-        return np.asarray(np.clip(0.0, low + margin, high - margin)).astype(value.dtype)

@@ -117,16 +117,14 @@ class Picked(_Moved):
         return node.apply([arrays[0], *(env[value] for value in node.inputs[1:])])[self.result]
 
     def back(self, env: Env, array: Any, place: int) -> Any:
-        # What isn't picked is scored at zero, with finite gradients, and then dropped.
+        # What isn't picked is scored at a filler, with finite gradients, and then dropped.
         carrier = real(array)
         table = jax.ShapeDtypeStruct(self.table.shape, carrier.dtype)
         (undone,) = jax.linear_transpose(lambda x: self.forth(env, [x]), table)(carrier)
         taken = jax.linear_transpose(lambda x: self.forth(env, [x]), table)(jnp.ones_like(carrier))[
             0
         ]
-        low, high = self.table.bounds
-        filler = np.clip(0.0, low + min(1, (high - low) / 2), high - min(1, (high - low) / 2))
-        return jnp.where(taken == 0, filler, undone).astype(array.dtype)
+        return jnp.where(taken == 0, self.table.filler, undone).astype(array.dtype)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         score = super().score(env, ys, slack)
