@@ -1,0 +1,1 @@
+"""Gemsbok beside its peers. Run `python -m benchmarks --help`."""
