@@ -17,6 +17,7 @@ from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._facts import Facts
 from gemsbok.inverse._plan import Plan, Problem, Step, whole
 from gemsbok.inverse._prepare import Seed
+from gemsbok.inverse._round_trip import run_undoably
 from gemsbok.inverse._run import Marks, Run, Undone
 
 
@@ -222,7 +223,7 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
         def step(carry: Any, x: Any) -> tuple[Any, Any]:
             (solved, evolving, total), (given, rows) = carry, x
             given = consts | given | dict(enumerate(evolving, first))
-            out = plan.run(run.mode, given, *zip(*solved, *rows, strict=True))
+            out = run_undoably(plan, run.mode, given, *zip(*solved, *rows, strict=True))
             found = list(zip(out.unknowns, out.marks, strict=True))
             return (found[: len(carries)], out.wanted, _plus(total, out.total)), found[
                 len(carries) :

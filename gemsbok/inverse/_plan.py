@@ -33,6 +33,8 @@ class Step:
     inner: Sequence[Sequence["Step"]] = ()
     # What backpropagation needs to do the step's work itself.
     detail: Any = None
+    # For a loop: how to book its log-det without looping, if every value is known.
+    account: Callable[[Run], None] | None = None
 
     def run(self, run: Run) -> None:
         self.action(run, *self.regions)
@@ -70,6 +72,7 @@ class Outcome(NamedTuple):
 class Plan:
     program: Program
     problem: Problem
+    settings: Settings
     steps: list[Step]
     # The values that no step completes.
     lost: set[Value]

@@ -151,7 +151,7 @@ class _Planner:
             raise diagnose(board, graph, problem, spare)
         steps = board.steps if board.settings.rebuilding else _needed(board.steps, whole(goals))
         lost = {value for value in self.program.varying if not board.has(value)}
-        return Plan(self.program, problem, roll(steps, self.program), lost)
+        return Plan(self.program, problem, board.settings, roll(steps, self.program), lost)
 
     def spread(self, goals: list[Value]) -> None:
         board = self.board

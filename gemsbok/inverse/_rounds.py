@@ -1,11 +1,15 @@
 """Turn steps that repeat on one set of elements after another into a single loop.
 
 An autoregressive map is undone an element at a time, by the same operations each time. The loop
-runs them on whole arrays, and keeps from each round only the elements that are due.
+runs them on whole arrays, and keeps from each round only the elements that are due. It carries only
+the values that one round hands to the next. The others, and the log-det, come from one more sweep.
 """
 
+import copy
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,8 +17,9 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.graph import Value
-from gemsbok._jaxpr.graph_parts import vary, varying_axes
+from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._fixed_point import fixed_point
 from gemsbok.inverse._ndslice import NDSlice
 from gemsbok.inverse._plan import Step, Uses
 from gemsbok.inverse._prepare import Program
@@ -22,6 +27,10 @@ from gemsbok.inverse._run import Run
 from gemsbok.inverse._store import Region, Store
 
 _FEWEST_ROUNDS = 6
+_NEVER = np.int32(2**31 - 1)
+
+# Which elements a step computes, from the rounds in which they are due. None stands for all.
+_Pattern = Callable[[Step, np.ndarray], Any]
 
 
 class _Due(NamedTuple):
@@ -30,8 +39,20 @@ class _Due(NamedTuple):
 
 
 class _WholeStore(Store):
+    """Holds whole arrays. Those that are `final` ignore writes."""
+
+    def __init__(self, arrays: dict[Value, Any], final: Collection[Value] = ()) -> None:
+        super().__init__(0.5)
+        self.final = final
+        for value, array in arrays.items():
+            self.replace(value, array)
+
     def write(self, value: Value, region: Region, array: Any) -> None:
-        self.replace(value, jnp.where(region.pattern, array, self.read(value, region.frame)))
+        if value in self.final:
+            return
+        if region.pattern is not None:
+            array = jnp.where(region.pattern, array, self.read(value, region.frame))
+        self.replace(value, typed_like(jnp.broadcast_to(array, value.shape), value.aval))
 
 
 def roll(steps: list[Step], program: Program) -> list[Step]:
@@ -61,65 +82,108 @@ def _slots(steps: Sequence[Step]) -> list[Hashable]:
     return order
 
 
+def _carried(body: Sequence[Step]) -> list[Value]:
+    """What a round reads before it has finished writing it, and what the loop solves for."""
+    last_write = {x: i for i, step in enumerate(body) for x, _ in step.writes}
+    early = {x for i, step in enumerate(body) for x, _ in step.reads if last_write.get(x, -1) >= i}
+    solved = {x for step in body if step.consumes for x, _ in step.writes}
+    solved -= {y for step in body for y, _ in step.consumes}
+    return [x for x in last_write if x in early | solved]
+
+
 def _loop(steps: list[Step], program: Program) -> Step | None:
     models = {step.kind: step for step in steps}
     if None in models or 3 * len(models) > len(steps):
         return None
-    slots = {kind: i for i, kind in enumerate(_slots(steps))}
+    body = [models[kind] for kind in _slots(steps)]
+    # A round may start at any of its steps, so it starts where the least is carried.
+    body = min(
+        (body[i:] + body[:i] for i in range(len(body))),
+        key=lambda turned: sum(x.size for x in _carried(turned)),
+    )
+    slots = {step.kind: i for i, step in enumerate(body)}
     # For each region of each kind of step, the round in which each element is due.
-    due = {
-        k: [np.full((1,) * len(r.shape), -1, np.int32) for r in models[k].regions] for k in slots
-    }
-    rounds, previous = 1, -1
-    for step in steps:
-        rounds, previous = rounds + (slots[step.kind] <= previous), slots[step.kind]
-        pairs = zip(step.regions, due[step.kind], strict=True)
-        due[step.kind] = [np.where(region.mask, rounds - 1, table) for region, table in pairs]
+    due = [[np.full((1,) * len(r.shape), _NEVER) for r in step.regions] for step in body]
+    rounds = 0
+    for previous, step in pairwise([None, *steps]):
+        slot = slots[step.kind]
+        rounds += previous is None or slot <= slots[previous.kind]
+        pairs = zip(step.regions, due[slot], strict=True)
+        due[slot] = [np.where(region.mask, np.int32(rounds - 1), table) for region, table in pairs]
     writes, reads, consumes = (
         _union([use for step in steps for use in getattr(step, name)])
         for name in ("writes", "reads", "consumes")
     )
-    solved = list({x: None for step in steps if step.consumes for x, _ in step.writes})
-
-    def action(run: Run) -> None:
-        values = {x: run.read(x) for x, _ in reads + writes}
-        marks = {y: run.full_marks(run.marks(y), y.shape) for y in [*solved, *dict(consumes)]}
-
-        def load(into: Run, arrays: dict[Value, Any], tags: dict[Value, Any]) -> None:
-            for x, array in arrays.items():
-                into.values.replace(x, array)
-            for x, pair in tags.items():
-                for store, mark in zip((into.terms, into.flags), pair, strict=True):
-                    if mark is not None:
-                        store.replace(x, mark)
-
-        def named(state: Any) -> tuple[dict[Value, Any], dict[Value, Any]]:
-            arrays = dict(zip(dict(writes), state[0], strict=True))
-            return arrays, dict(zip(solved, state[1], strict=True))
-
-        def one_round(state: Any, number: Any) -> tuple[Any, None]:
-            inner = Run(program, run.mode, dict(run.given))
-            inner.values, inner.terms, inner.flags = map(_WholeStore, (0.5, 0, True))
-            inner.total = state[2]
-            load(inner, values, marks)
-            load(inner, *named(state))
-            for kind in slots:
-                pairs = zip(models[kind].regions, due[kind], strict=True)
-                regions = [_Due(NDSlice.whole(r.shape), table == number) for r, table in pairs]
-                models[kind].action(inner, *regions)
-            arrays = [inner.read(x) for x, _ in writes]
-            return (arrays, [inner.marks(x) for x in solved], inner.total), None
-
-        total = jnp.zeros((), run.mode.dtype) if run.mode.log_det == "total" else None
-        start = [values[x] for x, _ in writes], [marks[x] for x in solved], total
-        axes = varying_axes(x.aval for x, _ in writes)
-        end, _ = lax.scan(one_round, vary(start, axes), jnp.arange(rounds, dtype=jnp.int32))
-        load(run, *named(end))
-        run.book(end[2])
-
-    body = [models[kind] for kind in slots]
+    loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, dict(writes), dict(reads))
     text = f"loop over the elements, {rounds} rounds of steps like"
-    return Step(steps[0].node, text, action, writes, reads, consumes, inner=[body])
+    uses = writes, reads, consumes
+    return Step(steps[0].node, text, loop.run, *uses, inner=[body], account=loop.account)
+
+
+class _Loop:
+    def __init__(
+        self,
+        program: Program,
+        due: dict[Step, list[np.ndarray]],
+        rounds: int,
+        writes: dict[Value, Elements],
+        reads: dict[Value, Elements],
+    ) -> None:
+        self.program, self.due, self.rounds = program, due, rounds
+        self.writes, self.reads, self.carried = writes, reads, _carried(list(due))
+
+    def run(self, run: Run) -> None:
+        before = {x: run.read(x) for x in self.reads | self.writes}
+
+        def sweep(arrays: Sequence[Any], pattern: _Pattern, final: Collection[Value] = ()) -> Run:
+            inner = Run(self.program, replace(run.mode, log_det=None), dict(run.given))
+            inner.values = _WholeStore(before | dict(zip(self.carried, arrays, strict=True)), final)
+            for step in self.due:
+                self.apply(step, inner, pattern)
+            return inner
+
+        def one_round(arrays: list[Any], number: Any) -> tuple[list[Any], None]:
+            def pattern(step: Step, table: np.ndarray) -> Any:
+                # What is carried is written once, so that a later NaN doesn't reach it.
+                once = all(x in self.carried for x, _ in step.writes)
+                return table == number if once else table <= number
+
+            return list(map(sweep(arrays, pattern).read, self.carried)), None
+
+        def find() -> list[Any]:
+            return lax.scan(one_round, start, jnp.arange(self.rounds, dtype=jnp.int32))[0]
+
+        def again(*arrays: Any) -> list[Any]:
+            own = [
+                array if self.writes[x].is_whole else jnp.where(self.writes[x].mask, array, old)
+                for x, array, old in zip(self.carried, arrays, start, strict=True)
+            ]
+            return list(map(sweep(own, _ever).read, self.carried))
+
+        start = [before[x] for x in self.carried]
+        last = sweep(fixed_point(find, again, start, self.rounds), _ever, self.carried)
+        for x in self.writes:
+            run.values.replace(x, last.read(x))
+        if run.mode.log_det or run.mode.safe:
+            self.account(run)
+
+    def account(self, run: Run) -> None:
+        """Book the log-det and pass on the marks, once every value is known."""
+        ledger = copy.copy(run)
+        ledger.values = _WholeStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
+        order = {node: i for i, node in enumerate(self.program.graph.nodes)}
+        for step in sorted(self.due, key=lambda step: -order[step.node]):
+            if step.consumes:
+                self.apply(step, ledger, _ever)
+        run.total = ledger.total
+
+    def apply(self, step: Step, run: Run, pattern: _Pattern) -> None:
+        pairs = zip(step.regions, self.due[step], strict=True)
+        step.action(run, *(_Due(NDSlice.whole(r.shape), pattern(step, t)) for r, t in pairs))
+
+
+def _ever(step: Step, table: np.ndarray) -> np.ndarray | None:
+    return None if (table < _NEVER).all() else table < _NEVER
 
 
 def _union(uses: Uses) -> Uses:

@@ -21,6 +21,7 @@ from gemsbok.inverse._nodes import is_float
 from gemsbok.inverse._numbers import interior
 from gemsbok.inverse._plan import Outcome, Plan, Problem, Settings, walk
 from gemsbok.inverse._planner import make_plan
+from gemsbok.inverse._round_trip import run_undoably
 from gemsbok.inverse._run import Mode
 
 Ranges = Sequence[Interval | None] | None
@@ -117,7 +118,7 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> Outco
     floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_float(x)}
     dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
     if log_det != "total" or not _has_discrete(plan):
-        return plan.run(Mode(log_det, safe, dtype), {}, ys)
+        return run_undoably(plan, Mode(log_det, safe, dtype), {}, ys)
     # Only by following each element can the terms that lead to a discrete one be dropped.
     outcome = plan.run(Mode("elements", safe, dtype), {}, ys)
     sums = [jnp.sum(marks.terms) for marks in outcome.marks]
