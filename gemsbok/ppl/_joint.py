@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gemsbok._jaxpr.meshes import with_auto_axes
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Outcome, Shards, Written
 from gemsbok.harvest._scopes import by_scope, entries
@@ -86,7 +87,7 @@ def joint_log_prob(program: Program) -> Callable[..., Any]:
             return _summed_out(model, run) + run.total(FactorSite)
         return run.total()
 
-    return log_density
+    return with_auto_axes(log_density)
 
 
 def _summed_out(model: Program, scored: ScoringRun) -> Any:
@@ -146,7 +147,7 @@ def trace_log_prob(program: Program) -> Callable[..., Any]:
 
         return run.total() + derived_log_prob(given_sites, out, may_be_fixed=True)
 
-    return log_density
+    return with_auto_axes(log_density)
 
 
 def graph_replace(program: Program, input_names: Names, output_names: Names) -> Program:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from gemsbok._jaxpr.meshes import with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._run import arrays_like
 from gemsbok.ppl._site import is_distribution, random_variable
@@ -37,7 +38,7 @@ def log_prob(program: Any) -> Callable[..., Any]:
     def log_density(value: Any, /, *args: Any, **kwargs: Any) -> Any:
         return derived_log_prob(lambda key: program(key, *args, **kwargs), value)
 
-    return log_density
+    return with_auto_axes(log_density)
 
 
 def derived_log_prob(

@@ -85,7 +85,11 @@ class Extreme(Law):
         logp = self._lined_up([score.logp for score in scores]) + _others(short, within)
         dims = scores[0].dims
         if self.measure is Measure.MIXED:
-            dims = self._lined_up([score.dims for score in scores])
+            each = [score.dims for score in scores]
+            # Whole numbers stay compact, or every device would hold a constant as long as the data.
+            is_fixed = not self.axes and all(isinstance(count, int) for count in each)
+            column = (-1, *[1] * len(self.shape))
+            dims = np.reshape(each, column) if is_fixed else self._lined_up(each)
             # A density can't tie, even with a mass that is too small for a float.
             untied = self._lined_up([score.logp for score in scores]) + _others(short, short)
             logp = jnp.where(dims > 0, untied, logp)

@@ -1,0 +1,77 @@
+"""Run code that was written for whole arrays on arrays whose types say how they are split.
+
+On a mesh's Explicit axes, a draw of shape (rows,) is typed as whole on every device, and mixing
+it with sharded data gathers that data or fails. On Auto axes the compiler splits the draw too.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from gemsbok._jaxpr.tracing import Skeleton
+
+
+def explicit_mesh(leaf: Any) -> Any:
+    """The abstract mesh in an array's type, if it has Explicit axes."""
+    mesh = jax.typeof(leaf).sharding.mesh if isinstance(leaf, jax.Array) else None
+    return mesh if mesh is not None and mesh.explicit_axes else None
+
+
+def is_about_meshes(error: Exception) -> bool:
+    """Whether JAX may have refused code for the mesh that it ran under. It has no such class."""
+    return bool(re.search(r"\bmesh\b|set_mesh|out_sharding|PartitionSpec", str(error), re.I))
+
+
+def on_auto_mesh(array: jax.Array) -> jax.Array:
+    """The same buffers, on a mesh whose axes are all Auto."""
+    if explicit_mesh(array) is None or not isinstance(old := array.sharding, NamedSharding):
+        return array
+    names = old.mesh.axis_names
+    mesh = Mesh(old.mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))  # type: ignore[arg-type]
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, old.update(mesh=mesh), shards)
+
+
+def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
+    """Compute a function with a scalar result on Auto axes, if an argument is split explicitly.
+
+    A function that names those axes itself, or closes over an array on them, runs as it is.
+    """
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not (split := list(filter(_is_split, _leaves((args, kwargs))))):
+            return total(*args, **kwargs)
+        mesh = explicit_mesh(split[0])
+        arrays, skeleton = Skeleton.split((args, kwargs), lambda x: explicit_mesh(x) is not None)
+
+        def flat(*arrays: Any) -> Any:
+            args, kwargs = skeleton.fill(arrays)
+            return total(*args, **kwargs)
+
+        def relaxed() -> Any:
+            how = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, jax.P())}
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.sharding.auto_axes(flat, **how)(*arrays)
+
+        try:
+            jax.eval_shape(relaxed)  # a failed attempt must leave no effects behind
+        except Exception as error:
+            if is_about_meshes(error):
+                return total(*args, **kwargs)
+        return relaxed()
+
+    return wrapped
+
+
+def _is_split(leaf: Any) -> bool:
+    return explicit_mesh(leaf) is not None and any(jax.typeof(leaf).sharding.spec)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    try:
+        return jax.tree.leaves(tree)
+    except (TypeError, ValueError):  # a dict whose names can't be sorted
+        return []
