@@ -14,6 +14,7 @@ from gemsbok._errors import suggest
 
 _ATTRIBUTE = "gemsbok"
 _SAMPLE_DIMS = ("chain", "draw")
+_NUMBERS_AT_ONCE = 2**21  # in a summary, whose working copies are several times the draws
 
 
 def arviz() -> Any:
@@ -129,25 +130,37 @@ def summary(samples: Any, labels: Labels, names: Any, prob: float, is_chain: boo
     chosen = list(data.data_vars) if names is None else [names] if isinstance(names, str) else names
     for name in (name for name in chosen if name not in data.data_vars):
         raise ValueError(f"The posterior has no site {name!r}. {suggest(name, data.data_vars)}")
-    rows, parts = [], []
+    rows, tables = [], []
+    at_once = max(1, _NUMBERS_AT_ONCE // (data.sizes["chain"] * data.sizes["draw"]))
+    parts: list[np.ndarray] = []
     for name in chosen:
         array = data[name]
         axes = [array[dim].values for dim in array.dims[2:]]
         for index in np.ndindex(array.shape[2:]):
             inside = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
             rows.append(f"{name}[{inside}]" if index else name)
-        parts.append(array.values.reshape(*array.shape[:2], -1).astype(float))
-    draws = np.concatenate(parts, -1)
-    pooled = draws.reshape(-1, len(rows))
+        flat = array.values.reshape(*array.shape[:2], -1)
+        for start in range(0, flat.shape[-1], at_once):
+            if sum(part.shape[-1] for part in parts) >= at_once:
+                tables.append(_columns(parts, prob, is_chain))
+                parts = []
+            parts.append(flat[..., start : start + at_once])
+    tables.append(_columns(parts, prob, is_chain))
+    return pandas.DataFrame({k: np.concatenate([t[k] for t in tables]) for k in tables[0]}, rows)
+
+
+def _columns(parts: list[np.ndarray], prob: float, is_chain: bool) -> dict[str, np.ndarray]:
+    draws = np.concatenate(parts, -1, dtype=float)
+    pooled = draws.reshape(-1, draws.shape[-1])
     if len(pooled) == 1:
-        return pandas.DataFrame({"estimate": pooled[0]}, rows)
+        return {"estimate": pooled[0]}
     tails = [(1 - prob) / 2, (1 + prob) / 2]
     with warnings.catch_warnings():
         # A site in a branch is NaN where it didn't run, and is summarised where it did.
         warnings.simplefilter("ignore", RuntimeWarning)
         table = {"mean": np.nanmean(pooled, 0), "sd": np.nanstd(pooled, 0, ddof=1)}
         table |= {f"{100 * q:g}%": np.nanquantile(pooled, q, 0) for q in tails}
-    return pandas.DataFrame(table | (diagnostics(draws) if is_chain else {}), rows)
+    return table | (diagnostics(draws) if is_chain else {})
 
 
 def diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:

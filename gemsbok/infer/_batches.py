@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gemsbok.infer._processes import fetch
 from gemsbok.infer._staging import Staged
 
 MAX_RESULT_BYTES = 2**32
@@ -26,7 +27,7 @@ def over_draws(staged: Staged, *inputs: Any) -> Any:
     for start in range(0, max(count, 1), size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         batch = jax.tree.map(lambda x, rows=rows: x[rows], flat)
-        leaves, tree = jax.tree.flatten(jax.device_get(_mapped(staged, batch)))
+        leaves, tree = jax.tree.flatten(fetch(_mapped(staged, staged.in_step(batch))))
         if results is None:
             results = [np.empty((count, *x.shape[1:]), x.dtype) for x in leaves]
         for whole, part in zip(results, leaves, strict=True):
@@ -39,12 +40,18 @@ def _mapped(staged: Staged, batch: Any) -> Any:
     return jax.vmap(staged)(*batch)
 
 
+def bytes_of(types: Any) -> int:
+    return sum(t.size * t.dtype.itemsize for t in jax.tree.leaves(types))
+
+
+def evenly(count: int, total: int) -> np.ndarray:
+    """That many places among a chain's draws."""
+    return np.arange(count) * total // count
+
+
 def check_room(types: dict[str, Any], num_draws: int, advice: str) -> None:
     """Refuse results that would take more than `MAX_RESULT_BYTES`, and name the largest."""
-    sizes = {
-        name: num_draws * sum(t.size * t.dtype.itemsize for t in jax.tree.leaves(each))
-        for name, each in types.items()
-    }
+    sizes = {name: num_draws * bytes_of(each) for name, each in types.items()}
     if sum(sizes.values()) > MAX_RESULT_BYTES:
         name = max(sizes, key=sizes.__getitem__)
         raise ValueError(

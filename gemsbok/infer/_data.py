@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr.meshes import on_auto_mesh
+from gemsbok.infer._processes import exchange, is_global
 from gemsbok.infer._staging import on_device
 
 
@@ -20,7 +22,8 @@ def read_array(value: Any, what: str) -> tuple[Any, np.ndarray | None]:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{what} is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
     if isinstance(value, jax.Array):
-        return value, None
+        is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        return value if is_explicit else on_auto_mesh(value), None
     if _is_pandas(value, "DataFrame"):
         value = np.ma.stack([_masked(column, what) for _, column in value.items()], axis=1)
     array = _masked(value, what)
@@ -67,7 +70,7 @@ def at(index: tuple[int, ...]) -> str:
 def first_where(array: Any, test: Callable[[Any, Any], Any]) -> tuple[tuple[int, ...], Any] | None:
     """The first index at which `test(part, where_it_lies)` holds, and the element there.
 
-    A sharded array is read a local shard at a time.
+    A sharded array is read a local shard at a time, and processes tell each other what they find.
     """
     found = []
     for where, part in _parts(array):
@@ -77,6 +80,8 @@ def first_where(array: Any, test: Callable[[Any, Any], Any]) -> tuple[tuple[int,
             local = np.unravel_index(hits.argmax(), hits.shape)
             index = tuple(int(i + (s.start or 0)) for i, s in zip(local, where, strict=False))
             found.append((index, part[local]))
+    if is_global(array):
+        found = [each for some in exchange(found, "checking the data") for each in some]
     return min(found, key=lambda pair: pair[0], default=None)
 
 

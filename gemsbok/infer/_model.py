@@ -80,11 +80,11 @@ class Bound:
 
         with interested(Placer().interest):
             self._jaxpr = trace(sites_only, KEY_TYPE, self.args).jaxpr
-        self._constants = list(map(on_device, self._jaxpr.consts))
+        self.constants = list(map(on_device, self._jaxpr.consts))
 
     def replay(self, key: Any, arrays: list[Any]) -> None:
         """Run the program's sites again, for the handler that is at work."""
-        jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._constants, key, *arrays)
+        jax.core.eval_jaxpr(self._jaxpr.jaxpr, self.constants, key, *arrays)
 
 
 class Model:

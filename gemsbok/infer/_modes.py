@@ -10,18 +10,21 @@ import numpy as np
 from gemsbok.infer._diagnose import warn
 from gemsbok.infer._lbfgs import climb
 from gemsbok.infer._model import Data, Model, Program, check_counts, host_rng
+from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._results import Results
 from gemsbok.infer._staging import stage
 from gemsbok.infer._start import Starts
 from gemsbok.infer._target import Target
+from gemsbok.ppl._transform import Names
 
 MAX_HESSIAN = 2000  # coordinates
 # A mode is found when a Newton step would move less than this many standard deviations.
 _CLOSE = 0.05
 
 
+@placed()
 def map_estimate(
     program: Program,
     key: Any,
@@ -41,6 +44,7 @@ def map_estimate(
     )
 
 
+@placed()
 def mle(
     program: Program,
     key: Any,
@@ -58,6 +62,7 @@ def mle(
     return _estimate("mle", Model(program, args, observed), key, init, num_starts, max_steps)
 
 
+@placed()
 def laplace(
     program: Program,
     key: Any,
@@ -67,6 +72,7 @@ def laplace(
     init: Mapping[Any, Any] | None = None,
     prior: bool = True,
     num_samples: int = 4000,
+    record: Names | None = None,
     num_starts: int = 4,
     max_steps: int = 2000,
 ) -> Posterior:
@@ -84,7 +90,7 @@ def laplace(
             f"{model.size}. Use infer.vi or infer.nuts."
         )
     starts, target = Starts(model, init), Target(model, Task.DENSITY if prior else Task.NATURAL)
-    results = Results(target, num_samples)
+    results = Results(target, num_samples, record)
     mode = _find(target, starts, prior, rng, num_starts, max_steps)
     if mode.problem:
         raise ValueError(f"There is no Laplace approximation: {mode.problem}")

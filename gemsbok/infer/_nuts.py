@@ -1,30 +1,38 @@
 """The No-U-Turn sampler."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import jax
 import numpy as np
 
 from gemsbok.infer._adapt import window_ends
-from gemsbok.infer._chain import STATS, Chain, Settings, Steps
 from gemsbok.infer._diagnose import check_chains, warn
 from gemsbok.infer._model import Model, Program, check_counts, host_rng, seeds
+from gemsbok.infer._placement import placed, spread
 from gemsbok.infer._posterior import Posterior
+from gemsbok.infer._processes import check_same, is_together, slowest
 from gemsbok.infer._progress import progress_bar
 from gemsbok.infer._results import Results
 from gemsbok.infer._start import Starts
 from gemsbok.infer._target import Target
+from gemsbok.infer._workers import Workers
+from gemsbok.ppl._transform import Names
+
+# Importing BlackJAX starts JAX's backend, after which jax.distributed can't be initialised.
+if TYPE_CHECKING:
+    from gemsbok.infer._chain import Chain, Settings, Steps
 
 MAX_DENSE = 2000  # coordinates
 _AUTO_DENSE = 50
 _ROUND_SECONDS = 0.25  # between looks at the progress bar and at Ctrl-C
 
 
+@placed(spreads=True)
 def nuts(
     program: Program,
     key: Any,
@@ -38,15 +46,18 @@ def nuts(
     target_accept: float = 0.8,
     mass: Literal["auto", "diagonal", "dense"] = "auto",
     max_tree_depth: int = 10,
+    record: Names | None = None,
     devices: Sequence[Any] | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Draw from the posterior of `program(key, *args)` given the `observed` sites.
 
     `init` gives starting values for any of the latents. `mass="auto"` is dense for up to 50
-    coordinates. Chains take `devices` in turn; by default they share the CPU, or spread over the
-    local accelerators. Ctrl-C returns the draws made so far, and `Posterior.extend` makes more.
+    coordinates. `record` names the deterministic sites to keep; by default all but huge ones are.
+    Chains take `devices` in turn; by default they share the CPU, or spread over the accelerators,
+    of every process. Ctrl-C returns the draws made so far, and `Posterior.extend` makes more.
 
+    >>> import jax
     >>> from gemsbok import ppl
     >>> tfd = ppl.distributions
     >>> @ppl.seed
@@ -63,6 +74,8 @@ def nuts(
     if mass not in ("auto", "diagonal", "dense"):
         raise ValueError(f'mass must be "auto", "diagonal" or "dense", but is {mass!r}.')
     rng = host_rng(key)
+    from gemsbok.infer._chain import Chain, Settings
+
     model = Model(program, args, observed)
     starts = Starts(model, init)
     if mass == "dense" and model.size > MAX_DENSE:
@@ -71,33 +84,17 @@ def nuts(
             f'{model.size}. Use mass="diagonal".'
         )
     target = Target(model)
-    results = Results(target, num_chains * num_samples)
+    results = Results(target, num_chains * num_samples, record)
     dense = mass == "dense" or (mass == "auto" and 1 < model.size <= _AUTO_DENSE)
-    copies, chains = _copies(target.gradient, devices, num_chains), []
-    for index in range(num_chains):
+    places, chains = spread(target.gradient, devices, num_chains), []
+    for density, _ in places:
         u, (value, gradient) = starts.find(target.gradient.run, rng)
-        density = copies[index % len(copies)]
         chains.append(Chain.start(density, seeds(rng), u, value, gradient, dense))
     capacity = int(np.clip(2**20 // model.size, 1, 250))
     settings = Settings(target_accept, max_tree_depth, capacity)
-    run = _Run(results, settings, int(rng.integers(2**63)), chains, ())
+    are_here = [is_here for _, is_here in places]
+    run = _Run(results, settings, int(rng.integers(2**63)), are_here, chains, ())
     return run.sample(num_warmup, num_samples, progress)
-
-
-def _copies(density: Any, devices: Sequence[Any] | None, num_chains: int) -> list[Any]:
-    """The density with its data on each device that will run chains."""
-    if density.is_sharded:
-        if devices is not None:
-            raise ValueError("The data is sharded, so each chain uses its devices: omit devices.")
-        return [density]
-    if devices is None:
-        # Threads already spread over a CPU's cores, and each further device compiles again.
-        if jax.default_backend() == "cpu" or jax.local_device_count() == 1:
-            return [density]
-        devices = jax.local_devices()
-    if not len(devices) or any(device not in jax.local_devices() for device in devices):
-        raise ValueError(f"devices must be some of jax.local_devices(), but got {devices!r}.")
-    return [jax.device_put(density, device) for device in list(devices)[:num_chains]]
 
 
 @dataclass(frozen=True)
@@ -107,12 +104,16 @@ class _Run:
     results: Results
     settings: Settings
     seed: int
+    are_here: list[bool]  # which chains this process advances
     chains: list[Chain]
     kept: tuple[tuple[np.ndarray, np.ndarray], ...]  # positions and statistics, by round
 
     def extend(self, num_samples: int, progress: bool) -> Posterior:
         self.results.check_room(len(self.chains) * (self.num_kept + num_samples))
-        return self.sample(0, num_samples, progress)
+        with self.results.placement.resumed():
+            if is_together():
+                check_same("extending", {"num_samples": num_samples}, "Give each the same.")
+            return self.sample(0, num_samples, progress)
 
     @property
     def num_kept(self) -> int:
@@ -125,7 +126,7 @@ class _Run:
         window: list[list[Steps]] = []
         with ExitStack() as stack:
             bar = stack.enter_context(progress_bar(stops[-1], progress))
-            advance = stack.enter_context(_Workers(self.chains))
+            advance = stack.enter_context(Workers(self.chains, self.are_here))
             try:
                 while done < stops[-1]:
                     count = min(pace, next(stop for stop in stops if stop > done) - done)
@@ -155,12 +156,12 @@ class _Run:
         return run.posterior()
 
     def _pace(self, pace: int, count: int, seconds: float) -> int:
-        if jax.process_count() > 1:  # all processes must make the same calls
-            return min(25, self.settings.capacity)
-        fitting = count * _ROUND_SECONDS / max(seconds, 1e-6)
+        fitting = count * _ROUND_SECONDS / max(slowest(seconds), 1e-6)
         return int(np.clip(fitting, 1, min(4 * pace, self.settings.capacity)))
 
     def posterior(self) -> Posterior:
+        from gemsbok.infer._chain import STATS
+
         positions, table = (np.concatenate(each, 1) for each in zip(*self.kept, strict=True))
         stats: Any = {
             name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())
@@ -172,27 +173,4 @@ class _Run:
 
 
 def _joined(parts: Sequence[Steps]) -> Steps:
-    return Steps(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-class _Workers(ExitStack):
-    """Advances chains side by side. Compiled code releases the interpreter's lock."""
-
-    def __init__(self, chains: Sequence[Chain]) -> None:
-        super().__init__()
-        # Two computations on the same shards could each wait for the other's devices.
-        self.pool = ThreadPoolExecutor(1 if chains[0].density.is_sharded else len(chains))
-        self.callback(self.pool.shutdown, wait=True, cancel_futures=True)
-        self.x64 = chains[0].frame.center.dtype == np.float64
-        self.is_compiled = False
-
-    def __call__(self, chains: Sequence[Chain], *how: Any) -> tuple[list[Chain], list[Steps]]:
-        def advance(chain: Chain) -> tuple[Chain, Steps]:
-            with jax.enable_x64(self.x64):  # a setting made in a block is the thread's own
-                return chain.advance(*how)
-
-        # The first call compiles, and the others wait to share it.
-        first = [] if self.is_compiled else [self.pool.submit(advance, chains[0]).result()]
-        self.is_compiled = True
-        pairs = [*first, *self.pool.map(advance, chains[len(first) :])]
-        return [chain for chain, _ in pairs], [steps for _, steps in pairs]
+    return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))

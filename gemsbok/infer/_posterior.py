@@ -10,6 +10,7 @@ import numpy as np
 
 from gemsbok.harvest._scopes import Path
 from gemsbok.infer import _arviz
+from gemsbok.infer._batches import evenly
 from gemsbok.infer._model import check_counts
 
 # Without being asked, `to_arviz` includes a pointwise log-likelihood of up to this many numbers.
@@ -31,7 +32,7 @@ class Likelihood(Protocol):
     @property
     def size(self) -> int: ...
     def observed(self) -> dict[Any, Any]: ...
-    def pointwise(self) -> dict[Any, Any]: ...
+    def pointwise(self, picks: Any) -> dict[Any, Any]: ...
 
 
 class Posterior:
@@ -81,12 +82,16 @@ class Posterior:
             raise ValueError("Only a run of nuts made in this process can be extended. Fit again.")
         return self._extend(num_samples, progress)
 
-    def log_likelihood(self) -> dict[Any, Any]:
+    def log_likelihood(self, num_samples: int | None = None) -> dict[Any, Any]:
         """The log-density of each observation at each draw, by site.
 
         The terms of a site with missing entries are those of the others, along one axis.
+        `num_samples` takes only that many of each chain's draws, evenly spaced.
         """
-        return self._likelihood.pointwise()
+        if num_samples is None:
+            return self._likelihood.pointwise(slice(None))
+        check_counts(num_samples=num_samples)
+        return self._likelihood.pointwise(evenly(min(num_samples, self._shape[1]), self._shape[1]))
 
     def summary(
         self,
@@ -152,10 +157,10 @@ class _Stored:
     def observed(self) -> dict[Any, Any]:
         return self.data
 
-    def pointwise(self) -> dict[Any, Any]:
+    def pointwise(self, picks: Any) -> dict[Any, Any]:
         if not self.terms:
             raise ValueError("The file has no log-likelihood. Save with log_likelihood=True.")
-        return jax.tree.map(np.array, self.terms)
+        return jax.tree.map(lambda x: np.array(x[:, picks]), self.terms)
 
 
 def load(path: str | os.PathLike[str]) -> Posterior:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from gemsbok.harvest._scopes import Path, entries, show
-from gemsbok.infer._batches import check_room, over_draws
+from gemsbok.infer._batches import check_room, evenly, over_draws
 from gemsbok.infer._model import (
     KEY_TYPE,
     Bound,
@@ -19,6 +18,7 @@ from gemsbok.infer._model import (
     nested,
     seeds,
 )
+from gemsbok.infer._placement import placed
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._staging import stage
 from gemsbok.ppl._joint import Recorder
@@ -27,6 +27,7 @@ from gemsbok.ppl._site import RandomSite
 from gemsbok.ppl._transform import Names, as_paths, check_exist, covers, intervene
 
 
+@placed()
 def predict(
     program: Program,
     key: Any,
@@ -56,7 +57,7 @@ def predict(
     if posterior is not None:
         chains, draws = posterior._shape
         lead = (chains, num_samples or draws)
-        picks = np.arange(lead[1]) * draws // lead[1]
+        picks = evenly(lead[1], draws)
         fixed = jax.tree.map(lambda x: x[:, picks], _fixed(posterior, uses, as_paths(redraw)))
     else:
         check_exist(as_paths(redraw), list(uses))

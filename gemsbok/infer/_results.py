@@ -7,24 +7,54 @@ import jax
 import numpy as np
 
 from gemsbok.harvest._scopes import Path
-from gemsbok.infer._batches import check_room, over_draws
+from gemsbok.infer._batches import bytes_of, check_room, over_draws
+from gemsbok.infer._diagnose import warn
 from gemsbok.infer._model import ByPath, Data, Model, as_key, nested, seeds
+from gemsbok.infer._placement import Placement
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Origin, Posterior
+from gemsbok.infer._processes import is_global
 from gemsbok.infer._staging import stage
 from gemsbok.infer._target import Target
+from gemsbok.ppl._site import DeterministicSite
+from gemsbok.ppl._transform import Names, as_paths, check_exist, covers
+
+MAX_UNASKED_BYTES = 2**28  # of deterministic sites, in all
 
 
 class Results:
-    def __init__(self, target: Target, num_draws: int) -> None:
-        self.target, self.model = target, target.model
+    """`record` names the deterministic sites to keep. By default they are those that are small."""
+
+    def __init__(self, target: Target, num_draws: int, record: Names | None = None) -> None:
+        self.target, self.model, self.placement = target, target.model, Placement.now()
+        derived = [p for p in self.model.paths(DeterministicSite) if p in target.value_types]
+        if record is None:
+            self.skipped = self._too_large(derived, num_draws)
+        else:
+            check_exist(as_paths(record), list(self.model.uses))
+            self.skipped = [path for path in derived if not covers(as_paths(record), path)]
         self.check_room(num_draws)
 
+    def _too_large(self, paths: list[Path], num_draws: int) -> list[Path]:
+        sizes = {path: num_draws * bytes_of(self.target.value_types[path]) for path in paths}
+        skipped = []
+        while sum(sizes.values()) > MAX_UNASKED_BYTES:
+            skipped.append(path := max(sizes, key=sizes.__getitem__))
+            warn(
+                f"{num_draws} draws of {self.model.site(path)} would take "
+                f"{sizes.pop(path) / 2**20:,.0f} MiB, so it is left out of the samples. Name the "
+                "deterministic sites to keep with record=[...], or compute it for a few draws "
+                "afterwards with infer.predict(..., names=..., num_samples=...)."
+            )
+        return skipped
+
     def check_room(self, num_draws: int) -> None:
+        types = {p: each for p, each in self.target.value_types.items() if p not in self.skipped}
         check_room(
-            {str(self.model.site(p)): types for p, types in self.target.value_types.items()},
+            {str(self.model.site(path)): each for path, each in types.items()},
             num_draws,
-            "Make fewer draws, or hide a deterministic site with ppl.block(program, name).",
+            "Make fewer draws. Leave a deterministic site out of record, or hide it with "
+            "ppl.block(program, name).",
         )
 
     def posterior(
@@ -39,7 +69,7 @@ class Results:
         # Draws come first, so that a longer run begins with the same keys.
         keys = seeds(rng, *points.shape[1::-1]).swapaxes(0, 1)
         constrain = stage(
-            lambda data, seed, u: self.target.values(data, as_key(seed), u),
+            lambda data, seed, u: self.target.values(data, as_key(seed), u, self.skipped),
             self.model.data,
             keys[0, 0],
             self.model.example,
@@ -67,7 +97,10 @@ class _Likelihood:
     """The observed data, and the log-density of each of its parts at each draw."""
 
     def __init__(self, model: Model, values: Mapping[Path, list[Any]], is_derived: bool) -> None:
-        self.model, self.is_available = model, not is_derived
+        self.model, self.is_derived, self.placement = model, is_derived, Placement.now()
+        self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.bound.constants))))
+        # Unasked, nothing may wait for other processes: perhaps only one of them is saving.
+        self.is_available = not is_derived and not self.is_global
         self.given = ByPath((path, values[path]) for path in model.facts if path in values)
 
     @property
@@ -77,16 +110,20 @@ class _Likelihood:
     def observed(self) -> dict[Any, Any]:
         values = {}
         for path, arrays in self.model.data.observed.items():
-            if all(x.is_fully_addressable for x in arrays):
+            if all(x.is_fully_addressable or x.is_fully_replicated for x in arrays):
                 arrays = list(map(np.asarray, arrays))
                 if path in self.model.gaps:
                     arrays = [np.where(self.model.gaps[path], np.nan, arrays[0])]
                 values[path] = self.model.site(path).skeleton.fill(arrays)
         return nested(values)
 
-    def pointwise(self) -> dict[Any, Any]:
+    def pointwise(self, picks: Any) -> dict[Any, Any]:
+        with self.placement.resumed(alone=not self.is_global):
+            return self._terms(jax.tree.map(lambda x: x[:, picks], self.given))
+
+    def _terms(self, given: Any) -> dict[Any, Any]:
         model = self.model
-        if not self.is_available:
+        if self.is_derived:
             raise NotImplementedError(
                 "Some draws were summed out over all the data at once, so the likelihood has no "
                 "term for each observation. Make those draws inside the observed site's simulator, "
@@ -97,11 +134,11 @@ class _Likelihood:
             written = model.run(Task.TERMS, data, jax.random.key(0), given=given)
             return ByPath((path, written[path].term) for path in data.observed)
 
-        one = jax.tree.map(lambda x: x[0, 0], self.given)
-        count = jax.tree.leaves(self.given)[0].shape[:2]
+        one = jax.tree.map(lambda x: x[0, 0], given)
+        count = jax.tree.leaves(given)[0].shape[:2]
         types = {str(model.site(path)): model.types(path) for path in model.data.observed}
-        check_room(types, count[0] * count[1], "Make fewer draws.")
-        result = over_draws(stage(terms, model.data, one), self.given)
+        check_room(types, count[0] * count[1], "Use fewer, with log_likelihood(num_samples=...).")
+        result = over_draws(stage(terms, model.data, one), given)
         for path, gaps in model.gaps.items():
             is_missing = gaps.all(tuple(range(result[path].ndim - 2, gaps.ndim)))
             result[path] = result[path][:, :, ~is_missing]

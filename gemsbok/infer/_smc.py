@@ -1,33 +1,30 @@
 """Tempered sequential Monte Carlo: particles move from the prior to the posterior."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from blackjax.mcmc import hmc
-from blackjax.smc.resampling import systematic
-from jax import lax
 
 from gemsbok.infer._batches import batch_size, over_draws
 from gemsbok.infer._diagnose import check_mixing, warn
 from gemsbok.infer._model import Data, Model, Program, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
+from gemsbok.infer._processes import fetch
 from gemsbok.infer._progress import progress_bar
 from gemsbok.infer._results import Results
-from gemsbok.infer._staging import Staged, differentiable, stage
+from gemsbok.infer._staging import Staged, stage
 from gemsbok.infer._start import Starts, locate
 from gemsbok.infer._target import Target
+from gemsbok.ppl._transform import Names
 
 MAX_STAGES = 1000
 _KEPT_SHARE = 0.7  # of the effective sample size, at each rise in temperature
-_LEAPFROG_STEPS = 4
-_ACCEPTANCE = 0.75
 
 
+@placed()
 def smc(
     program: Program,
     key: Any,
@@ -37,6 +34,7 @@ def smc(
     num_particles: int = 1000,
     num_chains: int = 4,
     num_moves: int = 6,
+    record: Names | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Draw from the posterior by tempering, which finds separate modes and estimates the evidence.
@@ -54,7 +52,7 @@ def smc(
             "SMC starts from the prior, and a latent's prior depends on a draw that is summed out. "
             "Write that prior with MixtureSameFamily, or use infer.nuts."
         )
-    results = Results(target, num_chains * num_particles)
+    results = Results(target, num_chains * num_particles, record)
 
     def tempered(data: Data, u: Any, heat: Any) -> tuple[Any, Any]:
         prior, likelihood = target.parts(data, u)
@@ -114,6 +112,8 @@ def _temper(
     rng: np.random.Generator,
     report: Callable[[float], Any],
 ) -> tuple[np.ndarray, float]:
+    from gemsbok.infer._particles import move  # importing BlackJAX starts JAX's backend
+
     dtype, heat, evidence = points.dtype, 0.0, 0.0
     step_size, at_once = (
         dtype.type(0.7 * points.shape[1] ** -0.25),
@@ -128,7 +128,8 @@ def _temper(
         report(rise * (1 - 1e-9))
         scale = _spread(points[weights > 0], weights[weights > 0]).astype(dtype)
         inputs = seeds(rng), points, weights.astype(dtype), scale, dtype.type(heat), step_size
-        points, likelihoods, step_size = jax.device_get(_move(density, *inputs, num_moves, at_once))
+        moved = move(density, *density.in_step(inputs), num_moves, at_once)
+        points, likelihoods, step_size = fetch(moved)
         if heat == 1:
             return points, evidence
     raise ValueError(
@@ -163,51 +164,3 @@ def _spread(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return widths
     correlation = (weights[:, None] * centred / widths).T @ (centred / widths)
     return widths[:, None] * np.linalg.cholesky(correlation + 1e-8 * np.eye(size))
-
-
-@partial(jax.jit, static_argnames="at_once")
-def _move(
-    density: Staged,
-    seed: Any,
-    points: Any,
-    weights: Any,
-    scale: Any,
-    heat: Any,
-    step_size: Any,
-    num_moves: Any,
-    at_once: int,
-) -> Any:
-    evaluate, kernel = density.prepared(), hmc.build_kernel()
-    count, size = points.shape
-
-    def times(matrix: Any, z: Any) -> Any:
-        return matrix * z if matrix.ndim == 1 else matrix @ z
-
-    def move_one(key: Any, u: Any, step_size: Any) -> tuple[Any, Any]:
-        @jax.jit
-        def around(z: Any) -> tuple[Any, Any]:
-            (value, _), slope = evaluate(u + times(scale, z), heat)
-            return jnp.where(value < jnp.inf, value, -jnp.inf), times(scale.T, slope)
-
-        jitter, key = jax.random.split(key)
-        origin, mass = jnp.zeros(size, u.dtype), jnp.ones(size, u.dtype)
-        step_size *= jax.random.uniform(jitter, (), u.dtype, 0.3, 1.3)
-        state = hmc.HMCState(origin, *around(origin))
-        state, info = kernel(key, state, differentiable(around), step_size, mass, _LEAPFROG_STEPS)
-        return u + times(scale, state.position), info.acceptance_rate
-
-    def move_all(index: Any, carry: Any) -> Any:
-        points, step_size = carry
-        keys = jax.random.split(jax.random.fold_in(moving, index), count)
-        points, rates = lax.map(
-            lambda x: move_one(x[0], x[1], step_size), (keys, points), batch_size=at_once
-        )
-        return points, step_size * jnp.exp(1.5 * (rates.mean() - _ACCEPTANCE))
-
-    choosing, moving = jax.random.split(as_key(seed))
-    chosen = systematic(choosing, weights, count)
-    # Rounding in the running sum could otherwise choose a particle of no weight.
-    chosen = jnp.where(weights[chosen] > 0, chosen, jnp.argmax(weights))
-    points, step_size = lax.fori_loop(0, num_moves, move_all, (points[chosen], step_size))
-    likelihoods = lax.map(lambda u: evaluate(u, heat)[0][1], points, batch_size=at_once)
-    return points, likelihoods, step_size

@@ -15,9 +15,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr.equations import Scan, While, bind, call_body, closed, context_of
+from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, closed, context_of
+from gemsbok._jaxpr.meshes import explicit_mesh
 from gemsbok._jaxpr.tracing import trace
 from gemsbok._jaxpr.types import is_key
+from gemsbok.infer._processes import agreed, check_same, fetch, is_global
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,23 @@ class Staged:
 
     def run(self, *args: Any) -> Any:
         """Compile if need be, call, and return NumPy arrays."""
-        return jax.device_get(_call(self, *args))
+        return fetch(_call(self, *self.in_step(args)))
+
+    def in_step(self, args: Any) -> Any:
+        """The arguments of a call. Processes that share the data meet first, and agree on them."""
+        return agreed(args, "evaluating the model") if self.is_global else args
+
+    def check_same(self) -> None:
+        check_same(
+            "preparing the model",
+            {"data": self.data, "programs": _outline(self.code.jaxpr)},
+            "Give each the same program and the same data. If each holds some of the rows, join "
+            "them with jax.make_array_from_process_local_data.",
+        )
+
+    @property
+    def is_global(self) -> bool:
+        return any(map(is_global, self.data))
 
     @property
     def is_sharded(self) -> bool:
@@ -65,8 +83,9 @@ class Staged:
     @property
     def width(self) -> int:
         """The elements in its largest array: a guide to how many calls fit in memory at once."""
-        variables: list[Any] = [v for eqn in self.code.jaxpr.eqns for v in eqn.outvars]
-        variables += self.code.jaxpr.jaxpr.invars
+        jaxpr = self.code.jaxpr.jaxpr
+        variables: list[Any] = [v for eqn in jaxpr.eqns for v in (*eqn.invars, *eqn.outvars)]
+        variables += jaxpr.outvars
         return max((v.aval.size for v in variables), default=1)
 
 
@@ -83,12 +102,34 @@ def stage(function: Callable[..., Any], data: Any, *examples: Any) -> Staged:
 
     def open_function(constants: list[Any], *args: Any) -> list[Any]:
         lifted = dict(zip(found, constants, strict=True))
-        return _inline(traced.jaxpr, jax.tree.leaves(args), lifted)
+        results = _inline(traced.jaxpr, jax.tree.leaves(args), lifted)
+        return _replicated(results, [*found.values(), *jax.tree.leaves(data)])
 
     arrays = [on_device(x) for x in found.values()]
     jaxpr = jax.make_jaxpr(open_function)(arrays, data, *examples)
     arrays += map(on_device, jax.tree.leaves(data))
-    return Staged(arrays, _Code(_Signature(_describe(jaxpr)), traced.out_tree, jaxpr))
+    staged = Staged(arrays, _Code(_Signature(_describe(jaxpr)), traced.out_tree, jaxpr))
+    if staged.is_global:
+        staged.check_same()
+    return staged
+
+
+def _replicated(results: list[Any], data: list[Any]) -> list[Any]:
+    """Results that every process can read, as the gradient of a latent for each row isn't."""
+    for array in filter(is_global, data):
+        if isinstance(array.sharding, jax.NamedSharding) and not explicit_mesh(array):
+            return lax.with_sharding_constraint(results, array.sharding.update(spec=jax.P()))
+    return results
+
+
+def _outline(body: ClosedJaxpr) -> str:
+    """The operations, shapes and numbers in some code, with nothing particular to a process."""
+    lines = []
+    for eqn in body.eqns:
+        numbers = [x.val for x in eqn.invars if isinstance(x, Literal)]
+        lines.append(f"{eqn.primitive} {numbers} {[v.aval for v in eqn.outvars]}")
+        lines += map(_outline, bodies(eqn.params))
+    return "\n".join(lines)
 
 
 def on_device(array: Any) -> Any:

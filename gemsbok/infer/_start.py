@@ -12,6 +12,7 @@ from gemsbok.harvest._scopes import Path
 from gemsbok.infer._data import at, check_fits, first_where, read_array
 from gemsbok.infer._model import ByPath, Data, Model, as_key, named_values, seeds
 from gemsbok.infer._placer import Task
+from gemsbok.infer._processes import fetch
 from gemsbok.infer._staging import Staged, stage
 from gemsbok.ppl._site import DeterministicSite
 
@@ -145,7 +146,7 @@ def _advice(model: Model, path: Path, index: tuple[int, ...], term: float) -> st
         return "A parameter of it may be NaN or invalid, such as a negative scale."
     if path not in model.data.observed:
         return "Check its parameters, or give init values at which the model is plausible."
-    value = np.asarray(model.data.observed[path][0])[index]
+    value = fetch(model.data.observed[path][0][index])
     where = "where the density is infinite" if term > 0 else "outside the support"
     return (
         f"The data there is {np.array2string(value, threshold=8)}, which is {where}. Correct or "

@@ -65,8 +65,11 @@ class Target:
         prior, likelihood = self.parts(data, u)
         return prior + likelihood
 
-    def values(self, data: Data, key: Any, u: Any) -> ByPath[Path, list[Any]]:
-        return self._traced.part(lambda point: point.values, data, key, u)
+    def values(self, data: Data, key: Any, u: Any, skip: Any = ()) -> ByPath[Path, list[Any]]:
+        def select(point: Point) -> Any:
+            return ByPath((path, v) for path, v in point.values.items() if path not in skip)
+
+        return self._traced.part(select, data, key, u)
 
     @property
     def value_types(self) -> ByPath[Path, list[Any]]:

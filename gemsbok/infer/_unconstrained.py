@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from gemsbok.infer._model import Data, Model, Program, host_rng, nested
+from gemsbok.infer._placement import Placement, placed
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._results import Results
 from gemsbok.infer._start import Starts
@@ -35,6 +36,7 @@ class Unconstrained:
     to_posterior: Callable[[Any], Posterior]
 
 
+@placed(keeps_mesh=True)  # what it returns is called under the user's mesh
 def unconstrain(
     program: Program,
     key: Any,
@@ -76,8 +78,10 @@ def unconstrain(
         points = np.asarray(points, start.dtype)
         if points.ndim != 3 or points.shape[2] != model.size or not points.size:
             raise ValueError(f"Expected shape (chains, draws, {model.size}), not {points.shape}.")
-        results = Results(target, points.shape[0] * points.shape[1])
-        return results.posterior("unconstrain", points, np.random.default_rng(seed))
+        with placement.resumed():
+            results = Results(target, points.shape[0] * points.shape[1])
+            return results.posterior("unconstrain", points, np.random.default_rng(seed))
 
+    placement = Placement.now()
     density = Partial(log_density, model.data)
     return Unconstrained(density, jnp.asarray(start), constrain, to_posterior)

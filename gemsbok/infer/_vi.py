@@ -15,6 +15,7 @@ from gemsbok.infer._guides import Family, Flow, Gaussian, GuideProgram
 from gemsbok.infer._lbfgs import climb
 from gemsbok.infer._minibatch import Minibatches
 from gemsbok.infer._model import Data, Model, Program, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._progress import progress_bar
@@ -22,6 +23,7 @@ from gemsbok.infer._results import Results
 from gemsbok.infer._staging import stage
 from gemsbok.infer._start import Starts, locate
 from gemsbok.infer._target import Target
+from gemsbok.ppl._transform import Names
 
 MAX_FULL_RANK = 2000  # coordinates
 _STEPS_A_CALL = 100
@@ -29,6 +31,7 @@ _FIXED_PAIRS = 8  # of draws, in the first fit
 _FIRST_ROWS = 4096  # at least, in the first fit with minibatches
 
 
+@placed()
 def vi(
     program: Program,
     key: Any,
@@ -44,6 +47,7 @@ def vi(
     batch_size: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
     num_samples: int = 4000,
+    record: Names | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Draws from an approximation to the posterior. `log_evidence` is the bound that it reaches.
@@ -65,7 +69,7 @@ def vi(
             f'{model.size}. Use guide="meanfield".'
         )
     starts, target = Starts(model, init), Target(model)
-    results = Results(target, num_samples)
+    results = Results(target, num_samples, record)
     batches = None if batch_size is None else Minibatches(target, batch_size)
     problem: _Coordinates | _Values
     if callable(guide):

@@ -182,4 +182,4 @@ def test_results_have_a_limit():
         ppl.deterministic("fitted", ppl.sample("slope", tfd.Normal(0, 1)) * x)
 
     with pytest.raises(ValueError, match=r"'fitted'.*GiB.*ppl.block"):
-        infer.nuts(model, KEY, np.zeros(1_000_000))
+        infer.nuts(model, KEY, np.zeros(1_000_000), record="fitted")
