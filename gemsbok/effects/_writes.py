@@ -92,7 +92,7 @@ def _masks(*writes: Written, rank: int = 0) -> list[Any]:
     masks = []
     for written in writes:
         leaves = jax.tree.leaves(written.value)
-        shape = leaves[0].shape[:rank] if leaves else (0,) * rank
+        shape = jnp.shape(leaves[0])[:rank] if leaves else (0,) * rank
         ran = True if written.ran is None else written.ran
         masks.append(select(ran, jnp.ones(shape, bool), False))
     return masks

@@ -28,7 +28,7 @@ class HarvestRun(Run):
         if name not in self.plants:
             return None
         use = summary.uses[name]
-        arrays = _arrays(self.plants[name], use)
+        arrays = plant_arrays(self.plants[name], use)
         if use.layout is not Layout.APPEND:
             return _checked(arrays, use, use.axes)
         stop = self.done.uses[name].count
@@ -43,7 +43,7 @@ class HarvestRun(Run):
         uses: Mapping[Any, Use] = self.done.uses
         for path, use in uses.items():
             if path in self.plants and use.layout is Layout.APPEND:
-                _checked(_arrays(self.plants[path], use), use, (use.count, *use.axes))
+                _checked(plant_arrays(self.plants[path], use), use, (use.count, *use.axes))
         met = [operation.path for operation in self.done.seen]
         for path in unmatched(self.plants, uses, met):
             if path in met:
@@ -67,9 +67,8 @@ class HarvestRun(Run):
                     f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
                     "a float. Give the sow a default=."
                 )
-            values[path] = (
-                written.value if use.certain and not use.call.masked else finished(written)
-            )
+            arrays = written.value if use.certain and not use.call.masked else finished(written)
+            values[path] = list(map(jnp.asarray, arrays))  # a traced constant is a Python number
         return self.nested(values)
 
     def nested(self, values: Mapping[Any, list[Any]]) -> dict[Hashable, Any]:
@@ -80,7 +79,7 @@ class HarvestRun(Run):
         )
 
 
-def _arrays(plant: Any, use: Use) -> list[Any]:
+def plant_arrays(plant: Any, use: Use) -> list[Any]:
     """A plant's arrays, in the order of the sow's."""
     skeleton = use.operation.skeleton  # type: ignore[attr-defined]
     try:

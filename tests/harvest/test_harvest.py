@@ -244,3 +244,11 @@ def test_each_of_twenty_nested_jits_is_visited_once(monkeypatch):
     assert list(visits.values()) == [1] * 20
     reap(f)(1.0)  # and the second call is served from the cache
     assert visits.total() == 20
+
+
+def test_a_constant_is_reaped_as_an_array_from_an_arm_or_a_checkpoint():
+    def f(pred):
+        jax.checkpoint(lambda: sow(3.0, name="kept"))()
+        return lax.cond(pred, lambda: sow(1.0, name="arm"), lambda: 2.0)
+
+    assert {k: v.tolist() for k, v in reap(f)(True).items()} == {"kept": 3, "arm": 1}
