@@ -38,6 +38,7 @@ class Call:
     operation: Operation
     in_types: tuple[Any, ...]  # of the operands, the mask among them
     lanes: tuple[Lanes, ...] = ()  # outermost first
+    idle: tuple[int, ...] = ()  # for each vmap that gave it no lanes, the vmaps inside that one
     masked: bool = False  # the last operand says which lanes are live
     watched: bool = False  # a handler is waiting for it
     differentiated: bool = False
@@ -66,6 +67,11 @@ class Call:
                 for aval, batched in zip(types, lanes.batched_out, strict=True)
             ]
         return types
+
+    def lanes_among(self, vmaps: int) -> int:
+        """How many of that many outermost vmaps gave the call lanes."""
+        inner = len(self.lanes) + len(self.idle) - vmaps
+        return vmaps - sum(inside >= inner for inside in self.idle)
 
     @cached_property
     def body(self) -> ClosedJaxpr:

@@ -24,6 +24,7 @@ class Operation:
     location: Location
     name: Hashable = None
     scopes: tuple[Hashable, ...] = ()  # outermost first
+    shared: bool = False  # a vmap that maps none of its operands gives it no lanes
 
     # Whether the results are the first operands, unchanged.
     is_identity = False

@@ -79,6 +79,9 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[list[Any
     if call.echo_of is not None:
         return bind_call(call, operands), []
     operation = call.operation
+    if operation.shared and all(dim is None for dim in dims):
+        idle = (*call.idle, len(call.lanes) + len(call.idle))
+        return bind_call(call, operands, idle=idle, loops_crossed=0), [None] * len(call.out_types)
     own_dims = call.split(dims)[0]
     batched_in = [dim is not None for dim in own_dims]
     num_out = len(call.out_types)

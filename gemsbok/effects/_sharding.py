@@ -27,7 +27,7 @@ def _shard_map(step: Step) -> Result:
     scope = replace(step.scope, shards=Shards(axes, size, step.scope.vmaps))
     # The shards' axis goes behind APPEND's and those of the vmaps outside.
     position = {
-        name: (use.layout is Layout.APPEND) + min(scope.vmaps, len(use.axes))
+        name: (use.layout is Layout.APPEND) + min(use.call.lanes_among(scope.vmaps), len(use.axes))
         for name, use in scope.summary(body).uses.items()
     }
 

@@ -171,10 +171,10 @@ class Summaries:
     def _of_shard_map(self, params: Mapping[str, Any], vmaps: int) -> Summary:
         inner = self.of_body(closed(params["jaxpr"]), vmaps)
         size = shard_axes(params)[1]
-        uses = {
-            name: replace(use, axes=(*use.axes[:vmaps], size, *use.axes[vmaps:]))
-            for name, use in inner.uses.items()
-        }
+        uses = {}
+        for name, use in inner.uses.items():
+            at = use.call.lanes_among(vmaps)
+            uses[name] = replace(use, axes=(*use.axes[:at], size, *use.axes[at:]))
         return replace(inner, uses=uses)
 
     def _of_rules(self, primitive: Primitive, params: Mapping[str, Any], body: Any) -> Summary:

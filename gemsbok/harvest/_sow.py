@@ -78,11 +78,7 @@ def sow(
         default: What is reaped where the sow didn't run: one scalar, or a pytree like the value.
             It is NaN for floats if not given.
     """
-    if not isinstance(mode, str) or mode not in LAYOUTS:
-        raise ValueError(
-            f"The sow {name!r} has the unknown mode {mode!r}. {suggest(mode, LAYOUTS)}"
-        )
-    return _sow(value, tag, name, mode, default, None, key)
+    return perform_sow(value, tag, name, mode, default=default, key=key)
 
 
 def sow_cond(value: T, pred: Any, *, tag: Hashable, name: Hashable, default: Any = None) -> T:
@@ -90,16 +86,31 @@ def sow_cond(value: T, pred: Any, *, tag: Hashable, name: Hashable, default: Any
 
     A plant replaces the value only where `pred` holds. If it never does, `default` is reaped.
     """
-    if jnp.shape(pred) != ():
+    return perform_sow(value, tag, name, "clobber", default=default, pred=jnp.asarray(pred, bool))
+
+
+def perform_sow(
+    value: Any,
+    tag: Hashable,
+    name: Hashable,
+    mode: str,
+    *,
+    default: Any = None,
+    pred: Any = None,
+    key: Any = None,
+    shared: bool = False,
+) -> Any:
+    """Check a sow of any sort, and use it."""
+    check_hashable(tag=tag, name=name)
+    if not isinstance(mode, str) or mode not in LAYOUTS:
         raise ValueError(
-            f"The sow {name!r} needs a scalar predicate, but got shape {jnp.shape(pred)}. "
+            f"The sow {name!r} has the unknown mode {mode!r}. {suggest(mode, LAYOUTS)}"
+        )
+    if pred is not None and pred.shape != ():
+        raise ValueError(
+            f"The sow {name!r} needs a scalar predicate, but got shape {pred.shape}. "
             "Reduce it with jnp.any or jnp.all, or vmap the call."
         )
-    return _sow(value, tag, name, "clobber", default, jnp.asarray(pred, bool), None)
-
-
-def _sow(value: Any, tag: Any, name: Any, mode: str, default: Any, pred: Any, key: Any) -> Any:
-    check_hashable(tag=tag, name=name)
     arrays, skeleton = Skeleton.split(value)
     operands = list(arrays)
     if default is not None:
@@ -110,6 +121,7 @@ def _sow(value: Any, tag: Any, name: Any, mode: str, default: Any, pred: Any, ke
         location=Location.here(),
         kind=Tag(tag),
         name=name,
+        shared=shared,
         out_types=tuple(map(jax.typeof, arrays)),
         mode=mode,
         skeleton=skeleton,
