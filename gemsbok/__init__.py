@@ -7,9 +7,18 @@ from typing import TYPE_CHECKING
 from gemsbok._errors import NoDensityError, NonInvertibleError
 
 if TYPE_CHECKING:
-    from gemsbok import effects, harvest, infer, inverse, ppl
+    from gemsbok import compat, effects, harvest, infer, inverse, ppl
 
-__all__ = ["NoDensityError", "NonInvertibleError", "effects", "harvest", "infer", "inverse", "ppl"]
+__all__ = [
+    "NoDensityError",
+    "NonInvertibleError",
+    "compat",
+    "effects",
+    "harvest",
+    "infer",
+    "inverse",
+    "ppl",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

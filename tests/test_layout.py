@@ -10,7 +10,7 @@ import pytest
 import gemsbok
 
 PACKAGE = Path(gemsbok.__file__).parent
-LAYERS = ["_errors", "_jaxpr", "effects", "harvest", "inverse", "ppl", "infer"]
+LAYERS = ["_errors", "_jaxpr", "effects", "harvest", "inverse", "ppl", "infer", "compat"]
 
 
 def imports(path):
@@ -30,10 +30,11 @@ def test_a_layer_imports_only_those_above_it_and_public_jax(layer):
 
 
 def test_the_first_layers_load_no_heavy_library():
-    program = "import sys, gemsbok.harvest, gemsbok.effects, gemsbok.inverse; print(*sys.modules)"
+    layers = "gemsbok.harvest, gemsbok.effects, gemsbok.inverse, gemsbok.compat"
+    program = f"import sys, {layers}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "gemsbok.inverse" in loaded
-    assert {"tensorflow_probability", "blackjax", "optax", "arviz"}.isdisjoint(loaded)
+    assert {"tensorflow_probability", "blackjax", "optax", "arviz", "oryx"}.isdisjoint(loaded)
 
 
 def test_the_root_exports_the_subpackages_and_the_errors():

@@ -1,0 +1,60 @@
+"""Gemsbok's derived density, summed over the plates whose axes are outside the program."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax import lax
+
+from gemsbok._jaxpr.equations import bind
+from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Handler, Outcome
+from gemsbok.effects._interpreter import Run
+from gemsbok.effects._operation import Operation
+from gemsbok.effects._primitive import bind_call
+from gemsbok.ppl._density.program import trace_program
+from gemsbok.ppl._draw import Draw
+from gemsbok.ppl._log_prob import derived_log_prob
+from gemsbok.ppl._transform import without_names
+
+
+class _Unplate(Handler):
+    """Takes the plates off the draws, and notes each one's outer axes."""
+
+    is_relay = True
+    primitives = RANDOM_PRIMITIVES
+
+    def __init__(self) -> None:
+        self.axes: set[frozenset[Hashable]] = set()
+
+    def sees(self, operation: Operation) -> bool:
+        return isinstance(operation, Draw)
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        draw: Any = call.operation
+        self.axes.add(frozenset(draw.plates) - {lanes.axis_name for lanes in call.lanes})
+        return bind_call(call, operands, operation=replace(draw, plates=()))
+
+    def apply_primitive(
+        self, primitive: Any, args: Any, params: Mapping[str, Any], state: Any, shards: Any
+    ) -> Outcome:
+        self.axes.add(frozenset())
+        return Outcome(bind(primitive, args, params))
+
+
+def plated_log_prob(program: Callable[[Any], Any], value: Any) -> Any:
+    """Draws that differ in their outer plates are refused: their terms can't be told apart."""
+    try:
+        return derived_log_prob(program, value, may_be_fixed=True)
+    except NotImplementedError:
+        traced, handler = trace_program(lambda key: without_names(lambda: program(key))), _Unplate()
+
+        def unplated(key: Any) -> Any:
+            # Only the draws that the result needs are run, and so noted.
+            return Run(handler).call(lambda: traced.part(lambda out: out, key))
+
+        own = derived_log_prob(unplated, value, may_be_fixed=True)
+        if len(handler.axes) != 1:
+            raise
+        return lax.psum(own, tuple(handler.axes.pop()))

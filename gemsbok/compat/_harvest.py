@@ -1,0 +1,154 @@
+"""Gemsbok's harvest, with Oryx's rules for what it takes, drops and lets pass."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive
+
+from gemsbok._jaxpr.types import zeros_of
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Layout, Outcome, Slot
+from gemsbok.effects._operation import FlatFunction, current_interest
+from gemsbok.effects._primitive import effect_p
+from gemsbok.effects._summary import Summary
+from gemsbok.harvest._handler import Harvester, Selection
+from gemsbok.harvest._run import HarvestRun, plant_arrays
+from gemsbok.harvest._scopes import Path, check_hashable, entries
+from gemsbok.harvest._sow import Sow, Tag
+from gemsbok.ppl._site import RandomSite
+
+RANDOM_VARIABLE = "random_variable"
+
+Names = Iterable[Hashable]
+
+
+@dataclass(frozen=True)
+class Settings(Selection):
+    """The lists hold single names. What they leave out is dropped, and reaches no outer harvest."""
+
+    exclusive: bool
+    reaps: bool
+
+    @classmethod
+    def of(
+        cls, tag: Hashable, allowlist: Names | None, blocklist: Names, exclusive: bool, reaps: bool
+    ) -> "Settings":
+        check_hashable(tag=tag)
+        allowed = None if allowlist is None else frozenset(as_list(allowlist))
+        return cls(Tag(tag), allowed, frozenset(as_list(blocklist)), exclusive, reaps)
+
+    def admits(self, path: Path) -> bool:
+        # Oryx reaps a scope as one more sow, so an allowlist must hold its name too.
+        needed = path if self.reaps else path[-1:]
+        allowed = self.allowlist is None or self.allowlist.issuperset(needed)
+        return allowed and self.blocklist.isdisjoint(path)
+
+
+def as_list(names: Names) -> list[Any]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def run_harvest(
+    function: Callable[[], Any], settings: Settings, plants: Mapping[Any, Any]
+) -> tuple[Any, HarvestRun]:
+    """The function's result, and the run, which holds the reaps."""
+    if not isinstance(plants, Mapping):
+        raise TypeError(
+            f"The first argument must be a dict of plants, but got {type(plants).__name__}."
+        )
+    planted = frozenset(path for path, _ in entries(plants) if settings.admits(path))
+    run = _LenientRun(_LenientHarvester(settings, planted, settings.reaps), plants)
+    return run.call(function), run
+
+
+def without_variables(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide the names of a function's random variables from every harvest outside."""
+    nothing = Settings.of(RANDOM_VARIABLE, (), (), exclusive=False, reaps=False)
+
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        if nothing.tag not in current_interest().watched:
+            return f(*args, **kwargs)
+        return run_harvest(lambda: f(*args, **kwargs), nothing, {})[0]
+
+    return hidden
+
+
+@dataclass(frozen=True)
+class _LenientHarvester(Harvester):
+    selection: Settings
+
+    def sees(self, operation: Any) -> bool:
+        if isinstance(operation, RandomSite):
+            # A random variable is also a site, which must lose its name along with the sow.
+            return operation.shared and self.selection.tag.value == RANDOM_VARIABLE
+        return super().sees(operation) or (self.selection.exclusive and isinstance(operation, Sow))
+
+    def takes(self, operation: Any) -> bool:
+        if isinstance(operation, Sow) and operation.kind != self.selection.tag:
+            return True
+        return super().takes(operation) or not self.selection.admits(operation.path)
+
+    def _drops(self, operation: Any) -> bool:
+        return operation.kind != self.selection.tag or not self.selection.admits(operation.path)
+
+    def slot(self, operation: Any) -> Slot | None:  # type: ignore[override]
+        if self._drops(operation):
+            return None
+        slot = super().slot(operation)
+        return slot._replace(layout=Layout.AXES) if slot.layout is Layout.APPEND else slot
+
+    def apply(self, call: Call, *args: Any) -> Outcome:  # type: ignore[override]
+        return Outcome() if self._drops(call.operation) else super().apply(call, *args)
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        return operation.default if self._drops(operation) else super().stand_in(operation, state)
+
+    def advice(self, problem: str, operation: Any) -> str:
+        if problem == "twice":
+            return (
+                'Give each its own name or scope, or use mode="clobber". To stack appended sows '
+                "that aren't steps of a scan, use gemsbok.harvest.reap."
+            )
+        if problem == "scan" and operation.kind.value == RANDOM_VARIABLE:
+            return "Name the scan's result, or use gemsbok.ppl, whose sites may stand in a scan."
+        return super().advice(problem, operation)
+
+
+class _LenientRun(HarvestRun):
+    """Never checks that the plants were used, and fills in zeros for a sow that didn't run."""
+
+    _in_jaxpr = False
+    _is_untyped = False  # nothing has been traced with the type of the sow at hand
+
+    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        outside, self._in_jaxpr = self._in_jaxpr, True
+        try:
+            return super().run(body, args)
+        finally:
+            self._in_jaxpr = outside
+
+    def step(self, primitive: Primitive, *args: Any) -> Sequence[Any]:  # type: ignore[override]
+        self._is_untyped = primitive is effect_p and not self._in_jaxpr
+        return super().step(primitive, *args)
+
+    def read(self, name: Any, summary: Summary) -> Any:
+        try:
+            return super().read(name, summary)
+        except ValueError:
+            use = summary.uses[name]
+            if not self._is_untyped or use.axes or use.call.differentiated or not use.certain:
+                raise
+            return plant_arrays(self.plants[name], use)
+
+    def reaps(self) -> dict[Hashable, Any]:
+        for path, written in self.writes.items():
+            if written.fallback is None and not self._is_certain(path):
+                zeros = [zeros_of(jax.typeof(x)) for x in written.value]
+                self.writes[path] = written._replace(fallback=zeros)
+        return super().reaps()
+
+    def _is_certain(self, path: Hashable) -> bool:
+        use = self.done.uses[path]
+        return use.certain and not use.call.masked

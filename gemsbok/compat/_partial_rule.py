@@ -1,0 +1,78 @@
+"""Oryx's general inverse rule, which gets None for each unknown input, as one of Gemsbok's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._errors import NonInvertibleError
+from gemsbok.inverse._calls import Call, is_array, replaced
+from gemsbok.inverse._marker import Recovered, Request, Rule
+from gemsbok.inverse._supplied import guarded
+
+
+def partial_rule(rule: Callable[..., Any], call: Call, name: str) -> Rule:
+    """The rule runs only when the planner asks, since any set of inputs may be the unknown one."""
+    # These outlive the trace that the call is in, so they hold none of its tracers.
+    places, structure, out_structure = call.places, call.structure, call.out_structure
+    fixed = [None if i in places else leaf for i, leaf in enumerate(call.leaves)]
+    types, out_types = [jax.typeof(x) for x in call.operands[: len(places)]], call.out_avals
+
+    def recover(unknown: tuple[int, ...], ys: list[Any], operands: list[Any]) -> Recovered:
+        leaves = [jnp.asarray(leaf) if is_array(leaf) else leaf for leaf in fixed]
+        for i, place in enumerate(places):
+            leaves[place] = None if i in unknown else operands[i]
+        zeros = [jnp.zeros(jnp.shape(y), jnp.result_type(y, float)) for y in ys]
+        returned = rule(structure.unflatten(leaves), *map(out_structure.unflatten, (ys, zeros)))
+        if returned is None:
+            raise NonInvertibleError
+        xs, terms = (_leaves(part, len(fixed), name) for part in returned)
+        if any(xs[places[i]] is None for i in unknown):
+            raise NonInvertibleError
+        pairs = [_fitted(xs[places[i]], terms[places[i]], types[i], name) for i in unknown]
+        return Recovered([x for x, _ in pairs], [term for _, term in pairs])
+
+    @functools.cache
+    def can_recover(unknown: tuple[int, ...]) -> bool:
+        if max(unknown) >= len(places):  # a value that the function closes over
+            return False
+        try:
+            jax.make_jaxpr(functools.partial(recover, unknown))(out_types, types)
+        except NonInvertibleError:
+            return False
+        return True
+
+    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+        def forward(xs: list[Any]) -> list[Any]:
+            return forward_part([], replaced(operands, request.unknown, xs))
+
+        def inverse(ys: list[Any]) -> Recovered:
+            return recover(request.unknown, ys, operands)
+
+        found = guarded(inverse, forward, results, request.mode)
+        return found if request.mode.log_det else found._replace(terms=None)
+
+    forward_part = call.forward
+    return Rule(name, len(out_types), can_recover, undo, resizes=True)
+
+
+def _leaves(tree: Any, count: int, name: str) -> list[Any]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
+    if len(leaves) != count:
+        raise ValueError(
+            f"The rule for `{name}` must return values and log-dets with one entry for each of "
+            f"its {count} inputs, but gave {len(leaves)}. Use None for one that stays unknown."
+        )
+    return leaves
+
+
+def _fitted(x: Any, term: Any, aval: Any, name: str) -> tuple[Any, Any]:
+    if jnp.shape(x) != aval.shape or term is None:
+        raise ValueError(
+            f"The rule for `{name}` must return an input of shape {aval.shape} and its log-det, "
+            f"but gave shape {jnp.shape(x)} and {term}."
+        )
+    term = jnp.asarray(term, jnp.result_type(aval.dtype, float))
+    return jnp.asarray(x, aval.dtype), term if term.shape == aval.shape else term.sum()

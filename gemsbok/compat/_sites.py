@@ -1,0 +1,37 @@
+"""Show Oryx's random variables to Gemsbok's own transformations, as sites."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gemsbok.effects._call import Call
+from gemsbok.effects._handler import Handler
+from gemsbok.effects._interpreter import Run
+from gemsbok.effects._operation import Operation, current_interest
+from gemsbok.effects._primitive import bind_call
+from gemsbok.ppl import random_variable
+from gemsbok.ppl._site import RandomSite, Site, is_distribution
+
+
+@dataclass(frozen=True)
+class _Share(Handler):
+    is_pure = True
+    is_relay = True
+
+    def sees(self, operation: Operation) -> bool:
+        return isinstance(operation, RandomSite)
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        return bind_call(call, operands, operation=replace(call.operation, shared=True))
+
+
+def as_site(source: Any, name: Hashable) -> Callable[..., Any]:
+    """A program that draws from the source: as a site, if a handler is waiting for sites."""
+    site = random_variable(source, name)
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        if Site.kind in current_interest().watched:
+            return Run(_Share()).call(lambda: site(*args, **kwargs))
+        return (site if is_distribution(source) else source)(*args, **kwargs)
+
+    return program
