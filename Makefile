@@ -32,4 +32,5 @@ $(VENV)/.plain: pyproject.toml | $(BIN)/uv
 
 $(VENV)/.developer: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[test,lint]'
+	$(INSTALL) --no-deps bayeux-ml==0.1.15 # it pins Oryx and stable TFP, which don't import
 	touch $@
