@@ -14,6 +14,7 @@ from gemsbok.inverse._board import Blame, Stuck
 from gemsbok.inverse._control import ScanPlan, replay
 from gemsbok.inverse._diagnose import refusal
 from gemsbok.inverse._ivjp import has_tangent
+from gemsbok.inverse._meshes import beside
 from gemsbok.inverse._nodes import MARKER, Opened
 from gemsbok.inverse._plan import Plan, Step
 from gemsbok.inverse._run import Marks, Mode, Undone
@@ -247,12 +248,14 @@ class Backprop:
             carry_cts = {i: out.cotangents[first + i] for i in live}
             return (carry, carry_cts, sums, drift), {i: out.cotangents[i] for i in of_xs}
 
+        last = [read(node.outputs[i]) for i in loop.carries]
         start = (
-            [read(node.outputs[i]) for i in loop.carries],
+            last,
             {i: cts[i] if i in cts else _zeros(node.outputs[i]) for i in live},
             {i: _zeros(node.inputs[i]) for i in of_consts},
             None if kept is None else self.drift,
         )
+        start = jax.tree.map(lambda array: beside(array, last[0]), start)
         ys = [read(node.outputs[i]) for i in loop.body.problem.observed[len(loop.carries) :]]
         y_cts = {i: ct for i, ct in cts.items() if i >= count}
         per_step = stacked, ys, y_cts, None if kept is None else _positions(scan)

@@ -15,6 +15,7 @@ from gemsbok._jaxpr.graph_parts import While, vary, varying_axes
 from gemsbok.inverse._board import Blame, Board, Stuck
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._facts import Facts
+from gemsbok.inverse._meshes import beside
 from gemsbok.inverse._plan import Plan, Problem, Step, whole
 from gemsbok.inverse._prepare import Seed
 from gemsbok.inverse._round_trip import run_undoably
@@ -78,8 +79,9 @@ def observed(run: Run, values: Sequence[Value]) -> list[tuple[Any, Marks]]:
     return [(run.read(y), run.full_marks(run.marks(y), y.shape)) for y in values]
 
 
-def _no_total(run: Run) -> Any:
-    return jnp.zeros((), run.mode.dtype) if run.mode.log_det == "total" else None
+def _no_total(run: Run, y: Value) -> Any:
+    zero = jnp.zeros((), run.mode.dtype)
+    return beside(zero, run.read(y)) if run.mode.log_det == "total" else None
 
 
 def _axes(node: Node) -> frozenset[Any]:
@@ -144,13 +146,13 @@ def _scan_seed(facts: Facts, node: Node, replayed: list[int]) -> Seed:
             if i < first:
                 inner.inherit(value, facts, source)
             elif i - first in clocks:
-                inner.assume_steps(value, functools.partial(clock, i - first))
+                inner.assume_steps(value, scan.length, functools.partial(clock, i - first))
             elif i >= last:
                 zeros = facts.zeros(source)
                 always = Elements.where(value.shape, zeros.mask.all(0)) if zeros else None
                 inner.assume(value, facts.range(source), always)
                 if i not in traced:
-                    inner.assume_steps(value, functools.partial(static, i))
+                    inner.assume_steps(value, scan.length, functools.partial(static, i))
 
     return seed
 
@@ -229,7 +231,8 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
                 len(carries) :
             ]
 
-        start = observed(run, [node.outputs[i] for i in carries]), evolving, _no_total(run)
+        total = _no_total(run, node.outputs[problem.observed[0]])
+        start = observed(run, [node.outputs[i] for i in carries]), evolving, total
         per_step = stacked, observed(run, [node.outputs[i] for i in ys])
         (solved, _, total), found = scan.loop(
             _steady(step, node), vary(start, _axes(node)), per_step, backwards=backwards
@@ -324,10 +327,9 @@ def _while(board: Board, node: Node, partial: bool) -> None:
             out = plan.run(run.mode, given, *zip(*carry[0], strict=True))
             return list(zip(out.unknowns, out.marks, strict=True)), _plus(carry[1], out.total)
 
-        last = observed(run, [node.outputs[i] for i in carries])
-        solved, total = lax.fori_loop(
-            0, steps, _steady(step, node), vary((last, _no_total(run)), _axes(node))
-        )
+        ends = [node.outputs[i] for i in carries]
+        last = observed(run, ends), _no_total(run, ends[0])
+        solved, total = lax.fori_loop(0, steps, _steady(step, node), vary(last, _axes(node)))
         run.book(total)
         return solved
 

@@ -12,12 +12,11 @@ from jax.flatten_util import ravel_pytree
 from gemsbok._jaxpr.graph import Graph
 from gemsbok.inverse._api import inverse
 from gemsbok.inverse._calls import Call, Part, checked_leaves, needs_rule, replaced
+from gemsbok.inverse._limits import MOST_UNKNOWNS
 from gemsbok.inverse._marker import Recovered, Request, Rule
 from gemsbok.inverse._nodes import is_elementwise
 from gemsbok.inverse._roots import find_root, value_and_slope
 from gemsbok.inverse._supplied import fit_term, guarded
-
-_LARGEST_JACOBIAN = 4096
 
 
 def name_of(f: Callable[..., Any]) -> str:
@@ -129,10 +128,10 @@ def autodiff_terms(
     ):
         return [jnp.log(jnp.abs(value_and_slope(lambda y: recover([y])[0], ys[0])[1]))]
     flat, unravel = ravel_pytree(ys)
-    if flat.size > _LARGEST_JACOBIAN:
+    if flat.size > MOST_UNKNOWNS:
         raise NotImplementedError(
             f"The log-det of `{name}` needs a dense Jacobian of {flat.size} elements, and the "
-            f"limit is {_LARGEST_JACOBIAN}. Supply f_ildj, or use jax.vmap over rows."
+            f"limit is {MOST_UNKNOWNS}. Supply f_ildj, or use jax.vmap over rows."
         )
     jacobian = jax.jacfwd(lambda v: ravel_pytree(recover(unravel(v)))[0])(flat)
     total = jnp.linalg.slogdet(jacobian)[1]

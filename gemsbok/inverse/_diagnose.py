@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, enclosing_calls
 from gemsbok.inverse._board import Blame, Board, Stuck
+from gemsbok.inverse._limits import MOST_ENTRIES
+from gemsbok.inverse._movement import outgrows_a_table
 from gemsbok.inverse._nodes import COMPARISONS, CUMULATIVE, MARKER, REDUCTIONS, title
 from gemsbok.inverse._plan import Problem
 from gemsbok.inverse._prepare import sources_of
@@ -49,6 +51,9 @@ def _default(board: Board, node: Node) -> Blame:
         return Blame(node, "it maps many inputs to the same result")
     if board.facts.moves(node) is not None:
         return Blame(node, "it drops some elements", _MORE)
+    if outgrows_a_table(node) and all(map(board.facts.is_static, node.inputs[1:2])):
+        why = f"it needs a table of every element's position, and the limit is {MOST_ENTRIES}"
+        return Blame(node, why, "Write the function for one row, and jax.vmap its inverse.")
     if node.name == "mul" and any(map(board.facts.zeros, node.inputs)):
         return Blame(node, "it multiplies some elements by zero", _MORE)
     if _count_unknown(board, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:

@@ -15,6 +15,7 @@ from gemsbok._jaxpr.graph import Node, Value, ancestors, evaluate
 from gemsbok.inverse._bounds import Interval, bounds_of, has_bounds
 from gemsbok.inverse._curves import REALS
 from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._limits import MOST_STEP_ENTRIES
 from gemsbok.inverse._movement import Move, moves_of
 from gemsbok.inverse._nodes import Opened, is_elementwise
 
@@ -48,6 +49,7 @@ class Facts:
         self._zeros: dict[Value, Elements] = {}
         self._ranges: dict[Value, Interval] = {}
         self._steps: dict[Value, Callable[[], Any]] = {}
+        self._length = 0
         self._moves: dict[Node, list[Move] | None] = {}
 
     def assume(
@@ -65,18 +67,21 @@ class Facts:
         else:
             self.assume(value, outer.range(source), outer.zeros(source))
 
-    def assume_steps(self, value: Value, compute: Callable[[], Any]) -> None:
+    def assume_steps(self, value: Value, length: int, compute: Callable[[], Any]) -> None:
         """Say that a loop body's input is static at each step. `compute` stacks the steps."""
-        self._steps[value] = functools.cache(compute)
+        self._steps[value], self._length = functools.cache(compute), length
 
     def at_each_step(self, value: Value) -> Any:
-        """A value at every step of the loop around it, if they are all static, or None."""
+        """A value at every step of the loop around it, if they are static and few, or None."""
         if not self._steps:
             return None
         nodes = ancestors([value])
         leaves = {x for x in [value, *(x for node in nodes for x in node.inputs)] if x.node is None}
         stepped = [x for x in leaves if not self.is_static(x)]
         if not (stepped and all(x in self._steps for x in stepped) and all(map(_is_pure, nodes))):
+            return None
+        largest = max(x.size for x in (*stepped, *(y for node in nodes for y in node.outputs)))
+        if self._length * largest > MOST_STEP_ENTRIES:
             return None
         fixed = {
             x: np.broadcast_to(self.static(x), x.shape)
@@ -87,7 +92,7 @@ class Facts:
         def one_step(*arrays: Any) -> Any:
             return evaluate([value], fixed | dict(zip(stepped, arrays, strict=True)))[0]
 
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             return np.asarray(jax.vmap(one_step)(*(self._steps[x]() for x in stepped)))
 
     def moves(self, node: Node) -> list[Move] | None:
@@ -251,5 +256,5 @@ def _fold(node: Node, args: list[Any]) -> list[Any]:
     if is_elementwise(node):
         shapes = [np.broadcast_shapes(*(arg.shape for arg in args))] * len(args)
     args = [a if a.shape == s else np.broadcast_to(a, s) for a, s in zip(args, shapes, strict=True)]
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return list(map(_to_numpy, node.apply(args), node.outputs))

@@ -115,5 +115,5 @@ def _mask_convolution(node: Node, *masks: np.ndarray) -> np.ndarray:
     args = [
         np.broadcast_to(m, x.shape).astype(x.dtype) for m, x in zip(masks, node.inputs, strict=True)
     ]
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return np.asarray(node.apply(args)[0])

@@ -14,6 +14,7 @@ from gemsbok.inverse import _matrices
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._curves import LOGADDEXP
 from gemsbok.inverse._elementwise import Undo, undo_curve
+from gemsbok.inverse._limits import MOST_ROWS
 from gemsbok.inverse._links import BlockLink, cut, spans
 from gemsbok.inverse._ndslice import NDSlice
 from gemsbok.inverse._nodes import is_float
@@ -67,6 +68,9 @@ def _product(board: Board, node: Node, partial: bool) -> None:
     if not board.first_try(node, "product"):
         return
     lower = triangle(of_matrix.pack(board.facts.zeros(matrix).mask))
+    if lower is None and rows > MOST_ROWS:
+        why = f"it needs a dense solve for {rows} unknowns, and the limit is {MOST_ROWS}"
+        return board.blame(node, why)
     static = board.facts.static(matrix)
     steps = board.facts.at_each_step(matrix) if static is None else [static]
     certain = steps is not None
@@ -93,6 +97,8 @@ def _product(board: Board, node: Node, partial: bool) -> None:
 
 def triangle(zeros: np.ndarray) -> bool | None:
     """True for lower triangular matrices, False for upper, and None for neither."""
+    if zeros.shape[-1] > 1 and not (zeros[..., 0, -1].all() or zeros[..., -1, 0].all()):
+        return None  # The corners settle it, with no copy of the matrix.
     if not np.triu(~zeros, 1).any():
         return True
     return None if np.tril(~zeros, -1).any() else False

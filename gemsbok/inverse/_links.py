@@ -326,11 +326,30 @@ class TableLink(Link):
         np.logical_or.at(mask, self.table[self.table >= 0], given)
         return self._elements(self.source, mask)
 
+    @functools.cached_property
+    def _leading_axes(self) -> int:
+        """How many axes come first whose every row a flat table rearranges in the same way."""
+        for rank in range(min(len(self.source), len(self.target)) - 1, 0, -1):
+            if self.source[:rank] == self.target[:rank]:
+                rows = self.table.reshape(math.prod(self.source[:rank]), -1)
+                length = math.prod(self.source[rank:])
+                expected = np.where(
+                    rows[0] < 0, -1, rows[0] + length * np.arange(len(rows))[:, None]
+                )
+                if rows[0].max() < length and (rows == expected).all():
+                    return rank
+        return 0
+
     def fetch(self, read: Reader, frame: NDSlice) -> Any:
         table = np.maximum(self.table, 0)
         if self.axis is None:
-            flat = jnp.ravel(read(NDSlice.whole(self.source)))
-            return flat.at[table.reshape(self.target)[frame.index]].get(mode="promise_in_bounds")
+            # Axes that the table leaves alone stay apart, so that they can stay sharded.
+            rank = self._leading_axes
+            lead, rest = frame.ranges[:rank], frame.index[rank:]
+            rows = read(NDSlice(*lead, *map(range, self.source[rank:])))
+            rows = jnp.reshape(rows, (*frame.shape[:rank], -1))
+            first = table.reshape(self.target)[(0,) * rank + rest]
+            return rows.at[..., first].get(mode="promise_in_bounds")
         ranges = list(frame.ranges)
         ranges[self.axis] = range(self._length)
         index = (*[slice(None)] * self.axis, table[frame.index[self.axis]])

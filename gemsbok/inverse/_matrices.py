@@ -9,8 +9,12 @@ import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
+from gemsbok.inverse._meshes import may_be_sharded
 from gemsbok.inverse._numbers import xp
 from gemsbok.inverse._run import Marks, Undone
+
+# Beyond this many rows an SVD takes seconds, and an inverse is far quicker.
+_LARGEST_SVD = 256
 
 
 def is_singular(matrices: np.ndarray, dtype: Any) -> bool:
@@ -21,9 +25,24 @@ def is_singular(matrices: np.ndarray, dtype: Any) -> bool:
         if not (np.isfinite(size) & (size > 0)).all():
             return True
         scaled = scaled / size
-    values = np.linalg.svd(scaled, compute_uv=False)
     floor = 2 * math.sqrt(scaled.shape[-1]) * float(jnp.finfo(dtype).eps)
-    return bool((values[..., -1] <= floor * values[..., 0]).any())
+    if scaled.shape[-1] <= _LARGEST_SVD:
+        values = np.linalg.svd(scaled, compute_uv=False)
+        return bool((values[..., -1] <= floor * values[..., 0]).any())
+    try:
+        with np.errstate(all="ignore"):
+            return not (floor * _norm(scaled) * _norm(np.linalg.inv(scaled)) < 1).all()
+    except np.linalg.LinAlgError:
+        return True
+
+
+def _norm(matrices: np.ndarray) -> np.ndarray:
+    """The largest singular value, by power iteration."""
+    vector = np.random.default_rng(0).normal(size=(matrices.shape[-1], 1))
+    for _ in range(20):
+        vector = matrices @ (vector / np.linalg.norm(vector, axis=-2, keepdims=True))
+        matrices = matrices.swapaxes(-1, -2)
+    return np.linalg.norm(vector, axis=-2)
 
 
 def pivots_survive(lu: Any) -> Any:
@@ -37,12 +56,12 @@ def _times(matrix: Any, rhs: Any) -> Any:
     return jnp.matmul(matrix, rhs, precision=lax.Precision.HIGHEST)
 
 
-def _solve(solver: Callable[[Any], Any], rhs: Any) -> Any:
-    """A long batch is multiplied by the inverse, since a solve would gather it onto one device."""
-    *batch, n, columns = rhs.shape
-    if columns <= n:
+def _solve(solver: Callable[[Any], Any], matrix: Any, rhs: Any) -> Any:
+    """A batch is multiplied by the inverse, since a solve would gather it onto one device."""
+    n, columns = rhs.shape[-2:]
+    if columns <= n and not may_be_sharded(rhs):
         return solver(rhs)
-    return _times(solver(jnp.broadcast_to(jnp.eye(n, dtype=rhs.dtype), (*batch, n, n))), rhs)
+    return _times(solver(jnp.zeros_like(matrix, rhs.dtype) + jnp.eye(n, dtype=rhs.dtype)), rhs)
 
 
 def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
@@ -52,7 +71,7 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
         term = -np.linalg.slogdet(exact)[1][..., None, None] / exact.shape[-1]
         return Undone(_times(np.linalg.inv(exact).astype(rhs.dtype), rhs), term)
     lu, pivots = jax.scipy.linalg.lu_factor(matrix)
-    x = _solve(lambda b: jax.scipy.linalg.lu_solve((lu, pivots), b), rhs)
+    x = _solve(lambda b: jax.scipy.linalg.lu_solve((lu, pivots), b), matrix, rhs)
     log_pivots = jnp.log(jnp.abs(jnp.diagonal(lu, axis1=-2, axis2=-1)))
     valid = certain or pivots_survive(lax.stop_gradient(lu))[..., None, None]
     return Undone(x, -jnp.mean(log_pivots, -1)[..., None, None], valid=valid)
@@ -60,7 +79,9 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
 
 def solve_triangular(matrix: Any, rhs: Any, *, lower: bool, certain: bool) -> Undone:
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)[..., None]
-    x = _solve(lambda b: lax.linalg.triangular_solve(matrix, b, left_side=True, lower=lower), rhs)
+    x = _solve(
+        lambda b: lax.linalg.triangular_solve(matrix, b, left_side=True, lower=lower), matrix, rhs
+    )
     valid = certain or jnp.all(diagonal != 0, -2, keepdims=True)
     return Undone(x, -jnp.log(jnp.abs(diagonal)), valid=valid)
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.inverse._elements import Elements, as_range
+from gemsbok.inverse._limits import MOST_ENTRIES
 from gemsbok.inverse._links import (
     BlockLink,
     Link,
@@ -240,8 +241,10 @@ def writes_once(node: Node, static: Static) -> bool:
     rows = table.reshape(-1, indices.shape[-1])
     if len(rows) == 1 or (points and rows.shape[1] == 1 and len(np.unique(rows)) == len(rows)):
         return True
+    if outgrows_a_table(node):
+        return False
     zeros, ones = np.zeros(x.shape, np.int32), np.ones(updates.shape, np.int32)
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return bool(
             lax.scatter_add(zeros, table, ones, numbers, mode=node.params["mode"]).max() <= 1
         )
@@ -284,7 +287,7 @@ def _gather(node: Node, static: Static) -> list[Move] | None:
         return [_block(x, y, take=take, axes=[a for a in range(len(take)) if a not in collapsed])]
     moves = _tabulate(node, static, [0])
     # An index out of bounds gives a filler that no link describes.
-    return moves if moves[0].link.reach.is_whole else None
+    return moves if moves and moves[0].link.reach.is_whole else None
 
 
 def _scatter(node: Node, static: Static) -> list[Move] | None:
@@ -313,8 +316,17 @@ def _scatter(node: Node, static: Static) -> list[Move] | None:
     return _tabulate(node, static, [0, 2])
 
 
-def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move]:
+def outgrows_a_table(node: Node) -> bool:
+    sizes = (value.size for value in (*node.inputs, *node.outputs))
+    return (
+        node.name.startswith(("gather", "reshape", "scatter", "tile")) and max(sizes) > MOST_ENTRIES
+    )
+
+
+def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move] | None:
     """Find where elements go by running the primitive on their positions."""
+    if outgrows_a_table(node):
+        return None
     (y,) = node.outputs
     sources = [node.inputs[i] for i in data]
     firsts = list(itertools.accumulate((x.size for x in sources), initial=0))
@@ -325,7 +337,7 @@ def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move]:
         for i, x in enumerate(node.inputs)
     ]
     params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         (origin,) = Node(node.primitive, params, [], [], node.location).apply(args)
     moves = []
     for x, first in zip(sources, firsts, strict=False):

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.inverse._board import Board
-from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._forward import evaluate_part
 from gemsbok.inverse._links import Link
 from gemsbok.inverse._movement import Move
 from gemsbok.inverse._ndslice import NDSlice
 from gemsbok.inverse._nodes import Opened
-from gemsbok.inverse._plan import Step, whole
+from gemsbok.inverse._plan import Step
 from gemsbok.inverse._run import Marks, Run, Undone
 from gemsbok.inverse._store import Region, Store
 
@@ -71,36 +70,3 @@ def forward(board: Board, node: Node, move: Move, partial: bool) -> None:
     for part in new.parts():
         reads = [(x, link.preimage(part))]
         board.add(Step(node, "compute", action, [(y, part)], reads, [], (part,), ("copy", link)))
-
-
-def _permutation(board: Board, node: Node, partial: bool) -> None:
-    """A gather or scatter whose indices are only known at run time. NaN if one repeats."""
-    (y,), slot = node.outputs, 2 if node.name == "scatter" else 0
-    x = node.inputs[slot]
-    others = [other for i, other in enumerate(node.inputs) if i != slot]
-    if not (board.offers(y) and board.lacks(x) and all(map(board.has, others))):
-        return
-    if x.size != y.size or board.facts.is_static(node.inputs[1]):
-        return board.blame(node, "its indices don't pick each element exactly once")
-    params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params
-
-    def action(run: Run) -> None:
-        args = [jnp.full(y.shape, -1, jnp.int32), run.read(node.inputs[1]), None]
-        args[slot] = jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape)
-        (origin,) = Node(node.primitive, params, [], [], node.location).apply(
-            args[: len(others) + 1]
-        )
-        places = jnp.where(origin < 0, x.size, origin).ravel()
-        table = jnp.full(x.size, -1).at[places].set(jnp.arange(x.size), mode="drop")
-
-        def restore(array: Any) -> Any:
-            return array.ravel()[table].reshape(x.shape)
-
-        undone = Undone(restore(run.read(y)), valid=jnp.all(table >= 0))
-        run.settle_whole(x, undone, run.marks(y).map(restore))
-
-    uses = [(x, Elements.whole(x.shape))], whole([y, node.inputs[1]]), whole([y])
-    board.add(Step(node, "undo the permutation", action, *uses))
-
-
-RULES = {"gather": _permutation, "scatter": _permutation}

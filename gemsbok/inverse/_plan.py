@@ -59,6 +59,8 @@ class Settings:
     principal: bool = False
     # To rebuild activations, outputs may be left over, and every value on the way is needed.
     rebuilding: bool = False
+    # The operations added by each scan written out so far, here and in every nested plan.
+    unrolled: list[int] = field(default_factory=list)
 
 
 class Outcome(NamedTuple):

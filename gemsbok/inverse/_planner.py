@@ -7,12 +7,13 @@ the outputs first. Rules that solve several operations together are the last res
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph import Graph, Node, Value
 from gemsbok._jaxpr.source import Location
 from gemsbok.inverse import (
     _choices,
@@ -23,22 +24,24 @@ from gemsbok.inverse import (
     _linear,
     _moving,
     _nested,
+    _permutations,
     _supplied,
     _systems,
 )
 from gemsbok.inverse._board import Blame, Board, Stuck
 from gemsbok.inverse._diagnose import diagnose
 from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._limits import LONGEST_UNROLLED, MOST_ROUNDS, MOST_UNROLLED
 from gemsbok.inverse._movement import Move
 from gemsbok.inverse._nodes import MARKER, Opened, is_elementwise
 from gemsbok.inverse._plan import Plan, Problem, Settings, Step, Uses, whole
 from gemsbok.inverse._prepare import Program, Seed, prepare
 from gemsbok.inverse._rounds import roll
 
-_LONGEST_UNROLLED = 128
-_MOST_REPEATS = 20_000
+# After every so many rounds, the pace says whether the rest can be done within the limit.
+_LAP = 128
 
-_RULES = {**_control.RULES, **_linear.RULES, **_nested.RULES, **_moving.RULES}
+_RULES = {**_control.RULES, **_linear.RULES, **_nested.RULES, **_permutations.RULES}
 
 
 def make_plan(
@@ -48,7 +51,18 @@ def make_plan(
     seed: Seed | None = None,
     caller: Location | None = None,
 ) -> Plan:
-    """Raises `Stuck`. Control flow that can't be inverted as such is tried written out."""
+    """Raises `Stuck`."""
+    return _plan_or_unroll(jaxpr, problem, replace(settings, unrolled=[]), seed, caller)
+
+
+def _plan_or_unroll(
+    jaxpr: ClosedJaxpr,
+    problem: Problem,
+    settings: Settings,
+    seed: Seed | None,
+    caller: Location | None,
+) -> Plan:
+    """Control flow that can't be inverted as such is tried written out."""
     spell_out: set[int] = set()
     first: Stuck | None = None
     while True:
@@ -61,12 +75,24 @@ def make_plan(
             if not more:
                 # Blaming a loop as a whole says less than what was found inside it.
                 raise (first if isinstance(stuck.blame.node, Opened) else stuck) from None
+            scans = [n for n in program.graph.nodes if n.name == "scan" and id(n.eqn) in more]
+            settings.unrolled.extend(map(_unrolled_size, scans))
+            if scans and sum(settings.unrolled) > MOST_UNROLLED:
+                note = f"Writing its loops out would pass the limit of {MOST_UNROLLED} operations."
+                if note not in first.blame.remedy:
+                    first.blame = replace(first.blame, remedy=f"{first.blame.remedy} {note}")
+                raise first from None
             spell_out |= more
+
+
+def _unrolled_size(node: Node) -> int:
+    scan = Scan.of(node.params)
+    return scan.length * len(Graph.of(scan.body).nodes)
 
 
 def _can_spell_out(node: Node) -> bool:
     if node.name == "scan":
-        return 0 < Scan.of(node.params).length <= _LONGEST_UNROLLED
+        return 0 < Scan.of(node.params).length <= LONGEST_UNROLLED
     return node.name in ("cond", MARKER)
 
 
@@ -88,7 +114,7 @@ class _Queue:
 class _Planner:
     def __init__(self, program: Program, problem: Problem, settings: Settings) -> None:
         self.program, self.problem = program, problem
-        self.board = Board(program, settings, make_plan)
+        self.board = Board(program, settings, _plan_or_unroll)
         self.whole_first, self.then_parts = _Queue(), _Queue()
         # A task is a node, or one link of a node that moves data. Lower numbers go first.
         self.tasks: list[tuple[Node, Move | None]] = []
@@ -96,6 +122,7 @@ class _Planner:
         self.on_whole: dict[Value, list[int]] = defaultdict(list)
         self.on_overlap: dict[Value, list[int]] = defaultdict(list)
         self.extents: dict[Value, np.ndarray] = {}
+        self.left_after_rounds: dict[int, list[int]] = defaultdict(list)
         for node in reversed(program.graph.nodes):
             if not program.varying.isdisjoint(node.outputs):
                 self.enlist(node)
@@ -155,7 +182,6 @@ class _Planner:
 
     def spread(self, goals: list[Value]) -> None:
         board = self.board
-        repeats = [0] * len(self.tasks)
         while True:
             while board.news:
                 for task in self.woken(*board.news.pop()):
@@ -170,14 +196,23 @@ class _Planner:
             elif self.then_parts.heap:
                 task = self.then_parts.pop()
                 self.attempt(*self.tasks[task], partial=True)
-                repeats[task] += bool(board.news)
-                if repeats[task] > _MOST_REPEATS:
-                    why = f"its elements unravel one by one, in over {_MOST_REPEATS} rounds"
-                    remedy = "Write the recurrence with jax.lax.scan."
-                    missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
-                    raise Stuck(Blame(self.tasks[task][0], why, remedy), missing, [])
+                if board.news:
+                    self.count_round(task)
             elif not goals or not self.solve_together():
                 return
+
+    def count_round(self, task: int) -> None:
+        (node, move), left = self.tasks[task], self.left_after_rounds[task]
+        pending = self.board.pending.get(node.outputs[0]) if move is None else None
+        left.append(pending.size if pending else 0)
+        rounds: float = len(left)
+        if len(left) % _LAP == 1 and len(left) > 2 * _LAP:
+            earlier, lately = (left[-1 - n * _LAP] - left[-1 - (n - 1) * _LAP] for n in (2, 1))
+            rounds += _LAP * left[-1] / lately if 0 < lately <= earlier else 0
+        if rounds > MOST_ROUNDS:
+            why = f"its elements unravel a few at a time, and the limit is {MOST_ROUNDS} rounds"
+            missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
+            raise Stuck(Blame(node, why, "Write the recurrence with jax.lax.scan."), missing, [])
 
     def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:
         board = self.board

@@ -139,8 +139,9 @@ class _Builder:
             return None
 
         def updated(x: Any, indices: Any, updates: Any) -> Any:
-            blank = jnp.full(x.shape, neutral, x.dtype)
-            return combine(x, lax.scatter(blank, indices, updates, numbers, mode=mode))
+            blank = jnp.full_like(x, neutral)
+            placed = lax.scatter(blank, indices, updates, numbers, unique_indices=True, mode=mode)
+            return combine(x, placed)
 
         return self.trace(updated, node.inputs, node.location)
 

@@ -14,6 +14,7 @@ from gemsbok.inverse._backprop import Backprop, Pulled, forward_keeping, largest
 from gemsbok.inverse._board import Stuck
 from gemsbok.inverse._diagnose import refusal
 from gemsbok.inverse._ivjp import has_tangent
+from gemsbok.inverse._meshes import beside
 from gemsbok.inverse._plan import Problem, Settings
 from gemsbok.inverse._planner import make_plan
 
@@ -113,6 +114,7 @@ class _Reversible:
             return ys
 
         self.graph, kept = hoist_tracers(flat, *xs)
+        kept = [beside(array, xs[0]) for array in kept] if xs else kept
         self._arguments = [[jnp.asarray(x) for x in xs], kept]
         jaxpr = jax.make_jaxpr(lambda *inputs: self.graph(*inputs))(*xs, *kept)
         problem = Problem(range(len(xs)), range(len(self.graph.outputs)))

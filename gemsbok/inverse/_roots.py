@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gemsbok.inverse._meshes import beside
 from gemsbok.inverse._numbers import interior
 
 _MOST_STEPS = 200
@@ -93,7 +94,9 @@ def _search(
 
     far, no = jnp.full_like(start, jnp.inf), jnp.zeros_like(start, bool)
     bracket = jnp.maximum(low, info.min + 0 * start), jnp.minimum(high, info.max + 0 * start)
-    first = _State(0, start, *bracket, start, (far, far), (no, no), ~jnp.isfinite(size))
+    first = _State(
+        beside(0, start), start, *bracket, start, (far, far), (no, no), ~jnp.isfinite(size)
+    )
     last = lax.while_loop(lambda s: (s.steps < _MOST_STEPS) & ~jnp.all(s.done), step, first)
     error, slope = value_and_slope(f, last.x)
     scale = size + jnp.nan_to_num(jnp.abs(last.x * slope), posinf=0.0)
@@ -119,7 +122,7 @@ def _explore(f: Callable[[Any], Any], start: Any, low: Any, high: Any) -> tuple[
     _, x, slope = lax.while_loop(
         lambda state: (state[0] < len(offsets)) & jnp.any(state[2] == 0),
         attempt,
-        (0, start, jnp.zeros_like(start)),
+        (beside(0, start), start, jnp.zeros_like(start)),
     )
     return x, slope >= 0
 

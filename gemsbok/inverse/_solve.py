@@ -1,6 +1,7 @@
 """Solve a traced function for its inputs: the entry point for the rest of the library."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def solve(
     outcome = execute(plan, ys, "elements" if per_element else "total", safe=True)
     unknowns, inside = outcome.unknowns, [marks.inside for marks in outcome.marks]
     for i, bounds in enumerate(ranges or ()):
-        if bounds is not None:
+        if bounds is not None and bounds != (-math.inf, math.inf):
             outside = (unknowns[i] < bounds[0]) | (unknowns[i] > bounds[1])
             stand_in = jnp.asarray(interior(*bounds)).astype(unknowns[i].dtype)
             unknowns[i], inside[i] = jnp.where(outside, stand_in, unknowns[i]), inside[i] & ~outside

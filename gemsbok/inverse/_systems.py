@@ -22,14 +22,13 @@ from gemsbok.inverse import _matrices
 from gemsbok.inverse._affine import Term, linear_in, passages
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._elements import Elements
+from gemsbok.inverse._limits import MOST_ENTRIES, MOST_UNKNOWNS
 from gemsbok.inverse._linear import SINGULAR, singular, triangle
 from gemsbok.inverse._movement import COPIES
 from gemsbok.inverse._nodes import Opened, is_float
 from gemsbok.inverse._plan import Step
 from gemsbok.inverse._prepare import sources_of
 from gemsbok.inverse._run import Run, Undone
-
-_MOST_UNKNOWNS = 4096
 
 
 @dataclass(eq=False)
@@ -161,9 +160,15 @@ def _add(board: Board, system: _System) -> bool:
         return False
     axes = _batch_axes(board, system)
     xs, ys = _Vector(system.sources, axes), _Vector(system.targets, axes)
-    if (n := xs.length) > _MOST_UNKNOWNS:
-        why = f"it needs a dense solve for {n} unknowns, and the limit is {_MOST_UNKNOWNS}"
-        board.blame(nodes[-1], why)
+    if (n := xs.length) > MOST_UNKNOWNS:
+        why = f"it needs a dense solve for {n} unknowns, and the limit is {MOST_UNKNOWNS}"
+        # A lone operation's own rule has said more.
+        if len(nodes) > 1 or nodes[-1] not in board.blames:
+            board.blame(nodes[-1], why)
+        return False
+    if (entries := math.prod(xs.batch) * n * n) > MOST_ENTRIES:
+        why = f"it needs matrices with {entries} entries in all, and the limit is {MOST_ENTRIES}"
+        board.blame(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
         return False
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
     known = {v: board.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}

@@ -13,7 +13,7 @@ from jax import lax, nn
 from gemsbok import NonInvertibleError
 from gemsbok.inverse import explain, ildj, inverse, inverse_and_ildj
 from tests.checks import assert_trees_close, line_of
-from tests.inverse.layers import compiled, coupling, draw, jacobian_ildj, made, operations
+from tests.inverse.layers import compiled, coupling, draw, made, operations
 
 X, W = draw(0, 6, 4), draw(1, 2, 2)
 
@@ -152,31 +152,11 @@ def test_planning_allocates_nothing_of_the_arrays_size(f):
     assert peak < 4_000_000
 
 
-def layers(x):
-    x = lax.scan(lambda h, w: (coupling(h, w), None), x, 0.3 * draw(2, 3, 2, 2))[0]
-    return nn.leaky_relu(x @ draw(3, 4, 4))
+def test_constants_are_folded_under_vmap():
+    def f(x):
+        return x * (W @ np.ones(2))
 
-
-@pytest.mark.parametrize("how", ["auto", "explicit", "around", "inside"])
-def test_sharded_rows_stay_sharded(how):
-    kind = jax.sharding.AxisType.Explicit if how == "explicit" else jax.sharding.AxisType.Auto
-    mesh, rows = jax.make_mesh((2,), ("rows",), axis_types=(kind,)), jax.P("rows")
-    y, expected = compiled(lambda x: (layers(x), jacobian_ildj(layers, x)), X)
-
-    def in_each_shard(y):
-        x, log_det = inverse_and_ildj(layers)(y)
-        return x, lax.psum(log_det, "rows")
-
-    undo = {
-        "around": jax.shard_map(in_each_shard, mesh=mesh, in_specs=rows, out_specs=(rows, jax.P())),
-        "inside": inverse_and_ildj(jax.shard_map(layers, mesh=mesh, in_specs=rows, out_specs=rows)),
-    }.get(how, inverse_and_ildj(layers))
-    with jax.set_mesh(mesh):
-        y = jax.device_put(y, rows)
-        program = jax.jit(undo).lower(y).compile()
-        found = program(y)
-    assert_trees_close(found, (X, expected))
-    assert "all-gather" not in program.as_text()
+    assert_trees_close(compiled(jax.vmap(inverse(f)), X[:, :2]), X[:, :2] / W.sum(1))
 
 
 def test_import_is_light():

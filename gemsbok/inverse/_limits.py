@@ -1,0 +1,15 @@
+"""Bounds on the work that can grow faster than the program. docs/inverses.md states them."""
+
+# Linear operations solved together, and a derived Jacobian: unknowns for each batch element.
+MOST_UNKNOWNS = 4096
+# The entries of all the matrices of such a system, and of a table of positions.
+MOST_ENTRIES = 2**27
+# The rows of a dense matrix that the function itself multiplies by.
+MOST_ROWS = 16_384
+# The rounds in which an autoregressive map unravels.
+MOST_ROUNDS = 20_000
+# The steps of a scan that is written out, and the operations that all such scans may add.
+LONGEST_UNROLLED = 128
+MOST_UNROLLED = 20_000
+# The entries of a scan's static values, over all its steps, that are checked while planning.
+MOST_STEP_ENTRIES = 2**24
