@@ -1,12 +1,19 @@
-"""How the time to plan an inverse grows with the program, and what planning allocates."""
+"""How the time to plan an inverse grows with the program, and what planning allocates.
 
-import time
+Each program is planned by `explain` with 100 operations or slices, and with 1,000. It is under a
+`jax.jit`, which caches the trace, so only planning is timed. Linear growth gives a ratio of 10.
+
+Allocation is `tracemalloc`'s peak while planning a function of 10 million elements (40 MB).
+"""
+
+import functools
 import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.measure import print_table, side_by_side
 from gemsbok.inverse import explain
 
 
@@ -45,25 +52,41 @@ def reshape(x):
     return jnp.exp(x.reshape(-1, 1000)).T
 
 
-def seconds_to_plan(f, size):
-    start = time.process_time()
+def plan(f, size):
     explain(f, jax.ShapeDtypeStruct((size,), jnp.float32))
-    return time.process_time() - start
+
+
+def growth(family):
+    calls = {}
+    for n in (100, 1000):
+        f, size = family(n)
+        calls[n] = functools.partial(plan, jax.jit(f), size)
+    small, large = side_by_side(calls, rounds=3).values()
+    return small, large, large / small
+
+
+def peak_megabytes(f):
+    tracemalloc.start()
+    try:
+        plan(f, 10_000_000)
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
 
 
 def main():
-    print(f"JAX {jax.__version__}\nprogram           100 (s)  1,000 (s)  ratio")
-    for family in (chain, slices, shuffled_slices, dependent_slices):
-        # The jit caches the trace, so that after the first call only planning is timed.
-        programs = [(jax.jit(f), size) for f, size in map(family, (100, 1000))]
-        small, large = np.min([[seconds_to_plan(*p) for p in programs] for _ in range(4)], axis=0)
-        print(f"{family.__name__:17}{small:8.3f}{large:11.3f}{large / small:7.1f}")
-    print("\n10,000,000 elements (40 MB)  peak allocation while planning")
-    for f in (coupling, strided_coupling, reshape):
-        tracemalloc.start()
-        seconds_to_plan(f, 10_000_000)
-        print(f"{f.__name__:29}{tracemalloc.get_traced_memory()[1] / 1e6:.2f} MB")
-        tracemalloc.stop()
+    print("Planning an inverse\n")
+    families = {
+        "A chain of elementwise operations": chain,
+        "Slices of one vector": slices,
+        "The same, in random order": shuffled_slices,
+        "Slices that each depend on the one before": dependent_slices,
+    }
+    rows = [[name, *growth(family)] for name, family in families.items()]
+    print_table(["Program", "100 (s)", "1,000 (s)", "Ratio"], rows)
+    large = {"Coupling": coupling, "Strided coupling": strided_coupling, "Reshape": reshape}
+    rows = [[name, peak_megabytes(f)] for name, f in large.items()]
+    print_table(["10 million elements", "Peak allocation (MB)"], rows)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """Memory, time and float32 error of `invertible`, beside plain backprop and `jax.checkpoint`.
 
-Times are the least of several interleaved runs. The error is the relative distance of the
-gradient from plain backprop's in float64.
+The network is a scanned stack of additive couplings, in float32, with a batch of 512 and a width of
+128. The time is that of the compiled gradient in the input and the weights. Scratch memory is from
+XLA's analysis. The error is the gradient's relative distance from plain backprop's in float64.
 """
 
-import time
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from benchmarks.measure import print_table, side_by_side
 from gemsbok.inverse import invertible
 
-BATCH, WIDTH, REPEATS = 512, 128, 9
+BATCH, WIDTH = 512, 128
 
 
 def layer(x, w):
@@ -27,9 +29,9 @@ def stack(step):
 
 METHODS = {
     "plain": stack(layer),
-    "checkpoint": stack(jax.checkpoint(layer, prevent_cse=False)),
+    "checkpoint on each layer": stack(jax.checkpoint(layer, prevent_cse=False)),
     "invertible": invertible(stack(layer)),
-    "keep_every=32": invertible(stack(layer), keep_every=32),
+    "invertible, keep_every=32": invertible(stack(layer), keep_every=32),
 }
 
 
@@ -49,28 +51,19 @@ def measure(depth):
         )
     args = jax.device_put((x, weights))
     programs = {name: gradient(method).lower(*args).compile() for name, method in METHODS.items()}
-    seconds = dict.fromkeys(programs, np.inf)
-    for _ in range(REPEATS):
-        for name, program in programs.items():
-            start = time.perf_counter()
-            jax.block_until_ready(program(*args))
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
-    scratch = {name: p.memory_analysis().temp_size_in_bytes for name, p in programs.items()}
+    calls = {name: functools.partial(program, *args) for name, program in programs.items()}
+    seconds = side_by_side(calls, rounds=9)
     for name, program in programs.items():
-        error = np.linalg.norm(
-            np.asarray(ravel_pytree(program(*args))[0]) - exact
-        ) / np.linalg.norm(exact)
-        memory = f"{scratch[name] / 2**20:12.2f}{scratch['plain'] / scratch[name]:15.1f}"
-        print(f"{depth:5}  {name:14}{memory}{seconds[name] / seconds['plain']:14.2f}{error:16.1e}")
+        scratch = program.memory_analysis().temp_size_in_bytes / 2**20
+        found = np.asarray(ravel_pytree(calls[name]())[0])
+        error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+        yield depth, name, scratch, seconds[name] / seconds["plain"], f"{error:.1e}"
 
 
 def main():
-    print(
-        f"JAX {jax.__version__} on {jax.default_backend()}, batch {BATCH}, width {WIDTH}, float32"
-    )
-    print("depth  method         scratch MiB  times smaller  time / plain  gradient error")
-    for depth in (8, 64, 512):
-        measure(depth)
+    print(f"Reversible backpropagation: batch {BATCH}, width {WIDTH}\n")
+    header = ["Depth", "Method", "Scratch (MiB)", "Time over plain", "Gradient error"]
+    print_table(header, [row for depth in (8, 64, 512) for row in measure(depth)])
 
 
 if __name__ == "__main__":
