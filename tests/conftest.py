@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
     folder = request.path.parent.name
-    is_quick = folder in ("effects", "ppl") or request.path.name == "test_composition.py"
+    is_quick = folder in ("_jaxpr", "effects", "ppl") or request.path.name == "test_composition.py"
     is_quick &= request.path.name != "test_generated.py"  # which scores large grids
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield

@@ -124,13 +124,13 @@ def trace_rules(
 ) -> ClosedJaxpr | None:
     """What grad would run for a call with a custom derivative. None if grad would fail."""
 
-    def forward_and_back(*args: Any) -> None:
+    def forward_and_back(*args: Any) -> Any:
         chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_float(x)]
         call = vary_only(
             lambda xs: list(filter(is_float, bind(primitive, xs, params))), args, chosen
         )
         out, pullback = jax.vjp(call, *(args[i] for i in chosen))
-        pullback(out)
+        return pullback(out)
 
     try:
         return jax.make_jaxpr(forward_and_back)(*body.in_avals)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gemsbok._jaxpr.equations import Scan, While, call_body, closed
+from gemsbok._jaxpr.fission import with_least_looping
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Traced, trace
 from gemsbok._jaxpr.types import select, widen, zeros_of
@@ -96,7 +97,9 @@ def _scan(step: Step) -> Result:
         return _like((state, carry, _overwrite(last, writes, uses)), loop), (ys, rows)
 
     init = list(map(widen, init, scan.split_outputs(traced.out_types.out)[0]))
-    (state, carry, last), (ys, rows) = scan.loop(loop_step, (state, init, last), (xs, sliced))
+    whole = partial(scan.loop, loop_step, (state, init, last), (xs, sliced))
+    is_cut = step.scope.handler.cuts_recurrences and sliced
+    (state, carry, last), (ys, rows) = with_least_looping(whole) if is_cut else whole()
     stacked = ByName((k, _stacked(written, uses[k])) for k, written in rows.items())
     return Result([*carry, *ys], state, ByName(last | stacked))
 

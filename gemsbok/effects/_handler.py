@@ -65,6 +65,8 @@ class Handler:
     is_relay = False
     # It binds each call that it takes again, so their derivatives belong to outer handlers.
     passes_on = False
+    # It replaces results with values that it reads, which may leave a scan no reason to loop.
+    cuts_recurrences = False
     # JAX's own primitives that it handles.
     primitives: Container[Primitive] = frozenset()
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.moves import COPIES
 from gemsbok.inverse._nodes import MARKER, is_elementwise
-from gemsbok.ppl._density.moves import COPIES
 
 # For each value that depends on the start: the axis that runs with it, or None if they mix.
 Axes = dict[Value, int | None]

@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Graph, Node, Value, is_plain_call
+from gemsbok._jaxpr.moves import SELECTIONS
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._primitive import effect_p
@@ -17,7 +18,6 @@ from gemsbok.ppl._density import rules
 from gemsbok.ppl._density.derive import as_one_draw, derive
 from gemsbok.ppl._density.drawn import Drawn
 from gemsbok.ppl._density.law import Context, Law, Random, Region, Step
-from gemsbok.ppl._density.moves import SELECTIONS
 from gemsbok.ppl._density.rearranged import Picked
 from gemsbok.ppl._density.replay import draws_in
 from gemsbok.ppl._draw import Draw

@@ -13,6 +13,7 @@ from gemsbok._jaxpr.graph import Value, ancestors
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import select
 from gemsbok.ppl._density.axes import arrives, follow
+from gemsbok.ppl._density.compact import compactly
 from gemsbok.ppl._density.law import (
     Env,
     Law,
@@ -130,7 +131,7 @@ class Mixture(_OneOf):
                 score.dims, score.logp.shape
             )
 
-        logp, dims = jax.vmap(one)(self.table)
+        logp, dims = compactly(lambda: jax.vmap(one)(self.table))
         return Score(logp, static_dims[0] if static_dims else dims)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:

@@ -11,13 +11,13 @@ from jax.scipy.linalg import solve_triangular
 
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.moves import JOINS, MOVES
 from gemsbok._jaxpr.types import is_float
 from gemsbok.inverse._nodes import MARKER
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.law import Env, Law, Region, names, too_many
-from gemsbok.ppl._density.moves import JOINS, MOVES
 from gemsbok.ppl._density.scores import Score, Span, certain, rounding
 from gemsbok.ppl._support import Measure
 

@@ -11,12 +11,12 @@ from jax import lax
 
 from gemsbok._errors import NoDensityError, NonInvertibleError
 from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr.moves import MOVES
 from gemsbok._jaxpr.types import is_float
 from gemsbok.inverse._monotony import monotony, output_range
 from gemsbok.inverse._solve import Solution, solve
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure, names, typed
-from gemsbok.ppl._density.moves import MOVES
 from gemsbok.ppl._density.scores import Score, Span, joined, real, rounding
 from gemsbok.ppl._support import Measure
 

@@ -13,11 +13,11 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.moves import JOINS, MOVES, move
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._primitive import effect_p
 from gemsbok.effects._summary import ARM, ARMS
 from gemsbok.inverse._facts import Facts
-from gemsbok.ppl._density.moves import JOINS, MOVES, move
 
 Labels = np.ndarray[Any, Any]
 Uses = dict[int, object]  # what used each key

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.fission import with_least_looping
 from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
 from gemsbok._jaxpr.types import is_float, select
 from gemsbok.effects._operation import current_interest, interested
@@ -69,7 +70,7 @@ class Density:
             if is_float(y) and is_float(output) and y.dtype != output.dtype:
                 values[place] = y.astype(output.dtype)
                 slack = rounding(y).astype(output.dtype) / 4 if len(values) == 1 else 0.0
-        score = self.law.score(Env({}), values, slack)
+        score = with_least_looping(lambda: self.law.score(Env({}), values, slack))
         cells = self.law.shape[: self.law.cell_ndims] if values else ()
         logp = jnp.broadcast_to(score.logp, cells)
         for y in filter(is_float, values):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.moves import move
 from gemsbok.ppl._density.law import (
     Conclusive,
     Env,
@@ -18,7 +19,6 @@ from gemsbok.ppl._density.law import (
     joint_measure,
     names,
 )
-from gemsbok.ppl._density.moves import move
 from gemsbok.ppl._density.scores import Score, Span, real
 
 

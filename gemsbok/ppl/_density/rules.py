@@ -10,6 +10,7 @@ from jax import lax
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.moves import COPIES, JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok._jaxpr.types import is_float
 from gemsbok.inverse._nodes import MARKER, is_elementwise
 from gemsbok.ppl._density import bins
@@ -18,7 +19,6 @@ from gemsbok.ppl._density.drawn import Drawn
 from gemsbok.ppl._density.inverted import Mapped
 from gemsbok.ppl._density.law import Context, Env, Law, Point, Random, Region, names
 from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
-from gemsbok.ppl._density.moves import COPIES, JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok.ppl._density.orders import FirstShuffled, Ranked
 from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
 from gemsbok.ppl._density.samplers import sampler_name

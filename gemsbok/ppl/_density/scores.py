@@ -76,9 +76,11 @@ def log_sum(terms: Any) -> Any:
     """logsumexp over the first axis, which may be all -inf."""
     if isinstance(terms, list):
         terms = jnp.stack(jnp.broadcast_arrays(*terms))
-    top = lax.stop_gradient(terms.max(0))
+    is_few = 0 < len(terms) <= 4  # then XLA fuses it all, as it doesn't across a reduction
+    fixed = lax.stop_gradient(terms)
+    top = functools.reduce(jnp.maximum, fixed) if is_few else fixed.max(0)
     shift = jnp.where(jnp.isfinite(top), top, 0)
-    added = jnp.exp(terms - shift).sum(0)
+    added = total(jnp.exp(x - shift) for x in terms) if is_few else jnp.exp(terms - shift).sum(0)
     return jnp.where(added == 0, -np.inf, jnp.log(jnp.where(added == 0, 1, added)) + shift)
 
 

@@ -47,6 +47,8 @@ def move(node: Node, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
             return [x[tuple(map(slice, starts, starts + shape))]]
         case "unstack":
             return list(map(np.asarray, np.moveaxis(x, params["axis"], 0)))
+        case "concatenate":
+            return [np.concatenate(arrays, params["dimension"])]
         case "split":
             return np.split(x, np.cumsum(params["sizes"])[:-1], params["axis"])
     with jax.ensure_compile_time_eval():
