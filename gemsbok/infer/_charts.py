@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid
 
-from gemsbok.ppl._checked import log_prob
+from gemsbok.ppl._checked import log_prob, log_prob_inside
 from gemsbok.ppl._families import support_of
 from gemsbok.ppl._support import Measure, Support
 from gemsbok.ppl._tfp import tfd
@@ -60,7 +60,9 @@ def chart_of(d: Any, shape: Shape) -> Chart:
             seed=key
         )
 
-    return scored(mapping, lambda x: log_prob(d, x), sample)
+    # Rounding can put a point on a bound, but never beyond it.
+    score = log_prob_inside if is_box and not support.is_open else log_prob
+    return scored(mapping, lambda x: score(d, x), sample)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr.types import is_float
 from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Outcome, Shards, Written
+from gemsbok.effects._handler import Outcome, Shards
 from gemsbok.effects._summary import Summary
 from gemsbok.harvest._scopes import Path
 from gemsbok.infer._charts import box
@@ -20,7 +18,7 @@ from gemsbok.infer._sources import chart_for, support_for
 from gemsbok.infer._survey import Facts
 from gemsbok.ppl._draw import DistributionSource, IndivisibleError, weighted
 from gemsbok.ppl._run import SiteRun
-from gemsbok.ppl._score import Scorer, _typed
+from gemsbok.ppl._score import Scorer, _typed, outcome_of
 from gemsbok.ppl._site import DeterministicSite, FactorSite, RandomSite
 
 
@@ -84,11 +82,7 @@ class Placer(Scorer):
                 jnp.ones((), bool),
             )
 
-        entry = call.vmap(one_lane, 2)(*own, read, live)
-        blanks = [jnp.full_like(x, jnp.nan if is_float(x) else 0) for x in entry.values]
-        fallback = jax.tree.map(jnp.zeros_like, entry._replace(values=None))._replace(values=blanks)
-        results = entry.values if isinstance(site, RandomSite) else None
-        return Outcome(results, written=Written(entry, live, fallback))
+        return outcome_of(site, call.vmap(one_lane, 2)(*own, read, live), live)
 
     def enter(self, site: Any, operands: Sequence[Any], read: Any, weight: Any) -> Entry:
         if isinstance(site, FactorSite):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._families import correction, event_ndims, support_of
+from gemsbok.ppl._families import correction, event_ndims, normal_log_prob, support_of
 from gemsbok.ppl._parameters import by_name, cast
 from gemsbok.ppl._tfp import is_from_tfp, tfb, tfd, with_static_shapes
 
@@ -52,6 +52,13 @@ def log_prob(distribution: Any, value: Any) -> Any:
     return checked_log_prob(distribution, value, distribution.log_prob)
 
 
+def log_prob_inside(distribution: Any, value: Any) -> Any:
+    """`log_prob`, for a value that is known to lie in the support."""
+    if (cls := type(distribution).__dict__.get("tfp_class")) is None:
+        return log_prob(distribution, value)
+    return _unchecked(distribution, value, lambda x: cls.log_prob(distribution, x))
+
+
 @functools.cache
 def checked_class(cls: Any) -> Any:
     """A subclass of one of TFP's distributions, under the same name."""
@@ -65,7 +72,11 @@ def checked_class(cls: Any) -> Any:
     def prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         return jnp.exp(self.log_prob(value, *args, **kwargs))
 
-    return subclass(cls, "gemsbok.ppl.distributions", __init__, log_prob, prob)
+    def _log_prob(self: Any, value: Any) -> Any:
+        return normal_log_prob(self, value)
+
+    own = [_log_prob] if cls is tfd.Normal else []
+    return subclass(cls, "gemsbok.ppl.distributions", __init__, log_prob, prob, *own)
 
 
 def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:

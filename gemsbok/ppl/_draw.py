@@ -1,12 +1,15 @@
 """Draws from distributions, as operations that a derived density can find in a jaxpr."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from gemsbok._jaxpr.intercept import NEEDS_VALUES
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key, select
@@ -15,7 +18,7 @@ from gemsbok.effects._primitive import perform
 from gemsbok.harvest._scopes import show
 from gemsbok.ppl._checked import adopt, log_prob
 from gemsbok.ppl._families import support_of
-from gemsbok.ppl._recipe import Recipe
+from gemsbok.ppl._recipe import Family, Recipe
 from gemsbok.ppl._tfp import with_static_shapes
 
 # While this is watched, draws stay whole in the jaxpr and aren't opened into random bits.
@@ -89,12 +92,22 @@ class DistributionSource(Source):
         return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
 
     def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+        value = self.skeleton.fill(values)
+        if weight is None and (plain := self.recipe.plain(params)):
+            with suppress(*NEEDS_VALUES, TypeError):  # a few classes read a parameter's value
+                return _family_log_prob(*plain, value)
         distribution = self.distribution(params)
         if weight is None:
-            return log_prob(distribution, self.skeleton.fill(values))
+            return log_prob(distribution, value)
         points = jax.tree.leaves(support_of(distribution).point())
         safe = [select(weight != 0, x, p) for x, p in zip(values, points, strict=True)]
         return weighted(log_prob(distribution, self.skeleton.fill(safe)), weight)
+
+
+# Making one of TFP's objects and tracing it takes milliseconds. The jit does it once for a family.
+@partial(jax.jit, static_argnums=0)
+def _family_log_prob(family: Family, arrays: dict[str, Any], value: Any) -> Any:
+    return log_prob(family.make(arrays), value)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,5 +1,6 @@
 """The support of each of TFP's distributions."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from gemsbok.ppl._support import (
 )
 from gemsbok.ppl._tfp import is_from_tfp, tfb
 
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _SUPPORTS: dict[str, Callable[[Any], Support]] = {}
 
 
@@ -59,6 +61,20 @@ def correction(distribution: Any, value: Any) -> Any:
     size, is_correlation = value.shape[-1], "dimension" in distribution.parameters
     powers = size - np.arange(size) - is_correlation
     return jnp.log(jnp.linalg.diagonal(value)) @ powers + (not is_correlation) * size * np.log(2)
+
+
+def normal_log_prob(distribution: Any, value: Any) -> Any:
+    """TFP divides twice for each element, and loses digits where the mean is far from zero."""
+    loc, scale = (parameter(distribution, name) for name in ("loc", "scale"))
+    gap = value if _is_just(loc, 0) else value - loc
+    if _is_just(scale, 1):
+        return -0.5 * gap**2 - _LOG_ROOT_TWO_PI
+    standard = gap * (1 / scale) if scale.size < gap.size else gap / scale
+    return -0.5 * standard**2 - (jnp.log(scale) + _LOG_ROOT_TWO_PI)
+
+
+def _is_just(array: Any, number: float) -> bool:
+    return not (isinstance(array, jax.core.Tracer) or array.ndim) and array.item() == number
 
 
 def _register(names: str, rule: Support | Callable[[Any], Support]) -> None:

@@ -94,9 +94,21 @@ def _astype(array: Any, dtype: Any) -> Any:
         return array
     if isinstance(array, jax.core.Tracer):
         return array.astype(dtype)
+    numbers = np.asarray(array, dtype)
+    if numbers.ndim or not jax.sharding.get_abstract_mesh().empty or jax.config.jax_default_device:
+        return _concrete(numbers)
+    return _scalar(numbers.tobytes(), numbers.dtype)
+
+
+def _concrete(numbers: np.ndarray[Any, Any]) -> Any:
     # Some classes narrow a NumPy array to float32. Concrete, it keeps a support known under jit.
     with jax.ensure_compile_time_eval():
-        return jax.device_put(np.asarray(array, dtype))
+        return jax.device_put(numbers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scalar(content: bytes, dtype: np.dtype[Any]) -> Any:
+    return _concrete(np.frombuffer(content, dtype).reshape(()))
 
 
 def _common_float(values: list[Any]) -> Any:

@@ -1,30 +1,42 @@
 """Take the tracers out of a distribution, so that it can be made again wherever it is scored."""
 
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gemsbok._jaxpr.tracing import Traced, trace
+from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._checked import constructor_arguments, log_prob
 from gemsbok.ppl._families import event_ndims, support_of
 from gemsbok.ppl._support import Support
 from gemsbok.ppl._tfp import is_from_tfp
 
 
-class _Hole:
+class Hole:
     """Where a tracer was."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Made:
+class Made:
     """One of TFP's objects, as its class and arguments."""
 
     cls: type
     arguments: dict[str, Any]
+
+
+class Family(NamedTuple):
+    """A class with all of its arguments but the arrays. What is traced for one can be reused."""
+
+    cls: type
+    options: tuple[tuple[str, Any], ...]
+
+    def make(self, arrays: Mapping[str, Any]) -> Any:
+        return self.cls(**dict(self.options), **arrays)
 
 
 class _OpaqueError(Exception):
@@ -52,6 +64,22 @@ class Recipe:
             return replace(self.template, captured=tuple(arrays))
         return _put_back(self.template, iter(arrays))
 
+    def plain(self, arrays: Sequence[Any]) -> tuple["Family", dict[str, Any]] | None:
+        """Its family and its float arrays by name, if it is made of nothing else."""
+        if not isinstance(made := self.template, Made) or made.arguments.get("validate_args"):
+            return None
+        supply, options, named = iter(arrays), [], {}
+        for name, value in made.arguments.items():
+            if isinstance(value, Hole):
+                named[name] = next(supply)
+            elif isinstance(value, jax.Array) and is_float(value):
+                named[name] = value
+            elif isinstance(value, bool | str | type | np.dtype | None):
+                options.append((name, value))
+            else:
+                return None
+        return Family(made.cls, tuple(options)), named
+
     def event_ranks(self) -> list[int] | None:
         """For each array, how many of its last axes belong to one event. None if unknown."""
         return _event_ranks(self.template)
@@ -60,7 +88,7 @@ class Recipe:
 def _take_out(value: Any, tracers: list[Any]) -> Any:
     if isinstance(value, jax.core.Tracer):
         tracers.append(value)
-        return _Hole()
+        return Hole()
     if type(value) in (list, tuple):
         return type(value)(_take_out(item, tracers) for item in value)
     if isinstance(getattr(value, "parameters", None), dict):
@@ -68,9 +96,13 @@ def _take_out(value: Any, tracers: list[Any]) -> Any:
             raise _OpaqueError
         arguments = {k: _take_out(v, tracers) for k, v in constructor_arguments(value).items()}
         # Even from constants, TFP makes tracers of its own while a function is being traced.
-        return _Made(type(value), arguments)
+        return Made(type(value), arguments)
     is_function = callable(value) and not isinstance(value, type)
-    if isinstance(value, dict) or (is_function and not _holds_nothing(value)):
+    if (
+        isinstance(value, dict)
+        or hasattr(value, "log_prob")
+        or (is_function and not _holds_nothing(value))
+    ):
         raise _OpaqueError
     return value
 
@@ -81,9 +113,9 @@ def _holds_nothing(function: Any) -> bool:
 
 
 def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
-    if isinstance(template, _Hole):
+    if isinstance(template, Hole):
         return next(arrays)
-    if isinstance(template, _Made):
+    if isinstance(template, Made):
         return template.cls(**{k: _put_back(v, arrays) for k, v in template.arguments.items()})
     if type(template) in (list, tuple):
         return type(template)(_put_back(item, arrays) for item in template)
@@ -91,20 +123,20 @@ def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
 
 
 def _has_hole(template: Any) -> bool:
-    parts = template.arguments.values() if isinstance(template, _Made) else template
-    is_nested = isinstance(template, _Made) or type(template) in (list, tuple)
-    return any(map(_has_hole, parts)) if is_nested else isinstance(template, _Hole)
+    parts = template.arguments.values() if isinstance(template, Made) else template
+    is_nested = isinstance(template, Made) or type(template) in (list, tuple)
+    return any(map(_has_hole, parts)) if is_nested else isinstance(template, Hole)
 
 
 def _event_ranks(template: Any) -> list[int] | None:
-    if not isinstance(template, _Made):
+    if not isinstance(template, Made):
         return None if isinstance(template, Replay) else []
     cls: Any = template.cls
     if cls.__name__ == "Independent":  # the axes stay where they were
         return _event_ranks(template.arguments["distribution"])
     ranks = []
     for name, value in template.arguments.items():
-        if isinstance(value, _Hole) and name in cls.parameter_properties():
+        if isinstance(value, Hole) and name in cls.parameter_properties():
             ranks.append(cls.parameter_properties()[name].event_ndims)
         elif _has_hole(value):
             return None

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.equations import bind
 from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
-from gemsbok._jaxpr.types import is_float, select, vary, varying_axes
+from gemsbok._jaxpr.types import is_float, is_key, select, vary, varying_axes
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Outcome, Shards, Written
 from gemsbok.effects._operation import FlatFunction, Interest
@@ -32,6 +33,7 @@ class Scorer(SiteHandler):
 
     pointwise: bool = False  # keep the terms of one run of a site apart
 
+    cuts_recurrences = True
     # Seen only to notice that a program has draws without a name.
     primitives = RANDOM_PRIMITIVES
 
@@ -66,7 +68,7 @@ class Scorer(SiteHandler):
                     record = self.score(site, site.params(operands), read, weight)
             except IndivisibleError as error:
                 raise ValueError(f"{site} can't be weighted so: {error}.") from None
-            terms = record.log_prob if self.pointwise else record.log_prob.sum()
+            terms = record.log_prob if self.pointwise else summed(record.log_prob)
             values = [
                 _typed(x, aval, live) for x, aval in zip(record.values, site.out_types, strict=True)
             ]
@@ -76,10 +78,7 @@ class Scorer(SiteHandler):
         inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
         if (plates := tuple(set(site.plates) - inner)) and record.log_prob is not None:
             record = record._replace(log_prob=lax.psum(record.log_prob, plates))
-        blanks = [jnp.full_like(x, jnp.nan if is_float(x) else 0) for x in record.values]
-        fallback = Record(blanks, jax.tree.map(jnp.zeros_like, record.log_prob))
-        results = record.values if isinstance(site, RandomSite) else None
-        return Outcome(results, written=Written(record, live, fallback))
+        return outcome_of(site, record, live)
 
     def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
         """One lane's value and terms, given what it read."""
@@ -90,6 +89,24 @@ class Scorer(SiteHandler):
     def stand_in(self, operation: Any, state: Any) -> FlatFunction:
         is_given = isinstance(operation, RandomSite)
         return super().stand_in(operation, state) if is_given else operation.default
+
+
+def outcome_of(site: Site, record: Any, live: Any) -> Outcome:
+    """Write a named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
+    blanks = [_filled(x, np.nan if is_float(x) else 0) for x in record.values]
+    zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
+    results = record.values if isinstance(site, RandomSite) else None
+    return Outcome(results, written=Written(record, live, zeros._replace(values=blanks)))
+
+
+def _filled(like: Any, number: float) -> Any:
+    is_plain = not (like.ndim or is_key(like) or varying_axes(jax.typeof(like)))
+    # It is seldom read, and NumPy makes a scalar without tracing anything.
+    return np.full((), number, like.dtype) if is_plain else jnp.full_like(like, number)
+
+
+def summed(terms: Any) -> Any:
+    return terms.sum() if terms.ndim else terms
 
 
 def _typed(value: Any, aval: Any, live: Any) -> Any:
@@ -123,7 +140,7 @@ class ScoringRun(SiteRun):
     def total(self, sort: type = Site) -> Any:
         """The sum of the terms of all sites of one sort."""
         terms = [
-            record.log_prob.sum()
+            summed(record.log_prob)
             for site, record in self.written().items()
             if isinstance(site, sort) and record.log_prob is not None
         ]
