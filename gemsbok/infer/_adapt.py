@@ -45,31 +45,32 @@ def first_scale(gradient: np.ndarray, dense: bool) -> np.ndarray:
 
 
 def fitted_scale(draws: np.ndarray, gradients: np.ndarray, old: Frame) -> np.ndarray:
-    draws, gradients = (x.astype(float) - x.astype(float).mean(0) for x in (draws, gradients))
+    draws, gradients = (x - x.mean(0, float) for x in (draws, gradients))
     with np.errstate(all="ignore"):
-        widths = np.sqrt(draws.std(0) / gradients.std(0))
+        widths = ((draws**2).sum(0) / (gradients**2).sum(0)) ** 0.25
     # A chain that hasn't moved, or a gradient that hasn't changed, says nothing.
     widths = np.where(np.isfinite(widths) & (widths > 0), widths, old.widths)
     if old.scale.ndim == 1:
         return widths
     count, size = draws.shape
-    if len(np.unique(draws[:, 0])) < max(20, 2 * size):
+    if 1 + np.count_nonzero(np.diff(draws[:, 0])) < max(20, 2 * size):
         return np.diag(widths)
     draws, gradients = draws / widths, gradients * widths
     wide, narrow = (x.T @ x / count + 1e-8 * np.eye(size) for x in (draws, gradients))
     if not (np.isfinite(wide).all() and np.isfinite(narrow).all()):
         return np.diag(widths)
-    root, inverse_root = _power(narrow, 0.5), _power(narrow, -0.5)
-    covariance = inverse_root @ _power(root @ wide @ root, 0.5) @ inverse_root
-    whiten = _power(covariance, -0.5)
+    root, inverse_root = _roots(narrow)
+    scale, whiten = _roots(inverse_root @ _roots(root @ wide @ root)[0] @ inverse_root)
     # Along a curved ridge the gradients' view is too narrow, and a chain would never leave the
     # middle. So if the draws are wider anywhere than chance could make them, they decide.
     widest = np.linalg.eigvalsh(whiten @ wide @ whiten)[-1]
     if count >= 50 and widest > (1 + np.sqrt(2 * size / count)) ** 2:
-        covariance = (count * wide + 5 * np.diag(np.diag(wide))) / (count + 5)
-    return widths[:, None] * _power(covariance, 0.5)
+        scale = _roots((count * wide + 5 * np.diag(np.diag(wide))) / (count + 5))[0]
+    return widths[:, None] * scale
 
 
-def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+def _roots(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The symmetric square root, and its inverse."""
     values, vectors = np.linalg.eigh(matrix)
-    return (vectors * np.maximum(values, 1e-14 * values[-1]) ** exponent) @ vectors.T
+    roots = np.sqrt(np.maximum(values, 1e-14 * values[-1]))
+    return (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T

@@ -13,7 +13,7 @@ from blackjax.mcmc.hmc import HMCState
 from jax import lax
 
 from gemsbok.infer._adapt import Frame, first_scale, fitted_scale
-from gemsbok.infer._model import as_key
+from gemsbok.infer._keys import quick_key
 from gemsbok.infer._staging import Staged, differentiable
 
 # Under ArviZ's names.
@@ -58,14 +58,22 @@ class Chain:
         return cls(density, seed, frame, state, _tuner(0.25, u.dtype))
 
     def advance(self, count: int, tuning: bool, settings: Settings) -> tuple["Chain", Steps]:
-        dtype = self.frame.center.dtype
-        schedule = np.int32(self.step), np.int32(count), tuning, dtype.type(settings.target_accept)
-        out = _advance(
-            self.density, self.seed, self.frame, self.state, self.tuner, *schedule, *settings[1:]
-        )
-        state, tuner, steps = jax.device_get(out)
-        moved = replace(self, state=state, tuner=tuner, step=self.step + count)
-        return moved, Steps(*(x[:count].copy() for x in steps))
+        size = len(self.frame.center)
+        moving, rows = map(np.asarray, _advance(*self._arguments(count, tuning, settings)))
+        state, tuner = _unpacked(moving, size)
+        steps = Steps(*np.split(rows[:count].copy(), [size, 2 * size], 1))
+        return replace(self, state=state, tuner=tuner, step=self.step + count), steps
+
+    def lowered(self, settings: Settings) -> Any:
+        """What `advance` would compile. Once this is compiled, it needn't."""
+        return _advance.lower(*self._arguments(0, False, settings))
+
+    def _arguments(self, count: int, tuning: bool, settings: Settings) -> tuple[Any, ...]:
+        # Each array passed costs as much as a step of a small model, so they go packed.
+        center, scale = self.frame
+        moving = np.hstack([*self.state, *self.tuner, settings.target_accept], dtype=center.dtype)
+        schedule = np.array([*self.seed, self.step, count, tuning], np.uint32)
+        return self.density, schedule, center, scale, moving, *settings[1:]
 
     def refitted(self, window: Steps) -> "Chain":
         """The chain in a frame fitted to its last steps, with its step size to be found again."""
@@ -89,6 +97,11 @@ def _tuner(step_size: float, dtype: Any) -> DualAveragingAdaptationState:
     return DualAveragingAdaptationState(log, log, np.ones((), dtype), np.zeros((), dtype), log)
 
 
+def _unpacked(vector: Any, size: int) -> tuple[HMCState, DualAveragingAdaptationState]:
+    state = HMCState(vector[:size], vector[size], vector[size + 1 : 2 * size + 1])
+    return state, DualAveragingAdaptationState(*(vector[2 * size + i] for i in range(1, 6)))
+
+
 def _times(scale: Any, z: Any) -> Any:
     if scale.ndim == 1:
         return scale * z
@@ -99,32 +112,29 @@ def _times(scale: Any, z: Any) -> Any:
 @partial(jax.jit, static_argnames=("max_tree_depth", "capacity"))
 def _advance(
     density: Staged,
-    seed: Any,
-    frame: Frame,
-    state: HMCState,
-    tuner: DualAveragingAdaptationState,
-    first: Any,
-    count: Any,
-    tuning: Any,
-    target_accept: Any,
+    schedule: Any,
+    center: Any,
+    scale: Any,
+    moving: Any,
     max_tree_depth: int,
     capacity: int,
 ) -> Any:
+    seed, first, count, tuning = schedule[:2], schedule[2], schedule[3], schedule[4] > 0
     evaluate, kernel = density.prepared(), nuts.build_kernel()
-    tune = dual_averaging_adaptation(target_accept, gamma=0.1)[1]
-    size, dtype, transposed = len(frame.center), frame.center.dtype, frame.scale.T
+    tune = dual_averaging_adaptation(moving[-1], gamma=0.1)[1]
+    size, dtype, transposed = len(center), center.dtype, scale.T
 
     # BlackJAX calls it more than once, and a jit is traced only once.
     @jax.jit
     def in_frame(z: Any) -> tuple[Any, Any]:
-        value, gradient = evaluate(frame.center + _times(frame.scale, z))
+        value, gradient = evaluate(center + _times(scale, z))
         # An infinite density, as at a pole that rounding has reached, would hold the chain.
         return jnp.where(value < jnp.inf, value, -jnp.inf), _times(transposed, gradient)
 
     def step(index: Any, carry: Any) -> Any:
-        state, tuner, steps = carry
+        state, tuner, rows = carry
         step_size = jnp.exp(jnp.where(tuning, tuner.log_step_size, tuner.log_step_size_avg))
-        key = jax.random.fold_in(as_key(seed), first + index)
+        key = jax.random.fold_in(quick_key(seed), first + index)
         state, info = kernel(
             key, state, differentiable(in_frame), step_size, jnp.ones(size, dtype), max_tree_depth
         )
@@ -139,12 +149,10 @@ def _advance(
             info.num_trajectory_expansions,
             info.is_divergent,
         ]
-        position = frame.center + _times(frame.scale, state.position)
-        row = Steps(position, state.logdensity_grad, jnp.array(stats, dtype))  # type: ignore[arg-type]
-        steps = jax.tree.map(
-            lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), steps, row
-        )
-        return state, tuner, steps
+        position = center + _times(scale, state.position)
+        row = jnp.concatenate([position, state.logdensity_grad, jnp.array(stats, dtype)])
+        return state, tuner, lax.dynamic_update_index_in_dim(rows, row, index, 0)
 
-    empty = [jnp.zeros((capacity, width), dtype) for width in (size, size, len(STATS))]
-    return lax.fori_loop(0, count, step, (state, tuner, Steps(*empty)))  # type: ignore[arg-type]
+    empty = jnp.zeros((capacity, 2 * size + len(STATS)), dtype)
+    state, tuner, rows = lax.fori_loop(np.uint32(0), count, step, (*_unpacked(moving, size), empty))
+    return jnp.hstack([*state, *tuner]), rows

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from gemsbok.infer import _screen
 from gemsbok.infer._arviz import diagnostics, flatten
 from gemsbok.infer._model import Model, imputed_name, nested
 from gemsbok.infer._posterior import Posterior
 
 MAX_R_HAT = 1.01
 MIN_ESS_A_CHAIN = 100
-_SUSPECTS = 10  # elements of each variable that go to ArviZ
 
 
 class InferenceWarning(UserWarning):
@@ -67,7 +67,7 @@ def check_mixing(
         if draws.size and array.dtype.kind == "f" and not np.ptp(draws, 1).any():
             low[name] = chains  # no chain moved
             continue
-        if not len(suspects := _suspects(draws, floor)):
+        if not len(suspects := _screen.suspects(draws, floor, MAX_R_HAT)):
             continue
         table = diagnostics(draws[..., suspects].astype(float))
         r_hat = np.nan_to_num(table["r_hat"], nan=1.0, posinf=np.inf)
@@ -94,46 +94,6 @@ def _latents(posterior: Posterior, model: Model) -> Iterator[tuple[str, np.ndarr
         for key in path:
             value = value[key]
         yield from ((name, array) for name, (_, array) in flatten(nested({path: value})).items())
-
-
-def _suspects(draws: np.ndarray, floor: int) -> np.ndarray:
-    """The elements that may fail. A quick screen, so that a healthy fit never imports ArviZ."""
-    half = draws.shape[1] // 2
-    scores = []
-    for start in range(0, draws.shape[-1], 256):
-        part = draws[:, : 2 * half, start : start + 256].astype(float)
-        part = part.reshape(-1, half, part.shape[-1])
-        low, middle, high = np.quantile(part, [0.05, 0.5, 0.95], (0, 1))
-        views = [_ranks(part), _ranks(np.abs(part - middle)), part <= low, part <= high]
-        r_hats, sizes = zip(*(_mixing(view.astype(float)) for view in views), strict=True)
-        by_r_hat = (np.fmax(*r_hats[:2]) - 1) / (0.6 * (MAX_R_HAT - 1))
-        by_size = 1.3 * floor / np.fmin(sizes[0], np.fmin(*sizes[2:]))
-        scores.append(np.where(np.isfinite(part).all((0, 1)), np.fmax(by_r_hat, by_size), 0))
-    score = np.nan_to_num(np.concatenate([np.zeros(0), *scores]))
-    worst = np.argsort(-score)[:_SUSPECTS]
-    return worst[score[worst] > 1]
-
-
-def _ranks(draws: np.ndarray) -> np.ndarray:
-    """Roughly normal scores. Ties share one."""
-    flat = draws.reshape(-1, draws.shape[-1]).T
-    places = np.stack([np.searchsorted(np.sort(column), column) for column in flat], -1)
-    p = (places.reshape(draws.shape) + 0.5) / flat.shape[1]
-    return p**0.135 - (1 - p) ** 0.135
-
-
-def _mixing(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """R-hat, and an effective sample size from the autocorrelations while they are positive."""
-    chains, length, _ = draws.shape
-    spectrum = np.fft.rfft(draws - draws.mean(1, keepdims=True), 2 * length, 1)
-    covariances = np.fft.irfft((np.abs(spectrum) ** 2).mean(0), axis=0)[:length] / length
-    total = covariances[0] + draws.mean(1).var(0, ddof=1)
-    with np.errstate(all="ignore"):
-        correlations = 1 - (covariances[0] - covariances) / total
-        pairs = correlations[: length // 2 * 2].reshape(length // 2, 2, -1).sum(1)
-        time = 2 * np.where(np.logical_and.accumulate(pairs > 0), pairs, 0).sum(0) - 1
-        r_hat = np.sqrt(total / covariances[0] * (length - 1) / length)
-        return r_hat, np.where(total > 0, chains * length / np.maximum(time, 0.1), np.nan)
 
 
 def _element(name: str, array: np.ndarray, position: int) -> str:

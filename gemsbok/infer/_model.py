@@ -14,6 +14,7 @@ from gemsbok.effects._operation import interested
 from gemsbok.harvest._scopes import Path, entries, show, suggest_path, unmatched
 from gemsbok.infer._charts import Shape
 from gemsbok.infer._data import as_site_array, at, check_fits, is_data, read_arguments, read_array
+from gemsbok.infer._memo import Memo, types_of
 from gemsbok.infer._placer import Entry, Placer, PlacerRun, Reading, Task
 from gemsbok.infer._reach import any_marked, marks, reached
 from gemsbok.infer._sources import pseudo_prior
@@ -81,6 +82,7 @@ class Bound:
         with interested(Placer().interest):
             self._jaxpr = trace(sites_only, KEY_TYPE, self.args).jaxpr
         self.constants = list(map(on_device, self._jaxpr.consts))
+        self.memo = Memo.of(self._jaxpr)
 
     def replay(self, key: Any, arrays: list[Any]) -> None:
         """Run the program's sites again, for the handler that is at work."""
@@ -92,12 +94,17 @@ class Model:
         given = named_values(observed, "observed")
         self.bound = bound = Bound(program, args)
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
-        self.survey = survey(bound.replay, (KEY_TYPE, bound.args), frozenset(given), masked)
+        roles = frozenset(given), masked
+        self.survey = bound.memo.get(
+            roles, lambda: survey(bound.replay, (KEY_TYPE, bound.args), *roles)
+        )
         self.uses, self.facts = self.survey.uses, self.survey.facts
         self.data = Data(bound.args, ByPath(), ByPath())
         self.gaps: dict[Path, np.ndarray] = {}
         for path in self.match(given, "observed"):
             self._observe(path, given[path])
+        # Where entries are missing decides what is traced, so such work isn't shared.
+        self.memo = Memo() if self.gaps else bound.memo.get(types_of(self.data), Memo)
         latents = {p: f.free_shape for p, f in self.facts.items() if p not in self.data.observed}
         self.discrete = [path for path, shape in latents.items() if shape is None]
         self.blocks: dict[Path, Block] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,7 +21,7 @@ from gemsbok.infer._progress import progress_bar
 from gemsbok.infer._results import Results
 from gemsbok.infer._start import Starts
 from gemsbok.infer._target import Target
-from gemsbok.infer._workers import Workers
+from gemsbok.infer._workers import Workers, compile_meanwhile
 from gemsbok.ppl._transform import Names
 
 # Importing BlackJAX starts JAX's backend, after which jax.distributed can't be initialised.
@@ -87,11 +88,21 @@ def nuts(
     results = Results(target, num_chains * num_samples, record)
     dense = mass == "dense" or (mass == "auto" and 1 < model.size <= _AUTO_DENSE)
     places, chains = spread(target.gradient, devices, num_chains), []
+    capacity = int(np.clip(2**20 // model.size, 1, 1000))
+    settings = Settings(target_accept, max_tree_depth, capacity)
+    origin = np.zeros(model.size, starts.dtype)
+
+    def compile_sampler() -> Future[Any]:
+        blank = Chain.start(places[0][0], np.zeros(2, np.uint32), origin, 0, origin, dense)
+        return compile_meanwhile(blank.lowered(settings))
+
+    # Compiling the sampler takes longest, so all else is compiled in that time.
+    compiling = model.memo.get((dense, *settings[1:]), compile_sampler)
     for density, _ in places:
         u, (value, gradient) = starts.find(target.gradient.run, rng)
         chains.append(Chain.start(density, seeds(rng), u, value, gradient, dense))
-    capacity = int(np.clip(2**20 // model.size, 1, 250))
-    settings = Settings(target_accept, max_tree_depth, capacity)
+    results.compile(u)
+    wait([compiling])
     are_here = [is_here for _, is_here in places]
     run = _Run(results, settings, int(rng.integers(2**63)), are_here, chains, ())
     return run.sample(num_warmup, num_samples, progress)

@@ -68,13 +68,21 @@ class Results:
         """`points` has the shape (chains, draws, coordinates)."""
         # Draws come first, so that a longer run begins with the same keys.
         keys = seeds(rng, *points.shape[1::-1]).swapaxes(0, 1)
-        constrain = stage(
+        return self.from_values(method, self._values(keys, points), stats, **more)
+
+    def compile(self, point: np.ndarray) -> None:
+        """Do now what would delay `posterior`."""
+        self._values(np.zeros((1, 1, 2), np.uint32), point[None, None])
+
+    def _values(self, keys: np.ndarray, points: np.ndarray) -> Any:
+        constrain = self.model.memo.stage(
+            ("values", self.target.task, *self.skipped),
             lambda data, seed, u: self.target.values(data, as_key(seed), u, self.skipped),
             self.model.data,
             keys[0, 0],
             self.model.example,
         )
-        return self.from_values(method, over_draws(constrain, keys, points), stats, **more)
+        return over_draws(constrain, keys, points)
 
     def from_values(
         self, method: str, values: Mapping[Path, list[Any]], stats: Any = None, **more: Any

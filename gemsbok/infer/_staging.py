@@ -5,7 +5,6 @@ becomes an argument. What is left is compared equation by equation: equal code s
 executable, and no value that could go stale is outside the comparison.
 """
 
-import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, closed, context_of
+from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, context_of
 from gemsbok._jaxpr.meshes import explicit_mesh
 from gemsbok._jaxpr.tracing import trace
-from gemsbok._jaxpr.types import is_key
 from gemsbok.infer._processes import agreed, check_same, fetch, is_global
+from gemsbok.infer._signature import of_code
 
 
 @dataclass(frozen=True)
@@ -100,26 +99,28 @@ def stage(function: Callable[..., Any], data: Any, *examples: Any) -> Staged:
     found: dict[int, Any] = {}
     _collect(traced.jaxpr, found)
 
-    def open_function(constants: list[Any], *args: Any) -> list[Any]:
+    whole = _replicator([*found.values(), *jax.tree.leaves(data)])
+
+    def open_function(constants: list[Any], data: Any, *args: Any) -> list[Any]:
         lifted = dict(zip(found, constants, strict=True))
-        results = _inline(traced.jaxpr, jax.tree.leaves(args), lifted)
-        return _replicated(results, [*found.values(), *jax.tree.leaves(data)])
+        return whole(_inline(traced.jaxpr, jax.tree.leaves((data, whole(args))), lifted))
 
     arrays = [on_device(x) for x in found.values()]
     jaxpr = jax.make_jaxpr(open_function)(arrays, data, *examples)
     arrays += map(on_device, jax.tree.leaves(data))
-    staged = Staged(arrays, _Code(_Signature(_describe(jaxpr)), traced.out_tree, jaxpr))
+    staged = Staged(arrays, _Code(of_code(jaxpr), traced.out_tree, jaxpr))
     if staged.is_global:
         staged.check_same()
     return staged
 
 
-def _replicated(results: list[Any], data: list[Any]) -> list[Any]:
-    """Results that every process can read, as the gradient of a latent for each row isn't."""
+def _replicator(data: list[Any]) -> Callable[[Any], Any]:
+    """Stops the data's sharding from spreading to a sampler's state, which every process reads."""
     for array in filter(is_global, data):
         if isinstance(array.sharding, jax.NamedSharding) and not explicit_mesh(array):
-            return lax.with_sharding_constraint(results, array.sharding.update(spec=jax.P()))
-    return results
+            everywhere = array.sharding.update(spec=jax.P())
+            return lambda tree: lax.with_sharding_constraint(tree, everywhere)
+    return lambda tree: tree
 
 
 def _outline(body: ClosedJaxpr) -> str:
@@ -241,51 +242,3 @@ def _split(eqns: Sequence[JaxprEqn], data: Sequence[Var]) -> tuple[list[Any], li
 
 def _largest(variables: Sequence[Any]) -> int:
     return max((v.aval.size for v in variables), default=0)
-
-
-class _Signature:
-    """A large tuple that is hashed once."""
-
-    def __init__(self, parts: Hashable) -> None:
-        self.parts, self.hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Signature) and self.parts == other.parts)
-
-
-def _describe(value: Any) -> Hashable:
-    """Equal for two values only if they compute the same."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        return _describe_jaxpr(closed(value))
-    if isinstance(value, tuple | list):
-        return tuple(map(_describe, value))
-    if isinstance(value, float | complex) or (hasattr(value, "shape") and hasattr(value, "item")):
-        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
-        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-    try:
-        hash(value)
-    except TypeError:
-        return object()
-    return type(value), value  # type: ignore[return-value]
-
-
-def _describe_jaxpr(body: ClosedJaxpr) -> Hashable:
-    numbers: dict[Var, int] = {}
-
-    def atom(x: Any) -> Hashable:
-        if isinstance(x, Literal):
-            return _describe(x.val), x.aval
-        return numbers.setdefault(x, len(numbers)), x.aval
-
-    def equation(eqn: JaxprEqn) -> Hashable:
-        # A custom derivative's rule is a new function each time, and will never be called.
-        is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-        params = [call_body(eqn.primitive, eqn.params)] if is_custom else list(eqn.params.items())
-        return eqn.primitive, _describe(params), *map(atom, [*eqn.invars, *eqn.outvars])
-
-    inputs = tuple(map(atom, [*body.jaxpr.constvars, *body.jaxpr.invars]))
-    equations = tuple(map(equation, body.eqns))
-    return inputs, _describe(body.consts), equations, tuple(map(atom, body.jaxpr.outvars))

@@ -73,8 +73,8 @@ class Starts:
         def start(inputs: Any, seed: Any, u: Any) -> Any:
             return locate(self.model, task, inputs[0], as_key(seed), u, inputs[1])
 
-        seed = np.zeros(2, np.uint32)
-        return stage(start, (self.model.data, self.given), seed, self.model.example)
+        model, seed = self.model, np.zeros(2, np.uint32)
+        return model.memo.stage(task, start, (model.data, self.given), seed, model.example)
 
 
 def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:

@@ -17,7 +17,7 @@ from gemsbok.infer._model import KEY_TYPE, ByPath, Data, Model, nested
 from gemsbok.infer._placer import Task
 from gemsbok.infer._reach import any_marked, marks, reached
 from gemsbok.infer._sources import pseudo_prior
-from gemsbok.infer._staging import Staged, stage
+from gemsbok.infer._staging import Staged
 from gemsbok.ppl._joint import joint_log_prob
 from gemsbok.ppl._transform import block
 from gemsbok.ppl._weight import mask
@@ -26,6 +26,7 @@ from gemsbok.ppl._weight import mask
 MAX_COMBINATIONS = 4096
 # Beyond this, a sum that follows the program's structure is tried first.
 _FEW = 256
+_TERMS_AT_ONCE = 2**24
 
 
 class Point(NamedTuple):
@@ -41,7 +42,13 @@ class Target:
 
     def __init__(self, model: Model, task: Task = Task.DENSITY) -> None:
         self.model, self.task = model, task
-        self.options: ByPath[Path, np.ndarray] = ByPath()
+        self.options, self.is_derived, self.has_prior, self._traced = model.memo.get(
+            task, self._work_out
+        )
+
+    def _work_out(self) -> tuple[Any, bool, bool, Traced]:
+        model = self.model
+        self.options = ByPath[Path, np.ndarray]()
         self.is_derived = False  # some draws are summed out that can't be recovered
         self.has_prior = True  # `parts` gives the prior apart
         self._traced = self._trace(self._direct)
@@ -56,6 +63,7 @@ class Target:
             except (NoDensityError, NotImplementedError) as error:
                 if not self._enumerate(MAX_COMBINATIONS):
                     raise self._refusal(error) from error
+        return self.options, self.is_derived, self.has_prior, self._traced
 
     def parts(self, data: Data, u: Any) -> tuple[Any, Any]:
         """The log prior and the log likelihood."""
@@ -83,7 +91,8 @@ class Target:
     @cached_property
     def gradient(self) -> Staged:
         """The log-density and its gradient."""
-        return stage(jax.value_and_grad(self.log_density, 1), self.model.data, self.model.example)
+        model, both = self.model, jax.value_and_grad(self.log_density, 1)
+        return model.memo.stage(("gradient", self.task), both, model.data, model.example)
 
     def _trace(self, function: Any) -> Traced:
         return trace(function, self.model.data, KEY_TYPE, self.model.example)
@@ -128,9 +137,18 @@ class Target:
         if self.task is Task.NATURAL:
             self._check_fixed(by_option)
 
+        sizes = [getattr(v.aval, "size", 1) for eqn in one.jaxpr.eqns for v in eqn.outvars]
+        at_once = max(1, _TERMS_AT_ONCE // max([1, *sizes]))
+
         def summed(data: Data, key: Any, u: Any) -> Point:
+            def score(given: Any) -> Any:
+                return one.part(lambda p: p[:2], data, key, u, given)
+
             key, pick = jax.random.split(key)
-            each = jax.vmap(lambda given: one.part(lambda p: p[:2], data, key, u, given))(options)
+            if len(jax.tree.leaves(options)[0]) <= at_once:
+                each = jax.vmap(score)(options)
+            else:  # memory then doesn't grow with values times rows
+                each = jax.lax.map(jax.checkpoint(score), options, batch_size=at_once)
             total, prior = logsumexp(each[0] + each[1]), logsumexp(each[0])
             index = jax.random.categorical(pick, each[0] + each[1])
             if self.task is Task.NATURAL:

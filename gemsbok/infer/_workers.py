@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,14 @@ from gemsbok.infer._processes import agreed, exchange, is_together
 
 if TYPE_CHECKING:
     from gemsbok.infer._chain import Chain, Steps
+
+
+def compile_meanwhile(lowered: Any) -> Future[Any]:
+    """Compile on another thread. An error is left for the first call to raise."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(lowered.compile)
+    pool.shutdown(wait=False)
+    return future
 
 
 class Workers(ExitStack):

@@ -94,9 +94,10 @@ def test_diagonal_mass_on_two_devices_and_saturated_trees(monkeypatch):
 
     def watched(*args):
         out = advance(*args)
-        used.update(out[0].position.devices())
+        used.update(out[0].devices())
         return out
 
+    watched.lower = advance.lower
     monkeypatch.setattr(_chain, "_advance", watched)
     with pytest.warns(infer.InferenceWarning, match=r"tree depth of 2.*'beta'"):
         posterior = fit(mass="diagonal", max_tree_depth=2, devices=jax.devices(), num_samples=8000)
