@@ -1,40 +1,23 @@
-"""Functions whose inverse the user supplies, or promises to be easy to search for."""
+"""Functions whose inverse the user supplies."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from gemsbok._jaxpr.graph import Graph
 from gemsbok.inverse._api import inverse
-from gemsbok.inverse._calls import Call, Part, checked_leaves, needs_rule, replaced
+from gemsbok.inverse._calls import Ruled, checked_leaves, name_of, replaced, traced_call
 from gemsbok.inverse._limits import MOST_UNKNOWNS
 from gemsbok.inverse._marker import Recovered, Request, Rule
 from gemsbok.inverse._nodes import is_elementwise
-from gemsbok.inverse._roots import find_root, value_and_slope
+from gemsbok.inverse._roots import value_and_slope
 from gemsbok.inverse._supplied import fit_term, guarded
 
 
-def name_of(f: Callable[..., Any]) -> str:
-    return getattr(f, "__name__", type(f).__name__)
-
-
-def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
-    """None if the call should simply run."""
-    if not args or not needs_rule(owner, args):
-        return None
-    try:
-        return Call(owner, functools.partial(f, **kwargs), args)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
-        # Python control flow on a value works under grad, where no jaxpr needs the rule.
-        return None
-
-
-class custom_inverse:
+class custom_inverse(Ruled):
     """A function with an inverse of your own for its first argument. The others must be known.
 
     >>> angle = custom_inverse(jnp.tan)
@@ -44,8 +27,7 @@ class custom_inverse:
     """
 
     def __init__(self, f: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, f, updated=())
-        self._f = f
+        super().__init__(f)
         self._inverse: Callable[..., Any] | None = None
         self._ildj: Callable[..., Any] | None = None
         self._both: Callable[..., Any] | None = None
@@ -66,9 +48,6 @@ class custom_inverse:
         """Give one `rule(y, *other_args) -> (x, ildj)`, for when the two share work."""
         self._inverse, self._ildj, self._both = None, None, rule
         return rule
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         has_rule = self._inverse or self._ildj or self._both
@@ -104,7 +83,8 @@ class custom_inverse:
                 if not gives_terms:
                     return Recovered(recover(ys), autodiff_terms(recover, ys, avals, name))
                 found = part(ys, operands)
-                return Recovered(found[:count] if gives_x else recover(ys), found[-count:])
+                terms = list(map(jnp.asarray, found[-count:]))  # a constant comes as a number
+                return Recovered(found[:count] if gives_x else recover(ys), terms)
 
             return guarded(with_terms, forward, results, request.mode)
 
@@ -142,47 +122,3 @@ def _acts_elementwise(graph: Graph) -> bool:
     reached, shape = graph.downstream(graph.inputs), graph.inputs[0].shape
     nodes = [node for node in graph.pruned().nodes if not reached.isdisjoint(node.outputs)]
     return all(is_elementwise(node) and node.outputs[0].shape == shape for node in nodes)
-
-
-def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Promise that `f` is elementwise and strictly monotone in its first argument, an array.
-
-    Its inverse is then found by a safeguarded search, and differentiated implicitly. Other
-    arguments, and arrays that it closes over, must be known.
-    """
-
-    @functools.wraps(f, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        if (call := traced_call(marked, f, args, kwargs)) is None:
-            return f(*args, **kwargs)
-        shapes = (
-            [jnp.shape(call.operands[i]) for i in call.first],
-            [y.shape for y in call.out_avals],
-        )
-        if len(call.first) != 1 or shapes[0] != shapes[1]:
-            raise ValueError(
-                f"monotone takes an elementwise function of one array, but `{name_of(f)}` maps "
-                f"shapes {shapes[0]} to {shapes[1]}."
-            )
-        undo = functools.partial(_search, call.forward, jax.typeof(call.operands[0]).dtype)
-        return call.finish(Rule(name_of(f), 1, call.first.__eq__, undo))
-
-    return marked
-
-
-def _search(
-    forward: Part, dtype: Any, request: Request, results: list[Any], operands: list[Any]
-) -> Recovered:
-    def g(x: Any) -> Any:
-        return forward([], [x, *operands[1:]])[0]
-
-    x, found = find_root(g, results[0].astype(dtype), *request.bounds[0])
-    if not request.mode.log_det:
-        return Recovered([x], None, [found])
-    _, slope = value_and_slope(g, x)
-    # Scaling the tangent unevenly shows whether one element of x reaches another of y.
-    weights = (2.0 ** (jnp.arange(x.size) % 7 - 3)).astype(dtype).reshape(x.shape)
-    _, weighted = jax.jvp(g, (lax.stop_gradient(x),), (weights,))
-    separate = jnp.isclose(weighted, weights * slope, 1e-3, 1e-30, equal_nan=True)
-    term = -jnp.log(jnp.abs(slope if not request.mode.safe else jnp.where(found, slope, 1)))
-    return Recovered([x], [jnp.where(separate, term, jnp.nan)], [found | ~separate])

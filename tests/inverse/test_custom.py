@@ -132,3 +132,9 @@ def test_a_rule_for_a_new_primitive():
     assert_trees_close(inverse_and_ildj(f)(8 * X), (X, -6 * np.log(8)))
     with pytest.raises(TypeError, match="custom_inverse"):
         register_inverse(jnp.exp, jnp.log)
+
+
+def test_a_constant_log_det_may_be_a_python_number():
+    double = custom_inverse(lambda x: 2 * x)
+    double.def_inverse_unary(lambda y: y / 2, lambda y: -np.log(2).item())
+    np.testing.assert_allclose(ildj(double)(3.0), -np.log(2))

@@ -63,7 +63,7 @@ def _call_unary(
 ) -> Any:
     def terms(y: Any, *rest: Any) -> Any:
         assert f_ildj is not None
-        given = jax.tree.map(lambda t: jnp.add(t, 0.0), f_ildj(y, *rest))  # never a literal
+        given = f_ildj(y, *rest)
         if _size(given) >= _size(x) or _size(x) != _size(y):
             return given
         types = jax.eval_shape(lambda: x)
