@@ -4,11 +4,12 @@ PYTHON ?= python3
 JAX ?=
 VENV ?= .venv$(if $(JAX),-jax-$(JAX))
 BIN := $(VENV)/bin
+PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # uv installs several times faster than pip.
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS)
 PYTEST_FLAGS ?= -n auto --dist loadfile
 
-.PHONY: example test lint
+.PHONY: example test lint benchmarks reference wheel
 
 example: $(VENV)/.plain
 	$(BIN)/python examples/eight_schools.py
@@ -20,6 +21,22 @@ lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmarks: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)
+
+reference: $(VENV)/.developer
+	$(BIN)/python docs/build_reference.py
+
+# Build the wheel, install it in a new environment outside the checkout, and run the example there.
+# FROM installs something else in its place, as in: make wheel FROM=git+file://$PWD
+wheel: | $(BIN)/uv
+	work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && uv=$(abspath $(BIN))/uv \
+	&& $$uv build --quiet --wheel --python $(BIN)/python --out-dir "$$work" \
+	&& $$uv venv --quiet --python $(BIN)/python "$$work/env" \
+	&& cp examples/eight_schools.py "$$work" && cd "$$work" \
+	&& $$uv pip install --quiet --python env/bin/python $(PINS) $(or $(FROM),gemsbok-*.whl) \
+	&& env/bin/python eight_schools.py
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Gemsbok needs Python 3.11 or newer. Name one with PYTHON=...")'
@@ -33,4 +50,8 @@ $(VENV)/.plain: pyproject.toml | $(BIN)/uv
 $(VENV)/.developer: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[test,lint]'
 	$(INSTALL) --no-deps bayeux-ml==0.1.15 # it pins Oryx and stable TFP, which don't import
+	touch $@
+
+$(VENV)/.benchmarks: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable '.[benchmarks]'
 	touch $@

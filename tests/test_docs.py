@@ -13,6 +13,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Starting processes is slow, so infer/test_processes.py runs that example with its own checks.
+SCRIPTS = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/two_processes.py"})
 
 
 def snippets(page):
@@ -46,6 +48,11 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_reference_is_built_from_the_docstrings():
+    built = runpy.run_path(str(ROOT / "docs/build_reference.py"))["build"]()
+    assert (ROOT / "docs/api.md").read_text() == built, "Run `make reference`."
+
+
 @pytest.mark.parametrize(
     "path", [p for p in sorted(ROOT.glob("gemsbok/**/*.py")) if ">>>" in p.read_text()], ids=name_of
 )
@@ -55,7 +62,7 @@ def test_docstring_examples(path):
     assert (results.failed, results.attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=name_of)
+@pytest.mark.parametrize("script", SCRIPTS, ids=name_of)
 def test_example_runs(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(script)])
     runpy.run_path(str(script), run_name="__main__")
