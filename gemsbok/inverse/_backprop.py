@@ -11,13 +11,12 @@ from gemsbok._jaxpr.equations import Scan, run
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
 from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok.inverse._board import Blame, Stuck
-from gemsbok.inverse._control import ScanPlan, replay
 from gemsbok.inverse._diagnose import refusal
-from gemsbok.inverse._ivjp import has_tangent
 from gemsbok.inverse._meshes import beside
-from gemsbok.inverse._nodes import MARKER, Opened
+from gemsbok.inverse._nodes import MARKER, Opened, has_tangent
 from gemsbok.inverse._plan import Plan, Step
 from gemsbok.inverse._run import Marks, Mode, Undone
+from gemsbok.inverse._scans import ScanPlan, replay
 from gemsbok.inverse._supplied import parts_of
 
 _MODE = Mode(None, False, jnp.float32)

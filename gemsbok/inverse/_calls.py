@@ -1,6 +1,7 @@
 """Trace one call of a user's function, and its rules, so that they close over no tracer."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -107,6 +108,32 @@ class Call:
     def finish(self, rule: Rule) -> Any:
         results = self.forward.graph(*(self.operands[i] for i in self.forward.slots))
         return self.out_structure.unflatten(mark(rule, results, self.operands))
+
+
+def name_of(f: Callable[..., Any]) -> str:
+    return getattr(f, "__name__", type(f).__name__)
+
+
+def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+    """None if the call should simply run."""
+    if not args or not needs_rule(owner, args):
+        return None
+    try:
+        return Call(owner, functools.partial(f, **kwargs), args)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+        # Python control flow on a value works under grad, where no jaxpr needs the rule.
+        return None
+
+
+class Ruled:
+    """A function, or a method, to which a user attaches rules."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f, updated=())  # type: ignore[arg-type]
+        self._f = f
+
+    def __get__(self: Any, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
 
 
 def replaced(operands: Sequence[Any], places: Sequence[int], arrays: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from jax import lax
 from gemsbok._jaxpr.graph import Node, Value, evaluate
 from gemsbok.inverse._affine import Term, passages
 from gemsbok.inverse._board import Board
-from gemsbok.inverse._control import inheriting, subplan
+from gemsbok.inverse._bodies import inheriting, subplan
 from gemsbok.inverse._nodes import is_float
 from gemsbok.inverse._plan import Problem, Step, whole
 from gemsbok.inverse._prepare import sources_of

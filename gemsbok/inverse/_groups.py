@@ -1,16 +1,14 @@
 """Undo an elementwise function that uses its unknown more than once, or that branches on it."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value, ancestors
 from gemsbok.inverse._board import PROMISE, Blame, Board
-from gemsbok.inverse._bounds import Interval
+from gemsbok.inverse._branches import analyse, invert
 from gemsbok.inverse._curves import curve_of
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._expressions import Group, find_group
@@ -19,22 +17,13 @@ from gemsbok.inverse._links import cut
 from gemsbok.inverse._nodes import is_elementwise, is_float
 from gemsbok.inverse._numbers import (
     always,
-    both,
-    either,
     interior,
-    is_number,
-    is_static,
-    like,
-    never,
-    pick,
-    xp,
 )
-from gemsbok.inverse._pieces import Analysis, Branch, End, Piece, Unsupported
+from gemsbok.inverse._pieces import Unsupported
 from gemsbok.inverse._plan import Step
 from gemsbok.inverse._prepare import sources_of
 from gemsbok.inverse._run import Run, Undone
 from gemsbok.inverse._store import Region
-from gemsbok.inverse._terms import Line, Variable
 
 _FAULTS = {
     "flat": "it is constant over part of its input",
@@ -82,7 +71,7 @@ def backward(board: Board, node: Node) -> None:
             for i, (value, axes) in enumerate(group.operands)
         ]
         analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
-        undone = _invert(analysis, run.read(y, part), run.mode.safe)
+        undone = invert(analysis, run.read(y, part), run.mode.safe)
         marks = run.marks(y, part).map(group.restore)
         run.settle(x, own, Undone(*map(group.restore, undone)), marks)
 
@@ -107,26 +96,7 @@ def _static(facts: Facts, group: Group, index: int, region: Region) -> Any:
     return number if number.dtype == np.bool_ else number.astype(np.float64)
 
 
-def analyse(
-    group: Group,
-    operands: Sequence[Any],
-    bounds: Interval,
-    used: Any = np.True_,
-    *,
-    closed: bool,
-    trial: bool = False,
-) -> Analysis:
-    start = Piece(
-        np.float64(bounds[0]), np.float64(bounds[1]), np.bool_(closed), np.bool_(closed), used
-    )
-    refine = is_static(*operands) and not trial
-    try:
-        return Analysis(group.root, operands, start, group.rank, group.unknown.dtype, refine)
-    except RecursionError:
-        raise Unsupported(None) from None
-
-
-def trials(facts: Facts, group: Group, region: Region) -> Iterator[list[Any]]:
+def _trials(facts: Facts, group: Group, region: Region) -> Iterator[list[Any]]:
     """The static operands, with a few values in turn for the traced ones."""
     traced = [not facts.is_static(value) for value, _ in group.operands]
     random, numbers = np.random.default_rng(0), [0.5, 0.1, 1.0, -0.5, 2.0, -2.0]
@@ -147,7 +117,7 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
     """None if the function is one-to-one or, with traced operands, could be."""
     blame, bounds = None, facts.range(group.unknown)
     trial = not all(facts.is_static(value) for value, _ in group.operands)
-    for operands in trials(facts, group, region):
+    for operands in _trials(facts, group, region):
         try:
             analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
         except Unsupported as error:
@@ -176,70 +146,3 @@ def _may_be_nan(facts: Facts, value: Value) -> bool:
                 if low < curve.domain[0] or high > curve.domain[1]:
                     return True
     return False
-
-
-def _between(least: End, most: End, y: Any) -> Any:
-    holds: Any = np.True_
-    for end, sign, outside, inside in (
-        (least, -1, xp.less, xp.greater),
-        (most, 1, xp.greater, xp.less),
-    ):
-        if not is_number(end.value, sign * np.inf):
-            # The forward pass may have rounded a closed end's result to just outside.
-            loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
-            strict = always(end.closed) or inside(y, like(end.value, y))
-            holds = both(holds, pick(end.closed, loose, strict))
-    return holds
-
-
-def _hull(branches: list[Branch]) -> tuple[End, End] | None:
-    """The ends of the whole image, if the branches' images are known to leave no gap."""
-    if not all(always(b.piece.alive) and is_static(*b.least, *b.most) for b in branches):
-        return None
-    ranked = sorted(branches, key=lambda branch: np.min(branch.least.value))
-    for below, above in itertools.pairwise(ranked):
-        most, least = below.most, above.least
-        meet = (
-            abs(least.value - most.value) <= least.slack * least.closed + most.slack * most.closed
-        )
-        if not np.all(meet & (least.closed | most.closed)):
-            return None
-    return ranked[0].least, ranked[-1].most
-
-
-def _invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
-    x = term = None
-    inside: Any = np.False_
-    with np.errstate(all="ignore"):
-        for branch in analysis.branches:
-            piece, own = branch.piece, y
-            holds = both(piece.alive, _between(branch.least, branch.most, y))
-            line = branch.term.base if isinstance(branch.term, Line) else branch.term
-            if not isinstance(line, Variable):
-                stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
-                stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
-                for bound, beyond in (
-                    (branch.least.value, xp.less),
-                    (branch.most.value, xp.greater),
-                ):
-                    if not always(xp.isinf(bound)):
-                        own = jnp.where(beyond(own, like(bound, y)), like(bound, y), own)
-                own = pick(holds, own, lax.stop_gradient(jnp.asarray(stand_in, y.dtype)))
-            found, log_slope = branch.term.invert(
-                jnp.broadcast_to(own, y.shape), piece.low, piece.high
-            )
-            log_slope = like(log_slope, y)
-            if x is None:
-                x, term = found, -log_slope
-            else:
-                x, term = pick(holds, found, x), pick(holds, -log_slope, term)
-            inside = either(inside, holds)
-    if x is None:
-        return Undone(y, valid=jnp.zeros((), bool))
-    valid = analysis.valid
-    with np.errstate(all="ignore"):
-        inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
-    if safe and not always(inside):
-        # Outside the range is no answer where the function isn't one-to-one.
-        inside = either(inside, either(xp.logical_not(valid), jnp.isnan(y)))
-    return Undone(x, term, inside, valid)

@@ -1,6 +1,5 @@
 """Functions with a user's rule that rebuilds their inputs while it pulls a cotangent back."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,17 +9,14 @@ import numpy as np
 
 from gemsbok._errors import NonInvertibleError
 from gemsbok.inverse._api import ildj
-from gemsbok.inverse._calls import Call, checked_leaves, replaced
-from gemsbok.inverse._custom import autodiff_terms, name_of, traced_call
+from gemsbok.inverse._calls import Call, Ruled, checked_leaves, name_of, replaced, traced_call
+from gemsbok.inverse._custom import autodiff_terms
 from gemsbok.inverse._marker import Recovered, Request, Rule
+from gemsbok.inverse._nodes import has_tangent
 from gemsbok.inverse._supplied import guarded
 
 
-def has_tangent(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
-
-
-class custom_ivjp:
+class custom_ivjp(Ruled):
     """A function with its own backward rule for `invertible`. Elsewhere it is an ordinary one.
 
     >>> double = custom_ivjp(lambda x: 2 * x)
@@ -28,8 +24,7 @@ class custom_ivjp:
     """
 
     def __init__(self, f: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, f, updated=())
-        self._f = f
+        super().__init__(f)
         self._rule: Callable[..., Any] | None = None
 
     def defivjp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,9 +35,6 @@ class custom_ivjp:
         """
         self._rule = rule
         return rule
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._rule is None or (call := traced_call(self, self._f, args, kwargs)) is None:

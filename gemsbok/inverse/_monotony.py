@@ -11,9 +11,9 @@ import numpy as np
 
 from gemsbok._jaxpr.graph import evaluate
 from gemsbok.inverse._bounds import Interval
+from gemsbok.inverse._branches import analyse
 from gemsbok.inverse._curves import REALS
 from gemsbok.inverse._expressions import find_group
-from gemsbok.inverse._groups import analyse
 from gemsbok.inverse._numbers import both, either, is_static, pick, xp
 from gemsbok.inverse._pieces import Unsupported
 from gemsbok.inverse._prepare import prepare

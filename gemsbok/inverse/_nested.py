@@ -10,7 +10,7 @@ from gemsbok._jaxpr.equations import run as run_jaxpr
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.graph_parts import LinearSolve, ShardMap, vary, varying_axes
 from gemsbok.inverse._board import Board
-from gemsbok.inverse._control import add_step, inheriting, observed, state_of, subplan
+from gemsbok.inverse._bodies import add_step, inheriting, observed, state_of, subplan
 from gemsbok.inverse._plan import Problem, Step, whole
 from gemsbok.inverse._run import Marks, Mode, Run, Undone
 

@@ -1,6 +1,7 @@
 """The kinds of node that several rule families must tell apart."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -43,6 +44,10 @@ def is_elementwise(node: Node) -> bool:
 
 def is_float(value: Value) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def has_tangent(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def title(node: Node) -> str:

@@ -25,6 +25,7 @@ from gemsbok.inverse import (
     _moving,
     _nested,
     _permutations,
+    _scans,
     _supplied,
     _systems,
 )
@@ -41,7 +42,7 @@ from gemsbok.inverse._rounds import roll
 # After every so many rounds, the pace says whether the rest can be done within the limit.
 _LAP = 128
 
-_RULES = {**_control.RULES, **_linear.RULES, **_nested.RULES, **_permutations.RULES}
+_RULES = {**_control.RULES, **_scans.RULES, **_linear.RULES, **_nested.RULES, **_permutations.RULES}
 
 
 def make_plan(

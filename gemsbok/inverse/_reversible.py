@@ -13,8 +13,8 @@ from gemsbok.inverse._api import leaf_names
 from gemsbok.inverse._backprop import Backprop, Pulled, forward_keeping, largest_error, layers
 from gemsbok.inverse._board import Stuck
 from gemsbok.inverse._diagnose import refusal
-from gemsbok.inverse._ivjp import has_tangent
 from gemsbok.inverse._meshes import beside
+from gemsbok.inverse._nodes import has_tangent
 from gemsbok.inverse._plan import Problem, Settings
 from gemsbok.inverse._planner import make_plan
 

@@ -9,7 +9,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -104,10 +103,9 @@ def _loop(steps: list[Step], program: Program) -> Step | None:
     slots = {step.kind: i for i, step in enumerate(body)}
     # For each region of each kind of step, the round in which each element is due.
     due = [[np.full((1,) * len(r.shape), _NEVER) for r in step.regions] for step in body]
-    rounds = 0
-    for previous, step in pairwise([None, *steps]):
-        slot = slots[step.kind]
-        rounds += previous is None or slot <= slots[previous.kind]
+    rounds, slot = 1, -1
+    for step in steps:
+        rounds, slot = rounds + (slots[step.kind] <= slot), slots[step.kind]
         pairs = zip(step.regions, due[slot], strict=True)
         due[slot] = [np.where(region.mask, np.int32(rounds - 1), table) for region, table in pairs]
     writes, reads, consumes = (
