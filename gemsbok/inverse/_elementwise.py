@@ -156,6 +156,8 @@ def _scale(
 
     static = board.facts.static(other) if other.size == 1 else None
     exponent = _exponent(board, other, region)
+    # The derivative of a needless abs would store its sign.
+    positive = board.facts.range(other)[0] > 0
     # A mask scales by one wherever it doesn't by zero.
     is_mask = board.facts.is_static(other) and board.facts.range(other) in ((0, 1), (1, 1))
     if is_mask and _holds(board.facts.static(other) == 1, region):
@@ -167,7 +169,7 @@ def _scale(
             if static is not None:
                 term = math.log(abs(static.item()))
             else:
-                term = log_scale[0] if log_scale else jnp.log(jnp.abs(scale))
+                term = log_scale[0] if log_scale else jnp.log(scale if positive else abs(scale))
             term = -term if divides else term
         return Undone(y / scale if divides else y * scale, term, valid=certain or scale != 0)
 
