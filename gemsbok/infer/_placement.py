@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gemsbok._jaxpr.meshes import explicit_mesh, is_about_meshes
-from gemsbok.infer._processes import check_same, is_global, is_together, together
+from gemsbok.infer._processes import OutOfStepError, check_same, is_global, is_together, together
 from gemsbok.infer._staging import Staged
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -55,7 +55,7 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
                     with _using(current if keeps_mesh else None):
                         return method(program, key, *args, **options)
                 except Exception as error:
-                    if not (meshes and is_about_meshes(error)):
+                    if isinstance(error, OutOfStepError) or not (meshes and is_about_meshes(error)):
                         raise
                 with _using(meshes[0]):
                     return method(program, key, *args, **options)

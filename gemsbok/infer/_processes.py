@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,14 @@ from jax.experimental.multihost_utils import process_allgather
 
 _HEADER = 256  # bytes: the length of a message, and all of a short one
 _PATIENCE = 60  # seconds of waiting before saying so
+_ADVICE = (
+    "Every process must make this call, and on CPUs they must first meet within 30 s of each "
+    "other. To run nuts in one process alone, pass devices=jax.local_devices()."
+)
+
+
+class OutOfStepError(RuntimeError):
+    """Another process has failed, or is doing something else."""
 
 
 @dataclass
@@ -66,7 +74,8 @@ def together(wanted: bool = True) -> Iterator[None]:
             exchange(None, "finishing")
     except Exception as error:
         if not team.is_stopped:
-            _gather(("failed", False, f"{type(error).__name__}: {error}"))
+            with suppress(OutOfStepError):
+                _gather(("failed", False, f"{type(error).__name__}: {error}"))
         raise
     finally:
         _local.team = None
@@ -96,12 +105,12 @@ def exchange(value: Any, doing: str) -> list[Any]:
     messages = _gather((doing, team.is_interrupted, value))
     for index, (theirs, _, text) in enumerate(messages):
         if theirs == "failed":
-            team.is_stopped = True
-            raise RuntimeError(f"Process {index} failed, so all stop. It raised {text}")
+            _stop()
+            raise OutOfStepError(f"Process {index} failed, so all stop. It raised {text}")
     for index, (theirs, _, _) in enumerate(messages):
         if theirs != messages[0][0]:
-            team.is_stopped = True
-            raise RuntimeError(
+            _stop()
+            raise OutOfStepError(
                 f"Process 0 is {messages[0][0]}, but process {index} is {theirs}. Every process "
                 "must make the same calls, in the same order and with the same options."
             )
@@ -116,8 +125,7 @@ def check_same(doing: str, parts: dict[str, Any], advice: str) -> None:
     everyone = exchange([digest(part) for part in parts.values()], doing)
     for name, digests in zip(parts, zip(*everyone, strict=True), strict=True):
         for index in (i for i, each in enumerate(digests) if each != digests[0]):
-            if _local.team:
-                _local.team.is_stopped = True
+            _stop()
             raise ValueError(f"Processes 0 and {index} have different {name}. {advice}")
 
 
@@ -159,6 +167,9 @@ def _gather(message: Any) -> list[Any]:
         longest = max(8 + int.from_bytes(row[:8], "little") for row in rows)
         if longest > _HEADER:  # each width compiles, so there are only a few
             rows = _rows(own, 8 ** -(-longest.bit_length() // 3))
+    except jax.errors.JaxRuntimeError as error:
+        _stop()
+        raise OutOfStepError(f"Another process didn't answer, or has ended. {_ADVICE}") from error
     finally:
         reminder.cancel()
     return [pickle.loads(row[8:]) for row in rows]
@@ -171,12 +182,12 @@ def _rows(own: bytes, width: int) -> list[bytes]:
 
 
 def _remind(index: int) -> None:
-    print(
-        f"Process {index} has waited {_PATIENCE} s for the others. Every process must make this "
-        "call. To run nuts in one process alone, pass devices=jax.local_devices().",
-        file=sys.stderr,
-        flush=True,
-    )
+    print(f"Process {index} has waited {_PATIENCE} s for the others. {_ADVICE}", file=sys.stderr)
+
+
+def _stop() -> None:
+    if _local.team:
+        _local.team.is_stopped = True
 
 
 def fetch(tree: Any) -> Any:

@@ -26,7 +26,7 @@ from gemsbok.ppl._weight import mask
 MAX_COMBINATIONS = 4096
 # Beyond this, a sum that follows the program's structure is tried first.
 _FEW = 256
-_TERMS_AT_ONCE = 2**24
+_TERMS_AT_ONCE = 2**22
 
 
 class Point(NamedTuple):
