@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from gemsbok._jaxpr.equations import bind, call_body, closed, context_of
@@ -162,6 +163,8 @@ class Graph:
             has_body = node.name == "gemsbok_effect" or node.body is not None
             if has_body and inline(node) and (called := node.body) is not None:
                 outputs = self.splice(called, inputs, inline, node.call_site)
+            elif (respelt := _with_axes_in_order(eqn)) is not None:
+                outputs = self.splice(respelt, inputs, inline, location)
             else:
                 self.nodes.append(node)
             env.update(zip(eqn.outvars, outputs, strict=True))
@@ -185,6 +188,17 @@ class Graph:
         env = dict(zip(self.inputs, args, strict=True))
         run_nodes(self.nodes, env)
         return [lookup(env, value) for value in self.outputs]
+
+
+def _with_axes_in_order(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """A broadcast that also reorders axes, as a transpose and a plain one, which rules expect."""
+    axes = eqn.params["broadcast_dimensions"] if eqn.primitive.name == "broadcast_in_dim" else ()
+    if list(axes) == sorted(axes):
+        return None
+    order, shape = [axes.index(axis) for axis in sorted(axes)], eqn.params["shape"]
+    return jax.make_jaxpr(lambda x: lax.broadcast_in_dim(x.transpose(order), shape, sorted(axes)))(
+        eqn.invars[0].aval
+    )
 
 
 def ancestors(

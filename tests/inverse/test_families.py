@@ -230,3 +230,11 @@ def test_float32_tails(f, points):
     assert x.dtype == terms.dtype == np.float32
     np.testing.assert_allclose(x, points, rtol=1e-3)
     assert_trees_close(terms, expected, 1e-3)
+
+
+def test_a_broadcast_that_reorders_axes():
+    x = jnp.arange(6.0).reshape(2, 3)
+    found, _ = inverse_and_ildj(lambda x: lax.broadcast_in_dim(x, (3, 1, 2), (2, 0)), x)(
+        x.T[:, None]
+    )
+    np.testing.assert_array_equal(found, x)
