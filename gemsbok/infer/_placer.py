@@ -9,16 +9,16 @@ import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
 from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Outcome, Shards
+from gemsbok.effects._handler import Shards
 from gemsbok.effects._summary import Summary
 from gemsbok.harvest._scopes import Path
 from gemsbok.infer._charts import box
 from gemsbok.infer._elements import finest_terms
 from gemsbok.infer._sources import chart_for, support_for
 from gemsbok.infer._survey import Facts
-from gemsbok.ppl._draw import DistributionSource, IndivisibleError, weighted
+from gemsbok.ppl._draw import DistributionSource, weighted
 from gemsbok.ppl._run import SiteRun
-from gemsbok.ppl._score import Scorer, _typed, outcome_of
+from gemsbok.ppl._score import Scorer, weight_of
 from gemsbok.ppl._site import DeterministicSite, FactorSite, RandomSite
 
 
@@ -56,33 +56,23 @@ class Placer(Scorer):
 
     is_pure = False
 
-    def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
-        site: Any = call.operation
-        own, live = call.split(operands)
+    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Entry:
+        if isinstance(site, DeterministicSite):
+            return Entry(list(map(jnp.asarray, operands)))
+        is_placed = read is not None and read.free is not None and not site.weighted
+        weight = None if is_placed else weight_of(site, operands, live)
+        entry = self.enter(site, operands, read, weight)
+        term = jnp.zeros(()) if entry.term is None else entry.term.astype(float)
+        return Entry(
+            entry.values,
+            term if self.task is Task.TERMS else term.sum(),
+            jnp.zeros(()) if entry.prior is None else entry.prior.astype(float),
+            None if entry.free is None else entry.free.astype(float),
+            jnp.ones((), bool),
+        )
 
-        def one_lane(*inputs: Any) -> Entry:
-            *operands, read, live = inputs
-            if isinstance(site, DeterministicSite):
-                return Entry(list(map(jnp.asarray, operands)))
-            weight = operands[-1] if site.weighted else None
-            if live is not None and (read is None or read.free is None or site.weighted):
-                weight = live if weight is None else jnp.where(live, weight, 0)
-            try:
-                entry = self.enter(site, operands, read, weight)
-            except IndivisibleError as error:
-                raise ValueError(f"{site} can't be weighted so: {error}.") from None
-            term = jnp.zeros(()) if entry.term is None else entry.term.astype(float)
-            return Entry(
-                [_typed(x, t, live) for x, t in zip(entry.values, site.out_types, strict=True)],
-                term if self.task is Task.TERMS else term.sum(),
-                jnp.zeros(()) if entry.prior is None else entry.prior.astype(float),
-                None if entry.free is None else entry.free.astype(float),
-                jnp.ones((), bool),
-            )
-
-        return outcome_of(site, call.vmap(one_lane, 2)(*own, read, live), live)
+    def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
+        return record  # a fit stands inside no vmap or shard_map
 
     def enter(self, site: Any, operands: Sequence[Any], read: Any, weight: Any) -> Entry:
         if isinstance(site, FactorSite):

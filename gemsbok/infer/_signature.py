@@ -16,7 +16,7 @@ from gemsbok._jaxpr.tracing import Skeleton, Traced, trace_rules
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._call import Call
 from gemsbok.ppl._draw import Draw, Source
-from gemsbok.ppl._recipe import Hole, Made, Recipe
+from gemsbok.ppl._recipe import Hole, Made, Maker, Recipe
 from gemsbok.ppl._site import Site
 
 # Work that is kept for a program keeps its constants alive.
@@ -124,7 +124,7 @@ class _Program(_Code):
         if isinstance(value, Call | Site | Draw | Skeleton | Traced):
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
             return self.describe([type(value), *fields])
-        if isinstance(value, Source):
+        if isinstance(value, Source | Maker):
             return self.describe([type(value), vars(value)])
         return super().describe(value)
 

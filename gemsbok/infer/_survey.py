@@ -17,7 +17,7 @@ from gemsbok.infer._data import at, first_where
 from gemsbok.infer._elements import joint_rank
 from gemsbok.infer._sources import chart_for, support_for
 from gemsbok.ppl._draw import DistributionSource
-from gemsbok.ppl._score import Scorer, ScoringRun, _typed
+from gemsbok.ppl._score import Scorer, ScoringRun, typed_result
 from gemsbok.ppl._site import RandomSite
 from gemsbok.ppl._support import Measure, Support
 
@@ -51,7 +51,7 @@ class _Surveyor(Scorer):
 
         def one_lane(*own: Any) -> list[Any]:
             self.note(site, site.params(own))
-            return [_typed(jnp.zeros(t.shape, t.dtype), t, None) for t in site.out_types]
+            return [typed_result(jnp.zeros(t.shape, t.dtype), t, None) for t in site.out_types]
 
         return Outcome(call.vmap(one_lane)(*call.split(operands)[0]))
 

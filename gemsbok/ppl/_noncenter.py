@@ -14,6 +14,7 @@ from gemsbok.effects._operation import FlatFunction
 from gemsbok.effects._primitive import bind_call, bind_in_place_of
 from gemsbok.ppl._checked import checked_class, constructor_arguments, public_class
 from gemsbok.ppl._draw import DistributionSource
+from gemsbok.ppl._recipe import Maker
 from gemsbok.ppl._run import SiteHandler, SiteRun
 from gemsbok.ppl._site import DeterministicSite
 from gemsbok.ppl._tfp import tfd
@@ -83,7 +84,7 @@ def _copy(d: Any, **changes: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _StandardRecipe:
+class _StandardRecipe(Maker):
     original: Any
 
     def make(self, arrays: Sequence[Any]) -> Any:

@@ -43,9 +43,24 @@ class _OpaqueError(Exception):
     """A user's function or class may hold tracers that we can't reach."""
 
 
-@dataclass(frozen=True, eq=False)
-class Recipe:
+class Maker:
     """Makes a distribution from the arrays that were traced in it."""
+
+    def make(self, arrays: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def event_ranks(self) -> list[int] | None:
+        """For each array, how many of its last axes belong to one event. None if unknown."""
+        return None
+
+    def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
+        """Its family and its float arrays by name, if it is made of nothing else."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe(Maker):
+    """Makes a distribution again as the user made it."""
 
     template: Any
 
@@ -64,8 +79,7 @@ class Recipe:
             return replace(self.template, captured=tuple(arrays))
         return _put_back(self.template, iter(arrays))
 
-    def plain(self, arrays: Sequence[Any]) -> tuple["Family", dict[str, Any]] | None:
-        """Its family and its float arrays by name, if it is made of nothing else."""
+    def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
         if not isinstance(made := self.template, Made) or made.arguments.get("validate_args"):
             return None
         supply, options, named = iter(arrays), [], {}
@@ -81,7 +95,6 @@ class Recipe:
         return Family(made.cls, tuple(options)), named
 
     def event_ranks(self) -> list[int] | None:
-        """For each array, how many of its last axes belong to one event. None if unknown."""
         return _event_ranks(self.template)
 
 

@@ -52,33 +52,42 @@ class Scorer(SiteHandler):
         site: Any = call.operation
         own, live = call.split(operands)
 
-        def one_lane(*inputs: Any) -> Record:
+        def one_lane(*inputs: Any) -> Any:
             *operands, read, live = inputs
-            if isinstance(site, DeterministicSite):
-                return Record(list(map(jnp.asarray, operands)), None)
-            weight = operands[-1] if site.weighted else None
-            if live is not None:
-                weight = live if weight is None else jnp.where(live, weight, 0)
             try:
-                if isinstance(site, FactorSite):
-                    record = Record(
-                        [], operands[0] if weight is None else weighted(operands[0], weight)
-                    )
-                else:
-                    record = self.score(site, site.params(operands), read, weight)
+                record = self.lane(site, operands, read, live)
             except IndivisibleError as error:
                 raise ValueError(f"{site} can't be weighted so: {error}.") from None
-            terms = record.log_prob if self.pointwise else summed(record.log_prob)
-            values = [
-                _typed(x, aval, live) for x, aval in zip(record.values, site.out_types, strict=True)
-            ]
-            return Record(values, terms.astype(float))
+            if isinstance(site, DeterministicSite):
+                return record
+            pairs = zip(record.values, site.out_types, strict=True)
+            return record._replace(values=[typed_result(x, aval, live) for x, aval in pairs])
 
-        record = call.vmap(one_lane, 2)(*own, read, live)
+        record = self.pooled(call, call.vmap(one_lane, 2)(*own, read, live), shards)
+        blanks = [_filled(x, np.nan if is_float(x) else 0) for x in record.values]
+        zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
+        results = record.values if isinstance(site, RandomSite) else None
+        return Outcome(results, written=Written(record, live, zeros._replace(values=blanks)))
+
+    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Any:
+        """A named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
+        if isinstance(site, DeterministicSite):
+            return Record(list(map(jnp.asarray, operands)), None)
+        weight = weight_of(site, operands, live)
+        if isinstance(site, FactorSite):
+            record = Record([], operands[0] if weight is None else weighted(operands[0], weight))
+        else:
+            record = self.score(site, site.params(operands), read, weight)
+        terms = record.log_prob if self.pointwise else _summed(record.log_prob)
+        return Record(record.values, terms.astype(float))
+
+    def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
+        """The record, with its terms summed over the plates that stand outside the handler."""
+        site: Any = call.operation
         inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
         if (plates := tuple(set(site.plates) - inner)) and record.log_prob is not None:
-            record = record._replace(log_prob=lax.psum(record.log_prob, plates))
-        return outcome_of(site, record, live)
+            return record._replace(log_prob=lax.psum(record.log_prob, plates))
+        return record
 
     def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
         """One lane's value and terms, given what it read."""
@@ -91,12 +100,12 @@ class Scorer(SiteHandler):
         return super().stand_in(operation, state) if is_given else operation.default
 
 
-def outcome_of(site: Site, record: Any, live: Any) -> Outcome:
-    """Write a named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
-    blanks = [_filled(x, np.nan if is_float(x) else 0) for x in record.values]
-    zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
-    results = record.values if isinstance(site, RandomSite) else None
-    return Outcome(results, written=Written(record, live, zeros._replace(values=blanks)))
+def weight_of(site: Any, operands: Sequence[Any], live: Any) -> Any:
+    """A site's mask or scale, which is 0 in a lane that isn't live. None if there is neither."""
+    weight = operands[-1] if site.weighted else None
+    if live is None:
+        return weight
+    return live if weight is None else jnp.where(live, weight, 0)
 
 
 def _filled(like: Any, number: float) -> Any:
@@ -105,11 +114,11 @@ def _filled(like: Any, number: float) -> Any:
     return np.full((), number, like.dtype) if is_plain else jnp.full_like(like, number)
 
 
-def summed(terms: Any) -> Any:
+def _summed(terms: Any) -> Any:
     return terms.sum() if terms.ndim else terms
 
 
-def _typed(value: Any, aval: Any, live: Any) -> Any:
+def typed_result(value: Any, aval: Any, live: Any) -> Any:
     value = vary(value.astype(aval.dtype), varying_axes(aval))
     if live is None or not is_float(value):
         return value
@@ -140,7 +149,7 @@ class ScoringRun(SiteRun):
     def total(self, sort: type = Site) -> Any:
         """The sum of the terms of all sites of one sort."""
         terms = [
-            summed(record.log_prob)
+            _summed(record.log_prob)
             for site, record in self.written().items()
             if isinstance(site, sort) and record.log_prob is not None
         ]

@@ -36,8 +36,9 @@ def _widened(array: Any, shape: Sequence[int]) -> Any:
 def _apply(node: Node, arrays: list[Any]) -> list[Any]:
     params, ndim = node.params, len(node.outputs[0].shape)
     if node.name == "broadcast_in_dim" and node.outputs[0].size:
-        new = [axis for axis in range(ndim) if axis not in params["broadcast_dimensions"]]
-        return [lax.expand_dims(arrays[0], new)]
+        kept = params["broadcast_dimensions"]
+        lengths = dict(zip(kept, np.shape(arrays[0]), strict=True))
+        return [lax.broadcast_in_dim(arrays[0], [lengths.get(i, 1) for i in range(ndim)], kept)]
     if node.name in ("reshape", "squeeze") and (shape := _with_unit_axes(node, arrays[0])):
         return [jnp.reshape(arrays[0], shape)]
     if (is_elementwise(node) and node.body is None) or node.name == "stop_gradient":
@@ -46,14 +47,16 @@ def _apply(node: Node, arrays: list[Any]) -> list[Any]:
         return node.apply([_widened(x, shape) if value.shape else x for x, value in operands])
     shapes = [list(value.shape) for value in node.inputs]
     if node.name in REDUCTIONS:
-        lengths = enumerate(np.shape(arrays[0]))
-        shapes[0] = [shapes[0][axis] if axis in params["axes"] else n for axis, n in lengths]
+        held = enumerate(np.shape(arrays[0]))
+        shapes[0] = [shapes[0][axis] if axis in params["axes"] else n for axis, n in held]
     if node.name == "gather":
         numbers, (table, indices) = params["dimension_numbers"], map(np.shape, arrays)
         shapes[1][:-1] = indices[:-1]
         pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
         for own, other in pairs:
-            shapes[0][own] = shapes[1][other] = max(table[own], indices[other])
+            shapes[0][own] = shapes[1][other] = (
+                table[own] if indices[other] == 1 else indices[other]
+            )
     return node.apply(list(map(_widened, arrays, shapes)))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.ppl._density import rules
+from gemsbok.ppl._density.chains import by_elementwise_chain
 from gemsbok.ppl._density.choices import MOST_TERMS, Mixture
 from gemsbok.ppl._density.gaussian import Gaussian
 from gemsbok.ppl._density.inverted import Solved
@@ -133,7 +134,7 @@ def _attempts(
         yield lambda: Point(region.context, region.outputs[0])
     if len(region.outputs) == 1 and isinstance(region.producers.get(region.outputs[0]), Node):
         yield lambda: rules.by_last_node(region, _law_of)
-        yield lambda: rules.by_elementwise_chain(region, _law_of)
+        yield lambda: by_elementwise_chain(region, _law_of)
     yield solved
     if region.laws:
         yield lambda: Gaussian.find(region)

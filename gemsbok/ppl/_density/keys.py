@@ -265,9 +265,13 @@ def _all_equal(keys: Sequence[Any]) -> bool:
     return all(labels is not None and np.array_equal(labels, keys[0]) for labels in keys)
 
 
-def _used_twice(first: object, second: object) -> NoDensityError:
+class KeyReuse(NoDensityError):
+    """No other way of deriving the density can get round it."""
+
+
+def _used_twice(first: object, second: object) -> KeyReuse:
     who = f"{first}, in more than one step or lane" if first is second else f"{first} and {second}"
-    return NoDensityError(
+    return KeyReuse(
         f"One key is used twice, by {who}, so the draws aren't independent. Give each draw its "
         "own key with jax.random.split, and don't use a key again once it is split."
     )

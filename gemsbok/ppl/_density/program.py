@@ -16,7 +16,7 @@ from gemsbok._jaxpr.types import is_float, select
 from gemsbok.effects._operation import current_interest, interested
 from gemsbok.ppl._density import control  # noqa: F401  (registers the rules for scan and cond)
 from gemsbok.ppl._density.build import Body
-from gemsbok.ppl._density.keys import check_keys
+from gemsbok.ppl._density.keys import KeyReuse, check_keys
 from gemsbok.ppl._density.law import Env, Law
 from gemsbok.ppl._density.replay import replay
 from gemsbok.ppl._density.scores import Score, rounding
@@ -53,7 +53,7 @@ class Density:
             return attempt(loosely=False, unroll=0)
         except NoDensityError as refusal:
             # The slower ways in: draws taken apart or moved into a scan, then short scans unrolled.
-            for unroll in [] if "used twice" in str(refusal) else [0, _MOST_UNROLLED]:
+            for unroll in [] if isinstance(refusal, KeyReuse) else [0, _MOST_UNROLLED]:
                 try:
                     return attempt(loosely=True, unroll=unroll)
                 except NoDensityError:

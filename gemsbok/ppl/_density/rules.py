@@ -1,31 +1,27 @@
 """Recognise the law of a region with one output, from the operation that ends it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.moves import COPIES, JOINS, REARRANGEMENTS, SELECTIONS
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.moves import JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok._jaxpr.types import is_float
-from gemsbok.inverse._nodes import MARKER, is_elementwise
 from gemsbok.ppl._density import bins
+from gemsbok.ppl._density.chains import LawOf, on_reals
 from gemsbok.ppl._density.choices import Chosen, Piecewise, Restricted
 from gemsbok.ppl._density.drawn import Drawn
+from gemsbok.ppl._density.gates import gated, gated_sum, may_be_zero
 from gemsbok.ppl._density.inverted import Mapped
-from gemsbok.ppl._density.law import Context, Env, Law, Point, Random, Region, names
+from gemsbok.ppl._density.law import Context, Env, Law, Random, Region, names
 from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
 from gemsbok.ppl._density.orders import FirstShuffled, Ranked
 from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
 from gemsbok.ppl._density.samplers import sampler_name
 from gemsbok.ppl._density.scores import Span, real
-
-# The law of one value of a region, whether it is random there or not.
-LawOf = Callable[[Region, Value], Law]
 
 _EXTREMES = {
     "max": 1,
@@ -47,7 +43,6 @@ _LOSSY = {
     "sign",
     "top_k",
 }
-_ON_REALS = {"add", "sub", "mul", "neg", "convert_element_type", "integer_pow", "square"}
 
 
 def loses_information(node: Node, context: Context) -> bool:
@@ -55,7 +50,7 @@ def loses_information(node: Node, context: Context) -> bool:
     if node.name == "convert_element_type":
         before, after = node.inputs[0], node.outputs[0]
         return not is_float(after) and (is_float(before) or after.dtype == bool != before.dtype)
-    if node.name == "mul" and any(_may_be_zero(value, context) for value in node.inputs):
+    if node.name == "mul" and any(may_be_zero(value, context) for value in node.inputs):
         return True
     return (
         node.name in _LOSSY or _is_even(node, context) or node.params.get("name") == "searchsorted"
@@ -74,7 +69,7 @@ def by_last_node(region: Region, law_of: LawOf) -> Law | None:
     if node.name in ("argmax", "top_k"):
         return _largest_with_gumbel_noise(region, node)
     if node.name in ("add", "sub") and len(random) == 2:
-        return _gated_sum(region, node)
+        return gated_sum(region, node)
     if node.name in bins.FLIPPED and len(random) == 2 and is_float(random[0]):
         gap = Value(random[0].aval.update(shape=node.outputs[0].shape))
         steps = [*region.steps[:-1], Node(lax.sub_p, {}, node.inputs, [gap], node.location)]
@@ -95,69 +90,6 @@ def by_last_node(region: Region, law_of: LawOf) -> Law | None:
     )
 
 
-def by_elementwise_chain(region: Region, law_of: LawOf) -> Law | None:
-    """The longest run of elementwise nodes that ends the region, and has one random input."""
-    (output,) = region.outputs
-    needed, chain, best = {output}, [], None
-    for step in reversed(region.steps):
-        if needed.isdisjoint(step.outputs):
-            continue
-        if not (isinstance(step, Node) and _acts_elementwise(step, region)):
-            break
-        chain.append(step)
-        needed = needed - set(step.outputs) | set(filter(region.is_random, step.inputs))
-        if len(needed) == 1 and _takes_reals(next(iter(needed)), chain):
-            best = next(iter(needed)), chain[::-1]
-    if best is None or output.dtype == bool or not (base := law_of(region, best[0])).is_elementwise:
-        return None
-    return Mapped(region, base, _on_reals(*best))
-
-
-def _takes_reals(entry: Value, nodes: Sequence[Node]) -> bool:
-    """Whether the nodes still work when a whole or boolean entry is given as a float."""
-    whole = set() if is_float(entry) else {entry}
-    for node in reversed(nodes):
-        if not whole.isdisjoint(node.inputs):
-            if node.name not in _ON_REALS or node.outputs[0].dtype == bool:
-                return False
-            whole.update(value for value in node.outputs if not is_float(value))
-    return True
-
-
-def _acts_elementwise(node: Node, region: Region) -> bool:
-    shapes = {value.shape for value in node.inputs if region.is_random(value)}
-    if shapes != {node.outputs[0].shape}:
-        return False
-    if node.body is not None:
-        graph = Graph.of(node.body, lambda _: True)
-        pairs = zip(graph.inputs, node.inputs, strict=True)
-        reached = graph.downstream(inner for inner, outer in pairs if region.is_random(outer))
-        inner = (each for each in graph.nodes if not reached.isdisjoint(each.inputs))
-        return all(is_elementwise(each) or each.name in COPIES for each in inner)
-    is_whole = not is_float(node.outputs[0]) and node.outputs[0].dtype != bool
-    if is_whole and (node.name not in _ON_REALS or is_float(node.inputs[0])):
-        return False
-    return is_elementwise(node) or node.name in COPIES or node.name == MARKER
-
-
-def _on_reals(entry: Value, nodes: Sequence[Node]) -> Callable[[Env, Any], Any]:
-    """The nodes as a function of one value. Arithmetic on integers is done on floats."""
-
-    def function(env: Env, x: Any) -> Any:
-        own = {entry: x}
-        for node in nodes:
-            args = [own[value] if value in own else env[value] for value in node.inputs]
-            if node.name in _ON_REALS and not is_float(node.outputs[0]):
-                args = [jnp.asarray(arg).astype(x.dtype) for arg in args]
-                results = args if node.name == "convert_element_type" else node.apply(args)
-            else:
-                results = node.apply(args)
-            own.update(zip(node.outputs, results, strict=True))
-        return own[nodes[-1].outputs[0]]
-
-    return function
-
-
 def _with_mass(law: Law, node: Node) -> Law:
     if not (law.is_elementwise and law.has_mass):
         raise NoDensityError(
@@ -175,7 +107,7 @@ def _many_to_one(region: Region, node: Node, u: Value, law_of: LawOf) -> Law | N
         return _folded(region, node, u, base) if base.is_elementwise else None
     if node.name == "mul":
         assert other is not None
-        return _gated(region, node, u, other, base) if base.is_elementwise else None
+        return gated(region, node, u, other, base) if base.is_elementwise else None
     if side := bins.search_side(node):
         is_sought = u is node.inputs[1]
         return (
@@ -214,63 +146,7 @@ def _is_even(node: Node, context: Context) -> bool:
 def _folded(region: Region, node: Node, u: Value, base: Law) -> Law:
     if node.name == "abs":
         return Folded(region, base)
-    return Mapped(region, Folded(region.behind([u]), base), _on_reals(u, [node]))
-
-
-def _may_be_zero(value: Value, context: Context) -> bool:
-    """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
-    node = value.node
-    if value in context.discrete or not is_float(value):
-        return not context.facts.is_static(value)
-    if node is None or context.facts.is_static(value):
-        return False
-    if node.name in ("select_n", "gather", "dynamic_slice"):
-        cases = node.inputs[1:] if node.name == "select_n" else node.inputs[:1]
-        return any(context.facts.zeros(case) or _may_be_zero(case, context) for case in cases)
-    if node.name in ("add", "sub"):
-        return all(context.facts.is_static(v) or _may_be_zero(v, context) for v in node.inputs)
-    is_plain = node.name in REARRANGEMENTS | SELECTIONS | {"convert_element_type", "mul", "neg"}
-    return is_plain and any(_may_be_zero(each, context) for each in node.inputs)
-
-
-class _Gated(Chosen):
-    """A law times a factor that may be zero."""
-
-    how = "point mass at zero"
-
-    def __init__(self, region: Region, gate: Value, scaled: Law) -> None:
-        zero = Value.constant(np.broadcast_to(np.zeros((), scaled.outputs[0].dtype), scaled.shape))
-        super().__init__(region, [Point(region.context, zero), scaled], lambda env: env[gate] != 0)
-        self.gate, self.is_normal = gate, scaled.parts[0].is_normal
-
-
-def _gated(region: Region, node: Node, u: Value, gate: Value, base: Law) -> Law | None:
-    if not _may_be_zero(gate, region.context):
-        return None
-
-    def times_gate(env: Env, x: Any) -> Any:
-        return x * jnp.where(env[gate] == 0, 1, env[gate]).astype(x.dtype)
-
-    return _Gated(region, gate, Mapped(region, base, times_gate))
-
-
-def _gated_sum(region: Region, node: Node) -> Law | None:
-    """z * a + (1 - z) * b, which is a choice as long as one factor is zero."""
-    parts = [getattr(region.producers[value], "law", None) for value in node.inputs]
-    first, second = parts
-    if len(region.steps) != 3:  # the factors are random too
-        return None
-    if node.name != "add" or not (isinstance(first, _Gated) and isinstance(second, _Gated)):
-        return None
-    if (first.is_normal and second.is_normal) or not first.shape == second.shape == region.outputs[
-        0
-    ].shape:
-        return None
-
-    def index(env: Env) -> Any:
-        return jnp.where(env[second.gate] == 0, 0, jnp.where(env[first.gate] == 0, 1, 2))
-
-    return Chosen(region, [first, second], index)
+    return Mapped(region, Folded(region.behind([u]), base), on_reals(u, [node]))
 
 
 def _are_independent(region: Region, values: Sequence[Value]) -> bool:

@@ -20,6 +20,7 @@ from gemsbok.ppl import distributions as d
 from gemsbok.ppl._density import extra_distributions as extra
 from gemsbok.ppl._draw import DistributionSource, Draw
 from gemsbok.ppl._parameters import default_float
+from gemsbok.ppl._recipe import Maker
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +116,7 @@ JIT_NAMES = frozenset([*_IN_A_JIT, *_INLINED])
 
 
 @dataclass(frozen=True, eq=False)
-class _SamplerRecipe:
+class _SamplerRecipe(Maker):
     """Holds the concrete parameters. The traced ones are given to `make`."""
 
     sampler: Sampler

@@ -1,0 +1,68 @@
+"""Laws that are multiplied by a switch: a factor that is zero by design."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.moves import REARRANGEMENTS, SELECTIONS
+from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._density.choices import Chosen
+from gemsbok.ppl._density.inverted import Mapped
+from gemsbok.ppl._density.law import Context, Env, Law, Point, Region
+
+
+def may_be_zero(value: Value, context: Context) -> bool:
+    """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
+    node = value.node
+    if value in context.discrete or not is_float(value):
+        return not context.facts.is_static(value)
+    if node is None or context.facts.is_static(value):
+        return False
+    if node.name in ("select_n", "gather", "dynamic_slice"):
+        cases = node.inputs[1:] if node.name == "select_n" else node.inputs[:1]
+        return any(context.facts.zeros(case) or may_be_zero(case, context) for case in cases)
+    if node.name in ("add", "sub"):
+        return all(context.facts.is_static(v) or may_be_zero(v, context) for v in node.inputs)
+    is_plain = node.name in REARRANGEMENTS | SELECTIONS | {"convert_element_type", "mul", "neg"}
+    return is_plain and any(may_be_zero(each, context) for each in node.inputs)
+
+
+class _Gated(Chosen):
+    """A law times a factor that may be zero."""
+
+    how = "point mass at zero"
+
+    def __init__(self, region: Region, gate: Value, scaled: Law) -> None:
+        zero = Value.constant(np.broadcast_to(np.zeros((), scaled.outputs[0].dtype), scaled.shape))
+        super().__init__(region, [Point(region.context, zero), scaled], lambda env: env[gate] != 0)
+        self.gate, self.is_normal = gate, scaled.parts[0].is_normal
+
+
+def gated(region: Region, node: Node, u: Value, gate: Value, base: Law) -> Law | None:
+    if not may_be_zero(gate, region.context):
+        return None
+
+    def times_gate(env: Env, x: Any) -> Any:
+        return x * jnp.where(env[gate] == 0, 1, env[gate]).astype(x.dtype)
+
+    return _Gated(region, gate, Mapped(region, base, times_gate))
+
+
+def gated_sum(region: Region, node: Node) -> Law | None:
+    """z * a + (1 - z) * b, which is a choice as long as one factor is zero."""
+    parts = [getattr(region.producers[value], "law", None) for value in node.inputs]
+    first, second = parts
+    if len(region.steps) != 3:  # the factors are random too
+        return None
+    if node.name != "add" or not (isinstance(first, _Gated) and isinstance(second, _Gated)):
+        return None
+    is_same_shape = first.shape == second.shape == region.outputs[0].shape
+    if (first.is_normal and second.is_normal) or not is_same_shape:
+        return None
+
+    def index(env: Env) -> Any:
+        return jnp.where(env[second.gate] == 0, 0, jnp.where(env[first.gate] == 0, 1, 2))
+
+    return Chosen(region, [first, second], index)
