@@ -1,5 +1,6 @@
 """Trace functions of pytrees once, and run or trim what was traced."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -165,8 +166,14 @@ def is_same_jit(function: Callable[..., Any], body: ClosedJaxpr) -> bool:
         is_whole = eqn.primitive.name == "jit" and list(eqn.outvars) == list(traced.jaxpr.outvars)
         if is_whole and _sources(eqn.invars, traced) == list(traced.jaxpr.invars):
             own = closed(eqn.params["jaxpr"])
-            return own is body or str(own) == str(body)
+            return own is body or _words(own) == _words(body)
     return False
+
+
+def _words(body: ClosedJaxpr) -> list[str]:
+    """The text, less its layout and the mesh that was set when JAX happened to cache a part."""
+    text = re.sub(r"ctx_mesh=Mesh\((?:[^()]|\([^()]*\))*\)", "", str(body))
+    return re.findall(r"[\[\]]|[^\s;\[\]]+", text)
 
 
 def _sources(atoms: Sequence[Any], jaxpr: ClosedJaxpr) -> list[Any]:
