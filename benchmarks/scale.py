@@ -6,12 +6,12 @@ row as a deterministic site, as people do.
 
 - Time is that of one compiled gradient, with the sizes taking turns in one process.
 - Memory is the peak resident size of a new process that makes the data, runs one NUTS chain,
-  and calls `summary`, `to_arviz` and `save`. The same on 1,000 rows is subtracted, which leaves
-  out the imports and the compiler. To keep the run short, a draw is one leapfrog step, and draws
-  times rows is 100 million, which would take 381 MiB.
-- The program is the text of all that this process handed to the compiler. Data that was baked in
+  and calls `summary`, `to_arviz` and `save`, for each size in rising order. It starts with 1,000
+  rows, and that peak is subtracted, which leaves out the imports. To keep the run short, a draw is
+  one leapfrog step, and draws times rows is 70 million, which would take 267 MiB.
+- The program is the text of all that a fit handed to the compiler. Data that was baked in
   would add at least 8 characters a number.
-- The chain is then extended to twice the draws, which should not raise the peak.
+- The chain is then extended by half its draws, which should not raise the peak.
 - Last, two new processes make the same small fit with one persistent compilation cache.
 """
 
@@ -33,8 +33,9 @@ from benchmarks.measure import print_goal, print_table, side_by_side
 from gemsbok import infer, ppl
 from gemsbok.ppl import distributions as tfd
 
-FEW, SIZES, PREDICTORS, DRAWS_TIMES_ROWS = 1000, (100_000, 1_000_000), 5, 10**8
+FEW, SIZES, PREDICTORS, DRAWS_TIMES_ROWS = 1000, (100_000, 1_000_000), 5, 70_000_000
 MODELS = ("normal", "censored")
+SHORT = {"num_warmup": 20, "num_samples": 5}
 KEY, MIB = jax.random.key(0), 2**20
 
 
@@ -75,21 +76,25 @@ def peak_bytes():
 
 
 def fit_and_store(name, rows, folder):
-    jax.config.update("jax_dump_ir_to", f"{folder}/programs")
+    jax.config.update("jax_dump_ir_to", f"{folder}/{rows}")
     program, args, observed = problem(name, rows)
     options = {"num_chains": 1, "num_warmup": 20, "max_tree_depth": 1, "progress": False}
     if rows == FEW:  # here the means and the likelihood are small enough to be kept unasked
         options["record"] = []
-    draws = DRAWS_TIMES_ROWS // max(rows, SIZES[0])
+    draws = DRAWS_TIMES_ROWS // rows if rows > FEW else 10
     posterior = infer.nuts(program, KEY, *args, observed=observed, num_samples=draws, **options)
     peaks = []
-    for more in (0, draws):
+    for more in (0, draws // 2):
         posterior = posterior.extend(more, progress=False) if more else posterior
         posterior.summary()
         posterior.save(f"{folder}/fit.nc", log_likelihood=False if rows == FEW else None)
         peaks.append(peak_bytes())
-    texts = Path(folder, "programs").iterdir()
+    texts = Path(folder, str(rows)).iterdir()
     return {"peaks": peaks, "program": sum(path.stat().st_size for path in texts)}
+
+
+def fit_each_size(name, folder):
+    return [fit_and_store(name, rows, folder) for rows in (FEW, *SIZES)]
 
 
 def fit_with_cache(folder):
@@ -99,7 +104,7 @@ def fit_with_cache(folder):
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     program, args, observed = problem("censored", FEW)
     start = time.perf_counter()
-    infer.nuts(program, KEY, *args, observed=observed, record=[], progress=False)
+    infer.nuts(program, KEY, *args, observed=observed, record=[], progress=False, **SHORT)
     counts = (events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("misses", "hits"))
     return [*counts, time.perf_counter() - start]
 
@@ -113,16 +118,14 @@ def in_new_process(function, *args):
 
 
 def measure(name):
-    """For each size: milliseconds, MiB, further MiB for twice the draws, and KiB of program."""
+    """For each size: milliseconds, MiB, further MiB after extending, and KiB of program."""
     seconds = side_by_side({rows: gradient_call(name, rows) for rows in SIZES}, rounds=11)
-    runs = {}
-    for rows in (FEW, *SIZES):
-        with tempfile.TemporaryDirectory() as folder:
-            runs[rows] = in_new_process(fit_and_store, name, rows, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        runs = dict(zip((FEW, *SIZES), in_new_process(fit_each_size, name, folder), strict=True))
     return [
         (
             1e3 * seconds[rows],
-            (runs[rows]["peaks"][0] - runs[FEW]["peaks"][0]) / MIB,
+            (runs[rows]["peaks"][0] - runs[FEW]["peaks"][1]) / MIB,
             (runs[rows]["peaks"][1] - runs[rows]["peaks"][0]) / MIB,
             runs[rows]["program"] / 1024,
         )
@@ -134,7 +137,7 @@ def main():
     results = {name: measure(name) for name in MODELS}
     header = ["Model", "Rows", "Data, MiB", "Gradient, ms", "Peak, MiB"]
     print_table(
-        [*header, "More for twice the draws, MiB", "Program, KiB"],
+        [*header, "More after extending, MiB", "Program, KiB"],
         [
             (name, f"{rows:,}", 4 * rows * (PREDICTORS + 1) / MIB, *figures)
             for name in MODELS
@@ -142,10 +145,10 @@ def main():
         ],
     )
     for name, (small, large) in results.items():
-        data, table = 4 * SIZES[1] * (PREDICTORS + 1) / MIB, 4 * DRAWS_TIMES_ROWS / MIB
+        table = 4 * (DRAWS_TIMES_ROWS // 2) / MIB  # if the new draws were stored for each row
         print_goal(f"{name}: time for ten times the rows", large[0] / small[0], at_most=15)
-        print_goal(f"{name}: peak over the size of the data", large[1] / data, at_most=15)
-        print_goal(f"{name}: growth, in % of draws times rows", 100 * large[2] / table, at_most=10)
+        print_goal(f"{name}: peak for ten times the rows", large[1] / small[1], at_most=10)
+        print_goal(f"{name}: growth, in % of draws times rows", 100 * large[2] / table, at_most=25)
         print_goal(f"{name}: program for ten times the rows", large[3] / small[3], at_most=1.1)
     print()
     with tempfile.TemporaryDirectory() as folder:

@@ -83,7 +83,8 @@ def test_a_censored_site_leaves_no_rows_in_the_code():
         ppl.sample("y", lambda key: jnp.maximum(mean + jax.random.normal(key, x.shape), 0))
 
     gradient = _target.Target(_target.Model(model, (), {"y": x})).gradient
-    assert len(jax.jit(lambda f, u: f(u)).lower(gradient, np.ones(1)).as_text()) < len(x) / 2
+    text = jax.jit(lambda f, u: f(u)).lower(gradient, np.ones(1)).as_text()
+    assert max(map(len, text.splitlines())) < len(x) / 10  # a constant is printed on one line
 
 
 def test_smc_has_a_limit(monkeypatch):
