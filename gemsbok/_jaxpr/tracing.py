@@ -60,6 +60,14 @@ class Traced:
     def out_types(self) -> Any:
         return self.out_tree.unflatten(self.jaxpr.out_avals)
 
+    def detached(self) -> "Traced":
+        """The same with its own copy of each NumPy constant, to be kept for long.
+
+        While JAX's cast of an array is alive, JAX reuses it, even if the array has since changed.
+        """
+        consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in self.jaxpr.consts]
+        return Traced(with_consts(self.jaxpr, consts), self.out_tree)
+
     def with_captured(self, captured: Sequence[Any]) -> ClosedJaxpr:
         supply = iter(captured)
         consts = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in self.jaxpr.consts]
@@ -106,6 +114,39 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     leaves, in_tree = jax.tree.flatten(args)
     jaxpr = jax.make_jaxpr(flat)(*leaves)
     return Traced(jaxpr, trees[0])
+
+
+def without_detours(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with an array that is reshaped and then reshaped back left as it was.
+
+    A scan's gradient stores each variable that it needs, even one that equals an input or output.
+    """
+
+    def direct(*args: Any) -> Any:
+        traced, origins = trace(function, *args), dict[Any, Any]()
+
+        def step(eqn: JaxprEqn, values: list[Any]) -> Sequence[Any]:
+            if _only_reshapes(eqn):
+                (old,), (new,) = eqn.invars, eqn.outvars
+                origins[new] = origin = origins.get(old, values[0])
+                if jax.typeof(origin) == new.aval:
+                    return [origin]
+            return _rebind(eqn, values)
+
+        jaxpr = traced.jaxpr.jaxpr
+        inputs = [*traced.jaxpr.consts, *jax.tree.leaves(args)]
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+        return traced.out_tree.unflatten(walk(jaxpr.eqns, env, jaxpr.outvars, step))
+
+    return direct
+
+
+def _only_reshapes(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in ("broadcast_in_dim", "slice", "squeeze") or len(eqn.invars) != 1:
+        return False
+    old, new = (atom.aval.size for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+    axes = list(eqn.params.get("broadcast_dimensions", ()))
+    return isinstance(eqn.invars[0], Var) and old == new and axes == sorted(axes)
 
 
 def vary_only(

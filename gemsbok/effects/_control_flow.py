@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from gemsbok._jaxpr.equations import Scan, While, call_body, closed
 from gemsbok._jaxpr.fission import with_least_looping
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Traced, trace
+from gemsbok._jaxpr.tracing import Traced, trace, without_detours
 from gemsbok._jaxpr.types import select, widen, zeros_of
 from gemsbok.effects import _writes
 from gemsbok.effects._frame import RULES, ByName, Frame, Result, Scope, Step
@@ -90,17 +90,28 @@ def _scan(step: Step) -> Result:
     )
 
     def loop_step(loop: Any, inputs: Any) -> tuple[Any, Any]:
-        state, carry, last = loop
-        out, state, writes = traced(state, carry, *inputs)
+        (state, carry, last), (x, reads) = loop, inputs
+        out, state, writes = traced(state, carry, x, for_single(lambda r: r[None], reads))
         carry, ys = scan.split_outputs(out)
         rows = ByName((name, writes[name]) for name in writes if name not in last)
-        return _like((state, carry, _overwrite(last, writes, uses)), loop), (ys, rows)
+        loop = _like((state, carry, _overwrite(last, writes, uses)), loop)
+        return loop, (ys, for_single(lambda r: r[0], rows))
+
+    # A name that is appended to once a step crosses the loop's edge without that axis.
+    single = {k for k, use in uses.items() if use.layout is Layout.APPEND and use.count == 1}
+
+    def for_single(function: Callable[[Any], Any], named: Any) -> Any:
+        return ByName(
+            (k, jax.tree.map(function, v) if k in single else v) for k, v in named.items()
+        )
 
     init = list(map(widen, init, scan.split_outputs(traced.out_types.out)[0]))
-    whole = partial(scan.loop, loop_step, (state, init, last), (xs, sliced))
+    columns = xs, for_single(lambda r: r[:, 0], sliced)
+    body = without_detours(loop_step) if single else loop_step
+    whole = partial(scan.loop, body, (state, init, last), columns)
     is_cut = step.scope.handler.cuts_recurrences and sliced
     (state, carry, last), (ys, rows) = with_least_looping(whole) if is_cut else whole()
-    stacked = ByName((k, _stacked(written, uses[k])) for k, written in rows.items())
+    stacked = ByName((k, w if k in single else _stacked(w, uses[k])) for k, w in rows.items())
     return Result([*carry, *ys], state, ByName(last | stacked))
 
 

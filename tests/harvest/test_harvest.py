@@ -252,3 +252,20 @@ def test_a_constant_is_reaped_as_an_array_from_an_arm_or_a_checkpoint():
         return lax.cond(pred, lambda: sow(1.0, name="arm"), lambda: 2.0)
 
     assert {k: v.tolist() for k, v in reap(f)(True).items()} == {"kept": 3, "arm": 1}
+
+
+def test_the_gradient_of_a_reaped_scan_stores_no_second_copy():
+    def by_sow(x):
+        def step(x, _):
+            return sow(jnp.tanh(x), tag="t", name="h", mode="append") ** 2, None
+
+        return reap(lambda: lax.scan(step, x, length=5), tag="t")()["h"].sum()
+
+    def by_hand(x):
+        return lax.scan(lambda x, _: ((h := jnp.tanh(x)) ** 2, h), x, length=5)[1].sum()
+
+    def stored(f):
+        first = next(e for e in jax.make_jaxpr(jax.grad(jax.jit(f)))(jnp.ones(3)).eqns)
+        return sum(out.aval.size for out in first.outvars)
+
+    assert stored(by_sow) == stored(by_hand) > 15
