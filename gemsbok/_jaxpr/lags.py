@@ -109,6 +109,6 @@ def _constant(value: Value) -> np.ndarray | None:
     for leaf in leaves if value.node else [value]:
         if leaf.const is None or isinstance(leaf.const, jax.core.Tracer):
             return None
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         (result,) = evaluate([value], {})
     return None if isinstance(result, jax.core.Tracer) else np.asarray(result)

@@ -51,5 +51,5 @@ def move(node: Node, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
             return [np.concatenate(arrays, params["dimension"])]
         case "split":
             return np.split(x, np.cumsum(params["sizes"])[:-1], params["axis"])
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return list(map(np.asarray, node.apply(arrays)))

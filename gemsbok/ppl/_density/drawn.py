@@ -13,12 +13,14 @@ from gemsbok.effects._call import Call
 from gemsbok.ppl._checked import log_prob
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.law import Context, Env, Law, Region
+from gemsbok.ppl._density.samplers import sampler_name
 from gemsbok.ppl._density.scores import Score, Span, rounding
 from gemsbok.ppl._families import event_ndims, support_of
 from gemsbok.ppl._support import Measure
 from gemsbok.ppl._tfp import tfd
 
 _MOST_ENUMERATED = 256
+_SYMMETRIC = {"cauchy", "laplace", "logistic", "normal", "t"}
 
 
 class Drawn(Law):
@@ -37,6 +39,7 @@ class Drawn(Law):
             )
         self.inputs = list(self.call.split(node.inputs)[0][1:])
         self.how = self.operation.source.label
+        self.is_symmetric = sampler_name(self.operation) in _SYMMETRIC
         self.lanes = [lanes for lanes in self.call.lanes if lanes.batched_out[0]]
         self.static = [
             _constant_parameter(context, v, self.lane_ndims(i)) for i, v in enumerate(self.inputs)

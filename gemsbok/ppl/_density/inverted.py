@@ -20,6 +20,12 @@ from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure, nam
 from gemsbok.ppl._density.scores import Score, Span, joined, real, rounding
 from gemsbok.ppl._support import Measure
 
+_SURVIVAL = " For censored times, return minimum(time, limit) alone: it tells which were censored."
+_HINTS = {
+    **dict.fromkeys(["min", "max"], _SURVIVAL),
+    **dict.fromkeys(["lt", "le", "gt", "ge"], _SURVIVAL + " For classes, use jnp.digitize."),
+}
+
 
 class Mapped(Law):
     """An elementwise one-to-one function of an elementwise law. Integers are taken as reals."""
@@ -105,14 +111,15 @@ class Mapped(Law):
 
         low, high = before(span.low, span.has_low, -1.0), before(span.high, span.has_high, 1.0)
         rising = Span(low, high, span.has_low, span.has_high)
-        if isinstance(shape.increasing, jax.Array) or np.ptp(np.asarray(shape.increasing, int)):
+        increasing = True if self.base.is_symmetric else shape.increasing  # then either will do
+        if isinstance(increasing, jax.Array) or np.ptp(np.asarray(increasing, int)):
             pairs = zip(rising, rising.mirrored, strict=True)
-            back = Span(*(jnp.where(shape.increasing, *pair) for pair in pairs))
+            back = Span(*(jnp.where(increasing, *pair) for pair in pairs))
         else:
             rising = rising._replace(
                 low=None if span.low is None else low, high=None if span.high is None else high
             )
-            back = rising if np.all(shape.increasing) else rising.mirrored
+            back = rising if np.all(increasing) else rising.mirrored
         return jnp.where(shape.valid, self.base.mass(env, back), np.nan)
 
 
@@ -130,7 +137,8 @@ class Solved(Law):
         if fixed and not may_be_fixed:
             raise NoDensityError(
                 f"Output {region.outputs.index(fixed[0].outputs[0])} of the program depends on no "
-                "draw, so it has no density. Return only what is random."
+                "draw from its key, so it has no density. Return only what is random, and draw "
+                "with that key: neither NumPy's draws nor another key's count."
             )
         self.laws, self.measure = region.laws, joint_measure(self.parts)
         self.unknowns = [value for law in self.laws for value in law.outputs]
@@ -271,4 +279,5 @@ def refusal(error: Any, lost: Sequence[Law], region: Region) -> NoDensityError:
     return NoDensityError(
         f"{where} hides {names(lost)}: the result doesn't determine it, and no rule sums over the "
         "values that it may have had. Return it too, or make it a named site and infer it."
+        + _HINTS.get(error.operation, "")
     )

@@ -149,6 +149,7 @@ class Law:
     measure = Measure.CONTINUOUS
     has_mass = False  # `mass` works
     is_normal = False  # it is affine in standard normal noise
+    is_symmetric = False  # its negative has the same law
     is_whole = False
     values: np.ndarray[Any, Any] | None = None  # all that one cell can hold, if they are few
     bounds = (-math.inf, math.inf)

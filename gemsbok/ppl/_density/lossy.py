@@ -10,7 +10,7 @@ from jax import nn
 
 from gemsbok._jaxpr.graph import Value
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density.law import Env, Law, Region, joint_measure
+from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure
 from gemsbok.ppl._density.scores import Score, Span, either, log_sum, real, stacked
 from gemsbok.ppl._support import Measure
 
@@ -77,6 +77,9 @@ class Extreme(Law):
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         # The first contender to reach the value: those before fall short, and none passes it.
         y = real(ys[0])
+        bounds = [part for part in self.parts if isinstance(part, Point)]
+        if len(self.parts) == 2 and len(bounds) == 1:
+            return self._censored(env, self._spread(y), slack, *bounds)
         scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
         short, within = (
             self._masses(env, Span(high=self.sign * y, has_high=closed).loosened(slack))
@@ -94,6 +97,16 @@ class Extreme(Law):
             untied = self._lined_up([score.logp for score in scores]) + _others(short, short)
             logp = jnp.where(dims > 0, untied, logp)
         return either(Score(logp, dims))
+
+    def _censored(self, env: Env, y: Any, slack: Any, bound: Point) -> Score:
+        """The same for one law and a bound, with one tail where the general case takes two."""
+        (base,) = (part for part in self.parts if part is not bound)
+        reached = Span(high=self.sign * y).loosened(slack)
+        reached = reached if self.sign > 0 else reached.mirrored
+        is_at, free = bound.score(env, [y], slack).logp == 0, base.score(env, [y], slack)
+        logp = jnp.where(is_at, base.mass(env, reached), free.logp + bound.mass(env, reached))
+        is_mixed = self.measure is Measure.MIXED
+        return Score(logp, jnp.where(is_at, 0, free.dims) if is_mixed else free.dims)
 
     def mass(self, env: Env, span: Span) -> Any:
         span = span if self.sign > 0 else span.mirrored

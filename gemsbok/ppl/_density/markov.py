@@ -72,7 +72,7 @@ class _States:
             return Env({**fixed, **given})[after].ravel()
 
         try:
-            with jax.ensure_compile_time_eval():
+            with jax.core.eval_context():
                 table = np.asarray(
                     jax.vmap(jax.vmap(next_value, (None, 0)), (0, None))(values, self.choices)
                 )
