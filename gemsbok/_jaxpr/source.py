@@ -2,12 +2,15 @@
 
 import os
 import re
+import traceback
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jax.extend import source_info_util
+
+_LIBRARIES = {"decorator", "gemsbok", "jax", "numpy", "scipy", "tensorflow_probability"}
 
 
 def hide_frames_in(folder: str | Path) -> None:
@@ -51,3 +54,13 @@ class Location:
         if found := re.match(r"(.+?:\d+)(:\d+)? \(", summary):
             return found[1]
         return str(self.caller) if self.caller else "an unknown line"
+
+
+def line_in(error: BaseException) -> str:
+    """The user's last line in an error's traceback."""
+    places = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    return places[-1] if places else "an unknown line"

@@ -103,8 +103,10 @@ class Summaries:
             if earlier := summary.uses.get(name):
                 self._check_alike(earlier, use)
                 if use.layout in (Layout.ONCE, Layout.AXES):
+                    is_same = str(use.operation) == str(earlier.operation)
+                    other = "it had on an earlier pass" if is_same else f"of {earlier.operation}"
                     raise ValueError(
-                        f"{use.operation} repeats the name of {earlier.operation}. "
+                        f"{use.operation} repeats the name {other}. "
                         + self.handler.advice("twice", use.operation)
                     )
                 certain = (all if use.layout is Layout.APPEND else any)(

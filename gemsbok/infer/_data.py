@@ -1,5 +1,6 @@
 """Read data as people hold it, and refuse what can't be right. Nothing here compiles."""
 
+import itertools
 import numbers
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from gemsbok._jaxpr.meshes import on_auto_mesh
 from gemsbok.infer._processes import exchange, is_global
 from gemsbok.infer._staging import on_device
+from gemsbok.infer._warning import warn
 
 
 def read_array(value: Any, what: str) -> tuple[Any, np.ndarray | None]:
@@ -158,6 +160,10 @@ class Table:
         return self.values @ other
 
     @property
+    def columns(self) -> tuple[Any, ...]:
+        return tuple(self._columns)
+
+    @property
     def shape(self) -> tuple[int, int]:
         return len(self), len(self._columns)
 
@@ -171,6 +177,38 @@ class Table:
     @classmethod
     def tree_unflatten(cls, static: Any, columns: Any) -> "Table":
         return cls(dict(zip(static[0], columns, strict=True)), dict(static[1]))
+
+
+def tables(args: tuple[Any, ...]) -> list[Table]:
+    leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Table))
+    return [leaf for leaf in leaves if isinstance(leaf, Table)]
+
+
+def check_aligned(values: list[Any]) -> None:
+    """Warn of pandas objects that have the same rows in different orders."""
+    leaves = [x for value in values for x in jax.tree.leaves(value)]
+    indexes = [x.index for x in leaves if _is_pandas(x, "Series", "DataFrame")]
+    for first, other in itertools.combinations(indexes, 2):
+        if len(first) == len(other) and not first.equals(other) and first.isin(other).all():
+            warn(
+                "Two pandas objects have the same index in different orders, and rows are matched "
+                "by position. Align them with .reindex, or pass .to_numpy() if that is meant."
+            )
+            return
+
+
+def check_resolution(array: Any, what: str) -> None:
+    """Warn if the default float can't tell an array's values apart, as for timestamps."""
+    narrow = jax.dtypes.canonicalize_dtype(float)
+    if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size):
+        return
+    with np.errstate(all="ignore"):
+        error, spread = np.abs(array.astype(narrow) - array).max(), array.std()
+    if np.ptp(array) > 0 and np.inf > error > 1e-3 * spread:
+        warn(
+            f"{what} varies by about {spread:.2g}, and {narrow} rounds it by up to {error:.2g}. "
+            "Subtract its mean before the fit, or turn on jax_enable_x64."
+        )
 
 
 def read_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -212,6 +250,7 @@ def _argument(value: Any, what: str) -> Any:
                 f"{what} is {bad[1]}{at(bad[0])}, too large for {narrow}. Rescale it, or turn on "
                 "jax_enable_x64."
             )
+    check_resolution(array, what)
     return array
 
 

@@ -1,9 +1,7 @@
 """Say in plain words when draws can't be trusted, for which variables, and what to try."""
 
-import inspect
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,24 +10,10 @@ from gemsbok.infer import _screen
 from gemsbok.infer._arviz import diagnostics, flatten
 from gemsbok.infer._model import Model, imputed_name, nested
 from gemsbok.infer._posterior import Posterior
+from gemsbok.infer._warning import warn
 
 MAX_R_HAT = 1.01
 MIN_ESS_A_CHAIN = 100
-
-
-class InferenceWarning(UserWarning):
-    """A fit finished, but its result may not be trustworthy."""
-
-    __module__ = "gemsbok.infer"
-
-
-def warn(message: str) -> None:
-    """Warn at the user's line, and every time: Python would show a repeated text only once."""
-    frame: Any = inspect.currentframe()
-    while frame.f_back and Path(frame.f_code.co_filename).parent == Path(__file__).parent:
-        frame = frame.f_back
-    where = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
-    warnings.warn_explicit(message, InferenceWarning, *where)
 
 
 def check_chains(

@@ -12,7 +12,8 @@ from jax.scipy.stats import norm
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_float
 from gemsbok.harvest._scopes import entries, show, suggest_path
-from gemsbok.infer._model import ByPath, Data, Model, Program
+from gemsbok.infer._bound import Program
+from gemsbok.infer._model import ByPath, Data, Model
 from gemsbok.infer._staging import on_device
 from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl._joint import joint_log_prob, joint_sample

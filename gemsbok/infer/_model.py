@@ -2,35 +2,39 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.tracing import Skeleton, trace
-from gemsbok.effects._operation import interested
+from gemsbok._jaxpr.tracing import trace
 from gemsbok.harvest._scopes import Path, entries, show, suggest_path, unmatched
+from gemsbok.infer._bound import KEY_TYPE, Bound, Program
 from gemsbok.infer._charts import Shape
-from gemsbok.infer._data import as_site_array, at, check_fits, is_data, read_arguments, read_array
+from gemsbok.infer._data import (
+    as_site_array,
+    at,
+    check_aligned,
+    check_fits,
+    check_resolution,
+    read_array,
+)
 from gemsbok.infer._memo import Memo, types_of
-from gemsbok.infer._placer import Entry, Placer, PlacerRun, Reading, Task
+from gemsbok.infer._placer import Entry, PlacerRun, Reading, Task
 from gemsbok.infer._reach import any_marked, marks, reached
 from gemsbok.infer._sources import pseudo_prior
 from gemsbok.infer._staging import on_device
 from gemsbok.infer._survey import check_support, survey
+from gemsbok.infer._warning import warn
 from gemsbok.ppl._draw import typed_key
 from gemsbok.ppl._run import site_types
 from gemsbok.ppl._site import FactorSite
 from gemsbok.ppl._support import Measure
 
-Program = Callable[..., Any]
 # Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByPath = OrderedDict
-
-KEY_TYPE = jax.eval_shape(jax.random.key, 0)
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)
 
 
 class Data(NamedTuple):
@@ -56,39 +60,6 @@ class Block(NamedTuple):
         return slice(self.start, self.start + self.size)
 
 
-class Bound:
-    """A program with its arguments, traced once. Later changes to its data can't reach it."""
-
-    def __init__(self, program: Program, args: tuple[Any, ...]) -> None:
-        if not callable(program):
-            raise TypeError(f"Expected a program, a function of a key, but got {program!r}.")
-        self.program, given = program, read_arguments(args)
-        self.reads_values = False
-        try:
-            self._trace(*Skeleton.split(given, is_data))
-        except _NEEDS_VALUES:
-            # The program reads an argument's value, as for a shape. It is still passed as data.
-            if not any(map(is_data, jax.tree.leaves(given))):
-                raise
-            self.reads_values = True
-            self._trace(*Skeleton.split(given, lambda _: False))
-
-    def _trace(self, arrays: list[Any], skeleton: Skeleton) -> None:
-        self.args, self.skeleton = list(map(on_device, arrays)), skeleton
-
-        def sites_only(key: Any, arrays: Any) -> None:
-            self.program(key, *skeleton.fill(arrays))
-
-        with interested(Placer().interest):
-            self._jaxpr = trace(sites_only, KEY_TYPE, self.args).jaxpr
-        self.constants = list(map(on_device, self._jaxpr.consts))
-        self.memo = Memo.of(self._jaxpr)
-
-    def replay(self, key: Any, arrays: list[Any]) -> None:
-        """Run the program's sites again, for the handler that is at work."""
-        jax.core.eval_jaxpr(self._jaxpr.jaxpr, self.constants, key, *arrays)
-
-
 class Model:
     def __init__(self, program: Program, args: tuple[Any, ...], observed: Any) -> None:
         given = named_values(observed, "observed")
@@ -103,6 +74,12 @@ class Model:
         self.gaps: dict[Path, np.ndarray] = {}
         for path in self.match(given, "observed"):
             self._observe(path, given[path])
+        check_aligned([*args, *(given[path] for path in self.data.observed)])
+        if observed is None and bound.args and not self.paths(FactorSite):
+            warn(
+                "Nothing is observed, so this is the prior. Give the data for a site as "
+                "observed={name: values}, or pass observed={} if you want the prior."
+            )
         # Where entries are missing decides what is traced, so such work isn't shared.
         self.memo = Memo() if self.gaps else bound.memo.get(types_of(self.data), Memo)
         latents = {p: f.free_shape for p, f in self.facts.items() if p not in self.data.observed}
@@ -157,6 +134,8 @@ class Model:
             array, missing = read_array(part, what)
             check_fits(array, wanted, what)
             check_support(array, missing, self.facts[path].support, what)
+            if missing is None:
+                check_resolution(array, what)
             arrays.append(as_site_array(array, wanted.dtype))
             if missing is not None:
                 if len(types) > 1:

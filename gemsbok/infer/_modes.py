@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.infer._diagnose import warn
+from gemsbok.infer._bound import Program
 from gemsbok.infer._lbfgs import climb
-from gemsbok.infer._model import Data, Model, Program, check_counts, host_rng
+from gemsbok.infer._model import Data, Model, check_counts, host_rng
 from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
@@ -17,6 +17,7 @@ from gemsbok.infer._results import Results
 from gemsbok.infer._staging import stage
 from gemsbok.infer._start import Starts
 from gemsbok.infer._target import Target
+from gemsbok.infer._warning import warn
 from gemsbok.ppl._transform import Names
 
 MAX_HESSIAN = 2000  # coordinates

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gemsbok.infer._adapt import window_ends
-from gemsbok.infer._diagnose import check_chains, warn
-from gemsbok.infer._model import Model, Program, check_counts, host_rng, seeds
+from gemsbok.infer._bound import Program
+from gemsbok.infer._diagnose import check_chains
+from gemsbok.infer._model import Model, check_counts, host_rng, seeds
 from gemsbok.infer._placement import placed, spread
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._processes import check_same, is_together, slowest
@@ -21,6 +22,7 @@ from gemsbok.infer._progress import progress_bar
 from gemsbok.infer._results import Results
 from gemsbok.infer._start import Starts
 from gemsbok.infer._target import Target
+from gemsbok.infer._warning import warn
 from gemsbok.infer._workers import Workers, compile_meanwhile
 from gemsbok.ppl._transform import Names
 

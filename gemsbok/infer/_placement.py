@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from gemsbok._errors import suggest
 from gemsbok._jaxpr.meshes import explicit_mesh, is_about_meshes
 from gemsbok.infer._processes import OutOfStepError, check_same, is_global, is_together, together
 from gemsbok.infer._staging import Staged
@@ -44,6 +45,7 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
     def decorate(method: Any) -> Any:
         @functools.wraps(method)
         def wrapped(program: Any, key: Any, /, *args: Any, **options: Any) -> Any:
+            _check_keywords(method, options)
             arrays = list(_arrays([*args, options.get("observed")]))
             is_shared = _check_spans_all(arrays) or (spreads and _is_spread(options.get("devices")))
             current = _current_mesh()
@@ -63,6 +65,15 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
         return wrapped
 
     return decorate
+
+
+def _check_keywords(method: Any, options: Mapping[str, Any]) -> None:
+    known = method.__kwdefaults__
+    for name in options.keys() - known.keys():
+        raise TypeError(
+            f"{method.__name__} has no option {name!r}. {suggest(name, known)} The program's own "
+            "arguments go by position, after the key, and data for sites in observed."
+        )
 
 
 def _current_mesh() -> Any:

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn, Protocol
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ class Origin:
     latents: tuple[Path, ...]
     summed_out: tuple[Path, ...]
     observed: tuple[Path, ...]
+    columns: tuple[tuple[str, ...], ...]  # of each data frame among its arguments
 
 
 class Likelihood(Protocol):
@@ -74,6 +75,9 @@ class Posterior:
     @property
     def _shape(self) -> tuple[int, int]:
         return next(iter(_arviz.flatten(self.samples).values()))[1].shape[:2]
+
+    def __getitem__(self, name: Any) -> NoReturn:
+        raise TypeError(f"A posterior's draws are in its samples: posterior.samples[{name!r}].")
 
     def extend(self, num_samples: int, *, progress: bool = True) -> "Posterior":
         """A new posterior with that many more draws in each NUTS chain, and no new warm-up."""
@@ -166,7 +170,7 @@ class _Stored:
 def load(path: str | os.PathLike[str]) -> Posterior:
     """Read a posterior that `Posterior.save` wrote, with either version of ArviZ."""
     groups, labels, about = _arviz.read(path)
-    origin = Origin(*(tuple(map(tuple, about[k])) for k in ("latents", "summed_out", "observed")))
+    origin = Origin(*(tuple(map(tuple, about[each.name])) for each in fields(Origin)))
     stored: Any = _Stored(groups.get("observed_data", {}), groups.get("log_likelihood", {}))
     return Posterior(
         about["method"],

@@ -1,23 +1,14 @@
 """Run a program forward, from the prior or from a posterior's draws."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from gemsbok.harvest._scopes import Path, entries, show
 from gemsbok.infer._batches import check_room, evenly, over_draws
-from gemsbok.infer._model import (
-    KEY_TYPE,
-    Bound,
-    ByPath,
-    Program,
-    as_key,
-    check_counts,
-    host_rng,
-    nested,
-    seeds,
-)
+from gemsbok.infer._bound import KEY_TYPE, Bound, Program
+from gemsbok.infer._model import ByPath, as_key, check_counts, host_rng, nested, seeds
 from gemsbok.infer._placement import placed
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._staging import stage
@@ -55,6 +46,7 @@ def predict(
     uses = _sites(bound)
     lead, fixed = (1, num_samples or 1000), ByPath[Path, Any]()
     if posterior is not None:
+        _check_columns(posterior._origin.columns, bound.columns)
         chains, draws = posterior._shape
         lead = (chains, num_samples or draws)
         picks = evenly(lead[1], draws)
@@ -82,6 +74,16 @@ def predict(
     staged = stage(simulate, bound.args, keys[0, 0], jax.tree.map(lambda x: x[0, 0], fixed))
     values = over_draws(staged, keys, fixed)
     return nested({path: uses[path].operation.skeleton.fill(v) for path, v in values.items()})
+
+
+def _check_columns(fitted: Sequence[Any], given: Sequence[Any]) -> None:
+    """A model that reads `.values` would mix the columns up."""
+    for old, new in zip(fitted, given, strict=False):
+        if old != new and sorted(old) == sorted(new):
+            raise ValueError(
+                f"A data frame has its columns in the order {list(new)}, but the fit had them as "
+                f"{list(old)}. Put them in that order, as with frame[columns]."
+            )
 
 
 def _sites(bound: Bound) -> dict[Any, Any]:

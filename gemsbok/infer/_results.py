@@ -8,7 +8,6 @@ import numpy as np
 
 from gemsbok.harvest._scopes import Path
 from gemsbok.infer._batches import bytes_of, check_room, over_draws
-from gemsbok.infer._diagnose import warn
 from gemsbok.infer._model import ByPath, Data, Model, as_key, nested, seeds
 from gemsbok.infer._placement import Placement
 from gemsbok.infer._placer import Task
@@ -16,6 +15,7 @@ from gemsbok.infer._posterior import Origin, Posterior
 from gemsbok.infer._processes import is_global
 from gemsbok.infer._staging import stage
 from gemsbok.infer._target import Target
+from gemsbok.infer._warning import warn
 from gemsbok.ppl._site import DeterministicSite
 from gemsbok.ppl._transform import Names, as_paths, check_exist, covers
 
@@ -94,6 +94,7 @@ class Results:
             ),
             summed_out=tuple(path for path in model.discrete if path not in values),
             observed=tuple(model.data.observed),
+            columns=model.bound.columns,
         )
         likelihood = _Likelihood(model, values, self.target.is_derived)
         return Posterior(

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from gemsbok.infer._batches import batch_size, over_draws
-from gemsbok.infer._diagnose import check_mixing, warn
-from gemsbok.infer._model import Data, Model, Program, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._bound import Program
+from gemsbok.infer._diagnose import check_mixing
+from gemsbok.infer._model import Data, Model, as_key, check_counts, host_rng, seeds
 from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
@@ -18,6 +19,7 @@ from gemsbok.infer._results import Results
 from gemsbok.infer._staging import Staged, stage
 from gemsbok.infer._start import Starts, locate
 from gemsbok.infer._target import Target
+from gemsbok.infer._warning import warn
 from gemsbok.ppl._transform import Names
 
 MAX_STAGES = 1000

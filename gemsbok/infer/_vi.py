@@ -10,11 +10,11 @@ import optax
 from jax import lax
 
 from gemsbok.infer._batches import over_draws
-from gemsbok.infer._diagnose import warn
+from gemsbok.infer._bound import Program
 from gemsbok.infer._guides import Family, Flow, Gaussian, GuideProgram
 from gemsbok.infer._lbfgs import climb
 from gemsbok.infer._minibatch import Minibatches
-from gemsbok.infer._model import Data, Model, Program, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._model import Data, Model, as_key, check_counts, host_rng, seeds
 from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
@@ -23,6 +23,7 @@ from gemsbok.infer._results import Results
 from gemsbok.infer._staging import stage
 from gemsbok.infer._start import Starts, locate
 from gemsbok.infer._target import Target
+from gemsbok.infer._warning import warn
 from gemsbok.ppl._transform import Names
 
 MAX_FULL_RANK = 2000  # coordinates

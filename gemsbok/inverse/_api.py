@@ -1,5 +1,6 @@
 """The transformations that users call."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -114,7 +115,13 @@ def _invert(
 
 def _like(f: Callable[..., Any], ys: Sequence[Any]) -> tuple[Any, ...]:
     """Example arguments like the value. A tuple is spread if `f` needs that many."""
+    # A Python integer is a real number: inverse(lambda x: 2 * x)(3) is 1.5.
+    as_floats = jax.tree.map(lambda y: float(y) if type(y) is int else y, tuple(ys))
     args = jax.tree.map(jnp.asarray, tuple(ys))
+    with contextlib.suppress(TypeError):  # unless f takes only integers
+        if any(type(y) is int for y in ys):
+            jax.eval_shape(lambda *xs: f(*xs), *as_floats)
+            return jax.tree.map(jnp.asarray, as_floats)
     if len(args) == 1 and isinstance(args[0], tuple | list):
         try:
             inspect.signature(f).bind(*args)

@@ -1,6 +1,7 @@
 """TFP's distributions, with their parameters cast and their supports checked."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._families import correction, event_ndims, normal_log_prob, support_of
-from gemsbok.ppl._parameters import by_name, cast
+from gemsbok.ppl._parameters import by_name, cast, check_typed
 from gemsbok.ppl._tfp import is_from_tfp, tfb, tfd, with_static_shapes
 
 
@@ -64,7 +66,21 @@ def checked_class(cls: Any) -> Any:
     """A subclass of one of TFP's distributions, under the same name."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        check_typed(cls, args, kwargs)
         cls.__init__(self, **prepare(cls, args, kwargs))
+
+    def sample(
+        self: Any, sample_shape: Any = (), seed: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if seed is None:
+            raise TypeError(
+                f"{cls.__name__}.sample at {Location.here()} needs seed=key. In a model, draw "
+                "with ppl.sample(name, distribution)."
+            )
+        with warnings.catch_warnings():
+            # Some samplers ask for float64 inside, and JAX would tell a user who can't act on it.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            return cls.sample(self, sample_shape, seed, *args, **kwargs)
 
     def log_prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         return checked_log_prob(self, value, lambda x: cls.log_prob(self, x, *args, **kwargs))
@@ -76,7 +92,7 @@ def checked_class(cls: Any) -> Any:
         return normal_log_prob(self, value)
 
     own = [_log_prob] if cls is tfd.Normal else []
-    return subclass(cls, "gemsbok.ppl.distributions", __init__, log_prob, prob, *own)
+    return subclass(cls, "gemsbok.ppl.distributions", __init__, sample, log_prob, prob, *own)
 
 
 def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:

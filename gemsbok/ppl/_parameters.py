@@ -5,6 +5,7 @@ TFP makes Python floats float32 even under x64, and raises or truncates on integ
 
 import functools
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr.source import Location
+
 # Parameters that are indices or labels: integers there stay integers.
 _MAY_BE_WHOLE = {"permutation", "outcomes", "samples", "mask", "validity_mask", "constant_values"}
 _POINT_MASSES = {"Deterministic", "VectorDeterministic"}
 # Real parameters that some classes don't declare as such.
 _UNDECLARED = {"loc", "scale", "diag_shift", "inflated_loc_logits", "inflated_loc_probs"}
+_NEVER_NEGATIVE = {"scale", "rate", "df", "concentration", "concentration0", "concentration1"}
+_SIGNED_SHAPES = {"GeneralizedExtremeValue", "GeneralizedPareto"}
+_WARNED: dict[Any, Any] = {}  # so that each line is warned of once
 
 
 def default_float() -> np.dtype[Any]:
@@ -29,6 +35,28 @@ def by_name(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict
     if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
         inspect.signature(cls).bind(*args, **kwargs)  # raises Python's own error
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def check_typed(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """Catch the slips in a distribution's arguments that TFP would turn into numbers."""
+    if "logits" in list(_defaults(cls))[: len(args)] and "probs" in _defaults(cls):
+        is_logits = by_name(cls, args, kwargs)["logits"] is not None
+        file, _, line = str(Location.here()).rpartition(":")
+        if is_logits and line.isdigit():
+            message = f"{cls.__name__} reads this argument as logits. Write logits= or probs=."
+            warnings.warn_explicit(message, UserWarning, file, int(line), registry=_WARNED)
+    signed = ["concentration"] if cls.__name__ in _SIGNED_SHAPES else []
+    for name, value in by_name(cls, args, kwargs).items():
+        is_typed = isinstance(value, int | float | list | np.ndarray) and name not in signed
+        if is_typed and name in _NEVER_NEGATIVE and _has_negative(value):
+            raise ValueError(
+                f"{cls.__name__} at {Location.here()} has a negative {name}. Give a positive one."
+            )
+
+
+def _has_negative(value: Any) -> bool:
+    array = _as_array(value)
+    return isinstance(array, np.ndarray) and bool((array < 0).any())
 
 
 def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,7 +130,7 @@ def _astype(array: Any, dtype: Any) -> Any:
 
 def _concrete(numbers: np.ndarray[Any, Any]) -> Any:
     # Some classes narrow a NumPy array to float32. Concrete, it keeps a support known under jit.
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return jax.device_put(numbers)
 
 
@@ -114,7 +142,7 @@ def _scalar(content: bytes, dtype: np.dtype[Any]) -> Any:
 def _common_float(values: list[Any]) -> Any:
     """The default width, unless every float array has another."""
     dtypes = [
-        value.dtype
+        jax.dtypes.canonicalize_dtype(value.dtype)
         for value in values
         if isinstance(value, jax.Array | np.ndarray | np.generic)
         and jnp.issubdtype(value.dtype, jnp.floating)

@@ -116,7 +116,8 @@ def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]
         if array.shape != wanted.shape:
             raise ValueError(
                 f"{what} has shape {array.shape}, but the program gives shape {wanted.shape}. "
-                "Nothing is broadcast: reshape the value, or give the distribution that shape."
+                "Nothing is broadcast: reshape the value, give the distribution that shape, or use "
+                "jax.vmap for a batch of values."
             )
         # A narrower float stays so: its dtype says how near to a point mass counts as on it.
         is_narrow = (

@@ -1,6 +1,7 @@
 """Give keys to functions that draw without one."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -86,10 +87,26 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
             with interested(Interest(watched | {NextKey}, current_interest().replaced)):
                 return f(*args, **kwargs)
 
-        return Run(_Seeder(), key).call(body)
+        try:
+            return Run(_Seeder(), key).call(body)
+        except TypeError as error:
+            if not accepts(f, args, kwargs):
+                error.add_note(
+                    "ppl.seed keeps the key, and passes the model only the arguments after it. "
+                    "Data for a site goes to the fit, in observed={name: values}."
+                )
+            raise
 
     del program.__wrapped__  # its signature is not f's
     return program
+
+
+def accepts(f: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(f).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # it has no signature to go by
+    return True
 
 
 def next_key(name: Any) -> Any:

@@ -40,7 +40,7 @@ class SimulatorSource(Source):
                 "effect or a ppl.sample that a handler outside is waiting for, and a simulator "
                 "doesn't run when it is scored. Move that out, or wrap the simulator in ppl.seed."
             )
-        return cls(traced, name), traced.captured
+        return cls(traced.detached(), name), traced.captured
 
     def _jaxpr(self, params: Sequence[Any]) -> Any:
         return self.traced.with_captured(params)

@@ -1,8 +1,9 @@
 """Named sites: random variables, recorded values and extra terms of the density."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from gemsbok.harvest._scopes import check_hashable, show
 from gemsbok.ppl._draw import DistributionSource, Source, is_deriving, typed_key
 from gemsbok.ppl._seed import next_key
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -80,6 +82,23 @@ class FactorSite(Site):
         return f"the factor {show(self.path)}"
 
 
+_INSTEAD = {
+    "obs": "Leave it out, and give the data to the fit: infer.nuts(..., observed={name: values}).",
+    "sample_shape": "Use tfd.Sample(distribution, shape), or parameters of that shape.",
+    "rng_key": "Use ppl.random_variable(distribution, name)(key).",
+}
+
+
+def _without_numpyro_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for keyword in kwargs.keys() & _INSTEAD.keys():
+            raise TypeError(f"sample at {Location.here()} takes no {keyword}=. {_INSTEAD[keyword]}")
+        return function(*args, **kwargs)
+
+    return checked
+
+
 def random_variable(source: Any, name: Hashable = None) -> Callable[..., Any]:
     """Make a program that draws from a distribution, or runs a simulator, under a name.
 
@@ -94,6 +113,7 @@ def random_variable(source: Any, name: Hashable = None) -> Callable[..., Any]:
     return lambda key, *args, **kwargs: _draw(source, name, typed_key(key), args, kwargs, False)
 
 
+@_without_numpyro_keywords
 def sample(name: Hashable, source: Any) -> Any:
     """Draw from a distribution or a simulator `key -> value`, with a key from `seed`."""
     if is_distribution(name):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_float, vary, varying_axes
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler, Outcome, Shards
@@ -136,6 +137,11 @@ def plate(program: Program, name: Hashable = None, *, size: int | None = None) -
     `name`, there is one for each index of that named axis, of a vmap or a shard_map: they may
     share a key, and the log-density is summed over the axis.
     """
+    if not callable(program):
+        raise TypeError(
+            f"plate at {Location.here()} takes a program, but got {program!r}. It is no `with` "
+            "block: for n draws at a site, use tfd.Sample(distribution, n), or jax.vmap."
+        )
     if type(name) is int and size is None:
         name, size = None, name
     if (name is None) == (size is None):

@@ -6,6 +6,7 @@ Parameters may be Python numbers, lists and integer arrays, and take the default
 
 from typing import Any
 
+from gemsbok._errors import suggest
 from gemsbok.ppl._checked import checked_class
 from gemsbok.ppl._tfp import tfd
 
@@ -14,7 +15,7 @@ _BASES = (tfd.Distribution, tfd.AutoCompositeTensorDistribution)
 
 def __getattr__(name: str) -> Any:
     if name.startswith("_") or not hasattr(tfd, name):
-        raise AttributeError(f"TFP has no distribution {name!r}.")
+        raise AttributeError(f"TFP has no distribution {name!r}. {suggest(name, __dir__())}")
     value = getattr(tfd, name)
     is_distribution = isinstance(value, type) and issubclass(value, tfd.Distribution)
     if is_distribution and value not in _BASES and not issubclass(value, tfd.JointDistribution):

@@ -163,3 +163,7 @@ def test_import_is_light():
     heavy = {"tensorflow_probability", "blackjax", "optax", "arviz"}
     code = f"import sys, gemsbok.inverse; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_python_integer_is_taken_as_a_real_number():
+    assert inverse(lambda x: 2 * x)(3) == 1.5
