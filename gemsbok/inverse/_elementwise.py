@@ -155,21 +155,13 @@ def _scale(
         return reciprocal, [other]
 
     static = board.facts.static(other) if other.size == 1 else None
-    exponent = _argument_of("exp", board, other, region)
+    exponent = _exponent(board, other, region)
     # The derivative of a needless abs would store its sign.
     positive = board.facts.range(other)[0] > 0
     # A mask scales by one wherever it doesn't by zero.
     is_mask = board.facts.is_static(other) and board.facts.range(other) in ((0, 1), (1, 1))
     if is_mask and _holds(board.facts.static(other) == 1, region):
         return _same, []
-
-    def by_variance(run: Run, y: Any, variance: Any) -> Undone:
-        term = -0.5 * jnp.log(variance) if run.mode.log_det else None
-        return Undone(y * lax.rsqrt(variance), term, valid=certain or variance != 0)
-
-    # The gradient through a standard deviation takes twice as many divisions.
-    if divides and static is None and (variance := _argument_of("sqrt", board, other, region)):
-        return by_variance, [variance]
 
     def undo(run: Run, y: Any, scale: Any, *log_scale: Any) -> Undone:
         term: Any = None
@@ -184,9 +176,9 @@ def _scale(
     return undo, [other] if exponent is None else [other, exponent]
 
 
-def _argument_of(function: str, board: Board, scale: Value, region: Elements) -> Value | None:
-    """The known h of a scale function(h). For exp it is the log, with no rounding or overflow."""
-    if scale.node is None or scale.node.name != function:
+def _exponent(board: Board, scale: Value, region: Elements) -> Value | None:
+    """The h of a scale exp(h), which is its logarithm with no rounding and no overflow."""
+    if scale.node is None or scale.node.name != "exp":
         return None
     (h,) = scale.node.inputs
     return h if board.has(h) or region <= board.known(h) else None
