@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # which only slows each lowering
 
 # Tracing makes many small objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 50, 100)
@@ -23,11 +24,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slow-half",
+        type=int,
+        choices=(0, 1),
+        help="run every other slow test, so that two environments can share them",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("--slow-half")) is not None:
+        others = [item for item in items if item.get_closest_marker("slow")][1 - half :: 2]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
+
+
 @pytest.fixture(autouse=True, scope="module")
 def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
     folder = request.path.parent.name
-    is_quick = folder in ("_jaxpr", "effects", "ppl") or request.path.name == "test_composition.py"
+    is_quick = folder in ("_jaxpr", "compat", "effects", "ppl")
+    is_quick |= request.path.name in ("test_composition.py", "test_families.py")
     is_quick &= request.path.name != "test_generated.py"  # which scores large grids
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield

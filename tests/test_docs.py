@@ -34,12 +34,20 @@ def as_for_a_user(tmp_path, monkeypatch):
     jax.config.update("jax_enable_x64", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=name_of)
-def test_page_runs(page):
-    """The snippets hold their own assertions."""
+def test_page_runs(page, capsys):
+    """The snippets hold their own assertions, and the README shows what it prints."""
     namespace = {}
     for number, snippet in enumerate(snippets(page), 1):
         exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
+    if page.name == "README.md":
+        (shown,) = re.findall(r"^```text\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        texts = shown, capsys.readouterr().out
+        shown, printed = ([line.split() for line in text.splitlines()] for text in texts)
+        assert shown[0] == printed[0]
+        moments = (np.array([row[1:5] for row in rows[1:]], float) for rows in (shown, printed))
+        np.testing.assert_allclose(*moments, atol=0.015)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -62,6 +70,7 @@ def test_docstring_examples(path):
     assert (results.failed, results.attempted > 0) == (0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS, ids=name_of)
 def test_example_runs(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(script)])

@@ -54,16 +54,17 @@ def interrupt_from(monkeypatch, step):
         return advance(self, *args)
 
     monkeypatch.setattr(_chain.Chain, "advance", interrupted)
+    monkeypatch.setattr(_nuts, "_ROUND_SECONDS", 0)  # or one round would make all the draws
 
 
 @pytest.mark.filterwarnings(SHORT)
 def test_ctrl_c_returns_the_draws_so_far(line_fit, monkeypatch):
-    interrupt_from(monkeypatch, 1200)
+    interrupt_from(monkeypatch, 1700)
     with pytest.warns(infer.InferenceWarning, match="Interrupted after"):
         posterior = fit()
     monkeypatch.undo()
     made = posterior.samples["beta"].shape[1]
-    assert 200 <= made < 1000
+    assert made == 700
     resumed = posterior.extend(1000 - made, progress=False)
     np.testing.assert_array_equal(resumed.samples["beta"], line_fit.samples["beta"])
 
@@ -183,4 +184,4 @@ def test_results_have_a_limit():
         ppl.deterministic("fitted", ppl.sample("slope", tfd.Normal(0, 1)) * x)
 
     with pytest.raises(ValueError, match=r"'fitted'.*GiB.*ppl.block"):
-        infer.nuts(model, KEY, np.zeros(1_000_000), record="fitted")
+        infer.nuts(model, KEY, np.zeros(1_000_000), observed={}, record="fitted")

@@ -9,6 +9,8 @@ from gemsbok.ppl import distributions as tfd
 from tests.infer import models
 from tests.infer.models import KEY, assert_moments, line, line_data, line_posterior
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("error::gemsbok.infer.InferenceWarning")
 
 

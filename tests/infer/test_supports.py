@@ -13,6 +13,8 @@ from gemsbok.ppl import distributions as tfd
 from gemsbok.ppl._tfp import tfb
 from tests.infer.models import KEY, assert_moments
 
+pytestmark = pytest.mark.slow
+
 SCALE = np.array([[1.5, 0, 0], [0.4, 0.7, 0], [-0.3, 0.2, 1.1]])
 BELOW, LOWER = np.tril_indices(3, -1), np.tril_indices(3)
 

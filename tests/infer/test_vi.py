@@ -10,6 +10,8 @@ from gemsbok.ppl import distributions as tfd
 from tests.infer import models
 from tests.infer.models import COUNTS, KEY, assert_moments, counts, line, line_data, line_posterior
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("error::gemsbok.infer.InferenceWarning")
 X, Y = line_data()
 MEAN, COVARIANCE = line_posterior(X, Y)

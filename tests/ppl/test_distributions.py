@@ -200,6 +200,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_own_sample_is_in_the_support(name):
     cls = getattr(d, name)

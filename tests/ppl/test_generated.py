@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import random
@@ -46,6 +47,7 @@ def simulate(tree, key):
     return STEPS[tree[0]](*parts) if tree[0] in STEPS else JOINS[tree[0]](own, *parts)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(larger(st.recursive(st.sampled_from(list(DRAWS)), larger, max_leaves=2)))
 def test_density_adds_up_to_one_and_matches_the_samples(tree):
