@@ -214,6 +214,7 @@ def is_same_jit(function: Callable[..., Any], body: ClosedJaxpr) -> bool:
 def _words(body: ClosedJaxpr) -> list[str]:
     """The text, less its layout and the mesh that was set when JAX happened to cache a part."""
     text = re.sub(r"ctx_mesh=Mesh\((?:[^()]|\([^()]*\))*\)", "", str(body))
+    text = text.replace("RightsOnly(Right(None))", "None")  # as 0.11 respells a trimmed scan's leaf
     return re.findall(r"[\[\]]|[^\s;\[\]]+", text)
 
 

@@ -18,10 +18,7 @@ from gemsbok.ppl._seed import accepts
 
 Program = Callable[..., Any]
 
-
 KEY_TYPE = jax.eval_shape(jax.random.key, 0)
-
-
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)
 
 

@@ -100,6 +100,8 @@ def _where_diverged(model: Model, points: np.ndarray, diverged: np.ndarray) -> s
     with np.errstate(all="ignore"):
         shifts = (points[diverged].mean(0) - points.mean((0, 1))) / points.std((0, 1))
     site, index = _worst(model, np.abs(shifts))
+    if abs(shifts[index]) * diverged.sum() ** 0.5 < 3:  # chance would do as much
+        return "They lean clearly towards no variable."
     return f"They lean most towards {'low' if shifts[index] < 0 else 'high'} values of {site}."
 
 

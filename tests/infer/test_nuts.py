@@ -119,7 +119,7 @@ def test_noncentring_mends_the_divergences_of_eight_schools():
     errors, y = np.array([15, 10, 16, 11, 9, 11, 10, 18]), np.array([28, 8, -3, 7, -1, 1, 18, 12])
     options = {"observed": {"y": y}, "target_accept": 0.95, "progress": False}
     with pytest.warns(infer.InferenceWarning) as caught:
-        infer.nuts(schools, KEY, errors, **options)
+        infer.nuts(schools, KEY, errors, num_samples=5000, **options)
     assert re.search(r"diverged.*low values of the site 'tau'.*noncenter", str(caught[0].message))
     mended = infer.nuts(ppl.noncenter(schools, "theta"), KEY, errors, **options)
     assert not mended.stats["diverging"].any()

@@ -162,7 +162,7 @@ OTHERS = {
     "Gumbel": (0, 1),
     "HalfNormal": (1,),
     "HalfStudentT": (3, 0, 1),
-    "HiddenMarkovModel": (COIN(), d.Categorical(EYE), d.Poisson([1, 5]), 3),
+    "HiddenMarkovModel": (COIN(), d.Categorical(logits=EYE), d.Poisson([1, 5]), 3),
     "Horseshoe": (1,),
     "Inflated": (d.Poisson(2), 0),
     "InverseGaussian": (1, 2),
