@@ -10,7 +10,7 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.tracing import used_inputs
 from gemsbok.compat._density import plated_log_prob
 from gemsbok.compat._harvest import RANDOM_VARIABLE, Settings, run_harvest, without_variables
-from gemsbok.harvest._scopes import Path, entries
+from gemsbok.harvest._scopes import Path, entries, nested
 
 Model = Callable[[Any], Any]
 
@@ -72,11 +72,5 @@ def _pick(model: Model, key: Any, plants: Mapping[Path, Any], paths: list[Any]) 
 
 def _run(model: Model, key: Any, plants: Mapping[Path, Any]) -> tuple[Any, dict[Path, Any]]:
     """The result and the unplanted variables, by path."""
-    nested: dict[Any, Any] = {}
-    for path, value in plants.items():
-        level = nested
-        for scope in path[:-1]:
-            level = level.setdefault(scope, {})
-        level[path[-1]] = value
-    result, run = run_harvest(lambda: model(key), _EVERY_VARIABLE, nested)
+    result, run = run_harvest(lambda: model(key), _EVERY_VARIABLE, nested(plants))
     return result, {path: value for path, value in entries(run.reaps()) if path in run.writes}

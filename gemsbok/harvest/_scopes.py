@@ -86,12 +86,19 @@ def suggest_path(path: Path, known: Sequence[Path]) -> str:
 def by_scope(values: Mapping[Any, Any]) -> dict[Any, Any]:
     """Each operation's value under its name, in dicts by scope."""
     by_path = {operation.path: operation for operation in values}
-    tree: dict[Hashable, Any] = {}
-    for operation, value in values.items():
-        level = tree
-        for end, scope in enumerate(operation.scopes, 1):
+    for operation in values:
+        for end in range(1, len(operation.path)):
             if clash := by_path.get(operation.path[:end]):
                 raise ValueError(f"{clash} has the name of a scope around {operation}. Rename one.")
+    return nested({operation.path: value for operation, value in values.items()})
+
+
+def nested(values: Mapping[Path, Any]) -> dict[Any, Any]:
+    """Values in dicts by scope."""
+    tree: dict[Any, Any] = {}
+    for path, value in values.items():
+        level = tree
+        for scope in path[:-1]:
             level = level.setdefault(scope, {})
-        level[operation.name] = value
+        level[path[-1]] = value
     return tree

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gemsbok.harvest._scopes import nested
 from gemsbok.infer import _screen
 from gemsbok.infer._arviz import diagnostics, flatten
-from gemsbok.infer._model import Model, imputed_name, nested
+from gemsbok.infer._model import Model, imputed_name
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._warning import warn
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from gemsbok._jaxpr.tracing import trace
-from gemsbok.harvest._scopes import Path
-from gemsbok.infer._model import ByPath, Data, Model, check_counts, nested
+from gemsbok.harvest._scopes import Path, nested
+from gemsbok.infer._model import ByPath, Data, Model, check_counts
 from gemsbok.infer._placer import Task
 from gemsbok.infer._reach import reached
 from gemsbok.infer._staging import stage

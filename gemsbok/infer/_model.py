@@ -272,17 +272,6 @@ def named_values(values: Any, role: str) -> dict[Path, Any]:
     return dict(entries(values or {}))
 
 
-def nested(values: Mapping[Path, Any]) -> dict[Any, Any]:
-    """Values in dicts by scope."""
-    tree: dict[Any, Any] = {}
-    for path, value in values.items():
-        level = tree
-        for scope in path[:-1]:
-            level = level.setdefault(scope, {})
-        level[path[-1]] = value
-    return tree
-
-
 def host_rng(key: Any) -> np.random.Generator:
     """A NumPy generator seeded by a key: choices made on the host compile nothing."""
     if isinstance(key, jax.core.Tracer):

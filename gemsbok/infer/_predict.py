@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from gemsbok.harvest._scopes import Path, entries, show
+from gemsbok.harvest._scopes import Path, entries, nested, show
 from gemsbok.infer._batches import check_room, evenly, over_draws
 from gemsbok.infer._bound import KEY_TYPE, Bound, Program
-from gemsbok.infer._model import ByPath, as_key, check_counts, host_rng, nested, seeds
+from gemsbok.infer._model import ByPath, as_key, check_counts, host_rng, seeds
 from gemsbok.infer._placement import placed
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._staging import stage

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok.harvest._scopes import Path
+from gemsbok.harvest._scopes import Path, nested
 from gemsbok.infer._batches import bytes_of, check_room, over_draws
-from gemsbok.infer._model import ByPath, Data, Model, as_key, nested, seeds
+from gemsbok.infer._model import ByPath, Data, Model, as_key, seeds
 from gemsbok.infer._placement import Placement
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Origin, Posterior

@@ -12,9 +12,9 @@ from jax.nn import logsumexp
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.tracing import Traced, trace
-from gemsbok.harvest._scopes import Path
+from gemsbok.harvest._scopes import Path, nested
 from gemsbok.infer._bound import KEY_TYPE
-from gemsbok.infer._model import ByPath, Data, Model, nested
+from gemsbok.infer._model import ByPath, Data, Model
 from gemsbok.infer._placer import Task
 from gemsbok.infer._reach import any_marked, marks, reached
 from gemsbok.infer._sources import pseudo_prior

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from gemsbok.harvest._scopes import nested
 from gemsbok.infer._bound import Program
-from gemsbok.infer._model import Data, Model, host_rng, nested
+from gemsbok.infer._model import Data, Model, host_rng
 from gemsbok.infer._placement import Placement, placed
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._results import Results

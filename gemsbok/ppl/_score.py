@@ -31,8 +31,6 @@ class Record(NamedTuple):
 class Scorer(SiteHandler):
     """Gives each random site the value that it reads, and writes a Record for every site."""
 
-    pointwise: bool = False  # keep the terms of one run of a site apart
-
     cuts_recurrences = True
     # Seen only to notice that a program has draws without a name.
     primitives = RANDOM_PRIMITIVES
@@ -78,8 +76,7 @@ class Scorer(SiteHandler):
             record = Record([], operands[0] if weight is None else weighted(operands[0], weight))
         else:
             record = self.score(site, site.params(operands), read, weight)
-        terms = record.log_prob if self.pointwise else _summed(record.log_prob)
-        return Record(record.values, terms.astype(float))
+        return Record(record.values, _summed(record.log_prob).astype(float))
 
     def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
         """The record, with its terms summed over the plates that stand outside the handler."""
