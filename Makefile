@@ -8,14 +8,20 @@ PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # uv installs several times faster than pip.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS)
 PYTEST_FLAGS ?= -n auto --dist loadfile
+FUZZ_FLAGS ?= --count 3000 --jobs 2
 
-.PHONY: example test lint benchmarks reference wheel
+.PHONY: example test fuzz lint benchmarks reference wheel
 
 example: $(VENV)/.plain
 	$(BIN)/python examples/eight_schools.py
 
 test: $(VENV)/.developer
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+
+# Both families run, even if the first finds a failure. FUZZ_FLAGS="--start 5000" tries other seeds.
+fuzz: $(VENV)/.developer
+	status=0; for family in simulators functions; do \
+	$(BIN)/python -m tests.generators $$family $(FUZZ_FLAGS) || status=1; done; exit $$status
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Seeded generators of programs, and oracles that judge Gemsbok's answers for them."""
