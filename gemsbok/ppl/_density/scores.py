@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._logs import log_difference as log_difference
+from gemsbok.ppl._logs import log_sum as log_sum
 
 
 class Score(NamedTuple):
@@ -70,27 +72,6 @@ def either(ways: Score) -> Score:
         return Score(log_sum(ways.logp), ways.dims)
     fewest = jnp.where(ways.logp == -np.inf, ways.dims.max(0), ways.dims).min(0)
     return Score(log_sum(jnp.where(ways.dims > fewest, -np.inf, ways.logp)), fewest)
-
-
-def log_sum(terms: Any) -> Any:
-    """logsumexp over the first axis, which may be all -inf."""
-    if isinstance(terms, list):
-        terms = jnp.stack(jnp.broadcast_arrays(*terms))
-    is_few = 0 < len(terms) <= 4  # then XLA fuses it all, as it doesn't across a reduction
-    fixed = lax.stop_gradient(terms)
-    top = functools.reduce(jnp.maximum, fixed) if is_few else fixed.max(0)
-    shift = jnp.where(jnp.isfinite(top), top, 0)
-    added = total(jnp.exp(x - shift) for x in terms) if is_few else jnp.exp(terms - shift).sum(0)
-    return jnp.where(added == 0, -np.inf, jnp.log(jnp.where(added == 0, 1, added)) + shift)
-
-
-def log_difference(larger: Any, smaller: Any) -> Any:
-    """log(exp(larger) - exp(smaller)), and -inf if nothing is left."""
-    empty = larger <= smaller
-    gap = jnp.where(empty, -1.0, smaller - jnp.where(empty, 0, larger))
-    near, far = jnp.maximum(gap, -1.0), jnp.minimum(gap, -0.5)
-    rest = jnp.where(gap > -0.75, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
-    return jnp.where(empty, -np.inf, jnp.where(empty, 0, larger) + rest)
 
 
 def certain(condition: Any) -> Any:
