@@ -1,13 +1,13 @@
 """Read and rebind single equations, whichever JAX version wrote them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 T = TypeVar("T")
 
@@ -83,6 +83,24 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):  # noqa: SIM117
         with eqn.ctx.manager:
             yield
+
+
+def walk(
+    eqns: Iterable[JaxprEqn],
+    env: dict[Var, Any],
+    outputs: Sequence[Any],
+    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+) -> list[Any]:
+    """Give each equation its inputs in turn, and return the values of the outputs."""
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in eqns:
+        with context_of(eqn):
+            results = step(eqn, [read(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in outputs]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from gemsbok._jaxpr.equations import bind, call_body, closed, context_of
+from gemsbok._jaxpr.pruning import may_write, needed
 from gemsbok._jaxpr.source import Location
 
 
@@ -171,9 +172,15 @@ class Graph:
         return [read(v) for v in body.outvars]
 
     def pruned(self) -> "Graph":
-        """The graph without the nodes that no output needs, whatever their effects."""
-        needed = set(ancestors(self.outputs))
-        return Graph(self.inputs, [node for node in self.nodes if node in needed], self.outputs)
+        """The graph without the nodes that no output needs. Writes to refs are kept."""
+        nodes, _ = needed(
+            self.nodes,
+            self.outputs,
+            lambda node: node.inputs,
+            lambda node: (value for value in node.outputs if value.node is node),
+            lambda node: may_write(node.name, (value.aval for value in node.inputs), node.params),
+        )
+        return Graph(self.inputs, nodes, self.outputs)
 
     def downstream(self, sources: Iterable[Value]) -> set[Value]:
         """The sources and every value computed from them."""

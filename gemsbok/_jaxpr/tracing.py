@@ -7,10 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
-from jax.interpreters import partial_eval
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
 
-from gemsbok._jaxpr.equations import bind, closed, context_of, run, with_consts
+from gemsbok._jaxpr.equations import bind, closed, walk, with_consts
+from gemsbok._jaxpr.pruning import needed_equations
+from gemsbok._jaxpr.pruning import used_inputs as used_inputs
+from gemsbok._jaxpr.pruning import without_dead_code as without_dead_code
+from gemsbok._jaxpr.state import Discharged, holds_refs
 from gemsbok._jaxpr.types import is_float
 
 
@@ -83,21 +86,28 @@ class Traced:
         captured: Sequence[Any] | None = None,
         with_effects: bool = False,
     ) -> Any:
-        """`select(self(*args))`, running only the equations that it needs."""
+        """`select(self(*args))`, running only the equations that it needs.
+
+        Without `with_effects` it reads the refs from outside, and leaves them as they were.
+        """
         whole = self.jaxpr if captured is None else self.with_captured(captured)
+        if not with_effects and holds_refs(whole):
+            pure, leaves = Discharged.of(whole), jax.tree.leaves(args)
+            values = pure.read_refs()
+            return trace(lambda: self.out_tree.unflatten(pure(values, leaves)[0])).part(select)
         jaxpr, consts = whole.jaxpr, whole.consts
         tree: Any
         wanted, tree = jax.tree.flatten(select(self.out_tree.unflatten(jaxpr.outvars)))
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(inputs, [*consts, *jax.tree.leaves(args)], strict=True))
-        eqns = jaxpr.eqns if with_effects else _needed(jaxpr.eqns, wanted)[0]
+        eqns = jaxpr.eqns if with_effects else needed_equations(jaxpr.eqns, wanted)[0]
         return tree.unflatten(walk(eqns, env, wanted, _rebind))
 
     def depends(self, select: Callable[[Any], Any]) -> list[bool]:
         """For each input leaf, whether `select(result)` may depend on it."""
         jaxpr = self.jaxpr.jaxpr
         wanted = jax.tree.leaves(select(self.out_tree.unflatten(jaxpr.outvars)))
-        needed = _needed(jaxpr.eqns, wanted)[1]
+        needed = needed_equations(jaxpr.eqns, wanted)[1]
         return [var in needed for var in jaxpr.invars]
 
 
@@ -180,23 +190,6 @@ def trace_rules(
         return None
 
 
-def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """The jaxpr less whatever its outputs don't need, inside loops and branches too."""
-    live, _ = partial_eval.dce_jaxpr(_opened(jaxpr), [True] * len(jaxpr.out_avals), True)
-    return jax.make_jaxpr(lambda *args: run(live, *jaxpr.consts, *args))(*jaxpr.in_avals)
-
-
-def used_inputs(jaxpr: ClosedJaxpr, outputs: Sequence[bool]) -> list[bool]:
-    """For each input, whether the chosen outputs depend on it, through loops and branches too."""
-    return partial_eval.dce_jaxpr(_opened(jaxpr), outputs)[1][len(jaxpr.consts) :]
-
-
-def _opened(jaxpr: ClosedJaxpr) -> Any:
-    """The jaxpr, with its constants as its first inputs."""
-    types = list(map(jax.typeof, jaxpr.consts)), jaxpr.in_avals
-    return jax.make_jaxpr(lambda consts, args: run(with_consts(jaxpr, consts), *args))(*types).jaxpr
-
-
 def is_same_jit(function: Callable[..., Any], body: ClosedJaxpr) -> bool:
     """Whether a function of the body's inputs does nothing but call a jit with that body."""
     try:
@@ -229,33 +222,5 @@ def _sources(atoms: Sequence[Any], jaxpr: ClosedJaxpr) -> list[Any]:
     return [casts.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
-def walk(
-    eqns: Iterable[JaxprEqn],
-    env: dict[Var, Any],
-    outputs: Sequence[Any],
-    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
-) -> list[Any]:
-    """Give each equation its inputs in turn, and return the values of the outputs."""
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else env[atom]
-
-    for eqn in eqns:
-        with context_of(eqn):
-            results = step(eqn, [read(atom) for atom in eqn.invars])
-        env.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in outputs]
-
-
 def _rebind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     return bind(eqn.primitive, args, eqn.params)
-
-
-def _needed(eqns: Sequence[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], set[Var]]:
-    needed = {atom for atom in outputs if isinstance(atom, Var)}
-    kept = []
-    for eqn in reversed(eqns):
-        if not needed.isdisjoint(eqn.outvars):
-            kept.append(eqn)
-            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
-    return kept[::-1], needed

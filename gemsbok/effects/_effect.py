@@ -9,6 +9,7 @@ import jax
 
 from gemsbok._jaxpr.equations import bodies
 from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.state import holds_refs
 from gemsbok._jaxpr.tracing import Skeleton, Traced, is_array, trace
 from gemsbok.effects._operation import Operation, current_interest
 from gemsbok.effects._primitive import effect_p, perform
@@ -59,8 +60,8 @@ class Effect(Generic[P, R]):
             return out
 
         traced = trace(flat_body, *arrays)
-        if not watched and holds_effects(traced.jaxpr):
-            # Handlers don't look inside an effect, and this one's body is what will run.
+        if not watched and (_has_side_effects(traced) or holds_effects(traced.jaxpr)):
+            # Neither JAX nor a handler looks inside an effect, and this one's body is what runs.
             return results[0].fill(traced(*arrays))
         use = EffectUse(
             location=Location.here(),
@@ -100,6 +101,10 @@ def holds_effects(jaxpr: Any) -> bool:
         eqn.primitive is effect_p or any(map(holds_effects, bodies(eqn.params)))
         for eqn in jaxpr.eqns
     )
+
+
+def _has_side_effects(traced: Traced) -> bool:
+    return bool(traced.jaxpr.effects) or holds_refs(traced.jaxpr)
 
 
 def _is_traced_argument(leaf: Any) -> bool:

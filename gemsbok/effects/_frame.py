@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr.equations import bind
+from gemsbok._jaxpr.equations import bind, walk
 from gemsbok._jaxpr.hooks import count_vmaps
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import walk
 from gemsbok._jaxpr.types import vary, varying_axes
 from gemsbok.effects import _writes
 from gemsbok.effects._call import Call

@@ -1,0 +1,94 @@
+"""Read and write part of an array as JAX reads and writes that part of a ref.
+
+An access has one indexer for each pair of brackets. An indexer has one index for each axis: an
+integer, an array of integers, or a slice with a `start`, a `size` and a `stride`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def is_supported(indexer: Any) -> bool:
+    """Whether `read` and `write` know this view. A ref can also be reshaped or bitcast."""
+    if not hasattr(indexer, "indices"):
+        return False
+    slices = list(filter(_is_slice, indexer.indices))
+    has_fixed_starts = all(_is_fixed(each.start) for each in slices)
+    return all(_is_fixed(each.size) for each in slices) and (has_fixed_starts or _is_block(indexer))
+
+
+def read(array: jax.Array, indexers: Sequence[Any]) -> jax.Array:
+    for indexer in indexers:
+        if _is_block(indexer) and not _is_known_block(indexer):
+            starts, sizes, dropped = _block(indexer)
+            array = lax.squeeze(lax.dynamic_slice(array, starts, sizes), dropped)
+        elif not _is_whole(indexer):
+            array = array[_as_numpy(indexer)]
+    return array
+
+
+def write(array: jax.Array, indexers: Sequence[Any], new: jax.Array, *, add: bool) -> jax.Array:
+    """The array with that part replaced by `new`, or with `new` added to it."""
+    if not indexers:
+        return array + new if add else new
+    indexer, *rest = indexers
+    if not (rest or _is_block(indexer)):
+        part = array.at[_as_numpy(indexer)]
+        return part.add(new) if add else part.set(new)  # an index may repeat
+    if rest or add:
+        new = write(read(array, [indexer]), rest, new, add=add)
+    if _is_whole(indexer):
+        return new
+    if _is_block(indexer) and not _is_known_block(indexer):
+        starts, _, dropped = _block(indexer)
+        return lax.dynamic_update_slice(array, jnp.expand_dims(new, dropped), starts)
+    return array.at[_as_numpy(indexer)].set(new)
+
+
+def _is_slice(index: Any) -> bool:
+    return hasattr(index, "stride")
+
+
+def _is_fixed(number: Any) -> bool:
+    return not isinstance(number, jax.core.Tracer)
+
+
+def _is_block(indexer: Any) -> bool:
+    """JAX moves a block that lies out of bounds back inside, but drops other such writes."""
+    return all(i.stride == 1 if _is_slice(i) else not np.ndim(i) for i in indexer.indices)
+
+
+def _block(indexer: Any) -> tuple[list[Any], list[int], list[int]]:
+    """The starts, the sizes, and the axes that an integer takes away."""
+    starts = [jnp.asarray(i.start if _is_slice(i) else i, np.int32) for i in indexer.indices]
+    sizes = [i.size if _is_slice(i) else 1 for i in indexer.indices]
+    return starts, sizes, [axis for axis, i in enumerate(indexer.indices) if not _is_slice(i)]
+
+
+def _is_known_block(indexer: Any) -> bool:
+    """Whether a block is in bounds at a fixed place, so that plain indexing finds it."""
+    for index, length in zip(indexer.indices, indexer.shape, strict=True):
+        start, size = (index.start, index.size) if _is_slice(index) else (index, 1)
+        if not (_is_fixed(start) and 0 <= int(start) <= length - size):
+            return False
+    return True
+
+
+def _is_whole(indexer: Any) -> bool:
+    pairs = zip(indexer.indices, indexer.shape, strict=True)
+    return _is_block(indexer) and all(_is_slice(i) and i.size == length for i, length in pairs)
+
+
+def _as_numpy(indexer: Any) -> tuple[Any, ...]:
+    def converted(index: Any) -> Any:
+        if _is_slice(index):
+            start = int(index.start)
+            return slice(start, start + index.size * index.stride, index.stride)
+        return int(index) if _is_fixed(index) and not np.ndim(index) else index
+
+    return tuple(map(converted, indexer.indices))

@@ -1,0 +1,72 @@
+"""Keep our own arithmetic working under JAX's strict and debugging settings.
+
+A user who turns on strict promotion wants it for their own code. Ours relies on broadcasting and
+on mixing integers with floats, and it reads jits and loops, which `jax.disable_jit` dissolves.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Settings(NamedTuple):
+    rank_promotion: str
+    dtype_promotion: str
+    disable_jit: bool
+
+    @classmethod
+    def current(cls) -> "_Settings":
+        dtypes = jax.numpy_dtype_promotion.value
+        rank = jax.numpy_rank_promotion.value
+        return cls(rank, getattr(dtypes, "value", dtypes), bool(jax.config.jax_disable_jit))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with (
+            jax.numpy_rank_promotion(self.rank_promotion),
+            jax.numpy_dtype_promotion(self.dtype_promotion),
+            jax.disable_jit(self.disable_jit),
+        ):
+            yield
+
+
+_OURS = _Settings("allow", "standard", disable_jit=False)
+_USERS: ContextVar[_Settings | None] = ContextVar("users_settings", default=None)
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Run a block with standard promotion and with jit on. It also works as a decorator."""
+    current = _Settings.current()
+    if current == _OURS:
+        yield
+        return
+    token = _USERS.set(current)
+    try:
+        with _OURS.applied():
+            yield
+    finally:
+        _USERS.reset(token)
+
+
+def under_users_settings(function: Callable[P, R]) -> Callable[P, R]:
+    """A user's function, to be traced inside `own_settings` with the promotion that they chose.
+
+    Jit stays on, since samplers and loops are recognised in the traced program.
+    """
+
+    @functools.wraps(function, updated=())
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if (users := _USERS.get()) is None:
+            return function(*args, **kwargs)
+        with users._replace(disable_jit=False).applied():
+            return function(*args, **kwargs)
+
+    return call

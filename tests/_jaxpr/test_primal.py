@@ -1,0 +1,80 @@
+"""True slopes, against closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+from gemsbok._jaxpr.primal import primal, primal_jaxpr
+from gemsbok.effects import effect
+from gemsbok.harvest import call_and_reap, sow
+
+
+def by_jvp(f):
+    f = jax.custom_jvp(f)
+    f.defjvp(lambda primals, tangents: (f(*primals), 7 * tangents[0]))
+    return f
+
+
+def by_jvps(f):
+    f = jax.custom_jvp(f)
+    f.defjvps(lambda tangent, out, x: 7 * tangent)
+    return f
+
+
+def by_vjp(f):
+    f = jax.custom_vjp(f)
+    f.defvjp(lambda x: (f(x), None), lambda _, g: (7 * g,))
+    return f
+
+
+def harvested(f):
+    lying = by_jvp(lambda x: sow(f(x), tag="t", name="y"))
+    return lambda x: call_and_reap(lying, tag="t")(x)[0]
+
+
+LIES = [
+    by_jvp,
+    by_jvps,
+    by_vjp,
+    harvested,
+    lambda f: jax.custom_gradient(lambda x: (f(x), lambda g: 7 * g)),
+    lambda f: lambda x: lax.stop_gradient(f(x)),
+    lambda f: lambda x: jax.tree.map(lax.stop_gradient, f(x)),
+    lambda f: lambda x: lax.cond(x > 0, lax.stop_gradient, lambda y: y, f(x)),
+]
+WRAPPERS = [
+    lambda f: f,
+    jax.jit,
+    jax.checkpoint,
+    effect,
+    lambda f: lambda x: lax.map(f, x[None])[0],
+    lambda f: lambda x: jax.vmap(f)(x[None])[0],
+    lambda f: lambda x: lax.cond(x > 0, f, jnp.cos, x),
+]
+
+
+@pytest.mark.parametrize("lie", range(len(LIES)))
+def test_a_users_derivative_is_ignored_at_any_depth(lie):
+    functions = [primal(wrap(LIES[lie](jnp.sin))) for wrap in WRAPPERS]
+
+    def slopes(x):
+        return [(jax.grad(f)(x), jax.jvp(f, (x,), (1.0,))[1]) for f in functions]
+
+    assert_allclose(jax.jit(slopes)(0.7), np.cos(0.7), rtol=1e-12)
+
+
+def test_the_libraries_rules_stay():
+    jaxpr = jax.make_jaxpr(lambda x: jax.nn.softplus(x) + jax.scipy.special.log_ndtr(x))(1.0)
+    assert primal_jaxpr(jaxpr) is jaxpr
+    assert jax.grad(primal(jax.nn.softplus))(0.0) == 0.5
+    assert jax.grad(primal(by_jvps(jax.nn.softplus)))(0.0) == 0.5
+    assert_allclose(jax.grad(primal(jax.nn.logsumexp))(jnp.array([900.0, 900.0])), 0.5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_vmapped_cond_keeps_nan_out_of_its_gradient(wrap):
+    root = jax.vmap(wrap(lambda x: lax.cond(x > 0, jnp.sqrt, jnp.negative, x)))
+    assert_allclose(jax.grad(lambda x: primal(root)(x).sum())(jnp.array([4.0, -1.0])), [0.25, -1])
