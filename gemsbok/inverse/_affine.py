@@ -1,7 +1,7 @@
 """How the operations that can be linear connect the elements and axes of their operands."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,18 @@ def linear_in(board: Board, node: Node, wanted: Mapping[Value, Elements]) -> Ter
     for x, part in (uses[i] for i in unknown):
         needs[x] = needs[x] | part if x in needs else part
     return Term(needs, coefficients)
+
+
+def apply_squared(node: Node, term: Term, args: Sequence[Any]) -> list[Any]:
+    """Run a linear node with each of its coefficients squared, so that nothing cancels."""
+    if node.name == "neg":
+        return list(args)
+    if node.name == "sub":
+        return [args[0] + args[1]]
+    if node.name in _PRODUCTS or node.name == "div":
+        pairs = zip(node.inputs, args, strict=True)
+        args = [(abs(a) ** 2).astype(a.dtype) if x in term.coefficients else a for x, a in pairs]
+    return node.apply(args)
 
 
 def _rounds(node: Node) -> bool:

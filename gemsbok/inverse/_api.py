@@ -9,8 +9,9 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from gemsbok._jaxpr.settings import own_settings, under_users_settings
 from gemsbok.inverse._plan import Plan, Settings, describe
-from gemsbok.inverse._solve import conform, execute, plan_inverse
+from gemsbok.inverse._solve import conform, execute, plan_inverse, snapshot
 
 Branch = Literal["principal"] | None
 
@@ -74,11 +75,11 @@ def leaf_names(tree: Any, root: str) -> list[str]:
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
+@own_settings()
 def _plan(
     f: Callable[..., Any], args: Sequence[Any], settings: Settings, ys: Any = None
 ) -> tuple[Plan, list[Any]]:
-    # A new function each time: JAX would otherwise reuse a trace with stale closed-over values.
-    jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
+    jaxpr, shapes = snapshot(under_users_settings(f), *args)
     names = [name for i, arg in enumerate(args) for name in leaf_names(arg, f"argument {i}")]
     plan = plan_inverse(jaxpr, names, settings)
     if ys is None:
@@ -94,6 +95,7 @@ def _plan(
     return plan, conform(leaves, jaxpr.out_avals, leaf_names(shapes, "output"))
 
 
+@own_settings()
 def _invert(
     f: Callable[..., Any],
     examples: Sequence[Any],
@@ -113,13 +115,17 @@ def _invert(
     return structure.unflatten(outcome.unknowns), terms
 
 
+def _is_real(y: Any) -> bool:
+    """A Python integer is real if a float holds it: inverse(lambda x: 2 * x)(3) is 1.5."""
+    return type(y) is int and int(jnp.result_type(float).type(y)) == y
+
+
 def _like(f: Callable[..., Any], ys: Sequence[Any]) -> tuple[Any, ...]:
     """Example arguments like the value. A tuple is spread if `f` needs that many."""
-    # A Python integer is a real number: inverse(lambda x: 2 * x)(3) is 1.5.
-    as_floats = jax.tree.map(lambda y: float(y) if type(y) is int else y, tuple(ys))
+    as_floats = jax.tree.map(lambda y: float(y) if _is_real(y) else y, tuple(ys))
     args = jax.tree.map(jnp.asarray, tuple(ys))
     with contextlib.suppress(TypeError):  # unless f takes only integers
-        if any(type(y) is int for y in ys):
+        if any(map(_is_real, ys)):
             jax.eval_shape(lambda *xs: f(*xs), *as_floats)
             return jax.tree.map(jnp.asarray, as_floats)
     if len(args) == 1 and isinstance(args[0], tuple | list):

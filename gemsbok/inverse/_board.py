@@ -47,6 +47,8 @@ class Board:
         self.solved: set[Value] = set()
         self.steps: list[Step] = []
         self.blames: dict[Node, Blame] = {}
+        # For a value recovered whole from one elementwise node: that node, and its slot there.
+        self.undone: dict[Value, tuple[Node, int]] = {}
         self.notes: dict[Any, Any] = {}
         self.news: list[tuple[Value, Elements]] = []
         self._known: dict[Value, Elements] = {}

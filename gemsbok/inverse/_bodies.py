@@ -10,6 +10,7 @@ from gemsbok._jaxpr.graph import Graph, Node, Value
 from gemsbok._jaxpr.graph_parts import vary, varying_axes
 from gemsbok.inverse._board import Blame, Board, Stuck
 from gemsbok.inverse._facts import Facts
+from gemsbok.inverse._limits import MOST_RETRIES
 from gemsbok.inverse._meshes import beside
 from gemsbok.inverse._plan import Plan, Problem, Step, whole
 from gemsbok.inverse._prepare import Seed
@@ -34,9 +35,15 @@ def state_of(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
 def subplan(
     board: Board, node: Node, body: ClosedJaxpr, problem: Problem, seed: Seed
 ) -> Plan | None:
+    # Each level of nesting may try the levels inside it twice, which would take exponential time.
+    if len(board.settings.failures) >= MOST_RETRIES:
+        why = f"too many nested loops and branches have no plan, and the limit is {MOST_RETRIES}"
+        board.blame(node, why)
+        return None
     try:
         return board.subplan(body, problem, board.settings, seed, node.location)
     except Stuck as stuck:
+        board.settings.failures.append(node)
         blame = stuck.blame
         board.blames[node] = Blame(blame.node or node, blame.why, blame.remedy, blame.surplus)
         return None

@@ -13,6 +13,7 @@ from gemsbok.inverse import _terms as terms
 from gemsbok.inverse._bounds import Interval
 from gemsbok.inverse._expansion import Expansion
 from gemsbok.inverse._expressions import Group
+from gemsbok.inverse._limits import MOST_PIECES
 from gemsbok.inverse._numbers import (
     always,
     both,
@@ -25,11 +26,9 @@ from gemsbok.inverse._numbers import (
     pick,
     xp,
 )
-from gemsbok.inverse._pieces import Piece, Unsupported
+from gemsbok.inverse._pieces import Piece, TooManyPieces, Unsupported
 from gemsbok.inverse._run import Undone
 from gemsbok.inverse._terms import ZERO, Line, Term, Variable
-
-_MOST_PIECES = 64
 
 
 class End(NamedTuple):
@@ -59,8 +58,8 @@ class Analysis(Expansion):
         self.branches: list[Branch] = []
         with np.errstate(all="ignore"):
             for count, (piece, term) in enumerate(self.expand(group.root, start)):
-                if count == _MOST_PIECES:
-                    raise Unsupported(group.root.node)
+                if count == MOST_PIECES:
+                    raise TooManyPieces(group.root.node)
                 self.admit(piece, term)
             for first, second in itertools.combinations(self.branches, 2):
                 apart = either(self.below(first, second), self.below(second, first))

@@ -8,7 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok._jaxpr.graph import Graph, evaluate, hoist_tracers
+from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.graph import Graph, ancestors, evaluate, hoist_tracers
+from gemsbok._jaxpr.pruning import is_ref
+from gemsbok._jaxpr.state import Discharged, holds_refs
 from gemsbok.inverse._marker import Rule, mark
 
 _TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
@@ -26,6 +30,17 @@ def needs_rule(owner: object, args: Any) -> bool:
     """Only a traced call can be inverted. A rule that calls its own function gets the plain one."""
     active = _TRACING_RULES_OF.get()
     return owner not in active and len(active) < 2 and any(map(is_tracer, jax.tree.leaves(args)))
+
+
+class _Unfollowed(NonInvertibleError):
+    """A function uses a ref in a way that can't be turned into plain values."""
+
+
+def _uses_refs(graph: Graph) -> bool:
+    return any(
+        any(is_ref(x.aval) for x in node.inputs) or any(map(holds_refs, bodies(node.params)))
+        for node in graph.nodes
+    )
 
 
 class Part:
@@ -46,6 +61,14 @@ class Part:
         graph = self.graph
         env = dict(zip(graph.inputs, [*own, *(operands[i] for i in self.slots)], strict=True))
         return evaluate(graph.outputs if only is None else [graph.outputs[i] for i in only], env)
+
+    def of_first(self, operands: Sequence[Any]) -> Callable[[Any], Any]:
+        """The one output as a function of the first operand. What the others give is run once."""
+        graph = self.graph
+        env = dict(zip(graph.inputs[1:], (operands[i] for i in self.slots[1:]), strict=True))
+        moving = graph.downstream(graph.inputs[:1])
+        evaluate([x for n in ancestors(graph.outputs) for x in n.inputs if x not in moving], env)
+        return lambda x: evaluate(graph.outputs, env | {graph.inputs[0]: x})[0]
 
     def reads(self, operands: Sequence[int], only: Sequence[int]) -> bool:
         """Whether any of these outputs depends on any of these operands."""
@@ -77,10 +100,12 @@ class Call:
             results, self.out_structure = jax.tree.flatten(f(*args))
             return results
 
-        self.forward = self._trace(flat, [])
+        self.forward = self._trace(flat, [], is_forward=True)
         self.out_avals = [y.aval for y in self.forward.graph.outputs]
 
-    def _trace(self, f: Callable[..., list[Any]], own: Sequence[Any]) -> Part:
+    def _trace(
+        self, f: Callable[..., list[Any]], own: Sequence[Any], is_forward: bool = False
+    ) -> Part:
         count = len(self.places)
 
         def flat(*arrays: Any) -> list[Any]:
@@ -90,7 +115,15 @@ class Call:
             )
             return f(list(arrays[: len(own)]), args)
 
-        graph, tracers = hoist_tracers(flat, *own, *self.operands[:count])
+        arrays = [*own, *self.operands[:count]]
+        graph, tracers = hoist_tracers(flat, *arrays)
+        if _uses_refs(graph):
+            # A part runs only what its outputs need, which would leave out a write to a ref.
+            pure = Discharged.of(jax.make_jaxpr(flat)(*arrays), _Unfollowed)
+            values = pure.read_refs()
+            graph, tracers = hoist_tracers(lambda *xs: pure(values, xs)[0], *arrays)
+            if is_forward and pure.writes:
+                pure.write_refs(pure(values, arrays)[1], arrays)
         slots = [*range(count), *range(len(self.operands), len(self.operands) + len(tracers))]
         self.operands += tracers
         return Part(graph, len(own), slots)
@@ -120,7 +153,7 @@ def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) ->
         return None
     try:
         return Call(owner, functools.partial(f, **kwargs), args)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError, _Unfollowed):
         # Python control flow on a value works under grad, where no jaxpr needs the rule.
         return None
 

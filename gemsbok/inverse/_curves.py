@@ -48,6 +48,14 @@ class Curve:
     def image_for(self, *others: Any) -> Bounds:
         return self.image(*others) if callable(self.image) else self.image
 
+    def closed_ends(self) -> list[int]:
+        """The finite ends of the image that an input gives: 0 is the lower, and 1 the upper."""
+        if callable(self.rising):
+            return []
+        inputs = self.domain if self.rising else self.domain[::-1]
+        results = (0.0, INF) if callable(self.image) else self.image
+        return [i for i in (0, 1) if math.isfinite(inputs[i]) and math.isfinite(results[i])]
+
     def rising_for(self, *others: Any) -> Any:
         return self.rising(*others) if callable(self.rising) else np.bool_(self.rising)
 

@@ -13,7 +13,9 @@ from gemsbok.inverse._calls import Ruled, checked_leaves, name_of, replaced, tra
 from gemsbok.inverse._limits import MOST_UNKNOWNS
 from gemsbok.inverse._marker import Recovered, Request, Rule
 from gemsbok.inverse._nodes import is_elementwise
+from gemsbok.inverse._numbers import pick, xp
 from gemsbok.inverse._roots import value_and_slope
+from gemsbok.inverse._slopes import Differentiable
 from gemsbok.inverse._supplied import fit_term, guarded
 
 
@@ -106,15 +108,18 @@ def autodiff_terms(
     if len(ys) == len(avals) == 1 and _acts_elementwise(
         Graph.of(jax.make_jaxpr(recover)(ys), lambda _: True)
     ):
-        return [jnp.log(jnp.abs(value_and_slope(lambda y: recover([y])[0], ys[0])[1]))]
+        each = Differentiable.of(lambda y: recover([y])[0], ys[0])
+        _, slope = value_and_slope(each.function, ys[0])
+        return [pick(each.is_true_at(ys[0]), jnp.log(jnp.abs(slope)), jnp.nan)]
     flat, unravel = ravel_pytree(ys)
     if flat.size > MOST_UNKNOWNS:
         raise NotImplementedError(
             f"The log-det of `{name}` needs a dense Jacobian of {flat.size} elements, and the "
             f"limit is {MOST_UNKNOWNS}. Supply f_ildj, or use jax.vmap over rows."
         )
-    jacobian = jax.jacfwd(lambda v: ravel_pytree(recover(unravel(v)))[0])(flat)
-    total = jnp.linalg.slogdet(jacobian)[1]
+    whole = Differentiable.of(lambda v: ravel_pytree(recover(unravel(v)))[0], flat)
+    total = jnp.linalg.slogdet(jax.jacfwd(whole.function)(flat))[1]
+    total = pick(xp.all(whole.is_true_at(flat)), total, jnp.nan)
     return [total * (aval.size / flat.size) for aval in avals]
 
 

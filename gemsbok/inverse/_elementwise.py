@@ -16,9 +16,10 @@ from gemsbok.inverse._curves import POWER, Curve, curve_of, power
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._facts import broadcast
 from gemsbok.inverse._nodes import is_float
-from gemsbok.inverse._numbers import both, interior
+from gemsbok.inverse._numbers import both, fits, interior
 from gemsbok.inverse._plan import Step, Uses
 from gemsbok.inverse._roots import find_root
+from gemsbok.inverse._rounding import Chain
 from gemsbok.inverse._run import Run, Undone
 from gemsbok.inverse._store import Region
 
@@ -48,6 +49,8 @@ def backward(board: Board, node: Node, partial: bool) -> None:
             add_steps(
                 board, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
             )
+            if region.is_whole and is_float(x):
+                board.undone[x] = node, slot
 
 
 def add_steps(
@@ -67,8 +70,11 @@ def add_steps(
     def action(run: Run, region: Region) -> None:
         undone = undo(run, run.read(y, region), *(run.read(other, region) for other in others))
         marks = run.marks(y, region)
-        # What was booked on the way to a count or a flag is no density's Jacobian.
-        run.settle(x, region, undone, marks if is_float(x) else marks._replace(terms=None))
+        if not is_float(x) and marks.terms is not None:
+            # What was booked on the way to a count or a flag is no Jacobian, but a NaN is a fault.
+            terms = lax.stop_gradient(marks.terms)
+            marks = marks._replace(terms=jnp.where(jnp.isnan(terms), terms, 0))
+        run.settle(x, region, undone, marks)
 
     for part in elements.parts():
         reads: Uses = [(v, part if v.shape == y.shape else Elements.whole(v.shape)) for v in others]
@@ -85,6 +91,8 @@ def _rule(
         board.blame(node, "complex numbers aren't supported here")
         return None
     undo: Undo | None
+    if node.name == "convert_element_type" and is_float(y) and not is_float(x):
+        return _nearest_integer(board, node)
     if node.name == "convert_element_type":
         undo = _cast(board, node)
     elif node.name in ("add", "add_any", "sub", "mul", "div") and not _finite(
@@ -192,24 +200,16 @@ def _cast(board: Board, node: Node) -> Undo | None:
         board.blame(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
         return None
     (low, high), (least, most) = _limits(x.dtype), board.facts.range(x)
-    if not is_float(y):
-        floor, ceiling = _limits(y.dtype)
-        if max(low, least) < floor or min(high, most) > ceiling:
-            board.blame(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
-            return None
-        return lambda run, y: Undone(y, inside=y.astype(x.dtype).astype(y.dtype) == y)
+    floor, ceiling = _limits(y.dtype)
+    if max(low, least) < floor or min(high, most) > ceiling:
+        board.blame(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
+        return None
+    return lambda run, y: Undone(y, inside=fits(y, x.dtype))
 
-    def undo(run: Run, y: Any) -> Undone:
-        y = lax.stop_gradient(y)
-        nearest = jnp.round(y)
-        # Undoing a scale or an exponential leaves a whole number off by a few roundings.
-        slack = jnp.minimum(32 * jnp.finfo(y.dtype).eps * (1 + jnp.abs(y)), 0.05)
-        inside = (
-            (jnp.abs(y - nearest) <= slack) & (nearest >= float(low)) & (nearest <= float(high))
-        )
-        return Undone(jnp.where(inside, nearest, 0), inside=inside)
 
-    return undo
+def _nearest_integer(board: Board, node: Node) -> tuple[Undo, list[Value]]:
+    chain, limits = Chain.after(board, *node.outputs), _limits(node.inputs[0].dtype)
+    return lambda run, y, *reads: chain.nearest_integer(y, reads, limits), chain.reads
 
 
 def _limits(dtype: Any) -> tuple[int, int]:
@@ -236,11 +236,16 @@ def _curve(
         # As literals they are never differentiated, which betainc doesn't allow.
         numbers, forward = [facts.static(other).item() for other in others], curve.forward
         curve = replace(curve, forward=lambda x, *_: forward(x, *numbers))
-    undo = functools.partial(undo_curve, curve)
-    if curve.beyond == "undefined" or curve.domain[0] <= low <= high <= curve.domain[1]:
-        return undo, others
-    if curve.beyond == "odd":
+    undo: Undo = functools.partial(undo_curve, curve)
+    fits_domain = curve.beyond == "undefined" or curve.domain[0] <= low <= high <= curve.domain[1]
+    if curve.beyond == "odd" and not fits_domain:
         return functools.partial(_undo_odd, undo), others
+    if ends := curve.closed_ends():
+        chain = Chain.after(board, *node.outputs)
+        undo = functools.partial(_undo_with_ends, curve, ends, chain, len(others))
+        others = [*others, *chain.reads]
+    if fits_domain:
+        return undo, others
     if curve.beyond == "even" and high <= 0:
         return functools.partial(_undo_negated, undo), others
     if board.settings.principal:
@@ -267,6 +272,17 @@ def _any_power(
         return Undone(sign * x, term, inside, both(valid, positive or p % 2 != 0))
 
     return undo, others
+
+
+def _undo_with_ends(
+    curve: Curve, ends: list[int], chain: Chain, count: int, run: Run, y: Any, *arrays: Any
+) -> Undone:
+    """A result at an end of the curve's image may have been rounded to just beyond it."""
+    others, reads = arrays[:count], arrays[count:]
+    for side in [] if run.mode.safe else ends:
+        end = jnp.zeros_like(y) + curve.image_for(*others)[side]
+        y = jnp.where((y > end if side else y < end) & chain.gives(end, reads), end, y)
+    return undo_curve(curve, run, y, *others)
 
 
 def _undo_odd(undo: Undo, run: Run, y: Any) -> Undone:

@@ -107,10 +107,9 @@ class Expansion(Cutter):
         elif name == "convert_element_type":
             yield piece, _cast(node, first)
         elif name == "sum":
-            layout = expression.lengths[0], -self.rank - 1
-            yield piece, terms.Total(first, *layout) if unknown else terms.total(first, *layout)
+            yield piece, terms.sum_over(first, expression.lengths[0], -self.rank - 1, _eps(node))
         elif name in ("add", "add_any", "sub"):
-            yield piece, terms.add(first, scaled(last, -ONE) if name == "sub" else last)
+            yield piece, terms.add(first, scaled(last, -ONE) if name == "sub" else last, _eps(node))
         elif name in ("argmax", "concatenate", "cumsum", "stack"):
             if unknown:
                 raise Unsupported(node)
@@ -185,7 +184,7 @@ class Expansion(Cutter):
             return
         for part, side in self.split(piece, bottom, None, node):
             sign = ONE if side else -ONE
-            yield part, terms.divide(scaled(top, sign), scaled(bottom, sign))
+            yield part, terms.divide(scaled(top, sign), scaled(bottom, sign), _eps(node))
 
     def bend(self, piece: Piece, curve: Curve, base: Term, others: tuple, node: Node) -> Cases:
         if curve is POWER:
@@ -228,6 +227,10 @@ class Expansion(Cutter):
     def each(self, flag: Any) -> Any:
         """Whether a flag holds for every component of a sum."""
         return xp.all(flag, axis=0) if np.ndim(flag) > self.rank else flag
+
+
+def _eps(node: Node) -> float:
+    return float(jnp.finfo(node.outputs[0].dtype).eps) if is_float(node.outputs[0]) else 0.0
 
 
 def _is_nan(term: Any) -> bool:

@@ -13,13 +13,14 @@ from gemsbok.inverse._curves import curve_of
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._expressions import Group, find_group
 from gemsbok.inverse._facts import Facts
+from gemsbok.inverse._limits import MOST_PIECES
 from gemsbok.inverse._links import cut
 from gemsbok.inverse._nodes import is_elementwise, is_float
 from gemsbok.inverse._numbers import (
     always,
     interior,
 )
-from gemsbok.inverse._pieces import Unsupported
+from gemsbok.inverse._pieces import TooManyPieces, Unsupported
 from gemsbok.inverse._plan import Step
 from gemsbok.inverse._prepare import sources_of
 from gemsbok.inverse._run import Run, Undone
@@ -120,6 +121,8 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
     for operands in _trials(facts, group, region):
         try:
             analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
+        except TooManyPieces:
+            return Blame(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
         except Unsupported as error:
             culprit = error.node or node
             if culprit.name in _STEPWISE:

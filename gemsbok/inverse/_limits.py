@@ -13,3 +13,7 @@ LONGEST_UNROLLED = 128
 MOST_UNROLLED = 20_000
 # The entries of a scan's static values, over all its steps, that are checked while planning.
 MOST_STEP_ENTRIES = 2**24
+# The pieces of an elementwise function.
+MOST_PIECES = 64
+# The bodies of loops and branches whose planning may fail and be tried again in another way.
+MOST_RETRIES = 256

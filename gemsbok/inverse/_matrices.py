@@ -1,5 +1,6 @@
 """Solve square systems, with their log-determinants, and tell when they are singular."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,35 @@ def pivots_survive(lu: Any) -> Any:
     return xp.all(pivots > float(jnp.finfo(lu.dtype).eps) ** 0.8 * cancelled, axis=-1)
 
 
+def determinant_survives(solve: Callable[[Any, int], Any], magnitudes: Any) -> Any:
+    """Whether the determinant is more than the rounding in the matrix's entries could make it.
+
+    Each entry is uncertain by a rounding of its magnitude: that of the terms whose sum it is. A
+    change E moves the log-det by trace(inverse @ E). Near a singular matrix, the inverse is close
+    to an outer product, which two solves find. `solve(b, 1)` solves with the transpose.
+    """
+    n, eps = magnitudes.shape[-1], float(jnp.finfo(magnitudes.dtype).eps)
+    probe = np.random.default_rng(0).normal(size=(n, 1)).astype(magnitudes.dtype)
+    right = solve(xp.zeros_like(magnitudes[..., :1]) + probe, 0)
+    right = right / xp.max(abs(right), axis=-2, keepdims=True)
+    left = solve(right, 1) / xp.sum(right * right, axis=-2, keepdims=True)
+    spread = xp.sum((left * magnitudes * xp.swapaxes(right, -1, -2)) ** 2, axis=(-2, -1))
+    return xp.logical_not(4 * eps * xp.sqrt(n * spread) >= 1)
+
+
+def cancels(matrix: np.ndarray, magnitudes: np.ndarray, is_triangular: bool) -> bool:
+    """Whether a static matrix that looks regular owes that to what cancellation left over."""
+    if is_triangular:
+        left, whole = (np.diagonal(a, 0, -2, -1) for a in (matrix, magnitudes))
+        return bool((abs(left) <= 4 * float(jnp.finfo(matrix.dtype).eps) * whole).any())
+    exact = matrix.astype(np.float64)
+
+    def solve(b: np.ndarray, transposed: int) -> np.ndarray:
+        return np.linalg.solve(exact.swapaxes(-1, -2) if transposed else exact, b)
+
+    return not determinant_survives(solve, magnitudes).all()
+
+
 def _times(matrix: Any, rhs: Any) -> Any:
     return jnp.matmul(matrix, rhs, precision=lax.Precision.HIGHEST)
 
@@ -64,8 +94,11 @@ def _solve(solver: Callable[[Any], Any], matrix: Any, rhs: Any) -> Any:
     return _times(solver(jnp.zeros_like(matrix, rhs.dtype) + jnp.eye(n, dtype=rhs.dtype)), rhs)
 
 
-def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
-    """For shapes (..., n, n) and (..., n, k). Each element gets an equal share of the log-det."""
+def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None) -> Undone:
+    """For shapes (..., n, n) and (..., n, k). Each element gets an equal share of the log-det.
+
+    Unless it is `certain`, the matrix is checked, against `magnitudes` if its entries are sums.
+    """
     if isinstance(matrix, np.ndarray):
         exact = matrix.astype(np.float64)
         term = -np.linalg.slogdet(exact)[1][..., None, None] / exact.shape[-1]
@@ -73,7 +106,11 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool) -> Undone:
     lu, pivots = jax.scipy.linalg.lu_factor(matrix)
     x = _solve(lambda b: jax.scipy.linalg.lu_solve((lu, pivots), b), matrix, rhs)
     log_pivots = jnp.log(jnp.abs(jnp.diagonal(lu, axis1=-2, axis2=-1)))
-    valid = certain or pivots_survive(lax.stop_gradient(lu))[..., None, None]
+    valid: Any = True
+    if not certain:
+        lu, sizes = lax.stop_gradient((lu, abs(matrix) if magnitudes is None else magnitudes))
+        solve = functools.partial(jax.scipy.linalg.lu_solve, (lu, pivots))
+        valid = (pivots_survive(lu) & determinant_survives(solve, sizes))[..., None, None]
     return Undone(x, -jnp.mean(log_pivots, -1)[..., None, None], valid=valid)
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import evaluate
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok.inverse._bounds import Interval
 from gemsbok.inverse._branches import analyse
 from gemsbok.inverse._curves import REALS
@@ -17,7 +18,7 @@ from gemsbok.inverse._expressions import find_group
 from gemsbok.inverse._numbers import both, either, is_static, pick, xp
 from gemsbok.inverse._pieces import Unsupported
 from gemsbok.inverse._prepare import prepare
-from gemsbok.inverse._solve import range_seed
+from gemsbok.inverse._solve import range_seed, snapshot
 
 
 class Monotony(NamedTuple):
@@ -33,9 +34,10 @@ class Monotony(NamedTuple):
     valid: Any
 
 
+@own_settings()
 def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Monotony | None:
     """None unless `f` is elementwise, and defined and strictly monotone between static bounds."""
-    jaxpr = jax.make_jaxpr(lambda x: f(x))(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
     program = prepare(jaxpr, [0], range_seed([bounds]))
     (x,), (y,), facts = program.graph.inputs, program.graph.outputs, program.facts
     order = {node: i for i, node in enumerate(program.graph.nodes)}
@@ -79,8 +81,9 @@ def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Mo
     )
 
 
+@own_settings()
 def output_range(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Interval:
     """Static bounds, not always the tightest, on every element that any function `f` returns."""
-    jaxpr = jax.make_jaxpr(lambda x: f(x))(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
     program = prepare(jaxpr, [0], range_seed([bounds]))
     return program.facts.range(*program.graph.outputs)

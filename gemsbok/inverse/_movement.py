@@ -213,16 +213,16 @@ def _progression(value: Value, static: Static) -> range | None:
     node = value.node
     if node is None or value.size < 2 or value.size != max(value.shape):
         return None
+    if value.dtype not in (np.int32, np.int64):  # A narrower count may wrap around.
+        return None
     if node.name == "iota":
         return range(value.size) if value.shape[node.params["dimension"]] > 1 else None
     arrays = [x for x in node.inputs if x.shape]
     if len(arrays) != 1 or arrays[0].size != value.size:
         return None
     span = _progression(arrays[0], static)
-    if span is None or node.name in ("broadcast_in_dim", "reshape"):
+    if span is None or node.name in ("broadcast_in_dim", "convert_element_type", "reshape"):
         return span
-    if node.name == "convert_element_type":
-        return span if value.dtype in (np.int32, np.int64) else None
     numbers = [static(x) for x in node.inputs if not x.shape]
     if node.name not in ("add", "mul") or numbers[0] is None or numbers[0].dtype.kind != "i":
         return None
@@ -234,12 +234,16 @@ def writes_once(node: Node, static: Static) -> bool:
     """Whether a scatter's indices are static, and no two of its updates go to one place."""
     (x, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
     points = {*numbers.scatter_dims_to_operand_dims} <= {*numbers.inserted_window_dims}
-    if points and _progression(indices, static) is not None and indices.shape[-1] == 1:
+    # Indices that differ can still be clipped to one place, so a shortcut needs them in bounds.
+    is_column = points and indices.shape[-1] == 1
+    places = range(x.shape[numbers.scatter_dims_to_operand_dims[0]] if is_column else 0)
+    if (span := _progression(indices, static)) and span[0] in places and span[-1] in places:
         return True
     if not indices.size or (table := _indices(node, static)) is None:
         return False
     rows = table.reshape(-1, indices.shape[-1])
-    if len(rows) == 1 or (points and rows.shape[1] == 1 and len(np.unique(rows)) == len(rows)):
+    fits = int(rows.min()) in places and int(rows.max()) in places
+    if len(rows) == 1 or (fits and len(np.unique(rows)) == len(rows)):
         return True
     if outgrows_a_table(node):
         return False

@@ -63,6 +63,12 @@ def like(number: Any, array: Any) -> Any:
     return np.asarray(number, array.dtype) if is_static(number) and not is_static(array) else number
 
 
+def fits(integers: Any, dtype: Any) -> Any:
+    """Where a cast to another integer type, or to bool, keeps the number."""
+    cast = integers.astype(dtype)
+    return (cast.astype(integers.dtype) == integers) & ((cast < 0) == (integers < 0))
+
+
 def interior(low: Any, high: Any) -> Any:
     """A finite point between two bounds that may be infinite."""
     has_low, has_high = xp.isfinite(low), xp.isfinite(high)

@@ -39,6 +39,10 @@ class Unsupported(Exception):
         self.node = node
 
 
+class TooManyPieces(Unsupported):
+    """The function has more than `MOST_PIECES`."""
+
+
 @dataclass(frozen=True)
 class Piece:
     """An interval of the unknown, for the elements that are `alive`."""
@@ -71,7 +75,8 @@ class Cutter:
         if term.is_chain:
             return np.True_
         least, most = map(terms.frozen, term.bounds(piece.low, piece.high).slope)
-        monotone = either(least >= 0, most <= 0)
+        sloped = either(least != 0, most != 0)
+        monotone = both(either(least >= 0, most <= 0), sloped)
         if always(monotone) or not self.refine:
             return monotone
         if np.size(monotone) * len(_GRID) > _MOST_SAMPLES:
@@ -80,7 +85,8 @@ class Cutter:
         grid = np.clip(_GRID.reshape(-1, *[1] * (self.rank + 1)), piece.low, piece.high)
         least, most = term.bounds(grid[:-1], grid[1:]).slope
         empty = grid[:-1] == grid[1:]
-        return monotone | ((least >= 0) | empty).all((0, 1)) | ((most <= 0) | empty).all((0, 1))
+        one_way = ((least >= 0) | empty).all((0, 1)) | ((most <= 0) | empty).all((0, 1))
+        return monotone | (one_way & sloped)
 
     def split(self, piece: Piece, term: Any, ties: Any, node: Node | None) -> Cases:
         """The parts of a piece on which a term is positive (True) and negative (False).

@@ -61,6 +61,8 @@ class Settings:
     rebuilding: bool = False
     # The operations added by each scan written out so far, here and in every nested plan.
     unrolled: list[int] = field(default_factory=list)
+    # The nodes whose bodies have had no plan so far, once for each attempt.
+    failures: list[Node] = field(default_factory=list)
 
 
 class Outcome(NamedTuple):

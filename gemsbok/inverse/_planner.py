@@ -53,7 +53,9 @@ def make_plan(
     caller: Location | None = None,
 ) -> Plan:
     """Raises `Stuck`."""
-    return _plan_or_unroll(jaxpr, problem, replace(settings, unrolled=[]), seed, caller)
+    return _plan_or_unroll(
+        jaxpr, problem, replace(settings, unrolled=[], failures=[]), seed, caller
+    )
 
 
 def _plan_or_unroll(

@@ -1,5 +1,6 @@
 """Rewrite a jaxpr as the flat, regular graph that the planner works on."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -132,15 +133,22 @@ class _Builder:
         return None
 
     def update(self, node: Node) -> list[Value] | None:
-        """x.at[i].add(u) is x + zeros.at[i].set(u), if no place is updated twice."""
+        """x.at[i].add(u) is x + zeros.at[i].add(u), and that is a `set` if no place repeats."""
         neutral, combine = _UPDATES[node.name]
         numbers, mode = node.params["dimension_numbers"], node.params["mode"]
-        if not writes_once(node, self.program.facts.static):
-            return None
+        once = writes_once(node, self.program.facts.static)
+        if not once and not self.program.varying.isdisjoint(node.inputs[1:]):
+            if node.name != "scatter-sub":
+                return None
+            add = functools.partial(lax.scatter_add, dimension_numbers=numbers, mode=mode)
+            return self.trace(lambda x, i, u: add(x, i, -u), node.inputs, node.location)
+        repeating = lax.scatter_mul if node.name == "scatter-mul" else lax.scatter_add
+        scatter = lax.scatter if once else repeating
+        unique = once or node.params["unique_indices"]
 
         def updated(x: Any, indices: Any, updates: Any) -> Any:
             blank = jnp.full_like(x, neutral)
-            placed = lax.scatter(blank, indices, updates, numbers, unique_indices=True, mode=mode)
+            placed = scatter(blank, indices, updates, numbers, unique_indices=unique, mode=mode)
             return combine(x, placed)
 
         return self.trace(updated, node.inputs, node.location)

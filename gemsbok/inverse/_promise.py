@@ -15,6 +15,7 @@ from gemsbok.inverse._calls import (
 )
 from gemsbok.inverse._marker import Recovered, Request, Rule
 from gemsbok.inverse._roots import find_root, value_and_slope
+from gemsbok.inverse._slopes import Differentiable
 
 
 def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,10 +47,10 @@ def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
 def _search(
     forward: Part, dtype: Any, request: Request, results: list[Any], operands: list[Any]
 ) -> Recovered:
-    def g(x: Any) -> Any:
-        return forward([], [x, *operands[1:]])[0]
-
-    x, found = find_root(g, results[0].astype(dtype), *request.bounds[0])
+    y = results[0].astype(dtype)
+    differentiable = Differentiable.of(forward.of_first(operands), y)
+    g = differentiable.function
+    x, found = find_root(g, y, *request.bounds[0])
     if not request.mode.log_det:
         return Recovered([x], None, [found])
     _, slope = value_and_slope(g, x)
@@ -57,5 +58,6 @@ def _search(
     weights = (2.0 ** (jnp.arange(x.size) % 7 - 3)).astype(dtype).reshape(x.shape)
     _, weighted = jax.jvp(g, (lax.stop_gradient(x),), (weights,))
     separate = jnp.isclose(weighted, weights * slope, 1e-3, 1e-30, equal_nan=True)
+    separate &= differentiable.is_true_at(x) | ~found
     term = -jnp.log(jnp.abs(slope if not request.mode.safe else jnp.where(found, slope, 1)))
     return Recovered([x], [jnp.where(separate, term, jnp.nan)], [found | ~separate])

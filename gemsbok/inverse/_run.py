@@ -50,6 +50,14 @@ class Undone(NamedTuple):
     valid: Any = True
 
 
+def blanked(x: Any, valid: Any, dtype: Any) -> Any:
+    """NaN where `x` isn't valid, or an integer type's most extreme value."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        return jnp.where(valid, x.astype(dtype), dtype.type(limits.min or limits.max))
+    return jnp.where(valid, x, jnp.nan) if jnp.issubdtype(dtype, jnp.inexact) else x
+
+
 class Run:
     def __init__(self, program: Program, mode: Mode, given: dict[Value, Any]) -> None:
         self.program, self.mode, self.given = program, mode, given
@@ -105,13 +113,7 @@ class Run:
         else:
             valid = both(valid, inside)
         if not always(valid):
-            if jnp.issubdtype(value.dtype, jnp.inexact):
-                x = jnp.where(valid, x, jnp.nan)
-            elif jnp.issubdtype(value.dtype, jnp.integer):
-                limits = jnp.iinfo(value.dtype)
-                x = jnp.where(
-                    valid, x.astype(value.dtype), value.dtype.type(limits.min or limits.max)
-                )
+            x = blanked(x, valid, value.dtype)
             term = jnp.where(valid, 0.0 if term is None else term, jnp.nan)
         if term is not None and self.mode.log_det == "total":
             if region.pattern is not None:

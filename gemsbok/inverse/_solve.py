@@ -11,19 +11,23 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.graph import Value
+from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.state import discharged
+from gemsbok._jaxpr.tracing import Traced
 from gemsbok.inverse._board import Blame, Stuck
 from gemsbok.inverse._bounds import Interval
 from gemsbok.inverse._diagnose import refusal
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._facts import Facts
-from gemsbok.inverse._nodes import is_float
-from gemsbok.inverse._numbers import interior
+from gemsbok.inverse._nodes import MARKER, has_tangent, is_elementwise, is_float
+from gemsbok.inverse._numbers import fits, interior
 from gemsbok.inverse._plan import Outcome, Plan, Problem, Settings, walk
 from gemsbok.inverse._planner import make_plan
 from gemsbok.inverse._round_trip import run_undoably
-from gemsbok.inverse._run import Mode
+from gemsbok.inverse._run import Marks, Mode, blanked
 
 Ranges = Sequence[Interval | None] | None
 
@@ -43,6 +47,14 @@ class Solution:
     spread: bool
 
 
+def snapshot(f: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
+    """The function as it is now, with no ref and no shared array, and its results' types."""
+    # A new function each time: JAX would otherwise reuse a trace with stale closed-over values.
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
+    return Traced(discharged(jaxpr, NonInvertibleError), None).detached().jaxpr, shapes
+
+
+@own_settings()
 def solve(
     f: Callable[[list[Any]], Sequence[Any]],
     unknown_avals: Sequence[Any],
@@ -59,7 +71,7 @@ def solve(
     (positions of unknowns) and `surplus` (whether outputs were left over).
     """
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in unknown_avals]
-    jaxpr = jax.make_jaxpr(lambda *xs: list(f(list(xs))))(*specs)
+    jaxpr, _ = snapshot(lambda *xs: list(f(list(xs))), *specs)
     names = [f"unknown {i}" for i in range(len(specs))]
     ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
     plan = plan_inverse(jaxpr, names, Settings(principal), ranges)
@@ -118,16 +130,48 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> Outco
     touched = [x for step in walk(plan.steps) for x, _ in step.consumes]
     floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_float(x)}
     dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
-    if log_det != "total" or not _has_discrete(plan):
-        return run_undoably(plan, Mode(log_det, safe, dtype), {}, ys)
-    # Only by following each element can the terms that lead to a discrete one be dropped.
-    outcome = plan.run(Mode("elements", safe, dtype), {}, ys)
+    cast = [y.astype(output.dtype) for y, output in zip(ys, graph.outputs, strict=True)]
+    if not _has_discrete(plan):
+        return run_undoably(plan, Mode(log_det, safe, dtype), {}, cast)
+    # Only by following each element can the terms that lead to a discrete one be dropped. They
+    # also carry a fault, which an integer can't.
+    mode = Mode("elements", safe, dtype)
+    outcome = plan.run(
+        mode, {}, cast, [_wrapped(*pair, mode) for pair in zip(ys, cast, strict=True)]
+    )
     sums = [jnp.sum(marks.terms) for marks in outcome.marks]
-    return outcome._replace(total=functools.reduce(operator.add, sums))
+    unknowns = outcome.unknowns if safe else _with_faults_shown(plan, outcome)
+    return outcome._replace(unknowns=unknowns, total=functools.reduce(operator.add, sums))
+
+
+def _wrapped(given: Any, cast: Any, mode: Mode) -> Marks:
+    """Marks on the integers that the output's dtype can't hold."""
+    if given.dtype == cast.dtype:
+        return Marks()
+    inside = fits(given, cast.dtype)
+    return (
+        Marks(inside=inside) if mode.safe else Marks(jnp.where(inside, 0, mode.dtype.type("nan")))
+    )
+
+
+def _with_faults_shown(plan: Plan, outcome: Outcome) -> list[Any]:
+    """The unknowns, less those that may have been worked out from an integer that is missing."""
+    inputs = plan.program.graph.inputs
+    faults = [jnp.isnan(marks.terms) for marks in outcome.marks]
+    faults = [f & (not is_float(x)) for f, x in zip(faults, inputs, strict=True)]
+    if not all(_keeps_elements_apart(plan, step.node) for step in plan.steps):
+        faults = [functools.reduce(operator.or_, map(jnp.any, faults))] * len(faults)
+    return [blanked(x, ~fault, x.dtype) for x, fault in zip(outcome.unknowns, faults, strict=True)]
+
+
+def _keeps_elements_apart(plan: Plan, node: Node) -> bool:
+    if is_elementwise(node):
+        return len(plan.program.varying.intersection(node.inputs)) == 1
+    return node.name != MARKER and plan.program.facts.moves(node) is not None
 
 
 def conform(values: Sequence[Any], avals: Sequence[Any], names: Sequence[str]) -> list[Any]:
-    """The values in the outputs' dtypes, once their shapes are checked."""
+    """The values as arrays, once their shapes are checked. Real ones get the outputs' dtypes."""
     if len(values) != len(avals):
         raise ValueError(f"The function has {len(avals)} outputs, but {len(values)} were given.")
     arrays = []
@@ -144,5 +188,5 @@ def conform(values: Sequence[Any], avals: Sequence[Any], names: Sequence[str]) -
                 f"The function's {name} has dtype {aval.dtype}, but the value given for it has "
                 f"dtype {array.dtype}. Cast it first."
             )
-        arrays.append(array if array.dtype == aval.dtype else array.astype(aval.dtype))
+        arrays.append(array.astype(aval.dtype) if has_tangent(aval) else array)
     return arrays

@@ -15,11 +15,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.graph_parts import is_on_mesh, typed_like
 from gemsbok.inverse import _matrices
-from gemsbok.inverse._affine import Term, linear_in, passages
+from gemsbok.inverse._affine import Term, apply_squared, linear_in, passages
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._limits import MOST_ENTRIES, MOST_UNKNOWNS
@@ -173,7 +174,7 @@ def _add(board: Board, system: _System) -> bool:
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
     known = {v: board.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}
 
-    def affine(read: Callable[[Value], Any], vector: Any) -> Any:
+    def affine(read: Callable[[Value], Any], vector: Any, squared: bool = False) -> Any:
         env: dict[Value, Any] = {}
 
         def define(value: Value, array: Any) -> None:
@@ -186,21 +187,32 @@ def _add(board: Board, system: _System) -> bool:
         for node in nodes:
             inputs = node.results if isinstance(node, Opened) else node.inputs
             args = [env[x] if x in env else jnp.asarray(read(x)) for x in inputs]
-            copies = isinstance(node, Opened) or node.name in COPIES
-            for y, array in zip(node.outputs, args if copies else node.apply(args), strict=True):
+            if not (isinstance(node, Opened) or node.name in COPIES):
+                args = (
+                    apply_squared(node, system.terms[node], args) if squared else node.apply(args)
+                )
+            for y, array in zip(node.outputs, args, strict=True):
                 results[y] = array
                 define(y, array)
         return ys.pack([results[y].astype(dtype) for y in ys.parts])
 
-    def matrix_of(read: Callable[[Value], Any]) -> Any:
+    def matrix_of(read: Callable[[Value], Any], squared: bool = False) -> Any:
         def column(unit: Any) -> Any:
             tangent = jnp.broadcast_to(unit[:, None], xs.shape)
-            f = functools.partial(affine, read)
+            f = functools.partial(affine, read, squared=squared)
             _, columns = jax.jvp(f, (jnp.zeros_like(tangent),), (tangent,))
             # The columns are all equal, but one can't be sliced from a sharded axis.
             return columns.mean(-1) if is_on_mesh(jax.typeof(columns)) else columns[..., 0]
 
         return jax.vmap(column, out_axes=-1)(jnp.eye(n, dtype=dtype))
+
+    def with_magnitudes(read: Callable[[Value], Any]) -> tuple[Any, Any]:
+        """The matrix, and for each entry the root sum of squares of the terms that add up to it."""
+        matrix = matrix_of(read)
+        if any(node.name.endswith("_solve") for node in nodes):  # Its terms can't be told apart.
+            return matrix, abs(matrix)
+        squares = matrix_of(lambda value: lax.stop_gradient(read(value)), squared=True)
+        return matrix, jnp.maximum(abs(matrix), jnp.sqrt(jnp.nan_to_num(abs(squares), posinf=0)))
 
     static, lower = None, None
     coefficients = {x for term in system.terms.values() for x in term.coefficients}
@@ -213,8 +225,10 @@ def _add(board: Board, system: _System) -> bool:
             return np.broadcast_to(number, x.shape)
 
         # Compiled, so that only one column of a long batch is ever computed.
-        static = np.asarray(jax.jit(lambda: matrix_of(constant)).lower().compile()())
-        if singular(static, lower := triangle(static == 0), dtype):
+        compiled = jax.jit(lambda: with_magnitudes(constant)).lower().compile()
+        static, sizes = map(np.asarray, compiled())
+        lower = triangle(static == 0)
+        if singular(static, lower, dtype) or _matrices.cancels(static, sizes, lower is not None):
             if len(nodes) > 1 and nodes[-1] not in board.blames:
                 board.blame(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
             return False
@@ -223,11 +237,13 @@ def _add(board: Board, system: _System) -> bool:
         rhs = ys.pack([run.read(y) for y in ys.parts]) - affine(
             run.read, jnp.zeros(xs.shape, dtype)
         )
-        matrix = matrix_of(run.read) if static is None else static
+        matrix, magnitudes = with_magnitudes(run.read) if static is None else (static, None)
         given = [run.full_marks(run.marks(y), y.shape) for y in ys.parts]
         marks = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
         if lower is None:
-            undone = _matrices.solve_dense(matrix, rhs, certain=static is not None)
+            undone = _matrices.solve_dense(
+                matrix, rhs, certain=static is not None, magnitudes=magnitudes
+            )
             marks = _matrices.mixed(marks)
         else:
             undone = _matrices.solve_triangular(matrix, rhs, lower=lower, certain=True)

@@ -5,8 +5,10 @@ Coefficients are NumPy arrays where they are static, and JAX arrays where they a
 
 import abc
 import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from jax import lax
 from gemsbok.inverse._curves import Curve, power
 from gemsbok.inverse._numbers import (
     always,
+    both,
     is_number,
     is_static,
     like,
@@ -25,6 +28,7 @@ from gemsbok.inverse._numbers import (
 )
 from gemsbok.inverse._roots import find_root, value_and_slope
 
+T = TypeVar("T")
 Pair = tuple[Any, Any]
 ZERO, ONE = np.float64(0), np.float64(1)
 # Past every float32, and far from overflow in a float64.
@@ -37,18 +41,35 @@ class Bounds(NamedTuple):
 
 
 class Term(abc.ABC):
+    """One operation on its `parts`, which other terms may share.
+
+    A subclass says how its value and its bounds follow from those of its parts.
+    """
+
+    @property
+    def parts(self) -> Sequence["Term"]:
+        return ()
+
     @property
     def is_chain(self) -> bool:
         """Whether it is one monotone step after another, and so needs no proof."""
         return False
 
     @abc.abstractmethod
-    def at(self, x: Any, edge: bool = False) -> Any:
-        """The value. At an `edge` of the domain, rounding mustn't push a part of it outside."""
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any: ...
 
     @abc.abstractmethod
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        """`ndim` is the number of axes that the interval's ends have."""
+
+    def at(self, x: Any, edge: bool = False) -> Any:
+        """The value. At an `edge` of the domain, rounding mustn't push a part of it outside."""
+        return _bottom_up(self, x, lambda term, values: term.value_from(values, edge))
+
     def bounds(self, low: Any, high: Any) -> Bounds:
         """Bounds on the value and the slope between two points."""
+        start = Bounds((low, high), (ONE, ONE))
+        return _bottom_up(self, start, lambda term, parts: term.bounds_from(parts, np.ndim(low)))
 
     def limit(self, x: Any) -> Any:
         """The value at an end of an interval, which may be infinite."""
@@ -71,6 +92,27 @@ class Term(abc.ABC):
         return jnp.where(found, x, jnp.nan), jnp.where(found, log_slope, jnp.nan)
 
 
+def _bottom_up(root: Term, start: T, combine: Callable[[Term, list[T]], T]) -> T:
+    """Work up from `start` at the unknown. A shared part is worked out once, and then let go."""
+    uses, stack = Counter[Term](), [root]
+    while stack:
+        for part in stack.pop().parts:
+            uses[part] += 1
+            stack += [part] if uses[part] == 1 else []
+    results, stack = dict[Term, T](), [root]
+    while stack:
+        term = stack[-1]
+        if missing := [part for part in term.parts if part not in results]:
+            stack.append(missing[0])
+            continue
+        results[stack.pop()] = combine(term, [results[part] for part in term.parts] or [start])
+        for part in term.parts:
+            uses[part] -= 1
+            if not uses[part]:
+                del results[part]
+    return results[root]
+
+
 def _bisect(term: Term, y: Any, low: Any, high: Any, rising: Any) -> Any:
     """Find a static root with no compilation."""
     low, high = np.arcsinh(np.maximum(low, -FAR)), np.arcsinh(np.minimum(high, FAR))
@@ -88,20 +130,36 @@ def _bisect(term: Term, y: Any, low: Any, high: Any, rising: Any) -> Any:
 class Variable(Term):
     is_chain = True
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return x
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return values[0]
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        return Bounds((low, high), (ONE, ONE))
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        return parts[0]
 
     def invert(self, y: Any, low: Any, high: Any) -> Pair:
         return y, ZERO
 
 
 @dataclass(eq=False)
-class _Step(Term):
+class _Unary(Term):
     base: Term
 
+    @property
+    def parts(self) -> Sequence[Term]:
+        return (self.base,)
+
+
+@dataclass(eq=False)
+class _Binary(Term):
+    left: Term
+    right: Term
+
+    @property
+    def parts(self) -> Sequence[Term]:
+        return self.left, self.right
+
+
+class _Step(_Unary):
     @property
     def is_chain(self) -> bool:
         return self.base.is_chain
@@ -120,19 +178,24 @@ def _plus(first: Any, second: Any) -> Any:
 
 @dataclass(eq=False)
 class Line(_Step):
-    """a * base + b"""
+    """a * base + b. If `a` is a sum, `size` adds up the magnitudes that were rounded to get it."""
 
     a: Any
     b: Any
+    size: Any = None
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        t = self.base.at(x, edge)
+    @property
+    def magnitude(self) -> Any:
+        return abs(self.a) if self.size is None else self.size
+
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        (t,) = values
         if edge and not (is_static(t) and np.isfinite(t).all()):
             return pick(self.a == 0, self.b, _line(self.a, t, self.b))
         return _line(self.a, t, self.b)
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        value, slope = (product_bounds(p, (self.a, self.a)) for p in self.base.bounds(low, high))
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        value, slope = (product_bounds(p, (self.a, self.a)) for p in parts[0])
         return Bounds((value[0] + self.b, value[1] + self.b), slope)
 
     def invert(self, y: Any, low: Any, high: Any) -> Pair:
@@ -159,11 +222,11 @@ class Fraction(_Step):
             return top / bottom
         return xp.where(xp.isinf(t), self.a / self.c, top / xp.where(bottom > 0, bottom, 0.0))
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return self._of(self.base.at(x, edge), edge)
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return self._of(values[0], edge)
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        inner, scale = self.base.bounds(low, high), self.a * self.d - self.b * self.c
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        inner, scale = parts[0], self.a * self.d - self.b * self.c
         bottoms = [xp.maximum(self.c * t + self.d, 0.0) for t in inner.value]
         own = product_bounds(ordered(*(1 / t**2 for t in bottoms)), (scale, scale))
         value = ordered(*(self._of(t, True) for t in inner.value))
@@ -186,11 +249,11 @@ class Bend(_Step):
         t = xp.clip(t, *self.curve.domain) + 0.0 if edge else t
         return self.curve.forward(t, *(like(other, t) for other in self.others))
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return self._of(self.base.at(x, edge), edge)
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return self._of(values[0], edge)
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        curve, inner = self.curve, self.base.bounds(low, high)
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        curve, inner = self.curve, parts[0]
         ends = [xp.clip(t, *curve.domain) + 0.0 for t in inner.value]
         turn = curve.turn(*self.others) if callable(curve.turn) else curve.turn
         points = [*ends, xp.clip(turn, *ends)]
@@ -214,18 +277,16 @@ class Bend(_Step):
 
 
 @dataclass(eq=False)
-class Wave(Term):
+class Wave(_Unary):
     """sin(base), or cos(base) for a `phase` of a quarter turn."""
 
-    base: Term
     phase: float
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        t = self.base.at(x, edge)
-        return xp.cos(t) if self.phase else xp.sin(t)
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return xp.cos(*values) if self.phase else xp.sin(*values)
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        inner = self.base.bounds(low, high)
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        (inner,) = parts
         value, own = (_sine_bounds(*inner.value, self.phase + p) for p in (0, math.pi / 2))
         return Bounds(value, product_bounds(own, inner.slope))
 
@@ -244,29 +305,30 @@ def _sum_bounds(first: Pair, second: Pair) -> Pair:
 
 
 @dataclass(eq=False)
-class Add(Term):
-    left: Term
-    right: Term
+class Add(_Binary):
+    """left + right, which is flat if their slopes cancel to within a relative `eps`."""
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return self.left.at(x, edge) + self.right.at(x, edge)
+    eps: float
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        return Bounds(*map(_sum_bounds, self.left.bounds(low, high), self.right.bounds(low, high)))
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return values[0] + values[1]
+
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        value, (least, most) = map(_sum_bounds, *parts)
+        rounding = 4 * self.eps * abs(parts[0].slope[0])
+        flat = both(abs(least) < rounding, abs(most) < rounding)
+        return Bounds(value, (pick(flat, ZERO, least), pick(flat, ZERO, most)))
 
 
 @dataclass(eq=False)
-class LogAdd(Term):
+class LogAdd(_Binary):
     """logaddexp(left, right), whose slope lies between theirs."""
 
-    left: Term
-    right: Term
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return xp.logaddexp(*values)
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return xp.logaddexp(self.left.at(x, edge), self.right.at(x, edge))
-
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        p, q = self.left.bounds(low, high), self.right.bounds(low, high)
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        p, q = parts
         value = xp.logaddexp(p.value[0], q.value[0]), xp.logaddexp(p.value[1], q.value[1])
         return Bounds(
             value, (xp.minimum(p.slope[0], q.slope[0]), xp.maximum(p.slope[1], q.slope[1]))
@@ -274,37 +336,33 @@ class LogAdd(Term):
 
 
 @dataclass(eq=False)
-class Multiply(Term):
-    left: Term
-    right: Term
+class Multiply(_Binary):
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return values[0] * values[1]
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return self.left.at(x, edge) * self.right.at(x, edge)
-
-    def bounds(self, low: Any, high: Any) -> Bounds:
-        p, q = self.left.bounds(low, high), self.right.bounds(low, high)
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
+        p, q = parts
         slope = _sum_bounds(product_bounds(p.slope, q.value), product_bounds(p.value, q.slope))
         return Bounds(product_bounds(p.value, q.value), slope)
 
 
 @dataclass(eq=False)
-class Total(Term):
+class Total(_Unary):
     """The sum over an axis of `count` components, which comes just before the unknown's axes."""
 
-    base: Term
     count: int
     axis: int
 
     def _sum(self, array: Any, keepdims: bool) -> Any:
         return total(array, self.count, self.axis, keepdims)
 
-    def at(self, x: Any, edge: bool = False) -> Any:
-        return self._sum(self.base.at(x, edge), False)
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        return self._sum(values[0], False)
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
+    def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         # The axis is kept only where one for parts of the interval comes before it.
-        keep = np.ndim(low) > -self.axis
-        value, slope = self.base.bounds(low, high)
+        keep = ndim > -self.axis
+        value, slope = parts[0]
         return Bounds(*((self._sum(a, keep), self._sum(b, keep)) for a, b in (value, slope)))
 
 
@@ -326,16 +384,37 @@ def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
         return a * term + b
     line = _as_line(term)
     offset = b if is_number(line.b, 0) else a * line.b + b
-    return offset if is_number(a, 0) else Line(line.base, _line(a, line.a, ZERO), offset)
+    size = None if line.size is None else abs(a) * line.size
+    return offset if is_number(a, 0) else Line(line.base, _line(a, line.a, ZERO), offset, size)
 
 
-def add(left: Any, right: Any) -> Any:
+def _summed_line(base: Term, a: Any, b: Any, size: Any, eps: float) -> Any:
+    """A line whose coefficient is a sum. What is left of one that cancels is only rounding."""
+    a = pick(abs(a) < eps * size, ZERO, a)
+    return b if is_number(a, 0) else Line(base, a, b, size + abs(a))
+
+
+def add(left: Any, right: Any, eps: float = 0.0) -> Any:
+    """The sum, in arithmetic of relative precision `eps`."""
     if not isinstance(right, Term):
         return scaled(left, ONE, right)
     if not isinstance(left, Term):
         return scaled(right, ONE, left)
     p, q = _as_line(left), _as_line(right)
-    return scaled(p.base, p.a + q.a, p.b + q.b) if p.base is q.base else Add(left, right)
+    if p.base is not q.base:
+        return Add(left, right, eps)
+    return _summed_line(p.base, p.a + q.a, p.b + q.b, p.magnitude + q.magnitude, eps)
+
+
+def sum_over(term: Any, count: int, axis: int, eps: float) -> Any:
+    """The sum of a term's or a constant's components."""
+    if not isinstance(term, Term):
+        return total(term, count, axis)
+    line = _as_line(term)
+    if np.ndim(line.base.at(ONE, edge=True)) >= -axis:
+        return Total(term, count, axis)
+    a, b, size = (total(part, count, axis) for part in (line.a, line.b, line.magnitude))
+    return _summed_line(line.base, a, b, 2 * size, eps)
 
 
 def multiply(left: Any, right: Any) -> Any:
@@ -352,15 +431,18 @@ def common_factor(left: Term, right: Term) -> tuple[Term, Any] | None:
     )
 
 
-def divide(top: Any, bottom: Term) -> Any:
+def divide(top: Any, bottom: Term, eps: float) -> Any:
     """For a positive `bottom`."""
     q = _as_line(bottom)
     if not isinstance(top, Term):
         return scaled(Bend(bottom, power(-1)), top)
     p = _as_line(top)
-    if p.base is q.base:
-        return Fraction(p.base, p.a, p.b, q.a, q.b)
-    return Multiply(top, Bend(bottom, power(-1)))
+    if p.base is not q.base:
+        return Multiply(top, Bend(bottom, power(-1)))
+    # A top that is a multiple of the bottom, but for rounding, leaves only that multiple.
+    flat = abs(p.a * q.b - p.b * q.a) < 4 * eps * abs(p.a * q.b)
+    multiple = pick(flat, p.a / pick(flat, q.a, ONE), ZERO)
+    return scaled(Fraction(p.base, p.a, p.b, q.a, q.b), pick(flat, ZERO, ONE), multiple)
 
 
 def frozen(array: Any) -> Any:

@@ -1,0 +1,58 @@
+"""Differentiate a user's function for a log-det, which needs the slope of its values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._jaxpr.equations import bodies, run
+from gemsbok._jaxpr.primal import primal_jaxpr
+
+
+class Differentiable(NamedTuple):
+    """A function of one array, with the derivative of its code in place of any custom one.
+
+    A search or a callback has no useful derivative but its custom one. That is then kept, and
+    `needs_check` says that it must be compared with a finite difference.
+    """
+
+    function: Callable[[Any], Any]
+    needs_check: bool
+
+    @classmethod
+    def of(cls, f: Callable[[Any], Any], like: Any) -> "Differentiable":
+        jaxpr = jax.make_jaxpr(lambda x: f(x))(like)
+        plain = primal_jaxpr(jaxpr)
+        needs_check = plain is not jaxpr and _hides_a_search(jaxpr)
+        return cls(lambda x: run(jaxpr if needs_check else plain, x)[0], needs_check)
+
+    def is_true_at(self, x: Any) -> Any:
+        """For each element of the result, whether its derivative can be believed."""
+        if not self.needs_check:
+            return True
+        x, eps = lax.stop_gradient(x), float(jnp.finfo(x.dtype).eps)
+        direction = np.random.default_rng(0).uniform(0.5, 1, x.shape).astype(x.dtype)
+        agrees = False
+        # A relative step is too short near zero, and an absolute one may leave the domain.
+        for scale in (jnp.abs(x), jnp.ones_like(x)):
+            step = eps ** (1 / 3) * scale * direction
+            difference = (self.function(x + step) - self.function(x - step)) / 2
+            _, change = jax.jvp(self.function, (x,), (step,))
+            agrees |= jnp.abs(difference - change) < eps**0.25 * jnp.abs(change)
+        return lax.stop_gradient(agrees)
+
+
+def _hides_a_search(jaxpr: ClosedJaxpr, in_custom: bool = False) -> bool:
+    """Whether a function with a custom derivative holds a loop or a callback."""
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if in_custom and name in ("ffi_call", "pure_callback", "scan", "while"):
+            return True
+        inside = in_custom or name in ("custom_jvp_call", "custom_vjp_call")
+        if any(_hides_a_search(body, inside) for body in bodies(eqn.params)):
+            return True
+    return False
