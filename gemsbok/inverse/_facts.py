@@ -78,7 +78,7 @@ class Facts:
         nodes = ancestors([value])
         leaves = {x for x in [value, *(x for node in nodes for x in node.inputs)] if x.node is None}
         stepped = [x for x in leaves if not self.is_static(x)]
-        if not (stepped and all(x in self._steps for x in stepped) and all(map(_is_pure, nodes))):
+        if not (stepped and all(x in self._steps for x in stepped) and all(map(is_pure, nodes))):
             return None
         largest = max(x.size for x in (*stepped, *(y for node in nodes for y in node.outputs)))
         if self._length * largest > MOST_STEP_ENTRIES:
@@ -102,7 +102,7 @@ class Facts:
 
     def is_static(self, value: Value) -> bool:
         for node in ancestors([value], self._is_static):
-            flag = _is_pure(node) and all(map(self._marked_static, node.inputs))
+            flag = is_pure(node) and all(map(self._marked_static, node.inputs))
             self._is_static.update(dict.fromkeys(node.outputs, flag))
         return self._marked_static(value)
 
@@ -218,7 +218,7 @@ def _may_be_replaced(node: Node) -> bool:
     return node.name == "gemsbok_effect"
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     if _may_be_replaced(node) or (node.eqn is not None and node.eqn.effects):
         return False
     if node.name.endswith("callback") or node.name == "axis_index":

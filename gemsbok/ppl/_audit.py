@@ -7,13 +7,14 @@ from typing import Any
 import jax
 
 from gemsbok._jaxpr.intercept import NEEDS_VALUES
+from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import trace, used_inputs
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Outcome, Shards
 from gemsbok.effects._operation import Interest, Operation, interested
 from gemsbok.effects._primitive import bind_in_place_of
-from gemsbok.ppl._density.keys import check_keys
+from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._run import paths_of
 from gemsbok.ppl._score import Record, Scorer, ScoringRun
 from gemsbok.ppl._site import RandomSite, Site
@@ -54,7 +55,7 @@ class _KeyMarker(Scorer):
 
 def has_hidden_draws(model: Callable[[Any], Any], values: Any, scored: ScoringRun) -> bool:
     """Whether draws without a name bear on the sites' terms. A key used twice is refused."""
-    key = jax.eval_shape(jax.random.key, 0)
+    key = default_key_type()
     unnamed = [each for each in scored.done.seen if not isinstance(each, Site)]
 
     def total(handler: Scorer, key: Any) -> Any:
@@ -65,13 +66,14 @@ def has_hidden_draws(model: Callable[[Any], Any], values: Any, scored: ScoringRu
     try:
         with interested(Interest(frozenset([_KeyUse]))):
             marked = trace(lambda key: total(_KeyMarker(paths_of(values)), key), key)
-        check_keys(marked.jaxpr, lambda operation: isinstance(operation, _KeyUse))
-        return (
-            bool(unnamed)
-            and used_inputs(
-                trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr, [True]
-            )[0]
+        check_keys(
+            marked.jaxpr, lambda operation: isinstance(operation, _KeyUse), every_key_is_random=True
         )
+        if not unnamed:
+            return False
+        density = trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr
+        check_repeatable(density, KEYLESS_SAMPLERS)
+        return used_inputs(density, [True])[0]
     except NEEDS_VALUES as error:
         if unnamed:
             raise NotImplementedError(

@@ -16,7 +16,7 @@ from gemsbok._jaxpr.types import is_float, select
 from gemsbok.effects._operation import current_interest, interested
 from gemsbok.ppl._density import control  # noqa: F401  (registers the rules for scan and cond)
 from gemsbok.ppl._density.build import Body
-from gemsbok.ppl._density.keys import KeyReuse, check_keys
+from gemsbok.ppl._density.keys import KeyReuse, check_keys, default_key_type
 from gemsbok.ppl._density.law import Env, Law
 from gemsbok.ppl._density.replay import replay
 from gemsbok.ppl._density.scores import Score, rounding
@@ -28,7 +28,7 @@ _MOST_UNROLLED = 32
 def trace_program(program: Callable[[Any], Any], key: Any = None) -> Traced:
     """Trace a function of a key, with its draws left whole."""
     with interested(current_interest() | DERIVING):
-        return trace(program, jax.eval_shape(jax.random.key, 0) if key is None else jax.typeof(key))
+        return trace(program, default_key_type() if key is None else jax.typeof(key))
 
 
 @dataclass(frozen=True)

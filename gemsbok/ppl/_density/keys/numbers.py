@@ -1,0 +1,163 @@
+"""The numbers that a body computes in every pass through it, where they are known in advance.
+
+A pass is one step of each scan around the body. An array over passes has them on its first axis,
+the outer scans' steps varying slowest. That axis may be shorter than the number of passes: a value
+that only the outer scans change has one row for each of their passes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.equations import Scan
+from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, evaluate
+from gemsbok.inverse._facts import Facts, is_pure
+
+ByPass = np.ndarray[Any, Any]
+MOST_ENTRIES = 2**26  # in one array over passes
+
+
+def spread(array: ByPass, passes: int) -> ByPass:
+    """The array with a row for each of that many passes."""
+    if len(array) == 1:
+        return np.broadcast_to(array, (passes, *array.shape[1:]))
+    return array if len(array) == passes else np.repeat(array, passes // len(array), axis=0)
+
+
+def by_step(array: ByPass, passes: int) -> ByPass:
+    """A scan's xs in each of that many passes, as an array over the passes through its body."""
+    return spread(array, passes).reshape(passes * array.shape[1], *array.shape[2:])
+
+
+class Numbers:
+    """Worked out only on demand, since few numbers bear on keys."""
+
+    def __init__(
+        self, graph: Graph, passes: int, inputs: Sequence[Callable[[], ByPass | None]]
+    ) -> None:
+        self.graph, self.passes, self._facts = graph, passes, Facts()
+        self._inputs = dict(zip(graph.inputs, inputs, strict=True))
+        self._known: dict[Value, ByPass | None] = {}
+        self._bodies: dict[tuple[Node, Graph], Numbers] = {}
+
+    def __getitem__(self, value: Value) -> ByPass | None:
+        """The value in each pass, or None if only running the program can tell."""
+        if value not in self._known:
+            self._known[value] = self._compute(value)
+        return self._known[value]
+
+    def _compute(self, value: Value) -> ByPass | None:
+        if not hasattr(value.aval, "dtype") or jnp.issubdtype(value.dtype, jax.dtypes.extended):
+            return None
+        if value in self._inputs:
+            return self._inputs[value]()
+        if (fixed := self._facts.static(value)) is not None:
+            return np.broadcast_to(fixed, value.shape)[None]
+        return self._evaluate(value, jnp.asarray)
+
+    def key_data(self, value: Value) -> ByPass | None:
+        """The words of a key that is made from constants."""
+        return self._evaluate(value, jax.random.key_data)
+
+    def _evaluate(self, value: Value, finish: Callable[[Any], Any]) -> ByPass | None:
+        if (needed := _inputs_of([value], self.graph)) is None:
+            return None
+        sizes = [output.size for node in ancestors([value]) for output in node.outputs]
+        found = over_passes(
+            lambda *xs: [finish(*evaluate([value], dict(zip(needed, xs, strict=True))))],
+            [self[each] for each in needed],
+            max(sizes, default=1),
+        )
+        return None if found is None else found[0]
+
+    def inside(self, node: Node, body: Graph, operands: Sequence[Value]) -> "Numbers":
+        """The numbers of a body that a node runs at most once."""
+        if (node, body) not in self._bodies:
+            inputs = [functools.partial(self.__getitem__, value) for value in operands]
+            self._bodies[node, body] = Numbers(body, self.passes, inputs)
+        return self._bodies[node, body]
+
+    def inside_scan(self, node: Node, body: Graph) -> "Numbers":
+        def number(place: int) -> ByPass | None:
+            if scan.num_consts <= place < scan.num_consts + scan.num_carry:
+                return self._carried(node, body, body.inputs[place])
+            outer = self[node.inputs[place]]
+            if outer is None or place < scan.num_consts:
+                return outer
+            return (
+                by_step(outer, self.passes) if self.passes * outer[0].size <= MOST_ENTRIES else None
+            )
+
+        scan = Scan.of(node.params)
+        if (node, body) not in self._bodies:
+            inputs = [functools.partial(number, place) for place in range(len(body.inputs))]
+            self._bodies[node, body] = Numbers(body, self.passes * scan.length, inputs)
+        return self._bodies[node, body]
+
+    def _carried(self, node: Node, body: Graph, wanted: Value) -> ByPass | None:
+        """A carry at the start of each step, from a scan of only what it depends on."""
+        scan = Scan.of(node.params)
+        consts, carry, xs = scan.split_inputs(body.inputs)
+        updates = dict(zip(carry, body.outputs, strict=False))
+        if (needed := _recurrence(wanted, updates, body)) is None:
+            return None
+        groups = [[value for value in group if value in needed] for group in (consts, carry, xs)]
+
+        def history(*arrays: Any) -> list[Any]:
+            given = dict(zip(needed, arrays, strict=True))
+            fixed, first, rows = ([given[value] for value in group] for group in groups)
+
+            def step(state: list[Any], row: list[Any]) -> tuple[Any, Any]:
+                pairs = zip(groups, (fixed, state, row), strict=True)
+                env = {value: x for group, xs in pairs for value, x in zip(group, xs, strict=True)}
+                return evaluate([updates[value] for value in groups[1]], env), env[wanted]
+
+            return [scan.loop(step, first, rows)[1]]
+
+        if self.passes * scan.length * wanted.size > MOST_ENTRIES:
+            return None
+        operands = dict(zip(body.inputs, node.inputs, strict=True))
+        found = over_passes(history, [self[operands[value]] for value in needed], wanted.size)
+        return None if found is None else by_step(found[0], self.passes)
+
+
+def over_passes(
+    function: Callable[..., Sequence[Any]], arrays: Sequence[Any], size: int
+) -> list[ByPass] | None:
+    """A JAX function in each pass. None if an array is unknown, or if it would be too large."""
+    if any(array is None for array in arrays):
+        return None
+    passes = max(map(len, arrays), default=1)
+    sizes = [math.prod(array.shape[1:]) for array in arrays if len(array) > 1]
+    if passes * max([size, *sizes]) > MOST_ENTRIES:
+        return None
+    axes = [None if len(array) == 1 else 0 for array in arrays]
+    rows = [array[0] if len(array) == 1 else spread(array, passes) for array in arrays]
+    with jax.core.eval_context():
+        if passes == 1:
+            return [np.asarray(result)[None] for result in function(*rows)]
+        return list(map(np.asarray, jax.jit(jax.vmap(function, tuple(axes)))(*rows)))
+
+
+def _inputs_of(values: Sequence[Value], graph: Graph) -> list[Value] | None:
+    """The graph's inputs that fix these values, or None if anything else bears on them."""
+    nodes = ancestors(values)
+    read = {*values, *(value for node in nodes for value in node.inputs)}
+    if not all(map(is_pure, nodes)) or any(isinstance(v.const, jax.core.Tracer) for v in read):
+        return None
+    return [value for value in graph.inputs if value in read]
+
+
+def _recurrence(carry: Value, updates: Mapping[Value, Value], body: Graph) -> list[Value] | None:
+    """The body's inputs that fix a carry in every step."""
+    needed = [carry]
+    while True:
+        more = _inputs_of([*needed, *(updates[v] for v in needed if v in updates)], body)
+        if more is None or len(more) == len(needed):
+            return more
+        needed = more
