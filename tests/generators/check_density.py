@@ -187,6 +187,7 @@ def _wrong_cell(
 def _partitions(grid: Grid, slots: np.ndarray) -> Iterator[np.ndarray]:
     """Each point's cell, in ever finer partitions. A broad error shows best in a coarse one."""
     yield np.zeros(len(slots), int)
+    yield np.isin(grid.box(slots), grid.boxes).astype(int)  # sets apart what was never drawn
     atom_counts = np.array([len(axis.atoms) for axis in grid.axes])
     bin_counts = np.maximum(grid.shape - atom_counts, 1)
     for groups in (1, 3, 8, bin_counts):
