@@ -9,6 +9,8 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
+from gemsbok._jaxpr.source import Location, has_own_line
+
 T = TypeVar("T")
 
 # Primitives whose value is that of one body applied to their inputs, and where that body is.
@@ -77,10 +79,19 @@ def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -
 
 
 @contextmanager
-def context_of(eqn: JaxprEqn) -> Iterator[None]:
-    """Give what is bound inside the source line, name stack and mesh of an equation."""
+def context_of(eqn: JaxprEqn, location: Location | None = None) -> Iterator[None]:
+    """Give what is bound inside the source line, name stack and mesh of an equation.
+
+    `location` knows the calls that the equation was inlined from. Without it, an equation with
+    no line of its own takes that of the call being replayed.
+    """
+    stack = eqn.source_info.traceback
+    if location and location.caller:
+        stack = location.nearest.info.traceback
+    elif not has_own_line(stack):
+        stack = None
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):  # noqa: SIM117
+    with source_info_util.user_context(stack, name_stack=names):  # noqa: SIM117
         with eqn.ctx.manager:
             yield
 

@@ -16,6 +16,8 @@ from gemsbok._jaxpr.graph import Graph, Value, ancestors, evaluate
 from gemsbok._jaxpr.graph_parts import is_on_mesh
 from gemsbok._jaxpr.intercept import intercept
 from gemsbok._jaxpr.lags import Lags
+from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
+from gemsbok._jaxpr.state import holds_refs
 
 T = TypeVar("T")
 
@@ -23,7 +25,9 @@ T = TypeVar("T")
 _MOST_ELEMENTS = 2**22
 # vmap runs every branch, undoes a checkpoint's saving, or can't be trusted with these.
 _STEP_BY_STEP = {"cond", "while", "remat2", "pure_callback", "ffi_call", "shard_map"}
-_STEP_BY_STEP |= {"gemsbok_effect", "custom_vmap_call"}
+_STEP_BY_STEP |= {"gemsbok_effect", "custom_vmap_call", *KEYLESS_SAMPLERS}
+# A backward rule need not be linear, as clipping isn't, so it must see each step's cotangent.
+_STEP_BY_STEP |= {"custom_vjp_call"}
 
 
 def with_least_looping(function: Callable[[], T]) -> T:
@@ -43,7 +47,9 @@ def with_least_looping(function: Callable[[], T]) -> T:
 
 
 def _can_be_mapped(body: ClosedJaxpr) -> bool:
-    return not (body.effects or any(map(is_on_mesh, body.in_avals))) and all(
+    if body.effects or holds_refs(body) or any(map(is_on_mesh, body.in_avals)):
+        return False
+    return all(
         eqn.primitive.name not in _STEP_BY_STEP and all(map(_can_be_mapped, bodies(eqn.params)))
         for eqn in body.eqns
     )

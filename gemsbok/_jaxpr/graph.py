@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from gemsbok._jaxpr.equations import bind, call_body, closed, context_of
 from gemsbok._jaxpr.pruning import may_write, needed
-from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.source import Location, is_jax_function
 
 
 @dataclass(eq=False, repr=False)
@@ -104,7 +104,7 @@ class Node:
             return [self.primitive.call(*args)]
         if self.eqn is None:
             return bind(self.primitive, args, self.params)
-        with context_of(self.eqn):
+        with context_of(self.eqn, self.location):
             return bind(self.primitive, args, self.params)
 
     def copy(self, inputs: Iterable[Value]) -> Self:
@@ -156,9 +156,11 @@ class Graph:
         def read(atom: Any) -> Value:
             return Value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
 
+        # Traced during a replay, a cached function of JAX's holds the line that was replayed.
+        borrowed = caller.info if caller and is_jax_function(body) else None
         for eqn in body.eqns:
             inputs, outputs = [read(v) for v in eqn.invars], [Value(v.aval) for v in eqn.outvars]
-            location = Location(eqn.source_info, caller)
+            location = Location(borrowed or eqn.source_info, caller)
             node = Node(eqn.primitive, eqn.params, inputs, outputs, location, eqn)
             # An effect's body is traced on demand, so it is asked for last.
             has_body = node.name == "gemsbok_effect" or node.body is not None

@@ -2,7 +2,8 @@
 
 A log-determinant or a variance needs the true slope. A user's `custom_jvp`, `custom_vjp` or
 `stop_gradient` may say anything, so they are taken out. The libraries' own rules are true, and
-often more accurate than the derivative of their code, so they stay.
+often more accurate than the derivative of their code, so they stay. So does the `custom_jvp` of a
+solver, under a check: see `solver_rules`.
 """
 
 import os
@@ -16,11 +17,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 
 from gemsbok._jaxpr.equations import call_body, closed
 from gemsbok._jaxpr.graph import Graph
+from gemsbok._jaxpr.solver_rules import is_solver, with_checked_rule
+from gemsbok._jaxpr.source import GEMSBOK_FOLDER, JAX_FOLDER
 from gemsbok._jaxpr.tracing import Skeleton, trace
 
 _CALL = primitives.closed_call_p
-_JAX = f"{Path(jax.__file__).parent}{os.sep}"
-_GEMSBOK = f"{Path(__file__).parent.parent}{os.sep}"
 _TFP = f"{os.sep}tensorflow_probability{os.sep}"
 # The rules in these files only call a user's.
 _RELAYS = ("custom_derivatives.py", "custom_gradient.py", "_custom_rules.py", "api.py")
@@ -72,6 +73,8 @@ def _equation(eqn: JaxprEqn) -> JaxprEqn:
     match eqn.primitive.name:
         case "custom_jvp_call" if _has_library_rule(eqn):
             return eqn
+        case "custom_jvp_call" if is_solver(closed(eqn.params["call_jaxpr"])):
+            return _as_call(eqn, with_checked_rule(eqn))
         case "custom_jvp_call" | "custom_vjp_call":
             return _as_call(eqn, primal_jaxpr(closed(eqn.params["call_jaxpr"])))
         case "linear_call":
@@ -113,7 +116,7 @@ def _has_library_rule(eqn: JaxprEqn) -> bool:
         eqn.params["jvp_jaxpr_fun"].debug_info,
     )
     file, rule_file = (getattr(info, "func_filename", None) or "" for info in infos)
-    is_library = file.startswith((_JAX, _GEMSBOK)) or _TFP in file
+    is_library = file.startswith((JAX_FOLDER, GEMSBOK_FOLDER)) or _TFP in file
     return is_library and file == rule_file and Path(file).name not in _RELAYS
 
 
@@ -127,8 +130,8 @@ def _is_harmless_stop(eqn: JaxprEqn) -> bool:
     for place, code in enumerate(codes[:-1]):
         if code.co_name == "stop_gradient":
             caller = codes[place + 1]
-            return caller.co_filename.startswith(_GEMSBOK) or _is_in_cond(caller)
-        if not code.co_filename.startswith(_JAX):
+            return caller.co_filename.startswith(GEMSBOK_FOLDER) or _is_in_cond(caller)
+        if not code.co_filename.startswith(JAX_FOLDER):
             break
         if _is_in_cond(code):  # a replayed cond lends its traceback to what its vmap rule binds
             return True
@@ -136,4 +139,4 @@ def _is_harmless_stop(eqn: JaxprEqn) -> bool:
 
 
 def _is_in_cond(code: Any) -> bool:
-    return code.co_filename.startswith(_JAX) and code.co_filename.endswith("conditionals.py")
+    return code.co_filename.startswith(JAX_FOLDER) and code.co_filename.endswith("conditionals.py")

@@ -66,7 +66,11 @@ def under_users_settings(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if (users := _USERS.get()) is None:
             return function(*args, **kwargs)
-        with users._replace(disable_jit=False).applied():
-            return function(*args, **kwargs)
+        token = _USERS.set(None)  # the function may change the settings and call us again
+        try:
+            with users._replace(disable_jit=False).applied():
+                return function(*args, **kwargs)
+        finally:
+            _USERS.reset(token)
 
     return call

@@ -1,5 +1,6 @@
 """Find the user's file and line behind an equation."""
 
+import functools
 import os
 import re
 import traceback
@@ -8,9 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 
 _LIBRARIES = {"decorator", "gemsbok", "jax", "numpy", "scipy", "tensorflow_probability"}
+JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
+GEMSBOK_FOLDER = f"{Path(__file__).parent.parent}{os.sep}"
+# The parts of JAX whose functions compute, where the others call functions of the user's.
+_JAX_FUNCTIONS = re.compile(r"\b(numpy|nn|scipy|random|ops|image|lax(?!.control_flow))\b")
 
 
 def hide_frames_in(folder: str | Path) -> None:
@@ -21,11 +27,40 @@ def hide_frames_in(folder: str | Path) -> None:
 hide_frames_in(Path(__file__).parent.parent)
 
 
+def is_jax_function(jaxpr: Any) -> bool:
+    """Whether a jaxpr was traced from a function such as `jnp.where` or `random.normal`."""
+    file = getattr(getattr(jaxpr, "jaxpr", jaxpr).debug_info, "func_filename", None) or ""
+    return file.startswith(JAX_FOLDER) and bool(_JAX_FUNCTIONS.search(file[len(JAX_FOLDER) :]))
+
+
+@functools.lru_cache(maxsize=4096)
+def has_own_line(stack: Any) -> bool:
+    """Whether an equation's traceback reaches a user's line within the function that was traced.
+
+    JAX caches the body of a jit or a loop. The frames outside that body are those of whichever
+    program happened to trace it first.
+    """
+    info = source_info_util.new_source_info().replace(traceback=stack)
+    if not (summary := source_info_util.summarize(info)):
+        return False
+    is_cached = False
+    for code in stack.raw_frames()[0]:
+        if summary.startswith(f"{code.co_filename}:"):
+            break
+        if code.co_name.startswith("trace_to_jaxpr"):
+            is_cached = True
+        elif code.co_name == "make_jaxpr_f":  # how we trace, anew each time
+            is_cached = False
+        elif is_cached and not code.co_filename.startswith(JAX_FOLDER):
+            return False
+    return not is_cached
+
+
 @dataclass(frozen=True, eq=False)
 class Location:
     """Where an operation was written. `str` gives "file:line", and is only then paid for.
 
-    An equation inside a library's jit has no user frame, so it defers to the call around it.
+    An equation inside a library's jit has no line of its own, so it defers to the call around it.
     """
 
     info: Any
@@ -39,8 +74,10 @@ class Location:
     @property
     def nearest(self) -> "Location":
         """This location if it has a line of the user's, or else that of the nearest caller."""
-        is_final = self.caller is None or source_info_util.summarize(self.info)
-        return self.caller.nearest if self.caller and not is_final else self
+        if self.caller is None or has_own_line(self.info.traceback):
+            return self
+        outer = self.caller.nearest
+        return outer if source_info_util.summarize(outer.info) else self
 
     def applied(self) -> AbstractContextManager[Any]:
         """Have what is bound inside a block count as written here."""
@@ -50,10 +87,10 @@ class Location:
         )
 
     def __str__(self) -> str:
-        summary = source_info_util.summarize(self.info)
+        summary = source_info_util.summarize(self.nearest.info)
         if found := re.match(r"(.+?:\d+)(:\d+)? \(", summary):
             return found[1]
-        return str(self.caller) if self.caller else "an unknown line"
+        return "an unknown line"
 
 
 def line_in(error: BaseException) -> str:

@@ -1,20 +1,20 @@
 """Trace functions of pytrees once, and run or trim what was traced."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
-from gemsbok._jaxpr.equations import bind, closed, walk, with_consts
+from gemsbok._jaxpr.equations import bind, bodies, closed, walk, with_consts
 from gemsbok._jaxpr.pruning import needed_equations
 from gemsbok._jaxpr.pruning import used_inputs as used_inputs
 from gemsbok._jaxpr.pruning import without_dead_code as without_dead_code
 from gemsbok._jaxpr.state import Discharged, holds_refs
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_float, is_key
 
 
 def is_array(leaf: Any) -> bool:
@@ -194,14 +194,37 @@ def is_same_jit(function: Callable[..., Any], body: ClosedJaxpr) -> bool:
     """Whether a function of the body's inputs does nothing but call a jit with that body."""
     try:
         traced = jax.make_jaxpr(function)(*body.in_avals)
-    except (TypeError, ValueError):
+    except Exception:  # the body's inputs may be anything, and so may the complaint
         return False
     for eqn in traced.eqns:
         is_whole = eqn.primitive.name == "jit" and list(eqn.outvars) == list(traced.jaxpr.outvars)
         if is_whole and _sources(eqn.invars, traced) == list(traced.jaxpr.invars):
             own = closed(eqn.params["jaxpr"])
-            return own is body or _words(own) == _words(body)
+            return own is body or (_words(own) == _words(body) and _same_constants(own, body))
     return False
+
+
+def _same_constants(first: ClosedJaxpr, second: ClosedJaxpr) -> bool:
+    """The text of a jaxpr doesn't show the values of its arrays."""
+    ours, theirs = list(_constants(first)), list(_constants(second))
+    return len(ours) == len(theirs) and all(map(_same_array, ours, theirs))
+
+
+def _constants(body: ClosedJaxpr) -> Iterator[Any]:
+    yield from body.consts
+    atoms = [*(atom for eqn in body.eqns for atom in eqn.invars), *body.jaxpr.outvars]
+    yield from (atom.val for atom in atoms if isinstance(atom, Literal))
+    for eqn in body.eqns:
+        for inner in bodies(eqn.params):
+            yield from _constants(inner)
+
+
+def _same_array(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if any(isinstance(x, jax.core.Tracer | jax.Ref) or is_key(x) for x in (first, second)):
+        return False
+    return np.asarray(first).tobytes() == np.asarray(second).tobytes()
 
 
 def _words(body: ClosedJaxpr) -> list[str]:

@@ -90,3 +90,29 @@ def test_large_steps_are_not_held_all_at_once():
         return with_least_looping(lambda: lax.scan(step, xs[0], xs))
 
     assert "[1000,500,500]" not in str(jax.make_jaxpr(scanned)(np.zeros((1000, 500))))
+
+
+def test_noise_without_a_key_is_drawn_at_each_step():
+    def noise():
+        return lax.scan(lambda c, _: (c, lax.rng_uniform(0.0, 1.0, ())), 0.0, length=9)[1]
+
+    assert len(set(with_least_looping(noise).tolist())) > 1
+
+
+def test_a_backward_rule_sees_each_steps_cotangent():
+    clipped = jax.custom_gradient(lambda w: (w, lambda g: jnp.clip(g, -1, 1)))
+
+    def total(w):
+        return lax.map(lambda x: x * clipped(w), jnp.full(4, 3.0)).sum()
+
+    assert jax.grad(lambda w: with_least_looping(lambda: total(w)))(1.0) == 4
+
+
+def test_each_step_has_its_own_ref():
+    def step(carry, x):
+        ref = jax.new_ref(1.0)
+        ref[...] += x
+        return x, carry * ref[...]
+
+    got = with_least_looping(lambda: lax.scan(step, 1.0, jnp.arange(1.0, 4))[1])
+    assert got.tolist() == [2, 3, 8]

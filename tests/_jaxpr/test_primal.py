@@ -78,3 +78,32 @@ def test_the_libraries_rules_stay():
 def test_a_vmapped_cond_keeps_nan_out_of_its_gradient(wrap):
     root = jax.vmap(wrap(lambda x: lax.cond(x > 0, jnp.sqrt, jnp.negative, x)))
     assert_allclose(jax.grad(lambda x: primal(root)(x).sum())(jnp.array([4.0, -1.0])), [0.25, -1])
+
+
+def cube_root(factor, how):
+    def by_bisection(y):
+        def halve(_, ends):
+            middle = sum(ends) / 2
+            is_low = middle**3 < y
+            return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
+
+        return lax.fori_loop(0, 60, halve, (0 * y - 9, 0 * y + 9))[0]
+
+    def by_callback(y):
+        return jax.pure_callback(np.cbrt, y, y, vmap_method="expand_dims")
+
+    root = jax.custom_jvp({"bisection": by_bisection, "callback": by_callback}[how])
+    root.defjvp(lambda ys, ts: (root(*ys), factor * ts[0] / (3 * root(*ys) ** 2)))
+    return root
+
+
+@pytest.mark.parametrize("how", ["bisection", "callback"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_solvers_rule_is_used_only_where_it_is_true(how, dtype):
+    y = np.array([-8.0, 1e-3, 0.4, 300.0], dtype)
+
+    def slopes(factor):
+        return jax.jit(jax.grad(lambda y: primal(primal(cube_root(factor, how)))(y).sum()))(y)
+
+    assert_allclose(slopes(1), np.abs(y) ** (-2 / 3) / 3, rtol=1e-4)
+    assert np.isnan(slopes(1.1)).all()

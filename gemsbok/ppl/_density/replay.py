@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, primitives
 from gemsbok._jaxpr.equations import Scan, bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
 from gemsbok._jaxpr.hooks import KEPT, batch_by_vmap, wrap_batching_rule
-from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
+from gemsbok._jaxpr.randomness import is_random
 from gemsbok.effects._control_flow import named_jit
 from gemsbok.effects._operation import current_interest
 from gemsbok.effects._primitive import effect_p
@@ -69,7 +69,7 @@ def _before_narrowing(value: Value) -> Value:
 def draws_in(params: Any) -> bool:
     """Whether an equation's bodies hold a draw, or random bits."""
     return any(
-        eqn.primitive in RANDOM_PRIMITIVES
+        is_random(eqn)
         or (
             eqn.primitive is effect_p
             and isinstance(eqn.params["call"].operation, Draw | RandomSite)
