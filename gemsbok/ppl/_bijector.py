@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
 from gemsbok.inverse._monotony import monotony
 from gemsbok.ppl._checked import prepare, subclass
 from gemsbok.ppl._draw import is_deriving
-from gemsbok.ppl._families import assumes_a_sign, parts_of
+from gemsbok.ppl._steps import assumes_a_sign, parts_of
 from gemsbok.ppl._tfp import tfb, with_static_shapes
 
 
@@ -22,7 +23,8 @@ def invertible_class(cls: Any) -> Any:
     """A subclass of one of TFP's bijectors, under the same name."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        cls.__init__(self, **prepare(cls, args, kwargs))
+        with own_settings():
+            cls.__init__(self, **prepare(cls, args, kwargs))
 
     def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         there, back = (functools.partial(f, self, **kwargs) for f in (cls.forward, cls.inverse))
@@ -37,6 +39,7 @@ def invertible_class(cls: Any) -> Any:
     return subclass(cls, "gemsbok.ppl.bijectors", __init__, forward, inverse)
 
 
+@own_settings()
 def _apply(bijector: Any, there: Any, back: Any, log_det: Any, event_ndims: Any, x: Any) -> Any:
     def fresh(value: Any) -> Any:
         # A copy misses TFP's cache, which would hand back a tracer of another trace.

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._jaxpr.intercept import NEEDS_VALUES
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key, select
@@ -17,7 +18,8 @@ from gemsbok.effects._operation import Interest, Operation, current_interest, in
 from gemsbok.effects._primitive import perform
 from gemsbok.harvest._scopes import show
 from gemsbok.ppl._checked import adopt, log_prob
-from gemsbok.ppl._families import support_of
+from gemsbok.ppl._families import is_structure, support_of
+from gemsbok.ppl._mended.wrappers import shielded
 from gemsbok.ppl._recipe import Family, Recipe
 from gemsbok.ppl._tfp import with_static_shapes
 
@@ -91,6 +93,7 @@ class DistributionSource(Source):
         is_wanted = is_deriving() or current_interest().watches(draw)
         return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
 
+    @own_settings()
     def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
         value = self.skeleton.fill(values)
         if weight is None and (plain := self.recipe.plain(params)):
@@ -101,6 +104,10 @@ class DistributionSource(Source):
             return log_prob(distribution, value)
         points = jax.tree.leaves(support_of(distribution).point())
         safe = [select(weight != 0, x, p) for x, p in zip(values, points, strict=True)]
+        if not is_structure(distribution) and jnp.ndim(weight) <= len(distribution.batch_shape):
+            extra = len(distribution.batch_shape) - jnp.ndim(weight)
+            keep = jnp.expand_dims(weight != 0, tuple(range(-extra, 0)))
+            distribution = shielded(distribution, keep)
         return weighted(log_prob(distribution, self.skeleton.fill(safe)), weight)
 
 

@@ -12,12 +12,12 @@ from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Outcome, Shards
 from gemsbok.effects._operation import FlatFunction
 from gemsbok.effects._primitive import bind_call, bind_in_place_of
-from gemsbok.ppl._checked import checked_class, constructor_arguments, public_class
+from gemsbok.ppl._checked import checked_class, public_class
 from gemsbok.ppl._draw import DistributionSource
 from gemsbok.ppl._recipe import Maker
 from gemsbok.ppl._run import SiteHandler, SiteRun
 from gemsbok.ppl._site import DeterministicSite
-from gemsbok.ppl._tfp import tfd
+from gemsbok.ppl._tfp import constructor_arguments, tfd
 from gemsbok.ppl._transform import Names, as_paths, check_exist
 
 P = ParamSpec("P")

@@ -29,6 +29,16 @@ def default_float() -> np.dtype[Any]:
     return jax.dtypes.canonicalize_dtype(float)
 
 
+def as_value(value: Any) -> Any:
+    """A value to score, as an array. An integer too large for JAX's is made a float, not wrapped."""
+    if isinstance(value, int | list | np.ndarray | np.integer):
+        array = _as_array(value)
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+            fits = (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == array).all()
+            value = value if fits else array.astype(float)
+    return jnp.asarray(value)
+
+
 def by_name(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, all as keywords."""
     names = list(_defaults(cls))
@@ -62,8 +72,15 @@ def _has_negative(value: Any) -> bool:
 def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters, with the real ones as arrays of one float dtype."""
     defaults = _defaults(cls)
+    real = _real_parameters(cls)
+    parameters = {
+        name: value.copy()
+        if isinstance(value, np.ndarray) and (name not in real or name in _MAY_BE_WHOLE)
+        else value
+        for name, value in parameters.items()
+    }
     arrays = {}
-    for name in _real_parameters(cls):
+    for name in real:
         value = parameters.get(name, defaults.get(name))
         if _is_numeric(value):
             arrays[name] = _as_array(value)
@@ -122,7 +139,7 @@ def _astype(array: Any, dtype: Any) -> Any:
         return array
     if isinstance(array, jax.core.Tracer):
         return array.astype(dtype)
-    numbers = np.asarray(array, dtype)
+    numbers = np.array(array, dtype)  # a copy: JAX may share its memory, and the user may change it
     if numbers.ndim or not jax.sharding.get_abstract_mesh().empty or jax.config.jax_default_device:
         return _concrete(numbers)
     return _scalar(numbers.tobytes(), numbers.dtype)

@@ -11,10 +11,10 @@ import numpy as np
 
 from gemsbok._jaxpr.tracing import Traced, trace
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._checked import constructor_arguments, log_prob
+from gemsbok.ppl._checked import log_prob
 from gemsbok.ppl._families import event_ndims, support_of
-from gemsbok.ppl._support import Support
-from gemsbok.ppl._tfp import is_from_tfp
+from gemsbok.ppl._support import Measure, Support
+from gemsbok.ppl._tfp import constructor_arguments, is_from_tfp
 
 
 class Hole:
@@ -50,7 +50,10 @@ class Maker:
         raise NotImplementedError
 
     def event_ranks(self) -> list[int] | None:
-        """For each array, how many of its last axes belong to one event. None if unknown."""
+        """For each array, how many of its last axes are no batch axes. None if unknown.
+
+        Under Independent and Sample, the batch is that of the distribution inside them.
+        """
         return None
 
     def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
@@ -71,7 +74,7 @@ class Recipe(Maker):
             return cls(_take_out(distribution, tracers)), tracers
         except _OpaqueError:
             replay = Replay.of(distribution)
-            captured = [*replay.sampler.captured, *replay.scorer.captured]
+            captured = [x for traced in replay.functions for x in traced.captured]
             return cls(replay if captured else distribution), captured
 
     def make(self, arrays: Sequence[Any]) -> Any:
@@ -145,7 +148,7 @@ def _event_ranks(template: Any) -> list[int] | None:
     if not isinstance(template, Made):
         return None if isinstance(template, Replay) else []
     cls: Any = template.cls
-    if cls.__name__ == "Independent":  # the axes stay where they were
+    if cls.__name__ in ("Independent", "Sample"):  # the batch is the innermost distribution's
         return _event_ranks(template.arguments["distribution"])
     ranks = []
     for name, value in template.arguments.items():
@@ -168,6 +171,9 @@ class Replay:
     batch_shape: Any
     event_shape: Any
     dtype: Any
+    free: Any
+    # Where there are point masses, what the support says about a value: `counted` and `snapped`.
+    surveyor: Traced | None
     captured: tuple[Any, ...] = ()
 
     @classmethod
@@ -177,25 +183,53 @@ class Replay:
         support = support_of(d)
         bounds = support.low, support.high
         is_box = support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in bounds)
-        shape, box = (None, bounds) if is_box else ("other", (None, None))
+        is_box &= support.ignored is None
+        shape, box = (None, bounds) if is_box else (support.shape or "other", (None, None))
+        if support.is_plain and not is_box:
+            shape = "image"
+        surveyor, measure = None, support.measure
+        if support.has_atoms or support.free_at is not None:
+            surveyor = trace(lambda x: (support.counted(x), support.snapped(x)), sampler.out_types)
+        if support.ignored is not None:
+            shape, measure = "other", Measure.MIXED if measure is Measure.CONTINUOUS else measure
         event = d.event_shape
         if getattr(event, "rank", 0) is None:
             event = type(event)(sampler.out_types.shape[sampler.out_types.ndim - event_ndims(d) :])
         types = d.batch_shape, event, d.dtype
-        return cls(sampler, scorer, support.measure, shape, box, *types)
+        return cls(sampler, scorer, measure, shape, box, *types, support.free, surveyor)
 
     @property
     def known_support(self) -> Support:
         example = self.shape and (lambda: self.sample(jax.random.key(0)))
-        return Support(self.measure, *self.bounds, example=example or None, shape=self.shape)
+        support = Support(
+            self.measure, *self.bounds, example=example or None, shape=self.shape, free=self.free
+        )
+        if (surveyor := self.surveyor) is None:
+            return support
+        return replace(
+            support,
+            free_at=lambda x: self._call(surveyor, self._typed(x))[0],
+            nearest=lambda x: self._call(surveyor, self._typed(x))[1],
+        )
+
+    @property
+    def functions(self) -> list[Traced]:
+        return [f for f in (self.sampler, self.scorer, self.surveyor) if f is not None]
+
+    def _call(self, function: Traced, argument: Any) -> Any:
+        place = next(i for i, each in enumerate(self.functions) if each is function)
+        start = sum(len(each.captured) for each in self.functions[:place])
+        return function(argument, captured=self.captured[start : start + len(function.captured)])
+
+    def _typed(self, value: Any) -> Any:
+        return jax.tree.map(lambda x, t: jnp.asarray(x, t.dtype), value, self.sampler.out_types)
 
     def sample(self, seed: Any) -> Any:
-        return self.sampler(seed, captured=self.captured[: len(self.sampler.captured)])
+        return self._call(self.sampler, seed)
 
     def log_prob(self, value: Any) -> Any:
-        types = self.sampler.out_types
-        typed = jax.tree.map(lambda x, aval: jnp.asarray(x, aval.dtype), value, types)
-        result = self.scorer(typed, captured=self.captured[len(self.sampler.captured) :])
+        typed = self._typed(value)
+        result = self._call(self.scorer, typed)
         for x, cast in zip(jax.tree.leaves(value), jax.tree.leaves(typed), strict=True):
             if not jnp.issubdtype(cast.dtype, jnp.inexact):
                 exact = (x == cast).reshape(*result.shape, -1).all(-1)

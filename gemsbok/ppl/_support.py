@@ -40,6 +40,47 @@ class Support:
     free: Any = None
     # The values of a finite distribution, if they are known before it runs and aren't a range.
     values: Any = None
+    # Moves each element of a value to the nearest point mass, unless those are whole numbers.
+    nearest: Callable[[Any], Any] | None = None
+    # Like `free`, where the answer depends on the value: an element on a point mass isn't marked.
+    free_at: Callable[[Any], Any] | None = None
+    # Marks elements that aren't scored, and may hold anything. It broadcasts like the bounds.
+    ignored: Any = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the density is in every coordinate of every value."""
+        is_solid = self.shape in (None, "image") and self.ignored is None
+        return self.measure is Measure.CONTINUOUS and is_solid
+
+    @property
+    def has_atoms(self) -> bool:
+        """Whether some elements may have a mass, and so take no Jacobian."""
+        return self.measure is not Measure.CONTINUOUS or self.ignored is not None
+
+    def counted(self, value: Any) -> Any:
+        """Marks the elements of a value that its density is in. Their number is its dimension."""
+        if self.free_at is not None:
+            marks = self.free_at(value)
+        elif self.shape in ("sphere", "log_simplex"):
+            marks = np.arange(value.shape[-1]) > 0
+        else:
+            mark = self.measure is not Measure.DISCRETE if self.free is None else self.free
+            marks = jax.tree.map(lambda _: mark, value)
+        if self.ignored is not None:
+            marks = marks & ~self.ignored
+
+        def spread(mark: Any, x: Any) -> Any:
+            xp = jnp if isinstance(mark, jax.Array) else np
+            return xp.broadcast_to(mark, np.broadcast_shapes(np.shape(mark), np.shape(x)))
+
+        return jax.tree.map(spread, marks, value)
+
+    def snapped(self, value: Any) -> Any:
+        """The value with each element on the nearest point mass, if that element has any."""
+        if self.nearest is not None:
+            return self.nearest(value)
+        return jnp.round(value) if self.is_whole and value.dtype != bool else value
 
     @property
     def is_everything(self) -> bool:
@@ -49,9 +90,9 @@ class Support:
         """Whether each event lies in the support."""
         inside = jnp.isfinite(value)
         if self.low is not None:
-            inside &= value > self.low if self.is_open else value >= self.low
+            inside &= value > self.low if self.is_open else _at_most(self.low, value)
         if self.high is not None:
-            inside &= value < self.high if self.is_open else value <= self.high
+            inside &= value < self.high if self.is_open else _at_most(value, self.high)
         if self.is_whole and jnp.issubdtype(value.dtype, jnp.floating):
             inside &= value == jnp.round(value)
         inside = inside.all(tuple(range(-event_ndims, 0))) if event_ndims else inside
@@ -66,13 +107,16 @@ class Support:
         xp = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np
         start = xp.where(xp.isfinite(low), low, xp.where(xp.isfinite(high), high - 2.0, -1.0))
         if self.is_whole:
-            return jax.lax.stop_gradient(xp.ceil(start))
+            is_exact = self.low is not None and _is_integer(low)
+            return jax.lax.stop_gradient(low if is_exact else xp.ceil(start))
         # The step grows with the bound, so that it isn't lost in rounding.
         stop = xp.where(xp.isfinite(high), high, start + 2 + 1e-3 * abs(start))
         return jax.lax.stop_gradient((start + stop) / 2)
 
     def finite_values(self) -> np.ndarray[Any, Any] | None:
         """All the values, if there are finitely many and they are known before it runs."""
+        if self.ignored is not None:
+            return None
         if self.values is not None or not self.is_whole or self.shape:
             return self.values
         low, high = self.static_bounds()
@@ -92,7 +136,8 @@ class Support:
         low, high = (
             b if b is None or np.ndim(b) == 0 else function(b) for b in (self.low, self.high)
         )
-        return replace(self, low=low, high=high)
+        ignored = None if self.ignored is None else function(self.ignored)
+        return replace(self, low=low, high=high, ignored=ignored)
 
 
 REAL = Support()
@@ -168,6 +213,22 @@ def matrices(size: int, *, is_cholesky: bool, is_correlation: bool) -> Support:
         example=lambda: np.eye(size),
         shape=f"{name}_cholesky" if is_cholesky else name,
         free=np.tri(size, k=-int(is_correlation), dtype=bool),
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(value), jnp.integer))
+
+
+def _at_most(first: Any, second: Any) -> Any:
+    """first <= second, without the rounding that an integer meets when it is made a float."""
+    if _is_integer(first) == _is_integer(second) or int in (type(first), type(second)):
+        return first <= second
+    first, second = jnp.asarray(first), jnp.asarray(second)
+    integer, number = (first, second) if _is_integer(first) else (second, first)
+    is_tie = (first == second) & (number < float(jnp.iinfo(integer.dtype).max))
+    return jnp.where(
+        is_tie, first.astype(integer.dtype) <= second.astype(integer.dtype), first <= second
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import hide_frames_in
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ for package in (tensorflow_probability, decorator):  # the second wraps TFP's co
     hide_frames_in(Path(str(package.__file__)).parent)
 
 
+@own_settings()
 def with_static_shapes(function: Callable[..., T], *args: Any) -> T:
     """Call TFP. A few of its classes compute shapes with arrays, which a trace must not stage."""
     try:
@@ -53,3 +55,9 @@ def with_static_shapes(function: Callable[..., T], *args: Any) -> T:
 def is_from_tfp(value: object) -> bool:
     """Whether a class or a function is TFP's own, rather than a user's."""
     return getattr(value, "__module__", "").startswith("tensorflow_probability")
+
+
+def constructor_arguments(value: Any) -> dict[str, Any]:
+    """The keywords from which one of TFP's objects was made."""
+    parameters = {k: v for k, v in value.parameters.items() if k not in ("parameters", "__class__")}
+    return {**parameters.pop("kwargs", {}), **parameters}

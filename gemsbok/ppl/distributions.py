@@ -10,7 +10,7 @@ from gemsbok._errors import suggest
 from gemsbok.ppl._checked import checked_class
 from gemsbok.ppl._tfp import tfd
 
-_BASES = (tfd.Distribution, tfd.AutoCompositeTensorDistribution)
+_BASES = (tfd.Distribution, tfd.AutoCompositeTensorDistribution, tfd.JointDistribution)
 
 
 def __getattr__(name: str) -> Any:
@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"TFP has no distribution {name!r}. {suggest(name, __dir__())}")
     value = getattr(tfd, name)
     is_distribution = isinstance(value, type) and issubclass(value, tfd.Distribution)
-    if is_distribution and value not in _BASES and not issubclass(value, tfd.JointDistribution):
+    if is_distribution and value not in _BASES:
         value = checked_class(value)
     globals()[name] = value
     return value

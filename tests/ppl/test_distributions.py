@@ -244,9 +244,9 @@ def test_parameters_that_tfp_scores_unlike_its_samples():
         d.TransformedDistribution(NORMAL(), tfb.Square()).log_prob(1.0)
 
 
-def test_mixture_of_a_mass_and_a_density_is_refused():
-    with pytest.raises(NotImplementedError, match="simulator"):
-        d.Mixture(COIN(), [d.Deterministic(0.0), NORMAL()]).log_prob(0.0)
+def test_mixture_never_adds_a_mass_to_a_density():
+    mixture = d.Mixture(COIN(), [d.Deterministic(0.0), NORMAL()])
+    assert_trees_close(mixture.prob(np.array([0.0, 1.0])), np.array([1, stats.norm.pdf(1)]) / 2)
 
 
 BIJECTORS = {

@@ -9,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.types import is_float
 from gemsbok.effects._call import Call
-from gemsbok.ppl._checked import log_prob
+from gemsbok.ppl._checked import log_prob, public_class
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.law import Context, Env, Law, Region
 from gemsbok.ppl._density.samplers import sampler_name
-from gemsbok.ppl._density.scores import Score, Span, rounding
-from gemsbok.ppl._families import event_ndims, support_of
-from gemsbok.ppl._support import Measure
+from gemsbok.ppl._density.scores import Score, Span, rounding, total
+from gemsbok.ppl._families import event_ndims, is_structure, support_of
+from gemsbok.ppl._mended.samplers import off_the_pole
+from gemsbok.ppl._support import Measure, Support
 from gemsbok.ppl._tfp import tfd
+from gemsbok.ppl._wrappers import per_event, repeated_axes, wraps
 
 _MOST_ENUMERATED = 256
 _SYMMETRIC = {"cauchy", "laplace", "logistic", "normal", "t"}
@@ -49,22 +52,23 @@ class Drawn(Law):
             context.discrete.update(self.outputs)
 
     def _inspect(self, distribution: Any) -> None:
-        support = support_of(distribution)
-        is_array = hasattr(distribution.event_shape, "rank")
-        out_ndims = len(self.shape)
-        self.cell_ndims = out_ndims - event_ndims(distribution) if is_array else len(self.lanes)
-        self.measure, self.is_whole, self.manifold = (
-            support.measure,
-            support.is_whole,
-            support.shape,
-        )
-        self.bounds = support.static_bounds()
-        self.regrouped = _regrouped_ndims(distribution)
+        part, axes = _innermost(distribution)
+        support, is_array = support_of(part), not is_structure(part)
+        self.cell_ndims = len(self.shape) - event_ndims(part) if is_array else len(self.lanes)
+        self.batch_axes = [a for a in range(self.cell_ndims) if a - len(self.shape) not in axes]
+        self.measure, self.is_whole = support.measure, support.is_whole
+        self.bounds, self.manifold = support.static_bounds(), support.shape
+        self.has_atoms, self.has_own_atoms = support.has_atoms, support.nearest is not None
+        if support.ignored is not None:  # some elements may hold anything, and take no Jacobian
+            self.bounds, self.is_whole = Law.bounds, False
+            self.measure = Measure.MIXED if self.measure is Measure.CONTINUOUS else self.measure
         if support.values is not None or self.is_elementwise:
             self.values = support.finite_values()
-        if support.shape not in (None, "image") and self.measure is not Measure.DISCRETE:
-            self.free = support.free
-        self.uses_tails = self.is_elementwise and tails.has_tails(distribution)
+        is_solid = support.is_plain or self.measure is Measure.DISCRETE
+        if not is_solid and not self.is_elementwise:
+            self.free = support.free if self.measure is Measure.CONTINUOUS else None
+        self.dims = _fixed_dims(support, self.outputs, self.cell_ndims)
+        self.uses_tails = self.is_elementwise and tails.has_tails(part)
         self.uses_tails &= self.measure is Measure.CONTINUOUS or self.is_whole
         if self.values is not None and len(self.values) <= _MOST_ENUMERATED:
             self.uses_tails = False
@@ -93,43 +97,67 @@ class Drawn(Law):
             one_lane = jax.vmap(one_lane, in_axes, axis_size=lanes.size)
         return one_lane(params, arrays)
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        if self.measure is not Measure.CONTINUOUS and len(ys) == 1:
-            ys = [self._snapped(ys[0], slack)]
-        cells = self.shape[len(self.lanes) : self.cell_ndims]
+    def per_cell(self, env: Env, function: Callable[..., Any], ys: Sequence[Any]) -> Any:
+        """`function(distribution, value)`, for the distribution inside any Independent or Sample.
+
+        The result has the value's first axes, so each repeat of that distribution is a cell.
+        """
+        own = self.shape[len(self.lanes) :]
 
         def one_lane(distribution: Any, *leaves: Any) -> Any:
-            terms = log_prob(distribution, self.operation.source.skeleton.fill(leaves))
-            return (
-                jnp.broadcast_to(terms, cells)
-                if hasattr(distribution.event_shape, "rank")
-                else terms.sum()
-            )
+            if is_structure(distribution):
+                return function(distribution, self.operation.source.skeleton.fill(leaves))
+            part, axes = _innermost(distribution)
+            if not axes:
+                return function(part, leaves[0])
+            places, front = [len(own) + axis for axis in axes], range(len(axes))
 
-        logp = self.per_lane(env, one_lane, *ys)
-        if self.measure is Measure.MIXED:
-            return Score(logp, self._dims_where_mixed(env, ys))
-        free = np.broadcast_to(
-            True if self.free is None else self.free, self.shape[self.cell_ndims :]
-        )
-        return Score(logp, int(free.sum()) if self.measure is Measure.CONTINUOUS else 0)
+            def moved(x: Any) -> Any:
+                return jnp.moveaxis(jnp.broadcast_to(x, own), places, front)
 
-    def _dims_where_mixed(self, env: Env, ys: Sequence[Any]) -> Any:
-        def is_continuous(d: Any, y: Any) -> Any:
-            return (y != d.inflated_loc).astype(int)
+            result = function(part, jax.tree.map(moved, leaves[0]))
+            return jnp.moveaxis(result, front, places) if jnp.ndim(result) else result
 
-        if self.is_elementwise and self.how == "Inflated":
-            return self.per_lane(env, is_continuous, ys[0])
-        return sum(math.prod(value.shape[self.cell_ndims :]) for value in self.outputs)
+        return self.per_lane(env, one_lane, *ys)
 
-    def _snapped(self, y: Any, slack: Any) -> Any:
+    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+        if self.has_atoms:
+            nearest = zip(ys, self._nearest(env, ys), strict=True)
+            ys = [self._snapped(y, near, slack if len(ys) == 1 else 0.0) for y, near in nearest]
+        cells = self.shape[: self.cell_ndims]
+
+        def terms(d: Any, value: Any) -> Any:
+            if is_structure(d):
+                return log_prob(d, value).sum()
+            return _for_each_event(d, value, log_prob(d, off_the_pole(d, value)))
+
+        def dims(d: Any, value: Any) -> Any:
+            marks = support_of(d).counted(value)
+            if is_structure(d):
+                return total(jnp.sum(each) for each in jax.tree.leaves(marks))
+            return _for_each_event(d, value, per_event(d, marks.astype(int)))
+
+        logp = self._spread(self.per_cell(env, terms, ys), cells)
+        if self.dims is not None:
+            return Score(logp, self.dims)
+        return Score(logp, self._spread(self.per_cell(env, dims, ys), cells))
+
+    def _spread(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """An array with the lanes' axes in front, and others that broadcast from the right."""
+        first = len(self.lanes)
+        missing = tuple(range(first, first + len(shape) - jnp.ndim(array)))
+        return jnp.broadcast_to(jnp.expand_dims(array, missing) if first else array, shape)
+
+    def _nearest(self, env: Env, ys: Sequence[Any]) -> list[Any]:
+        """The points with mass that are nearest to the values."""
+        if not self.has_own_atoms:
+            return [jnp.round(y) if self.is_whole and is_float(y) else y for y in ys]
+        return jax.tree.leaves(self.per_cell(env, lambda d, y: support_of(d).snapped(y), ys))
+
+    def _snapped(self, y: Any, nearest: Any, slack: Any) -> Any:
         """The nearest point that may have mass, if only rounding keeps the value from it."""
         if not jnp.issubdtype(jnp.result_type(y), jnp.floating):
             return y
-        nearest = jnp.round(y)
-        if self.values is not None and not self.is_whole and self.is_elementwise:
-            atoms = jnp.asarray(self.values, y.dtype)
-            nearest = atoms[jnp.abs(y[..., None] - atoms).argmin(-1)]
         return jnp.where(jnp.abs(y - nearest) <= jnp.minimum(slack + rounding(y), 0.25), nearest, y)
 
     def mass(self, env: Env, span: Span) -> Any:
@@ -138,8 +166,8 @@ class Drawn(Law):
         full = Span(
             *(part if part is None else jnp.broadcast_to(part, self.shape) for part in span)
         )
-        return jnp.broadcast_to(
-            self.per_lane(env, tails.log_mass, full if self.lanes else span), self.shape
+        return self._spread(
+            self.per_cell(env, tails.log_mass, [full if self.lanes else span]), self.shape
         )
 
     def from_noise(self, env: Env, noise: Callable[[tuple[int, ...]], Any]) -> list[Any]:
@@ -158,9 +186,7 @@ class Drawn(Law):
             elif ranks is None or axis >= len(value.shape) - ranks[place]:
                 return None
             else:  # parameters broadcast from the right of the batch
-                found.add(
-                    axis + self.cell_ndims + self.regrouped - (len(value.shape) - ranks[place])
-                )
+                found.add(self.batch_axes[axis - (len(value.shape) - ranks[place])])
         cell = found.pop() if len(found) == 1 else self.cell_ndims
         return cell if cell < self.cell_ndims and self.shape[cell] == value.shape[axis] else None
 
@@ -186,8 +212,27 @@ def _standardised(d: Any) -> Callable[[Any], Any] | None:
     return _standardised(d.distribution) if is_regrouped else None
 
 
-def _regrouped_ndims(d: Any) -> int:
-    """How many of the parameters' batch axes Independent has made part of the event."""
-    if not isinstance(d, tfd.Independent):
+def _innermost(d: Any) -> tuple[Any, tuple[int, ...]]:
+    """The distribution inside any Independent or Sample, and the axes, from the end, of repeats."""
+    is_product = public_class(d) in (tfd.Independent, tfd.Sample) and not is_structure(d)
+    if not is_product:
+        return d, ()
+    part, axes = _innermost(d.distribution)
+    if not wraps(d, "Sample"):
+        return part, axes
+    return part, (*repeated_axes(d), *axes)
+
+
+def _fixed_dims(support: Support, outputs: Sequence[Value], cell_ndims: int) -> int | None:
+    """How many continuous dimensions a cell has, unless that depends on its value."""
+    if support.measure is Measure.DISCRETE:
         return 0
-    return len(d.event_shape) - len(d.distribution.event_shape) + _regrouped_ndims(d.distribution)
+    if support.free_at is not None or support.ignored is not None:
+        return None
+    cells = (np.broadcast_to(0, value.shape[cell_ndims:]) for value in outputs)
+    return sum(int(support.counted(cell).sum()) for cell in cells)
+
+
+def _for_each_event(d: Any, value: Any, array: Any) -> Any:
+    events = jnp.shape(value)[: max(jnp.ndim(value) - event_ndims(d), 0)]
+    return jnp.broadcast_to(array, np.broadcast_shapes(events, jnp.shape(array)))

@@ -46,13 +46,21 @@ class ClosedForm:
 def integers(low: Any, stop: Any) -> ClosedForm:
     """randint, which gives `low` when the range is empty."""
     xp = jnp if isinstance(low, jax.Array) or isinstance(stop, jax.Array) else np
-    count = xp.maximum(stop * 1.0 - low, 1)
+    high = xp.where(stop > low, stop - 1, low)
+    # The difference is exact in integers, unless it overflows. Then floats are close enough.
+    roughly = high * 1.0 - low
+    count = xp.where(roughly < 2.0**30, 1.0 * (high - low), roughly) if _is_wide(high) else roughly
+    count = count + 1
 
     def log_tails(x: Any) -> tuple[Any, Any]:
-        return jnp.log((x - low + 1) / count), jnp.log((low + count - 1 - x) / count)
+        return jnp.log((x - low + 1) / count), jnp.log((high - x) / count)
 
-    support = whole(low, low + count - 1)
+    support = whole(low, high)
     return ClosedForm(support, lambda x: 0 * x - jnp.log(count), np.shape(count), log_tails)
+
+
+def _is_wide(array: Any) -> bool:
+    return bool(array.dtype.itemsize >= 4)
 
 
 def trials_until_success(p: Any) -> ClosedForm:

@@ -1,0 +1,126 @@
+"""Samplers that reach the far tails, and draws that stay where their density is finite."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import log_ndtr, ndtri
+
+from gemsbok.ppl._families import lineage, parameter, support_of
+from gemsbok.ppl._mended.continuous import (
+    LOG_ROOT_TWO_PI,
+    cauchy_angle,
+    direction,
+    log_normal_cdf,
+    on_the_left,
+    standardised,
+)
+
+# A draw of these may round to an end of its support, where the density is 0 or infinite.
+ROUND_TO_AN_END = frozenset(
+    """Beta BetaQuotient Chi Chi2 Dirichlet Gamma GammaGamma GeneralizedExtremeValue
+    GeneralizedPareto HalfStudentT InverseGamma InverseGaussian Kumaraswamy LogLogistic LogNormal
+    LogitNormal NoncentralChi2 PERT Pareto RelaxedBernoulli RelaxedOneHotCategorical StudentT
+    Weibull""".split()  # noqa: SIM905
+)
+# The parameters that are the powers of the distances to 0 and to 1 in a density, plus one.
+_POWERS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
+    "Beta": lambda d: (parameter(d, "concentration1"), parameter(d, "concentration0")),
+    "Chi2": lambda d: (_half(parameter(d, "df")), None),
+    "Dirichlet": lambda d: (parameter(d, "concentration"), None),
+    "Gamma": lambda d: (parameter(d, "concentration"), None),
+    "Weibull": lambda d: (parameter(d, "concentration"), None),
+}
+
+
+def _half(value: Any) -> Any:
+    return (value if isinstance(value, jax.core.Tracer) else np.asarray(value)) / 2
+
+
+def inside(d: Any, draws: Any) -> Any:
+    """Draws, with those that rounded to an end of the support moved just inside it."""
+    support, info = support_of(d), jnp.finfo(draws.dtype)
+
+    def limit(bound: Any, inward: int) -> Any:
+        if bound is None:
+            return -inward * info.max
+        bound = lax.stop_gradient(jnp.asarray(bound, draws.dtype))
+        # A density standardises its value, and the gap must outlast that rounding too.
+        size = jnp.abs(bound) + jnp.abs(lax.stop_gradient(getattr(d, "loc", 0)) * (bound != 0))
+        step = jnp.where(bound == 1, info.epsneg if inward < 0 else info.eps, 2 * info.eps * size)
+        margin = jnp.maximum(step, info.tiny / info.eps)
+        return jnp.where(jnp.isinf(bound), -inward * info.max, bound + inward * margin)
+
+    low, high = limit(support.low, 1), limit(support.high, -1)
+    return jnp.where(draws < low, low, jnp.where(draws > high, high, draws))
+
+
+def off_the_pole(d: Any, value: Any) -> Any:
+    """A value on an infinite peak of the density, moved to the nearest number beside it.
+
+    This is for draws that JAX or the program has rounded. It is done only for parameters with
+    which more than one draw in ten million rounds to the peak.
+    """
+    rule = _POWERS.get(next(iter(lineage(type(d))), ""))
+    if rule is None:
+        return value
+    info = jnp.finfo(jnp.result_type(value, d.dtype))
+    for power, pole, gap in zip(rule(d), (0, 1), (info.tiny, -info.epsneg), strict=True):
+        if power is None:
+            continue
+        most = min(1.0, math.log(1e-7) / math.log(abs(gap)))
+        if isinstance(power, jax.core.Tracer) or (np.asarray(power) < most).any():
+            value = jnp.where((value == pole) & (power < most), pole + gap, value)
+    return value
+
+
+def _uniform(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """Strictly between 0 and 1."""
+    return jnp.maximum(jax.random.uniform(key, shape, d.dtype), jnp.finfo(d.dtype).epsneg)
+
+
+def _normal_quantile(log_p: Any) -> Any:
+    """The inverse of `log_ndtr`, also where the probability is too small for a float."""
+    fixed = lax.stop_gradient(log_p)
+    far = -2 * jnp.minimum(fixed, -30)
+    z = jnp.where(fixed > -30, ndtri(jnp.exp(fixed)), -jnp.sqrt(far - jnp.log(2 * np.pi * far)))
+    for target in (fixed, log_p):  # Newton's steps. The last also carries the gradient.
+        reached = log_ndtr(z)
+        slope = jnp.where(z < -100, -z - 1 / z, jnp.exp(-0.5 * z * z - LOG_ROOT_TWO_PI - reached))
+        z = z + (target - reached) / slope
+    return z
+
+
+def _truncated_normal(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """TFP inverts erf, which is 1 from six standard deviations on in float32."""
+    start, stop, is_mirrored = on_the_left(standardised(d, d.low), standardised(d, d.high))
+    u = _uniform(d, shape, key)
+    u = jnp.where(is_mirrored, 1 - u, u)
+    top = log_normal_cdf(stop)
+    log_p = top + jnp.log(u + (1 - u) * jnp.exp(log_normal_cdf(start) - top))
+    z = _normal_quantile(jnp.minimum(log_p, -jnp.finfo(d.dtype).eps))
+    return _within(d, jnp.where(is_mirrored, -z, z))
+
+
+def _truncated_cauchy(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """Turns the direction of the nearer bound, which may be infinite, by a uniform angle."""
+    u = _uniform(d, shape, key)
+    x, y = direction(d, jnp.where(u < 0.5, d.low, d.high))
+    turn = jnp.where(u < 0.5, u, u - 1) * cauchy_angle(d, d.low, d.high)
+    cos, sin = jnp.cos(turn), jnp.sin(turn)
+    return _within(d, (y * cos + x * sin) / (x * cos - y * sin))
+
+
+def _within(d: Any, z: Any) -> Any:
+    x = d.loc + d.scale * z
+    return jnp.where(x < d.low, d.low, jnp.where(x > d.high, d.high, x))
+
+
+SAMPLERS: dict[str, Callable[[Any, tuple[int, ...], Any], Any]] = {
+    "TruncatedCauchy": _truncated_cauchy,
+    "TruncatedNormal": _truncated_normal,
+}
