@@ -12,18 +12,23 @@ from jax.scipy.linalg import solve_triangular
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value
 from gemsbok._jaxpr.moves import JOINS, MOVES
+from gemsbok._jaxpr.primal import primal
 from gemsbok._jaxpr.types import is_float
 from gemsbok.inverse._nodes import MARKER
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.law import Env, Law, Region, names, too_many
+from gemsbok.ppl._density.rounding import with_tolerance
 from gemsbok.ppl._density.scores import Score, Span, certain, rounding
 from gemsbok.ppl._support import Measure
 
 MOST_ENTRIES = 2**24
 _MOST_CHECKED = 256
-_ADDITIVE = JOINS | {"add", "add_any", "cumsum", "neg", "pad", "reduce_sum", "sub", MARKER}
+_ADDITIVE = JOINS | {
+    *("add", "add_any", "cumsum", "neg", "pad", "reduce_sum", "reduce_window_sum", "sub", "tile"),
+    *("complex", "conj", "fft", "imag", "real", "stop_gradient", "optimization_barrier", MARKER),
+}
 
 
 class Gaussian(Law):
@@ -36,7 +41,8 @@ class Gaussian(Law):
         super().__init__(region, *region.laws)
         self.noise_shapes: list[tuple[int, ...]] = []
         self.graph = graph = region.context.probe(self.inputs, self._trace)
-        self.is_affine = all(map(is_float, self.outputs)) and _is_affine(graph, graph.inputs)
+        is_real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in self.outputs)
+        self.is_affine = is_real and _is_affine(graph, graph.inputs)
         self.is_separable = len(self.outputs) == 1 and all(
             _separates(graph, x) for x in graph.inputs
         )
@@ -84,15 +90,36 @@ class Gaussian(Law):
             supply = iter(noise)
             return Law.from_noise(self, env.with_(), lambda _: next(supply))
 
-        return of_noise
+        return primal(of_noise)
+
+    def _with_parameters(self, env: Env) -> Env:
+        """Computed ahead of `primal`, parameters keep the derivatives that the user gave them."""
+        return env.with_(self.inputs, [env[value] for value in self.inputs])
+
+    def _rounding_of_scale(self, env: Env) -> Any:
+        """The scale that rounding alone can give each output, where terms of one noise cancel."""
+        noisy = self.graph.downstream(self.graph.inputs)
+        reads = [value for node in self.graph.nodes for value in node.inputs if value in noisy]
+        if len(reads) == len(set(reads)):
+            return 0.0
+        linear = jax.linearize(self._function(env), self._zeros())[1]
+
+        def response(size: Any) -> Any:
+            outputs = linear([zero + size for zero in self._zeros()])
+            return jnp.concatenate([y.ravel() for y in outputs])
+
+        return 4 * with_tolerance(response, [jnp.asarray(0.7, self._dtype)])[1]
 
     def _elementwise(self, env: Env) -> tuple[Any, Any]:
         """The distribution, and where it has no variance."""
+        env = self._with_parameters(env)
         (mean,), linear = jax.linearize(self._function(env), self._zeros())
         # Each noise element has one coefficient, so J (J' 1) is the sum of their squares.
         (coefficients,) = jax.linear_transpose(linear, self._zeros())([jnp.ones_like(mean)])
         (variance,) = linear(coefficients)
         is_point = (variance == 0) & (self.measure is Measure.MIXED)
+        if np.ndim(least := self._rounding_of_scale(env)):
+            variance = jnp.where(variance > least.reshape(self.shape) ** 2, variance, np.nan)
         return distributions.Normal(mean, jnp.sqrt(jnp.where(is_point, 1, variance))), is_point
 
     def from_noise(self, env: Env, noise: Callable[[tuple[int, ...]], Any]) -> list[Any]:
@@ -117,6 +144,8 @@ class Gaussian(Law):
         return jnp.where(is_point, certain(span.contains(normal.loc)), tails.log_mass(normal, span))
 
     def _dense(self, env: Env, ys: Sequence[Any]) -> Score:
+        env = self._with_parameters(env)
+
         def flat(noise: list[Any]) -> tuple[Any, Any]:
             values = jnp.concatenate([y.ravel() for y in self._function(env)(noise)])
             return values, values
@@ -128,7 +157,8 @@ class Gaussian(Law):
         scales = jnp.abs(jnp.diag(factor))
         z = solve_triangular(factor, jnp.concatenate([y.ravel() for y in ys]) - mean, lower=True)
         terms = -0.5 * (z**2 + np.log(2 * np.pi)) - jnp.log(scales)
-        is_regular = scales > 16 * rounding(jnp.linalg.norm(jacobian, axis=1))
+        least = 16 * rounding(jnp.linalg.norm(jacobian, axis=1)) + self._rounding_of_scale(env)
+        is_regular = scales > least
         terms = jnp.where(is_regular, terms, np.nan)
         return Score(terms.sum(), self.size, terms.reshape(self.shape) if len(ys) == 1 else terms)
 
@@ -189,11 +219,11 @@ def _keeps_affine(node: Node, places: list[int]) -> bool:
         return _is_affine(body, list(noisy))
     if node.name == "custom_linear_solve":
         return min(places) >= len(node.inputs) - len(node.outputs)
-    if node.name in ("mul", "dot_general"):
+    if node.name in ("mul", "dot_general", "conv_general_dilated"):
         return len(places) == 1
     if node.name == "convert_element_type":
         return is_float(node.outputs[0])
-    if node.name in ("scatter", "scatter-add", "dynamic_update_slice"):
+    if node.name in ("scatter", "scatter-add", "scatter-sub", "dynamic_update_slice"):
         return all(is_float(node.inputs[place]) for place in places)
     if node.name in ("select_n", "triangular_solve"):
         return 0 not in places

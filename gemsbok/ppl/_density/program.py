@@ -11,6 +11,7 @@ import numpy as np
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.fission import with_least_looping
+from gemsbok._jaxpr.state import discharged
 from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
 from gemsbok._jaxpr.types import is_float, select
 from gemsbok.effects._operation import current_interest, interested
@@ -40,6 +41,7 @@ class Density:
     @classmethod
     def of(cls, jaxpr: Any, *, may_be_fixed: bool = False) -> "Density":
         """From a jaxpr made by `trace_program`, whose constants may be tracers."""
+        jaxpr = discharged(jaxpr, NoDensityError)
 
         def attempt(loosely: bool, unroll: int) -> "Density":
             with interested(DERIVING):

@@ -1,0 +1,81 @@
+"""Affine functions of normal draws, against the covariance that their matrix gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from gemsbok import ppl
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["float32", "float64"])
+def precision(request):
+    with jax.enable_x64(request.param):
+        yield
+
+
+@jax.custom_jvp
+def with_a_false_slope(x):
+    return 2 * x
+
+
+with_a_false_slope.defjvp(lambda primals, tangents: (2 * primals[0], 0.1 * tangents[0]))
+
+
+@jax.custom_vjp
+def with_a_false_gradient(x):
+    return 2 * x
+
+
+with_a_false_gradient.defvjp(lambda x: (2 * x, None), lambda _, g: (-g,))
+
+
+def through_a_ref(z):
+    total = jax.new_ref(jnp.zeros(4))
+    lax.fori_loop(0, 3, lambda _, __: total.__setitem__(..., total[...] + z), None)
+    return total[...]
+
+
+LINEAR = {
+    "custom_jvp": with_a_false_slope,
+    "custom_vjp": with_a_false_gradient,
+    "stop_gradient": lambda z: z + lax.stop_gradient(z[::-1]),
+    "ref": through_a_ref,
+    "tile": lambda z: jnp.tile(z[:2], 2),
+    "repeat": lambda z: jnp.repeat(z[:2], 2),
+    "convolve": lambda z: jnp.convolve(z, jnp.array([1.0, 0.5, 0.2]), "same"),
+    "window": lambda z: lax.reduce_window(z, 0.0, lax.add, (2,), (1,), "SAME"),
+    "fourier": lambda z: jnp.fft.irfft(jnp.fft.rfft(z) * jnp.array([1.0, 0.5, 0.2])),
+    "roll": lambda z: z - jnp.roll(z, 1),
+    "kron": lambda z: jnp.kron(z[:2], jnp.array([1.0, 2.0])),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_covariance_is_that_of_the_values(name):
+    def program(key):
+        first, second = random.split(key)
+        return LINEAR[name](random.normal(first, (4,))) + random.normal(second, (4,))
+
+    rows, y = np.stack([LINEAR[name](unit) for unit in jnp.eye(4)]), np.array([0.3, -1, 2, 0.5])
+    expected = stats.multivariate_normal.logpdf(y, cov=rows.T @ rows + np.eye(4))
+    assert_allclose(jax.jit(ppl.log_prob(program))(y), expected, rtol=1e-5)
+
+
+def test_parameters_keep_the_derivatives_that_they_were_given():
+    def program(key, mean):
+        return with_a_false_slope(mean) + random.normal(key, (2,)).sum()
+
+    assert_allclose(jax.grad(ppl.log_prob(program), 1)(3.0, 1.0), 0.1 * (3 - 2) / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_noise_that_cancels_has_no_density(shape):
+    def program(key, share):
+        z = random.normal(key, (2, *shape)).cumsum(-1).sum(0)
+        return z - 0.1 * z - share * z
+
+    assert np.isnan(jax.jit(ppl.log_prob(program))(jnp.zeros(shape), 0.9))
