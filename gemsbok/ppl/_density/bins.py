@@ -12,28 +12,30 @@ from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.tracing import is_same_jit
+from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density.law import Env, Law, Region
 from gemsbok.ppl._density.lossy import Binned
-from gemsbok.ppl._density.scores import Span, real
+from gemsbok.ppl._density.scores import Span, infinity_like, real, signed
 
 FLIPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 def sides(comparison: str, bound: Any, holds: Any) -> list[Span]:
     """Where `x <comparison> bound` holds, or where it doesn't."""
+    endless = infinity_like(bound)
     if comparison in ("eq", "ne"):
         equal = holds == (comparison == "eq")
-        below = Span(jnp.where(equal, bound, -np.inf), bound, True, equal)
-        return [below, Span(jnp.where(equal, np.inf, bound), None, False)]
+        below = Span(jnp.where(equal, bound, -endless), bound, True, equal)
+        return [below, Span(jnp.where(equal, endless, bound), None, False)]
     is_below = holds == (comparison in ("lt", "le"))
     is_closed = holds == (comparison in ("le", "ge"))
-    ends = jnp.where(is_below, -np.inf, bound), jnp.where(is_below, bound, np.inf)
+    ends = jnp.where(is_below, -endless, bound), jnp.where(is_below, bound, endless)
     return [Span(*ends, is_closed, is_closed)]
 
 
 def compared(region: Region, base: Law, comparison: str, bound: Value | None) -> Law:
     def spans(env: Env, y: Any) -> Sequence[Span]:
-        return sides(comparison, 0.0 if bound is None else real(env[bound]), y == 1)
+        return sides(comparison, 0.0 if bound is None else signed(env[bound]), y == 1)
 
     return Binned(region, base, "thresholded", spans, (0, 1), rises=False)
 
@@ -92,7 +94,9 @@ def search_side(node: Node) -> str | None:
 def searched(region: Region, base: Law, table: Value, side: str) -> Law:
     def spans(env: Env, y: Any) -> Sequence[Span]:
         edges = real(env[table])
-        edges = jnp.where((jnp.diff(edges) >= 0).all(-1, keepdims=True), edges, np.nan)
+        is_sorted = (jnp.diff(edges) >= 0).all(-1, keepdims=True)
+        is_exact = is_float(table) or jnp.abs(edges) < 2 / jnp.finfo(edges.dtype).eps
+        edges = jnp.where(is_sorted & is_exact, edges, np.nan)
         widths = [(0, 0)] * (edges.ndim - 1) + [(1, 1)]
         edges = jnp.pad(edges, widths, constant_values=(-np.inf, np.inf))
         edges = jnp.expand_dims(edges, range(edges.ndim - 1, len(base.shape)))

@@ -1,6 +1,6 @@
 """Turn a traced program into a region of draws and nodes, and find its law."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from gemsbok._jaxpr.moves import SELECTIONS
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._primitive import effect_p
+from gemsbok.inverse._nodes import is_elementwise
 from gemsbok.ppl._density import rules
 from gemsbok.ppl._density.derive import as_one_draw, derive
 from gemsbok.ppl._density.drawn import Drawn
@@ -116,15 +117,23 @@ def _is_opened(node: Node) -> bool:
     inner = Graph.of(node.body, lambda _: True).pruned()  # type: ignore[arg-type]
     reads = [value for each in inner.nodes for value in set(each.inputs)]
     is_chain = len(reads) == len(set(reads))
-    return is_chain and any(rules.loses_information(each, Context()) for each in inner.nodes)
+    return is_chain and any(
+        rules.loses_information(each, Context(), each.inputs) for each in inner.nodes
+    )
 
 
 def _simplified(graph: Graph) -> Graph:
-    """Without the selects that only guard gradients, and with clamp as max and min."""
+    """Without repeated work or selects that only guard gradients, and with clamp as max and min."""
     same: dict[Value, Value] = {}
+    computed: dict[Hashable, Value] = {}
     nodes = []
     for node in graph.nodes:
         node.inputs = [same.get(value, value) for value in node.inputs]
+        if is_elementwise(node) and node.body is None:
+            first = computed.setdefault(_what_it_computes(node), node.outputs[0])
+            if first is not node.outputs[0]:
+                same[node.outputs[0]] = first
+                continue
         if node.name == "select_n" and len(node.inputs) == 3:
             _, first, second = node.inputs
             if first.node and first.node.name == "stop_gradient" and first.node.inputs[0] is second:
@@ -141,6 +150,16 @@ def _simplified(graph: Graph) -> Graph:
             node = Node(lax.min_p, {}, [raised, high], node.outputs, node.location)
         nodes.append(node)
     return Graph(graph.inputs, nodes, [same.get(value, value) for value in graph.outputs])
+
+
+def _what_it_computes(node: Node) -> Hashable:
+    def operand(value: Value) -> Hashable:
+        is_literal = not value.shape and isinstance(
+            value.const, int | float | np.ndarray | np.generic
+        )
+        return (value.dtype, np.asarray(value.const).tobytes()) if is_literal else value
+
+    return node.primitive, *map(operand, node.inputs), *map(repr, node.params.items())
 
 
 def _as_select(node: Node, x: Value, flag: Value) -> Node | None:

@@ -9,8 +9,8 @@ from gemsbok._jaxpr.graph import Graph, Node, Value
 from gemsbok._jaxpr.moves import COPIES
 from gemsbok._jaxpr.types import is_float
 from gemsbok.inverse._nodes import MARKER, is_elementwise
-from gemsbok.ppl._density.inverted import Mapped
 from gemsbok.ppl._density.law import Env, Law, Region
+from gemsbok.ppl._density.mapped import mapped
 
 # The law of one value of a region, whether it is random there or not.
 LawOf = Callable[[Region, Value], Law]
@@ -34,7 +34,7 @@ def by_elementwise_chain(region: Region, law_of: LawOf) -> Law | None:
             best = next(iter(needed)), chain[::-1]
     if best is None or output.dtype == bool or not (base := law_of(region, best[0])).is_elementwise:
         return None
-    return Mapped(region, base, on_reals(*best))
+    return mapped(region, base, on_reals(*best))
 
 
 def _takes_reals(entry: Value, nodes: Sequence[Node]) -> bool:
@@ -61,11 +61,14 @@ def _acts_elementwise(node: Node, region: Region) -> bool:
     is_whole = not is_float(node.outputs[0]) and node.outputs[0].dtype != bool
     if is_whole and (node.name not in _ON_REALS or is_float(node.inputs[0])):
         return False
-    return is_elementwise(node) or node.name in COPIES or node.name == MARKER
+    return is_elementwise(node) or node.name in (*COPIES, MARKER, "stop_gradient")
 
 
 def on_reals(entry: Value, nodes: Sequence[Node]) -> Callable[[Env, Any], Any]:
-    """The nodes as a function of one value. Arithmetic on integers is done on floats."""
+    """The nodes as a function of one value. Arithmetic on integers is done in its type.
+
+    So the planner can invert it on floats, and large integers can be checked exactly.
+    """
 
     def function(env: Env, x: Any) -> Any:
         own = {entry: x}

@@ -1,17 +1,20 @@
 """Laws that are one of several: by a known choice, by a hidden one, or by the draw's own size."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gemsbok._jaxpr.graph import Value, ancestors
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import select
+from gemsbok._jaxpr.types import is_float, select
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.compact import compactly
 from gemsbok.ppl._density.law import (
@@ -25,7 +28,8 @@ from gemsbok.ppl._density.law import (
     names,
     too_many,
 )
-from gemsbok.ppl._density.scores import Score, Span, either, joined, log_sum, stacked
+from gemsbok.ppl._density.rounding import own_rounding
+from gemsbok.ppl._density.scores import Score, Span, either, joined, log_sum, signed, stacked
 from gemsbok.ppl._support import Measure
 
 MOST_TERMS = 2**14
@@ -155,13 +159,15 @@ def shared_ndims(z: Value, cell_ndims: int, rest: Law) -> int:
 
 
 class Restricted(Law):
-    """A law, less its mass outside a span. It doesn't add up to one."""
+    """A law, less its mass outside some spans. It doesn't add up to one."""
 
     how = ""
 
-    def __init__(self, base: Law, span: Callable[[Env], Span], bounds: tuple[float, float]) -> None:
+    def __init__(
+        self, base: Law, spans: Callable[[Env], list[Span]], bounds: tuple[float, float]
+    ) -> None:
         super().__init__(base.region, base)
-        self.inputs, self.base, self.span = base.inputs, base, span
+        self.inputs, self.base, self.spans = base.inputs, base, spans
         self.cell_ndims, self.measure, self.has_mass = base.cell_ndims, base.measure, base.has_mass
         self.bounds, self.is_whole = bounds, base.is_whole
 
@@ -170,10 +176,24 @@ class Restricted(Law):
         return self.base.draws
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        return self.base.score(env, ys, slack).only(self.span(env).loosened(slack).contains(ys[0]))
+        y, score = signed(ys[0]), self.base.score(env, ys, slack)
+        if self.is_whole and is_float(y):
+            y = jnp.round(y)
+        is_inside = functools.reduce(operator.or_, (s.contains(y) for s in self.spans(env)))
+        if self.is_whole or self.measure is Measure.CONTINUOUS or not is_float(y):
+            return score.only(is_inside)
+        # An atom within rounding of an end is on the side where the program's floats put it.
+        window = Span(y, y).loosened(slack + own_rounding(y))
+        is_near = functools.reduce(
+            operator.or_,
+            (window.contains(end) for s in self.spans(env) for end in s[:2] if end is not None),
+        )
+        has_mass = lax.stop_gradient(self.mass(env, window)) > -np.inf
+        return score.only(jnp.where(is_near & (score.dims == 0), has_mass, is_inside))
 
     def mass(self, env: Env, span: Span) -> Any:
-        return self.base.mass(env, span & self.span(env))
+        masses = [self.base.mass(env, span & own) for own in self.spans(env)]
+        return masses[0] if len(masses) == 1 else log_sum(masses)
 
     def axis_of(self, value: Value, axis: int) -> int | None:
         return self.base.axis_of(value, axis)

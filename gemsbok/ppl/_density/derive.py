@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.moves import MOVES
+from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density import rules
+from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.chains import by_elementwise_chain
 from gemsbok.ppl._density.choices import MOST_TERMS, Mixture
 from gemsbok.ppl._density.gaussian import Gaussian
+from gemsbok.ppl._density.in_turn import InTurn
 from gemsbok.ppl._density.inverted import Solved
 from gemsbok.ppl._density.law import Conclusive, Law, Point, Random, Region, Step, names, too_many
 from gemsbok.ppl._support import Measure
@@ -45,6 +49,22 @@ def as_one_draw(region: Region, step: Step) -> Region:
         return region
 
 
+def _with_atoms_folded(region: Region) -> Region:
+    """Leave to the rules for one draw what the planner can't undo exactly at an atom."""
+    casts = [
+        step
+        for step in region.steps
+        if step.name == "convert_element_type"
+        and isinstance(region.producers.get(step.inputs[0]), Random)
+        and not is_float(step.inputs[0])
+        and is_float(step.outputs[0])
+    ]
+    for node in [*reversed(irregular_nodes(region)), *casts]:
+        if node in region.steps and len(_private_to(node, region).steps) < len(region.steps):
+            region = as_one_draw(region, node)
+    return region
+
+
 def _folded(region: Region, step: Step, private: Region) -> Region:
     law = _law(private, may_be_fixed=False)
     if law.measure is not Measure.CONTINUOUS:
@@ -63,7 +83,7 @@ def _may_lose(step: Step, region: Region) -> bool:
     if isinstance(step, Random) or not random:
         return bool(random)
     shrinks = sum(v.size for v in random) > sum(v.size for v in step.outputs if region.readers[v])
-    return shrinks or rules.loses_information(step, region.context)
+    return shrinks or rules.loses_information(step, region.context, region.producers)
 
 
 def _private_to(step: Step, region: Region) -> Region:
@@ -96,7 +116,9 @@ def _is_worth_folding(step: Step, private: Region, region: Region) -> bool:
     drawn = sum(value.size for law in private.laws for value in law.outputs)
     if drawn > sum(value.size for value in private.outputs):
         return True
-    return isinstance(step, Node) and rules.loses_information(step, region.context)
+    return isinstance(step, Node) and rules.loses_information(
+        step, region.context, region.producers
+    )
 
 
 def _law_of(region: Region, value: Value) -> Law:
@@ -123,8 +145,14 @@ def _attempts(
     region: Region, may_be_fixed: bool, budget: int
 ) -> Iterator[Callable[[], Law | None]]:
     def solved() -> Law:
-        return Solved(region, may_be_fixed=may_be_fixed)
+        return Solved(_with_atoms_folded(region), may_be_fixed=may_be_fixed)
 
+    def rest(region: Region) -> Law:
+        return _law(region, may_be_fixed=may_be_fixed, budget=budget)
+
+    is_transformed = any(step.name not in (*MOVES, "draw") for step in region.steps)
+    if (region.kept or len(region.outputs) > 1) and has_atoms(region) and is_transformed:
+        yield lambda: InTurn.find(region, rest)
     if region.kept:
         yield solved
         return

@@ -6,27 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.moves import REARRANGEMENTS, SELECTIONS
-from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._density.atoms import may_be_zero
 from gemsbok.ppl._density.choices import Chosen
-from gemsbok.ppl._density.inverted import Mapped
-from gemsbok.ppl._density.law import Context, Env, Law, Point, Region
-
-
-def may_be_zero(value: Value, context: Context) -> bool:
-    """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
-    node = value.node
-    if value in context.discrete or not is_float(value):
-        return not context.facts.is_static(value)
-    if node is None or context.facts.is_static(value):
-        return False
-    if node.name in ("select_n", "gather", "dynamic_slice"):
-        cases = node.inputs[1:] if node.name == "select_n" else node.inputs[:1]
-        return any(context.facts.zeros(case) or may_be_zero(case, context) for case in cases)
-    if node.name in ("add", "sub"):
-        return all(context.facts.is_static(v) or may_be_zero(v, context) for v in node.inputs)
-    is_plain = node.name in REARRANGEMENTS | SELECTIONS | {"convert_element_type", "mul", "neg"}
-    return is_plain and any(may_be_zero(each, context) for each in node.inputs)
+from gemsbok.ppl._density.law import Env, Law, Point, Region
+from gemsbok.ppl._density.mapped import mapped
 
 
 class _Gated(Chosen):
@@ -47,7 +30,7 @@ def gated(region: Region, node: Node, u: Value, gate: Value, base: Law) -> Law |
     def times_gate(env: Env, x: Any) -> Any:
         return x * jnp.where(env[gate] == 0, 1, env[gate]).astype(x.dtype)
 
-    return _Gated(region, gate, Mapped(region, base, times_gate))
+    return _Gated(region, gate, mapped(region, base, times_gate))
 
 
 def gated_sum(region: Region, node: Node) -> Law | None:

@@ -1,23 +1,24 @@
 """Laws of one-to-one functions of draws, by the change of variables."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from gemsbok._errors import NoDensityError, NonInvertibleError
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.moves import MOVES
 from gemsbok._jaxpr.types import is_float
-from gemsbok.inverse._monotony import monotony, output_range
 from gemsbok.inverse._solve import Solution, solve
+from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure, names, typed
-from gemsbok.ppl._density.scores import Score, Span, joined, real, rounding
+from gemsbok.ppl._density.rounding import own_rounding
+from gemsbok.ppl._density.scores import Score, joined, real, rounding
 from gemsbok.ppl._support import Measure
 
 _SURVIVAL = " For censored times, return minimum(time, limit) alone: it tells which were censored."
@@ -25,107 +26,6 @@ _HINTS = {
     **dict.fromkeys(["min", "max"], _SURVIVAL),
     **dict.fromkeys(["lt", "le", "gt", "ge"], _SURVIVAL + " For classes, use jnp.digitize."),
 }
-
-
-class Mapped(Law):
-    """An elementwise one-to-one function of an elementwise law. Integers are taken as reals."""
-
-    how = "inverted elementwise"
-
-    def __init__(self, region: Region, base: Law, function: Callable[[Env, Any], Any]) -> None:
-        super().__init__(region, base)
-        self.base, self.function = base, function
-        self.cell_ndims, self.measure = base.cell_ndims, base.measure
-        self.is_whole = not is_float(self.outputs[0])
-        dtype = base.outputs[0].dtype if is_float(base.outputs[0]) else jnp.result_type(float)
-        self.type = jax.ShapeDtypeStruct(self.shape, dtype)
-        region.context.probe(self.inputs, self._inspect, self.type)
-
-    def _inspect(self, env: Env, y: Any) -> None:
-        self._solve(env, y)
-        self.bounds = output_range(self._bound_to(env), self.type, self.base.bounds)
-
-    @property
-    def has_mass(self) -> bool:  # type: ignore[override]
-        def is_monotone(env: Env) -> bool:
-            return monotony(self._bound_to(env), self.type, self.base.bounds) is not None
-
-        return self.base.has_mass and self.region.context.probe(self.inputs, is_monotone)
-
-    def _bound_to(self, env: Env) -> Callable[[Any], Any]:
-        return lambda x: self.function(env.with_(), x)
-
-    def _solve(self, env: Env, y: Any) -> Solution:
-        function, y = self._bound_to(env), jnp.broadcast_to(real(y), self.shape)
-        ranges = [
-            self.base.bounds if self.measure is Measure.CONTINUOUS else _widened(self.base.bounds)
-        ]
-        try:
-            solution = solve(
-                lambda xs: [function(*xs)], [self.type], [y], per_element=True, ranges=ranges
-            )
-        except NonInvertibleError as error:
-            raise refusal(error, [self.base], self.region) from None
-        if self.measure is Measure.CONTINUOUS:
-            return solution
-        # A point mass may sit where the slope is 0 or infinite, which the planner leaves out.
-        (x,), (log_det,), (inside,) = solution.unknowns, solution.log_det, solution.inside
-        for point in {end for end in (*self.base.bounds, 0.0) if math.isfinite(end)}:
-            image = lax.stop_gradient(function(jnp.full(self.shape, point, self.type.dtype)))
-            is_there = (image == y) & ~(inside & jnp.isfinite(log_det))
-            x, log_det = jnp.where(is_there, point, x), jnp.where(is_there, 0, log_det)
-            inside |= is_there
-        return Solution([x], [log_det], [inside], solution.spread)
-
-    def _slack(self, y: Any, slack: Any, solution: Solution) -> Any:
-        if self.measure is Measure.CONTINUOUS:
-            return 0.0
-        slope = jnp.exp(lax.stop_gradient(solution.log_det[0]))
-        moved = (slack + rounding(real(y))) * jnp.where(jnp.isfinite(slope), slope, 1)
-        slack = moved + rounding(solution.unknowns[0])
-        return jnp.minimum(slack, 0.25) if self.base.is_whole else slack
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        solution = self._solve(env, ys[0])
-        inner = self.base.score(env, solution.unknowns, self._slack(ys[0], slack, solution))
-        return _with_jacobian(inner, self.base, solution.log_det, solution.inside)
-
-    def mass(self, env: Env, span: Span) -> Any:
-        shape = monotony(self._bound_to(env), self.type, self.base.bounds)
-        assert shape is not None
-        sign = jnp.where(shape.increasing, 1.0, -1.0)
-
-        def before(end: Any, is_closed: Any, side: float) -> Any:
-            """The point that maps to one end of the span, times the sign."""
-            if end is None:
-                return side * np.inf
-            is_finite = jnp.isfinite(end)
-            solution = self._solve(env, jnp.where(is_finite, end, 0))
-            nudge = self._slack(end, 0.0, solution) * jnp.where(is_closed, side, -side)
-            beyond = jnp.where(
-                end >= shape.high, np.inf, jnp.where(end <= shape.low, -np.inf, np.nan)
-            )
-            return jnp.where(
-                solution.inside[0] & is_finite, sign * solution.unknowns[0] + nudge, beyond
-            )
-
-        low, high = before(span.low, span.has_low, -1.0), before(span.high, span.has_high, 1.0)
-        rising = Span(low, high, span.has_low, span.has_high)
-        increasing = True if self.base.is_symmetric else shape.increasing  # then either will do
-        if isinstance(increasing, jax.Array) or np.ptp(np.asarray(increasing, int)):
-            pairs = zip(rising, rising.mirrored, strict=True)
-            back = Span(*(jnp.where(increasing, *pair) for pair in pairs))
-        else:
-            rising = rising._replace(
-                low=None if span.low is None else low, high=None if span.high is None else high
-            )
-            back = rising if np.all(increasing) else rising.mirrored
-        return jnp.where(shape.valid, self.base.mass(env, back), np.nan)
-
-
-def _widened(bounds: tuple[float, float]) -> tuple[float, float]:
-    """Rounding may put a point mass just outside its bounds. Zero keeps its sign."""
-    return bounds[0] - 1e-3 * abs(bounds[0]), bounds[1] + 1e-3 * abs(bounds[1])
 
 
 class Solved(Law):
@@ -147,7 +47,7 @@ class Solved(Law):
         between = _without_parameters(nodes, self.outputs)
         self.only_moves = all(node.name in MOVES for node in between)
         self.how = "" if self.only_moves else "inverted"
-        self.cell_ndims = _independent_ndims(region)
+        self.cell_ndims = independent_ndims(region)
         self.is_whole = self.only_moves and all(law.is_whole for law in self.parts)
         is_plain = self.measure is not Measure.MIXED and all(law.free is True for law in self.laws)
         self.free = True if is_plain or self.is_elementwise else None
@@ -161,10 +61,29 @@ class Solved(Law):
                     "agreed density. Return the draw itself, or transform its elements one by one."
                 )
 
+        if irregular := irregular_nodes(region):
+            self._refuse_to_undo(irregular)
+
+    def _refuse_to_undo(self, irregular: dict[Node, list[Value]]) -> None:
+        """Refuse unless the draws can be found with those nodes run only forward."""
+        types = [value.aval for value in self.outputs]
+        try:
+            self.region.context.probe(self.inputs, partial(self._solve, blocked=irregular), types)
+        except NoDensityError:
+            node = next(iter(irregular))
+            with_atoms = [law for law in self.laws if law.measure is not Measure.CONTINUOUS]
+            raise NoDensityError(
+                f"`{node.name}` at {node.location} is applied to a value with point masses, from "
+                f"{names(with_atoms)}, and can't be undone exactly at each of them. Return the "
+                "draw itself too, or make it a named site."
+            ) from None
+
     def _spreads(self, env: Env, ys: Sequence[Any]) -> bool:
         return self._solve(env, ys).spread
 
-    def _solve(self, env: Env, ys: Sequence[Any]) -> Solution:
+    def _solve(
+        self, env: Env, ys: Sequence[Any], blocked: dict[Node, list[Value]] | None = None
+    ) -> Solution:
         outputs, given = ([items[i] for i in self.observed] for items in (self.outputs, ys))
         if len(set(outputs)) == len(outputs) and set(outputs) == set(self.unknowns):
             by_value = dict(zip(outputs, given, strict=True))
@@ -172,6 +91,9 @@ class Solved(Law):
 
         def function(xs: list[Any]) -> list[Any]:
             inner = env.with_(self.unknowns, xs)
+            for node, inputs in (blocked or {}).items():
+                args = [_one_way(inner[v]) if v in inputs else inner[v] for v in node.inputs]
+                inner.assign(node.outputs, node.apply(args))
             return [inner[value] for value in outputs]
 
         ranges = [
@@ -187,21 +109,46 @@ class Solved(Law):
             raise refusal(error, [owners[i] for i in error.unresolved], self.region) from None  # type: ignore[attr-defined]
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        return self.recover(env, ys)[0]
+        return self._recover(env, ys, slack)[0]
 
     def recover(self, env: Env, ys: Sequence[Any]) -> tuple[Score, Env]:
+        return self._recover(env, ys, 0.0)
+
+    def _tolerance(self, env: Env, ys: Sequence[Any]) -> Any:
+        """How far rounding may have moved any output of a cell, as all may feed the inverse."""
+        floats = [i for i in self.observed if is_float(self.outputs[i])]
+        each = [
+            4 * (rounding(1 + abs(real(ys[i]))) + env.tolerance(self.outputs[i])) for i in floats
+        ]
+        return reduce(jnp.maximum, map(self._most_in_cell, each), 0.0)
+
+    def _most_in_cell(self, array: Any) -> Any:
+        return jnp.max(array, tuple(range(self.cell_ndims, jnp.ndim(array))), initial=0)
+
+    def _over(self, value: Value, by_cell: Any) -> Any:
+        """Something of each cell, for each element of a value."""
+        cells = jnp.broadcast_to(by_cell, value.shape[: self.cell_ndims])
+        return lax.broadcast_in_dim(cells, value.shape, range(self.cell_ndims))
+
+    def _recover(self, env: Env, ys: Sequence[Any], slack: Any) -> tuple[Score, Env]:
         solution = self._solve(env, ys)
         env = env.with_(self.unknowns, typed(solution.unknowns, self.unknowns))
+        is_rounded = has_atoms(self.region) and not self.only_moves
+        reach = self._most_in_cell(slack) + (self._tolerance(env, ys) if is_rounded else 0.0)
         scores, start = [], 0
         for law in self.laws:
             own = slice(start, start := start + len(law.outputs))
-            xs = solution.unknowns[own]
-            slack = 0.0 if self.only_moves else 16 * rounding(jnp.maximum(jnp.abs(real(xs[0])), 1))
+            xs, own_slack = solution.unknowns[own], 0.0
+            if law.measure is not Measure.CONTINUOUS and len(xs) == 1 and is_float(xs[0]):
+                own_slack = self._over(law.outputs[0], reach)
+                if is_rounded:
+                    slope = jnp.exp(lax.stop_gradient(solution.log_det[own][0]))
+                    own_slack = own_slack * slope + own_rounding(xs[0])
             # A law made of steps runs them, and mustn't find their results given already.
-            score = law.score(env.without(law.outputs) if law.region.steps else env, xs, slack)
+            score = law.score(env.without(law.outputs) if law.region.steps else env, xs, own_slack)
             if solution.log_det is not None:
                 terms = None if self.only_moves else solution.log_det[own]
-                score = _with_jacobian(score, law, terms, solution.inside[own])
+                score = with_jacobian(score, law, terms, solution.inside[own])
             scores.append(score)
         points = iter(self.parts[len(self.laws) :])
         for index, (y, value) in enumerate(zip(ys, self.outputs, strict=True)):
@@ -210,10 +157,20 @@ class Solved(Law):
             elif solution.log_det is not None and y.dtype != value.dtype:
                 # The cast to the output's type may have changed the value.
                 scores.append(Score(jnp.where(y == y.astype(value.dtype), 0.0, -np.inf), 0))
-        return joined(scores, self.cell_ndims), env
+        score = joined(scores, self.cell_ndims)
+        if is_rounded:
+            # Traced parameters may leave the function not one-to-one, which the planner marks.
+            marks = [self._most_in_cell(jnp.isnan(x).astype(int)) for x in solution.log_det]
+            score = Score(jnp.where(reduce(jnp.add, marks) > 0, np.nan, score.logp), score.dims)
+        return score, env
 
 
-def _with_jacobian(
+def _one_way(x: Any) -> Any:
+    """Something of x's type that depends on x, and that the planner can't undo."""
+    return lax.floor(x) if is_float(x) else x & x
+
+
+def with_jacobian(
     score: Score, law: Law, log_dets: Sequence[Any] | None, inside: Sequence[Any]
 ) -> Score:
     """A score of what was recovered, as one of what it was recovered from."""
@@ -247,7 +204,7 @@ def _without_parameters(nodes: list[Node], outputs: Sequence[Any]) -> list[Node]
     return kept[::-1]
 
 
-def _independent_ndims(region: Region) -> int:
+def independent_ndims(region: Region) -> int:
     """How many leading axes run side by side from every draw to every output."""
     drawn = [value for law in region.laws for value in law.outputs]
     most = min(

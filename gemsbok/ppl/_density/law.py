@@ -14,9 +14,11 @@ import numpy as np
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value, evaluate
 from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import is_float
 from gemsbok.inverse._facts import Facts
 from gemsbok.ppl._density.axes import follow
-from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, rounding
+from gemsbok.ppl._density.rounding import tolerance_of
+from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, signed
 from gemsbok.ppl._support import Measure
 
 
@@ -27,10 +29,15 @@ class Conclusive(NoDensityError):
 
 
 class Env:
-    """The arrays given for some values. Others are computed from them when asked for."""
+    """The arrays given for some values. Others are computed from them when asked for.
 
-    def __init__(self, given: Mapping[Value, Any]) -> None:
-        self._given = given
+    `errors` bounds the rounding in those given arrays that an inverse has recovered.
+    """
+
+    def __init__(
+        self, given: Mapping[Value, Any], errors: Mapping[Value, Any] | None = None
+    ) -> None:
+        self._given, self.errors = given, errors or {}
         self._computed = dict(given)
 
     def __getitem__(self, value: Value) -> Any:
@@ -38,10 +45,21 @@ class Env:
 
     def with_(self, values: Iterable[Value] = (), arrays: Iterable[Any] = ()) -> "Env":
         """An env that knows more, and has computed nothing: it is safe in another trace."""
-        return Env({**self._given, **dict(zip(values, arrays, strict=True))})
+        return Env({**self._given, **dict(zip(values, arrays, strict=True))}, self.errors)
+
+    def with_error(self, value: Value, error: Any) -> "Env":
+        return Env(self._given, {**self.errors, value: error})
 
     def without(self, values: Sequence[Value]) -> "Env":
-        return Env({value: x for value, x in self._given.items() if value not in values})
+        return Env({v: x for v, x in self._given.items() if v not in values}, self.errors)
+
+    def assign(self, values: Iterable[Value], arrays: Iterable[Any]) -> None:
+        """Use these arrays for values that haven't been computed yet."""
+        self._computed.update(zip(values, arrays, strict=True))
+
+    def tolerance(self, value: Value) -> Any:
+        """How far rounding may put another run's result from this one's."""
+        return tolerance_of(value, self.__getitem__, self._given, self.errors)
 
 
 @dataclass(eq=False)
@@ -204,7 +222,7 @@ class Law:
 
         def one(value: Any) -> Any:
             score = self.score(env.with_(), [jnp.broadcast_to(value, self.shape)])
-            return score.only(span.contains(real(value))).logp
+            return score.only(span.contains(signed(value))).logp
 
         return log_sum(jax.vmap(one)(jnp.asarray(self.values, self.outputs[0].dtype)))
 
@@ -234,17 +252,17 @@ class Point(Law):
     def __init__(self, context: Context, value: Value) -> None:
         super().__init__(Region(context, [], [value]))
         self.cell_ndims = len(value.shape)
-        self.bounds = context.facts.range(value)
+        self.bounds, self.is_whole = context.facts.range(value), not is_float(value)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         point = jnp.asarray(env[self.outputs[0]])
         if not jnp.issubdtype(jnp.result_type(point, ys[0]), jnp.inexact):
             return Score(certain(ys[0] == point), 0)
-        is_near = jnp.abs(real(ys[0]) - real(point)) <= slack + rounding(point)
+        is_near = jnp.abs(real(ys[0]) - real(point)) <= slack + env.tolerance(self.outputs[0])
         return Score(certain(is_near | (ys[0] == point)), 0)
 
     def mass(self, env: Env, span: Span) -> Any:
-        return certain(span.contains(real(env[self.outputs[0]])))
+        return certain(span.contains(signed(env[self.outputs[0]])))
 
 
 def typed(arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:

@@ -11,7 +11,8 @@ from jax import nn
 from gemsbok._jaxpr.graph import Value
 from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure
-from gemsbok.ppl._density.scores import Score, Span, either, log_sum, real, stacked
+from gemsbok.ppl._density.rounding import own_rounding
+from gemsbok.ppl._density.scores import Score, Span, either, log_sum, real, signed, stacked
 from gemsbok.ppl._support import Measure
 
 
@@ -31,13 +32,13 @@ class Folded(Law):
         return self.base.has_mass
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        y = real(ys[0])
+        y = signed(ys[0])
         above, below = (self.base.score(env, [x], slack) for x in (y, -y))
         below = below.only((y > slack) | (below.dims > 0))  # a mass at zero counts once
         return either(stacked([above, below])).only(y >= -slack)
 
     def mass(self, env: Env, span: Span) -> Any:
-        sides = span & Span(low=0.0), span.mirrored & Span(high=0.0, has_high=False)
+        sides = span & Span(low=0), span.mirrored & Span(high=0, has_high=False)
         return log_sum([self.base.mass(env, side) for side in sides])
 
 
@@ -50,7 +51,7 @@ class Extreme(Law):
         super().__init__(region, *parts)
         self.axes, self.sign = tuple(axes), sign
         self.cell_ndims, self.measure, self.has_mass = len(self.shape), joint_measure(parts), True
-        self.is_whole = not is_float(self.outputs[0])
+        self.is_whole = all(part.is_whole for part in parts) or not is_float(self.outputs[0])
         pick = max if sign > 0 else min
         self.bounds = pick(p.bounds[0] for p in parts), pick(p.bounds[1] for p in parts)
         is_censoring = any(not part.draws for part in parts)
@@ -76,13 +77,14 @@ class Extreme(Law):
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         # The first contender to reach the value: those before fall short, and none passes it.
-        y = real(ys[0])
+        y = signed(ys[0])
         bounds = [part for part in self.parts if isinstance(part, Point)]
         if len(self.parts) == 2 and len(bounds) == 1:
             return self._censored(env, self._spread(y), slack, *bounds)
         scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
+        reach = 0.0 if self.measure is Measure.CONTINUOUS else slack + own_rounding(y)
         short, within = (
-            self._masses(env, Span(high=self.sign * y, has_high=closed).loosened(slack))
+            self._masses(env, Span(high=self.sign * y, has_high=closed).loosened(reach))
             for closed in (False, True)
         )
         logp = self._lined_up([score.logp for score in scores]) + _others(short, within)
@@ -101,10 +103,12 @@ class Extreme(Law):
     def _censored(self, env: Env, y: Any, slack: Any, bound: Point) -> Score:
         """The same for one law and a bound, with one tail where the general case takes two."""
         (base,) = (part for part in self.parts if part is not bound)
-        reached = Span(high=self.sign * y).loosened(slack)
-        reached = reached if self.sign > 0 else reached.mirrored
+        edge = signed(env[bound.outputs[0]])
+        censored = Span(high=edge) if self.sign > 0 else Span(low=edge)
+        if base.measure is not Measure.CONTINUOUS:  # its own atom may be at the bound
+            censored = censored.loosened(env.tolerance(bound.outputs[0]))
         is_at, free = bound.score(env, [y], slack).logp == 0, base.score(env, [y], slack)
-        logp = jnp.where(is_at, base.mass(env, reached), free.logp + bound.mass(env, reached))
+        logp = jnp.where(is_at, base.mass(env, censored), free.only(~censored.contains(y)).logp)
         is_mixed = self.measure is Measure.MIXED
         return Score(logp, jnp.where(is_at, 0, free.dims) if is_mixed else free.dims)
 

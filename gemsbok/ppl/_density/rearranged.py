@@ -81,10 +81,8 @@ class Rearranged(_Moved):
 
     def back(self, env: Env, array: Any, place: int) -> Any:
         # The transpose of a permutation is its inverse.
-        carrier = real(array)
-        types = [jax.ShapeDtypeStruct(part.shape, carrier.dtype) for part in self.parts]
-        undone = jax.linear_transpose(lambda *xs: self.forth(env, xs), *types)(carrier)
-        return undone[place].astype(array.dtype)
+        shapes = [part.shape for part in self.parts]
+        return _moved_back(lambda *xs: self.forth(env, xs), shapes, place, array)
 
 
 class Picked(_Moved):
@@ -118,13 +116,11 @@ class Picked(_Moved):
 
     def back(self, env: Env, array: Any, place: int) -> Any:
         # What isn't picked is scored at a filler, with finite gradients, and then dropped.
-        carrier = real(array)
-        table = jax.ShapeDtypeStruct(self.table.shape, carrier.dtype)
-        (undone,) = jax.linear_transpose(lambda x: self.forth(env, [x]), table)(carrier)
-        taken = jax.linear_transpose(lambda x: self.forth(env, [x]), table)(jnp.ones_like(carrier))[
-            0
-        ]
-        return jnp.where(taken == 0, self.table.filler, undone).astype(array.dtype)
+        undone, taken = (
+            _moved_back(lambda x: self.forth(env, [x]), [self.table.shape], 0, each)
+            for each in (array, jnp.ones(self.shape))
+        )
+        return jnp.where(taken == 0, np.asarray(self.table.filler).astype(array.dtype), undone)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         score = super().score(env, ys, slack)
@@ -133,6 +129,20 @@ class Picked(_Moved):
         # Traced indices may still collide or miss, and then there is no density.
         once = self.forth(env, [self.back(env, jnp.ones(self.shape), 0)]) == 1
         return Score(jnp.where(once, score.logp, np.nan), score.dims)
+
+
+def _moved_back(
+    move: Callable[..., Any], shapes: Sequence[tuple[int, ...]], place: int, array: Any
+) -> Any:
+    """One operand of a move, from its result. JAX transposes only functions of floats."""
+    if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize > 2:
+        # A float holds each half of an integer's digits exactly.
+        halves = (_moved_back(move, shapes, place, real(half)) for half in divmod(array, 2**16))
+        high, low = (half.astype(array.dtype) for half in halves)
+        return high * 2**16 + low
+    carrier = real(array)
+    types = [jax.ShapeDtypeStruct(shape, carrier.dtype) for shape in shapes]
+    return jax.linear_transpose(move, *types)(carrier)[place].astype(array.dtype)
 
 
 def _static_or_zero(region: Region, value: Value) -> Any:

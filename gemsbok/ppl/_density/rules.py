@@ -1,6 +1,6 @@
 """Recognise the law of a region with one output, from the operation that ends it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,17 +11,19 @@ from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.moves import JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density import bins
+from gemsbok.ppl._density.atoms import is_switched
 from gemsbok.ppl._density.chains import LawOf, on_reals
 from gemsbok.ppl._density.choices import Chosen, Piecewise, Restricted
 from gemsbok.ppl._density.drawn import Drawn
-from gemsbok.ppl._density.gates import gated, gated_sum, may_be_zero
-from gemsbok.ppl._density.inverted import Mapped
+from gemsbok.ppl._density.gates import gated, gated_sum
 from gemsbok.ppl._density.law import Context, Env, Law, Random, Region, names
 from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
+from gemsbok.ppl._density.mapped import mapped
 from gemsbok.ppl._density.orders import FirstShuffled, Ranked
 from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
 from gemsbok.ppl._density.samplers import sampler_name
-from gemsbok.ppl._density.scores import Span, real
+from gemsbok.ppl._density.scores import Span, signed
+from gemsbok.ppl._support import Measure
 
 _EXTREMES = {
     "max": 1,
@@ -45,12 +47,12 @@ _LOSSY = {
 }
 
 
-def loses_information(node: Node, context: Context) -> bool:
+def loses_information(node: Node, context: Context, random: Container[Value] = ()) -> bool:
     """Whether a node may map several values of a random input to one."""
     if node.name == "convert_element_type":
         before, after = node.inputs[0], node.outputs[0]
         return not is_float(after) and (is_float(before) or after.dtype == bool != before.dtype)
-    if node.name == "mul" and any(may_be_zero(value, context) for value in node.inputs):
+    if is_switched(node, random, context):
         return True
     return (
         node.name in _LOSSY or _is_even(node, context) or node.params.get("name") == "searchsorted"
@@ -79,14 +81,16 @@ def by_last_node(region: Region, law_of: LawOf) -> Law | None:
         return None
     (u,) = random
     if node.name in SELECTIONS and u is node.inputs[0]:
-        return _picked(region, node, law_of(region, u))
+        return _picked(region, node, _table(region, u, law_of))
     if u.size != node.outputs[0].size:
         return None
     if node.name in REARRANGEMENTS:
         base = law_of(region, u)
         return Rearranged(region, node, base) if base.is_elementwise else None
     return (
-        _many_to_one(region, node, u, law_of) if loses_information(node, region.context) else None
+        _many_to_one(region, node, u, law_of)
+        if loses_information(node, region.context, random)
+        else None
     )
 
 
@@ -128,7 +132,7 @@ def _many_to_one(region: Region, node: Node, u: Value, law_of: LawOf) -> Law | N
 
 
 def _unchanged(region: Region, base: Law) -> Law:
-    law = Mapped(region, base, lambda _, x: x)
+    law = mapped(region, base, lambda _, x: x)
     law.how, law.is_whole, law.values = "", True, base.values
     return law
 
@@ -146,7 +150,7 @@ def _is_even(node: Node, context: Context) -> bool:
 def _folded(region: Region, node: Node, u: Value, base: Law) -> Law:
     if node.name == "abs":
         return Folded(region, base)
-    return Mapped(region, Folded(region.behind([u]), base), on_reals(u, [node]))
+    return mapped(region, Folded(region.behind([u]), base), on_reals(u, [node]))
 
 
 def _are_independent(region: Region, values: Sequence[Value]) -> bool:
@@ -167,6 +171,16 @@ def _of_independent_parts(region: Region, node: Node, law_of: LawOf) -> Law | No
     parts = [law_of(region, value) for value in node.inputs]
     parts = [_with_mass(part, node) for part in parts]
     return Extreme(region, parts, node.params.get("axes", ()), _EXTREMES[node.name])
+
+
+def _table(region: Region, table: Value, law_of: LawOf) -> Law:
+    """The law of an array that is picked from. Unlike a result, it may hold constants."""
+    node = region.producers[table]
+    if isinstance(node, Node) and node.name in JOINS and _are_independent(region, node.inputs):
+        parts = [law_of(region, value) for value in node.inputs]
+        if all(part.is_elementwise for part in parts):
+            return Rearranged(region.behind([table]), node, *parts)
+    return law_of(region, table)
 
 
 def _picked(region: Region, node: Node, table: Law) -> Law | None:
@@ -225,14 +239,14 @@ def _selected(region: Region, node: Node, law_of: LawOf) -> Law | None:
     return Chosen(region, parts, lambda env: env[which])
 
 
-def _side(comparison: str, bound: Value, holds: bool, env: Env) -> Span:
-    return bins.sides(comparison, real(env[bound]), holds)[0]
+def _side(comparison: str, bound: Value, holds: bool, env: Env) -> list[Span]:
+    return bins.sides(comparison, signed(env[bound]), holds)
 
 
 def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
     test = region.producers[node.inputs[0]]
     random = [value for value in test.inputs if region.is_random(value)]
-    if test.name not in ("lt", "le", "gt", "ge") or len(random) != 1:
+    if test.name not in bins.FLIPPED or len(random) != 1 or test.inputs[0] is test.inputs[1]:
         return None
     (u,) = random
     (bound,) = [value for value in test.inputs if value is not u]
@@ -241,7 +255,11 @@ def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
     leaks = any(v is not u and inner.is_random(v) for step in after for v in step.inputs)
     if leaks or u.shape != node.outputs[0].shape or any(isinstance(s, Random) for s in after):
         return None
-    base = _with_mass(law_of(region, u), node)
+    base = law_of(region, u)
+    is_equality = test.name in ("eq", "ne")
+    if is_equality and base.measure is Measure.CONTINUOUS:
+        return None  # it never holds, as the planner knows
+    base = _with_mass(base, node)
     comparison = test.name if u is test.inputs[0] else bins.FLIPPED[test.name]
     low, high = region.context.facts.range(bound)
     pieces, sides = [], []
@@ -252,7 +270,8 @@ def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
             if is_below
             else (max(base.bounds[0], low), base.bounds[1])
         )
-        side = Restricted(base, partial(_side, comparison, bound, holds == 1), bounds)
+        spans = partial(_side, comparison, bound, holds == 1)
+        side = Restricted(base, spans, base.bounds if is_equality else bounds)
         piece = Region(region.context, [Random(side, test.location), *after], [case])
         pieces.append(law_of(piece, case))
         sides.append(side)

@@ -84,6 +84,26 @@ def real(value: Any) -> Any:
     return value if is_float(value) else value.astype(float)
 
 
+def signed(value: Any) -> Any:
+    """Floats as they are, and flags and integers in a type that can be negated without loss."""
+    value = jnp.asarray(value)
+    if is_float(value):
+        return value
+    wide = jnp.result_type(int)
+    fits = value.dtype == bool or jnp.iinfo(value.dtype).max <= jnp.iinfo(wide).max
+    return value.astype(wide if fits else float)
+
+
+def infinity_like(value: Any) -> Any:
+    """Infinity. Among integers, which a float would round, the largest stands for it."""
+    dtype = jnp.result_type(value)
+    return np.asarray(np.inf if is_float(value) else jnp.iinfo(dtype).max, dtype)
+
+
+def is_infinite(value: Any) -> Any:
+    return jnp.abs(value) >= infinity_like(value)
+
+
 def rounding(value: Any) -> Any:
     """How far rounding may have moved a value that was computed."""
     if not is_float(value):
@@ -93,7 +113,10 @@ def rounding(value: Any) -> Any:
 
 
 class Span(NamedTuple):
-    """An interval for each element. An end that is None is infinite."""
+    """An interval for each element. An end that is None is infinite.
+
+    Ends may be integers, which keeps large ones exact.
+    """
 
     low: Any = None
     high: Any = None
@@ -118,17 +141,24 @@ class Span(NamedTuple):
 
     def loosened(self, slack: Any) -> "Span":
         """Ends moved so that a point within the slack of one counts as being at it."""
-        low = None if self.low is None else self.low + jnp.where(self.has_low, -slack, slack)
-        high = None if self.high is None else self.high + jnp.where(self.has_high, slack, -slack)
-        return self._replace(low=low, high=high)
+
+        def moved(end: Any, is_closed: Any, side: int) -> Any:
+            if end is None or not is_float(end):
+                return end
+            return end + jnp.where(is_closed, side * slack, -side * slack)
+
+        return self._replace(
+            low=moved(self.low, self.has_low, -1), high=moved(self.high, self.has_high, 1)
+        )
 
     def whole_ends(self) -> tuple[Any, Any]:
         """The first and the last whole number inside."""
         first = last = None
-        if self.low is not None:
-            first = jnp.where(self.has_low, jnp.ceil(self.low), jnp.floor(self.low) + 1)
-        if self.high is not None:
-            last = jnp.where(self.has_high, jnp.floor(self.high), jnp.ceil(self.high) - 1)
+        low, high = (_as_float(end) for end in (self.low, self.high))
+        if low is not None:
+            first = jnp.where(self.has_low, jnp.ceil(low), jnp.floor(low) + 1)
+        if high is not None:
+            last = jnp.where(self.has_high, jnp.floor(high), jnp.ceil(high) - 1)
         return first, last
 
     def mapped(self, function: Any) -> "Span":
@@ -136,6 +166,12 @@ class Span(NamedTuple):
         return Span(
             *(part if part is None or np.ndim(part) == 0 else function(part) for part in self)
         )
+
+
+def _as_float(end: Any) -> Any:
+    if end is None or is_float(end):
+        return end
+    return jnp.where(is_infinite(end), jnp.where(end > 0, np.inf, -np.inf), real(end))
 
 
 def _later(first: Any, has_first: Any, second: Any, has_second: Any) -> tuple[Any, Any]:

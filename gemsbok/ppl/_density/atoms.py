@@ -1,0 +1,79 @@
+"""Find the operations that the inverse planner mustn't undo on a value with point masses."""
+
+from collections.abc import Container
+
+from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.moves import REARRANGEMENTS, SELECTIONS
+from gemsbok._jaxpr.types import is_float
+from gemsbok.inverse._nodes import COMPARISONS
+from gemsbok.ppl._density.law import Context, Region, Step
+from gemsbok.ppl._support import Measure
+
+# Each has a point where its slope is zero or infinite, or where it changes its formula.
+_IRREGULAR = COMPARISONS | set(
+    """
+    abs acos acosh asin atanh cbrt cos cosh erf_inv integer_pow log log1p max min pow rsqrt sign sin
+    sqrt square
+    """.split()  # noqa: SIM905
+)
+
+
+def has_atoms(region: Region) -> bool:
+    return any(law.measure is not Measure.CONTINUOUS for law in region.laws)
+
+
+def irregular_nodes(region: Region) -> dict[Node, list[Value]]:
+    """The nodes whose inverse may be wrong at an atom, each with its inputs that have atoms.
+
+    An inverse needs only be right almost everywhere for a density, but an atom is a single point.
+    """
+    hidden: set[Value] = set()
+    found = {}
+    for step in region.steps:
+        if isinstance(step, Node):
+            inputs = [value for value in step.inputs if value in hidden]
+            is_reached = bool(inputs)
+            if is_reached and _is_irregular(step, inputs, region.context):
+                found[step] = inputs
+        else:
+            is_reached = step.law.measure is not Measure.CONTINUOUS
+        if is_reached:
+            hidden.update(value for value in step.outputs if value not in region.outputs)
+    return found
+
+
+def _is_irregular(node: Node, inputs: list[Value], context: Context) -> bool:
+    if node.name in ("mul", "div"):
+        return len(inputs) == 2 or is_switched(node, inputs, context)
+    return node.name in _IRREGULAR or any(map(_holds_irregular, map(Graph.of, bodies(node.params))))
+
+
+def _holds_irregular(graph: Graph) -> bool:
+    return any(
+        (node.name in _IRREGULAR and is_float(node.inputs[0]))
+        or any(map(_holds_irregular, map(Graph.of, bodies(node.params))))
+        for node in graph.nodes
+    )
+
+
+def is_switched(step: Step, random: Container[Value], context: Context) -> bool:
+    """Whether a step multiplies a random value by a factor that is zero by design."""
+    pairs = zip(step.inputs, step.inputs[::-1], strict=True)
+    return step.name == "mul" and any(x in random and may_be_zero(by, context) for x, by in pairs)
+
+
+def may_be_zero(value: Value, context: Context) -> bool:
+    """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
+    node = value.node
+    if value in context.discrete or not is_float(value):
+        return not context.facts.is_static(value)
+    if node is None or context.facts.is_static(value):
+        return False
+    if node.name in ("select_n", "gather", "dynamic_slice"):
+        cases = node.inputs[1:] if node.name == "select_n" else node.inputs[:1]
+        return any(context.facts.zeros(case) or may_be_zero(case, context) for case in cases)
+    if node.name in ("add", "sub"):
+        return all(context.facts.is_static(v) or may_be_zero(v, context) for v in node.inputs)
+    is_plain = node.name in REARRANGEMENTS | SELECTIONS | {"convert_element_type", "mul", "neg"}
+    return is_plain and any(may_be_zero(each, context) for each in node.inputs)
