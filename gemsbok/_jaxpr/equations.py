@@ -50,6 +50,14 @@ def bodies(params: Mapping[str, Any]) -> Iterator[ClosedJaxpr]:
                 yield closed(item)
 
 
+def equations_in(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in bodies(eqn.params):
+            yield from equations_in(body)
+
+
 def call_body(primitive: Primitive, params: Mapping[str, Any]) -> ClosedJaxpr | None:
     """The body of a jit, a checkpoint, an effect or a function with a custom rule, else None."""
     if primitive.name == "gemsbok_effect":

@@ -9,6 +9,9 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, partial_eval
 
+from gemsbok._jaxpr.intercept import intercept
+from gemsbok._jaxpr.source import JAX_FOLDER
+
 
 def _effect_that_jax_keeps() -> Any:
     (debug,) = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
@@ -18,6 +21,42 @@ def _effect_that_jax_keeps() -> Any:
 # An equation that carries this is neither dropped when unused nor repeated by checkpoint.
 # It slows a jit's dispatch, so only equations that a handler is waiting for carry it.
 KEPT = _effect_that_jax_keeps()
+
+
+class _Prints:
+    """The primitives behind `jax.debug.print` and `jax.debug.callback`."""
+
+    def __contains__(self, primitive: object) -> bool:
+        return getattr(primitive, "name", "") in ("debug_print", "debug_callback")
+
+
+PRINTS = _Prints()
+
+
+def is_in_custom_derivative() -> bool:
+    """Whether the running code is called by a custom_jvp or a custom_vjp, as function or rule.
+
+    The search ends at the nearest handler, and where a body is traced that JAX may cache.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        code = frame.f_code
+        if frame.f_globals.get("__name__", "").endswith(".custom_derivatives"):
+            return True
+        if code is intercept.__code__ or code.co_name.startswith("trace_to_jaxpr"):
+            break
+    return False
+
+
+def is_in_unrolled_reverse_scan() -> bool:
+    """Whether `jax.disable_jit` is running a reversed scan, within the nearest handler."""
+    frames = traceback.walk_stack(None) if jax.config.jax_disable_jit else ()
+    for frame, _ in frames:
+        is_jax = frame.f_code.co_filename.startswith(JAX_FOLDER)
+        if is_jax and frame.f_code.co_name.startswith("scan") and frame.f_locals.get("reverse"):
+            return True
+        if frame.f_code is intercept.__code__:
+            break
+    return False
 
 
 def wrap_batching_rule(primitive: Primitive, wrapper: Callable[..., Any]) -> None:

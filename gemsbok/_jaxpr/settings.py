@@ -56,6 +56,21 @@ def own_settings() -> Iterator[None]:
         _USERS.reset(token)
 
 
+@contextmanager
+def naming_disable_jit() -> Iterator[None]:
+    """Say so in an error that `jax.disable_jit` may have caused, where jit has to stay off."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        is_ours = type(error) in (ValueError, NotImplementedError) and len(error.args) == 1
+        if jax.config.jax_disable_jit and is_ours and "disable_jit" not in str(error):
+            error.args = (
+                f"{error} (jax.disable_jit is on. Under it a loop repeats its body as Python "
+                "does, and a branch that isn't taken is never seen. Try without it.)",
+            )
+        raise
+
+
 def under_users_settings(function: Callable[P, R]) -> Callable[P, R]:
     """A user's function, to be traced inside `own_settings` with the promotion that they chose.
 

@@ -4,7 +4,7 @@ Bisection has slope zero everywhere, and a callback has none. Their rule is the 
 derivative, so it is compared at run time with differences of the function's values.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gemsbok._jaxpr.equations import bind, bodies, closed, run
+from gemsbok._jaxpr.equations import bind, closed, equations_in, run
 from gemsbok._jaxpr.tracing import vary_only
 from gemsbok._jaxpr.types import is_float
 
@@ -28,21 +28,14 @@ def is_solver(body: ClosedJaxpr) -> bool:
     """Whether a function calls foreign code, iterates until done, or chooses within a loop."""
     return any(
         eqn.primitive.name in _HIDDEN_CODE
-        or (eqn.primitive.name == "scan" and any(map(_chooses, _nested(eqn.params["jaxpr"]))))
-        for eqn in _nested(body)
+        or (eqn.primitive.name == "scan" and any(map(_chooses, equations_in(eqn.params["jaxpr"]))))
+        for eqn in equations_in(body)
     )
 
 
 def _chooses(eqn: JaxprEqn) -> bool:
     is_choice = eqn.primitive.name in ("select_n", "cond", "sign")
     return is_choice and any(is_float(var.aval) for var in eqn.outvars)
-
-
-def _nested(body: ClosedJaxpr) -> Iterator[JaxprEqn]:
-    for eqn in body.eqns:
-        yield eqn
-        for inner in bodies(eqn.params):
-            yield from _nested(inner)
 
 
 def with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:

@@ -1,8 +1,10 @@
 """Find the user's file and line behind an equation."""
 
 import functools
+import inspect
 import os
 import re
+import sys
 import traceback
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -91,6 +93,15 @@ class Location:
         if found := re.match(r"(.+?:\d+)(:\d+)? \(", summary):
             return found[1]
         return "an unknown line"
+
+
+def user_stack_level() -> int:
+    """The `stacklevel` with which the caller's warning points to the user's line."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
+            return level
+    return 1
 
 
 def line_in(error: BaseException) -> str:

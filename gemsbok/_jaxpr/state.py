@@ -97,11 +97,6 @@ class Discharged:
         count = len(out) - len(self.writes)
         return out[:count], out[count:]
 
-    def write_refs(self, last_values: Sequence[Any], args: Sequence[Any]) -> None:
-        targets = [*self.refs, *args]
-        for place, value in zip(self.writes, last_values, strict=True):
-            targets[place][...] = value
-
     def check_repeatable(self, refusal: type[Exception]) -> None:
         """Refuse a function whose results would be changed by its own writes."""
         if not self.writes:

@@ -42,6 +42,7 @@ class Call:
     masked: bool = False  # the last operand says which lanes are live
     watched: bool = False  # a handler is waiting for it
     differentiated: bool = False
+    in_custom_derivative: bool = False  # seen only where a handler may replace it
     settled: bool = False  # a vmap or a derivative has relied on the default results
     loops_crossed: int = 0  # scans that the vmap now being applied has passed through
     derivative: Derivative | None = None

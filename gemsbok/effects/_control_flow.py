@@ -16,6 +16,7 @@ from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Traced, trace, without_detours
 from gemsbok._jaxpr.types import select, widen, zeros_of
 from gemsbok.effects import _writes
+from gemsbok.effects._counters import Counting
 from gemsbok.effects._frame import RULES, ByName, Frame, Result, Scope, Step
 from gemsbok.effects._handler import Layout, Written
 from gemsbok.effects._summary import ARM, ARMS, Use
@@ -40,6 +41,8 @@ def _call(step: Step) -> Result:
 def _jit(step: Step) -> Result:
     if step.params["name"] == ARMS:
         return named_jit(ARMS, lambda: _lanewise_arms(step))()
+    if step.params["name"].startswith("gemsbok_") and step.params["name"] in RULES:
+        return RULES[step.params["name"]](step)
     args = _constrain(step.args, step.params["in_shardings"])
     result = _call(step._replace(args=args))
     return result._replace(out=_constrain(result.out, step.params["out_shardings"]))
@@ -182,6 +185,8 @@ def _strong(value: Any) -> Any:
 
 
 def _check_state(new: Any, old: Any, where: str) -> None:
+    if isinstance(old, Counting):
+        old, new = old.state, new.state
     before, after = (jax.tree.map(lambda x: list(_shape(x)), s) for s in (old, new))
     if str(before) != str(after):
         raise TypeError(

@@ -21,6 +21,7 @@ from gemsbok._jaxpr.tracing import trace, vary_only
 from gemsbok._jaxpr.types import is_float
 from gemsbok.effects._frame import RULES, Result, Step
 from gemsbok.effects._interpreter import Run
+from gemsbok.effects._operation import Operation
 
 
 class _Call:
@@ -129,7 +130,18 @@ def _(primals: Any, tangents: Any) -> Any:
     return _add_tangent(*primals), tangents[0] + tangents[1]
 
 
+def _is_reversible(step: Step) -> bool:
+    """Whether the call is that of an `invertible` function, traced before its handler began."""
+    body = call_body(step.primitive, step.params)
+    return body is not None and body.jaxpr.debug_info.func_name == "gemsbok_reversible"
+
+
 def _custom_derivative(by_rule: Callable[[_Call, Any, Any], Any], step: Step) -> Result:
+    if step.summary.replaces and _is_reversible(step):
+        return RULES["closed_call"](step)  # its backward rule would rebuild the old function
+    for operation in step.summary.seen if step.summary.replaces else ():
+        if isinstance(operation, Operation) and step.scope.handler.takes(operation):
+            step.scope.handler.note_custom_derivative(operation)
     call = _Call(step)
 
     def differentiable(inputs: Any) -> Result:

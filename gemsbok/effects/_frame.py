@@ -66,7 +66,7 @@ class Step(NamedTuple):
     reads: ByName[Hashable, Any]
 
 
-# How each higher-order primitive is carried, by name.
+# How each higher-order primitive is carried, by name. A jit of ours may have its own entry.
 RULES: dict[str, Callable[[Step], Result]] = {}
 
 
@@ -151,6 +151,8 @@ def _handle_call(step: Step) -> Result:
     if not call.is_performed:
         function = handler.stand_in(operation, step.state) if call.derivative else operation.default
         return Result(_typed(call.evaluate(function, step.args), call), step.state, ByName())
+    if call.in_custom_derivative:
+        handler.note_custom_derivative(operation)
     slot = handler.slot(operation)
     appends = slot is not None and slot.layout is Layout.APPEND
     read = step.reads.get(slot.name) if slot else None

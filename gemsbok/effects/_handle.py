@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from gemsbok._jaxpr.hooks import KEPT
+from gemsbok._jaxpr.pruning import is_ref
+from gemsbok._jaxpr.settings import under_users_settings
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
 from gemsbok._jaxpr.types import is_float, is_key
 from gemsbok.effects._call import Call
+from gemsbok.effects._counters import Counting, counting, needs_counting
 from gemsbok.effects._effect import Effect
 from gemsbok.effects._handler import Handler, Outcome, Shards
 from gemsbok.effects._in_order import in_order
@@ -42,11 +45,15 @@ def handle(f: Callable[..., Any], rules: Rules) -> Callable[..., tuple[Any, Any]
 
     @functools.wraps(f, updated=())
     def handled(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        handler = _RuleHandler(rules)
-        run = Run(handler, state)
+        counts = needs_counting(state)
+        own = {key: under_users_settings(rule) for key, rule in rules.items()}
+        handler = _RuleHandler(
+            {key: counting(rule) for key, rule in own.items()} if counts else own
+        )
+        run = Run(handler, Counting(state) if counts else state)
         out = run.call(lambda: f(*args, **kwargs))
         handler.check_no_derivative_through_state()
-        return out, run.state
+        return out, run.state.checked() if counts else run.state
 
     del handled.__wrapped__  # its signature is not f's
     return handled
@@ -76,7 +83,7 @@ class _RuleHandler(Handler):
         self.rules = rules
         self.primitives = frozenset(key for key in rules if isinstance(key, Primitive))
         effects = frozenset(rules) - self.primitives
-        self._interest = Interest(effects, effects)
+        self._interest = Interest(effects, frozenset(rules))
         self._applied: list[tuple[Call, Any]] = []
 
     @property
@@ -106,7 +113,7 @@ class _RuleHandler(Handler):
 
         def rule(state: Any, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
             out, state = _pair(
-                self.rules[primitive](state, *map(jnp.asarray, args), **params), what
+                self.rules[primitive](state, *map(_as_argument, args), **params), what
             )
             return _conformed(
                 list(out) if primitive.multiple_results else [out], types, what
@@ -155,7 +162,7 @@ class _RuleHandler(Handler):
         )
 
     def _apply_rule(self, use: Any, state: Any, operands: Sequence[Any]) -> tuple[list[Any], Any]:
-        args, kwargs = use.arguments.fill(map(jnp.asarray, operands))
+        args, kwargs = use.arguments.fill(map(_as_argument, operands))
         out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
         arrays, skeleton = Skeleton.split(out)
         if skeleton.tree != use.result.tree or len(arrays) != len(use.out_types):
@@ -180,6 +187,10 @@ def _results_of(traced: Traced, state: Any) -> FlatFunction:
         return traced.part(lambda pair: pair[0], state, arrays)
 
     return results
+
+
+def _as_argument(operand: Any) -> Any:
+    return operand if is_ref(jax.typeof(operand)) else jnp.asarray(operand)
 
 
 def _type_or_value(leaf: Any) -> Any:

@@ -115,6 +115,9 @@ class Handler:
         """Whether a while loop goes on, given its own test."""
         return test
 
+    def note_custom_derivative(self, operation: Operation) -> None:
+        """Hear that an operation that it takes stands in a function with a custom derivative."""
+
     def advice(self, problem: str, operation: Operation) -> str:
         """What to do about a name used "twice", in a "scan" or "while", or "hoisted"."""
         return "Apply the handler inside the grad, to the function that is differentiated."

@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr.hooks import count_vmaps
 from gemsbok._jaxpr.intercept import intercept
+from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
 from gemsbok.effects._frame import Frame, Result, Scope, Step, carry
 from gemsbok.effects._handler import Handler
 from gemsbok.effects._operation import current_interest, interested
@@ -33,11 +34,11 @@ class Run(Frame):
         handler, outside, vmaps = self.scope.handler, current_interest(), count_vmaps()
 
         def on_primitive(primitive: Primitive, args: Sequence[Any], params: Any) -> Sequence[Any]:
-            with interested(outside):
+            with interested(outside), own_settings():
                 return self.step(primitive, args, params, max(count_vmaps() - vmaps, 0))
 
         def on_jaxpr(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Sequence[Any]:
-            with interested(outside):
+            with interested(outside), own_settings():
                 scope, inside = self.scope, max(count_vmaps() - vmaps, 0)
                 self.scope = Scope(scope.summaries, scope.vmaps + inside, scope.shards)
                 try:
@@ -45,7 +46,7 @@ class Run(Frame):
                 finally:
                     self.scope = scope
 
-        with interested(outside | handler.interest):
+        with interested(outside | handler.interest), naming_disable_jit():
             out = intercept(function, on_primitive, on_jaxpr)
         self.scope.summaries.check_nothing_hoisted(self.done)
         return out

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
@@ -51,24 +51,40 @@ class Operation:
         return f"{self.describe()} at {self.location}"
 
 
+class Choice(Protocol):
+    """Operations that a handler replaces, where it can't list their names ahead."""
+
+    def covers(self, operation: Operation) -> bool:
+        """Whether the handler may take the operation, going by the scopes that it has so far."""
+
+    def within(self, scope: Hashable) -> "Choice":
+        """The choice among operations that are about to be put in a scope."""
+
+
 @dataclass(frozen=True)
 class Interest:
     """The kinds that handlers wait for, and those whose results they may replace.
 
-    A member of `replaced` is a kind, or a (kind, name) pair.
+    A member of `replaced` is a kind, a (kind, name) pair, or one of JAX's primitives.
     """
 
     watched: frozenset[Hashable] = frozenset()
     replaced: frozenset[Hashable] = frozenset()
+    choices: frozenset[Choice] = frozenset()
 
     def watches(self, operation: Operation) -> bool:
         return operation.kind in self.watched
 
     def replaces(self, operation: Operation) -> bool:
-        return not self.replaced.isdisjoint([operation.kind, (operation.kind, operation.name)])
+        is_named = not self.replaced.isdisjoint([operation.kind, (operation.kind, operation.name)])
+        return is_named or any(choice.covers(operation) for choice in self.choices)
 
     def __or__(self, other: "Interest") -> "Interest":
-        return Interest(self.watched | other.watched, self.replaced | other.replaced)
+        return Interest(
+            self.watched | other.watched,
+            self.replaced | other.replaced,
+            self.choices | other.choices,
+        )
 
 
 # Part of JAX's cache keys, so a function that was traced without a handler is traced again.

@@ -10,7 +10,12 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._jaxpr.hooks import KEPT, drop_when_a_library_asks, echo_when_known
+from gemsbok._jaxpr.hooks import (
+    KEPT,
+    drop_when_a_library_asks,
+    echo_when_known,
+    is_in_custom_derivative,
+)
 from gemsbok._jaxpr.tracing import vary_only
 from gemsbok.effects._call import Call, Derivative, Lanes
 from gemsbok.effects._operation import FlatFunction, Operation, current_interest
@@ -24,7 +29,9 @@ _splitting: ContextVar[bool] = ContextVar("splitting", default=False)
 
 def perform(operation: Operation, operands: Sequence[Any]) -> list[Any]:
     """Use an effect: the nearest handler of its kind gives the results."""
-    return bind_call(Call(operation, ()), operands)
+    # Where JAX calls a rule in place of its function, the jaxpr keeps no sign of it.
+    is_inside = current_interest().replaces(operation) and is_in_custom_derivative()
+    return bind_call(Call(operation, (), in_custom_derivative=is_inside), operands)
 
 
 def bind_call(call: Call, operands: Sequence[Any], **changes: Any) -> list[Any]:

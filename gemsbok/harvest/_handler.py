@@ -1,5 +1,6 @@
 """The handler that reaps and plants."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._jaxpr.types import is_float, select
+from gemsbok._jaxpr.source import user_stack_level
+from gemsbok._jaxpr.types import select
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler, Outcome, Shards, Slot, Written
-from gemsbok.effects._operation import FlatFunction, Interest
+from gemsbok.effects._operation import FlatFunction, Interest, Operation
 from gemsbok.harvest._scopes import Path
 from gemsbok.harvest._sow import LAYOUTS, Tag
 
@@ -35,6 +37,18 @@ class Selection:
         labels = {path, *path}
         allowed = self.allowlist is None or not self.allowlist.isdisjoint(labels)
         return allowed and self.blocklist.isdisjoint(labels)
+
+    def covers(self, operation: Operation) -> bool:
+        if operation.kind != self.tag or not self.blocklist.isdisjoint(operation.path):
+            return False
+        paths = [entry for entry in self.allowlist or () if isinstance(entry, tuple)]
+        return self.admits(operation.path) or any(path[-1:] == (operation.name,) for path in paths)
+
+    def within(self, scope: Hashable) -> "Selection":
+        if scope in self.blocklist:
+            return Selection(self.tag, frozenset(), frozenset())
+        is_allowed = self.allowlist is not None and scope in self.allowlist
+        return Selection(self.tag, None, self.blocklist) if is_allowed else self
 
 
 @dataclass(frozen=True)
@@ -86,17 +100,14 @@ class Harvester(Handler):
 
         return planted
 
+    def note_custom_derivative(self, operation: Operation) -> None:
+        if operation.path in self.planted:
+            warnings.warn(
+                f"The plant for {operation} stands inside a function with a custom derivative. "
+                "Its rule may not know of the plant, and then gradients are those of the function "
+                "without it. Move the sow outside that function.",
+                stacklevel=user_stack_level(),
+            )
+
     def advice(self, problem: str, operation: Any) -> str:
         return _ADVICE[problem]
-
-
-@dataclass(frozen=True)
-class Nudger(Harvester):
-    """Adds what it reads to the sown floats, so that a gradient in it is the gradient in them."""
-
-    def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
-        nudged = [x + nudge if is_float(x) else x for x, nudge in zip(values, read, strict=True)]
-        return super().replace(values, nudged, predicate)
-
-    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
-        return operation.default

@@ -1,15 +1,10 @@
 """Collect and replace sown values, and take gradients in them."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from gemsbok._jaxpr.types import is_float
-from gemsbok.effects._handler import Layout
-from gemsbok.harvest._handler import Harvester, Nudger, Selection
+from gemsbok.harvest._gradients import call_and_reap_grads
+from gemsbok.harvest._handler import Harvester, Selection
 from gemsbok.harvest._run import HarvestRun
 from gemsbok.harvest._scopes import check_hashable, entries
 from gemsbok.harvest._sow import Tag
@@ -90,25 +85,7 @@ def reap_grads(
     selection = _selection(tag, allowlist, blocklist)
 
     def with_grads(*args: Any, **kwargs: Any) -> tuple[Any, Values, Values]:
-        function = functools.partial(f, *args, **kwargs)
-        out, run = _call(function, selection, {})
-        for use in run.done.uses.values():
-            if use.layout is Layout.LAST and use.count > 1:
-                raise ValueError(
-                    f"{use.operation} clobbers earlier values, each with its own gradient. "
-                    'Use mode="append", or leave it out with the blocklist.'
-                )
-        paths: list[Any] = list(run.writes)
-        values = [run.writes[path].value for path in paths]
-
-        def nudged(nudges: list[list[Any]]) -> Any:
-            plants = run.nested(dict(zip(paths, nudges, strict=True)))
-            return HarvestRun(Nudger(selection, frozenset(paths)), plants).call(function)
-
-        zeros = jax.tree.map(jnp.zeros_like, values)
-        grads = jax.grad(nudged, allow_int=True)(zeros)
-        grads = jax.tree.map(lambda zero, grad: grad if is_float(zero) else zero, zeros, grads)
-        return out, run.reaps(), run.nested(dict(zip(paths, grads, strict=True)))
+        return call_and_reap_grads(lambda: f(*args, **kwargs), selection)
 
     return _named_after(f, with_grads)
 

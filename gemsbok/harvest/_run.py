@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
 from gemsbok._jaxpr.types import is_float, is_key
 from gemsbok.effects._handler import Layout
 from gemsbok.effects._interpreter import Run
@@ -38,6 +39,7 @@ class HarvestRun(Run):
             return [jnp.zeros_like(x, shape=(use.count, *x.shape[1:])) for x in arrays]
         return [x[stop - use.count : stop] for x in arrays]
 
+    @naming_disable_jit()
     def check_plants(self) -> None:
         """Refuse plants that no sow took, or of which the sows took only a part."""
         uses: Mapping[Any, Use] = self.done.uses
@@ -57,6 +59,10 @@ class HarvestRun(Run):
             )
 
     def reaps(self) -> dict[Hashable, Any]:
+        return self.nested(self.reaped_arrays())
+
+    @own_settings()
+    def reaped_arrays(self) -> dict[Hashable, list[Any]]:
         values = {}
         for path, written in self.writes.items():
             use = self.done.uses[path]
@@ -69,7 +75,7 @@ class HarvestRun(Run):
                 )
             arrays = written.value if use.certain and not use.call.masked else finished(written)
             values[path] = list(map(jnp.asarray, arrays))  # a traced constant is a Python number
-        return self.nested(values)
+        return values
 
     def nested(self, values: Mapping[Any, list[Any]]) -> dict[Hashable, Any]:
         """Each path's arrays as its sow's pytree, in dicts by scope."""

@@ -9,7 +9,7 @@ from gemsbok._errors import suggest
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler
 from gemsbok.effects._interpreter import Run
-from gemsbok.effects._operation import Operation
+from gemsbok.effects._operation import Operation, current_interest, interested
 from gemsbok.effects._primitive import bind_call
 
 P = ParamSpec("P")
@@ -38,7 +38,13 @@ def nest(f: Callable[P, T], scope: Hashable) -> Callable[P, T]:
 
     @functools.wraps(f, updated=())
     def nested(*args: P.args, **kwargs: P.kwargs) -> T:
-        return Run(_Nest(scope)).call(lambda: f(*args, **kwargs))
+        def in_scope() -> T:
+            interest = current_interest()
+            choices = frozenset(choice.within(scope) for choice in interest.choices)
+            with interested(replace(interest, choices=choices)):
+                return f(*args, **kwargs)
+
+        return Run(_Nest(scope)).call(in_scope)
 
     return nested
 

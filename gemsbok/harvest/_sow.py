@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import suggest
+from gemsbok._jaxpr.hooks import is_in_unrolled_reverse_scan
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._handler import Layout
-from gemsbok.effects._operation import Operation
+from gemsbok.effects._operation import Operation, current_interest
 from gemsbok.effects._primitive import perform
 from gemsbok.harvest._scopes import check_hashable, show
 
@@ -110,6 +111,15 @@ def perform_sow(
         raise ValueError(
             f"The sow {name!r} needs a scalar predicate, but got shape {pred.shape}. "
             "Reduce it with jnp.any or jnp.all, or vmap the call."
+        )
+    if (
+        mode == "append"
+        and Tag(tag) in current_interest().watched
+        and is_in_unrolled_reverse_scan()
+    ):
+        raise NotImplementedError(
+            f"The sow {name!r} at {Location.here()} is appended to in a reversed scan, whose rows "
+            "would be in the opposite order under jax.disable_jit. Harvest with jit enabled."
         )
     arrays, skeleton = Skeleton.split(value)
     operands = list(arrays)

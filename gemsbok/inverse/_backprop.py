@@ -53,9 +53,9 @@ def _stand_ins(node: Node) -> list[Value] | None:
     """The values that a node merely passes on, as far as derivatives go."""
     if node.name == MARKER:
         return node.inputs[: len(node.outputs)]
-    return (
-        node.results if isinstance(node, Opened) and not node.name.startswith("custom_") else None
-    )
+    # Spelt out, a select may lose a stop_gradient, and a cond gain NaN from an arm not taken.
+    has_own_derivative = node.name.startswith("custom_") or node.name in ("select_n", "cond")
+    return node.results if isinstance(node, Opened) and not has_own_derivative else None
 
 
 def forward_keeping(

@@ -84,7 +84,8 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
         watched = frozenset([*others, _KeyType(key.dtype)])
 
         def body() -> T:
-            with interested(Interest(watched | {NextKey}, current_interest().replaced)):
+            inside = current_interest()
+            with interested(Interest(watched | {NextKey}, inside.replaced, inside.choices)):
                 return f(*args, **kwargs)
 
         try:

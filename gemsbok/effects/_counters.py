@@ -1,0 +1,175 @@
+"""Notice when a Python integer in a handler's state outgrows JAX's integers.
+
+Python's integers have no limit, but inside a loop, a branch or a jit the state is an array, and a
+sum that is too large wraps round. So the rules' arithmetic on such a counter is followed, and a
+flag that says whether it has wrapped travels beside the state.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Primitive
+
+from gemsbok._jaxpr.equations import Scan, While, bind, call_body, run
+from gemsbok._jaxpr.intercept import intercept
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import is_key
+
+Rule = Callable[..., Any]
+
+# What each operation that can wrap gives in floats, which don't.
+_IN_FLOATS: dict[str, Callable[..., Any]] = {
+    "abs": lambda x, **_: abs(x),
+    "add": lambda x, y, **_: x + y,
+    "integer_pow": lambda x, y, **_: x**y,
+    "mul": lambda x, y, **_: x * y,
+    "neg": lambda x, **_: -x,
+    "shift_left": lambda x, y, **_: x * 2**y,
+    "square": lambda x, **_: x * x,
+    "sub": lambda x, y, **_: x - y,
+}
+
+
+class Counting(NamedTuple):
+    """A handler's state, and whether an integer in it has wrapped."""
+
+    state: Any
+    has_wrapped: Any = False
+
+    def checked(self) -> Any:
+        """The state, unless it is known to be wrong."""
+        if not isinstance(self.has_wrapped, jax.core.Tracer) and self.has_wrapped:
+            raise OverflowError(
+                f"A Python integer in the state of the handler at {Location.here()} grew too "
+                f"large for {jnp.result_type(int)}, which holds it inside JAX's loops, branches "
+                "and jits. Count in a float, or turn on jax_enable_x64."
+            )
+        return self.state
+
+
+def needs_counting(state: Any) -> bool:
+    """Whether the state holds a Python integer, and its last value will be known."""
+    has_counter = any(type(leaf) is int for leaf in jax.tree.leaves(state))
+    return has_counter and not isinstance(lax.full((), 0), jax.core.Tracer)
+
+
+def counting(rule: Rule) -> Rule:
+    """A rule of a state, as a rule of a `Counting`."""
+
+    def counted(before: Counting, /, *args: Any, **kwargs: Any) -> Any:
+        wraps = _Wraps()
+        for leaf in filter(_is_counter, jax.tree.leaves(before.state)):
+            wraps.note(leaf, False)
+        returned = wraps.follow(lambda: rule(before.state, *args, **kwargs))
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            return returned  # the handler says what is wrong with it
+        out, state = returned
+        return out, Counting(state, before.has_wrapped | wraps.any_of(jax.tree.leaves(state)))
+
+    return counted
+
+
+def _is_counter(value: Any) -> bool:
+    """Only a weakly typed integer stands for a Python one. An int32 wraps in Python too."""
+    return isinstance(value, jax.Array) and _is_integer(value) and jax.typeof(value).weak_type
+
+
+def _is_integer(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jnp.integer)
+
+
+class _Wraps:
+    """For each integer that a rule computes from a counter, whether it wrapped on the way."""
+
+    def __init__(self) -> None:
+        self._flags: dict[int, tuple[Any, Any]] = {}  # the value is kept, so that its id is its own
+
+    def note(self, value: Any, flag: Any) -> None:
+        self._flags[id(value)] = value, flag
+
+    def any_of(self, values: Sequence[Any]) -> Any:
+        flag = False
+        for value in values:
+            flag = flag | self._flags.get(id(value), (None, False))[1]
+        return flag
+
+    def follow(self, function: Callable[[], Any]) -> Any:
+        if not self._flags:
+            return function()
+        return intercept(function, self._step, lambda jaxpr, args: run(jaxpr, *args))
+
+    def _step(self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        if not any(id(arg) in self._flags for arg in args):
+            return bind(primitive, args, params)
+        name = primitive.name
+        if name in ("jit", "cond", "scan", "while") and not any(map(is_key, args)):
+            with own_settings():
+                if (out := self._enter(primitive, args, params)) is not None:
+                    return out
+        out = bind(primitive, args, params)
+        for value in filter(_is_counter, out):
+            with own_settings():
+                self.note(value, self._flag(name, args, params, value))
+        return out
+
+    def _flag(self, name: str, args: Sequence[Any], params: Mapping[str, Any], value: Any) -> Any:
+        if name == "select_n" and not jnp.ndim(args[0]):
+            return lax.select_n(args[0], *(jnp.asarray(self.any_of([x])) for x in args[1:]))
+        if name not in _IN_FLOATS:
+            return self.any_of(args)
+        exact = _IN_FLOATS[name](*(jnp.asarray(x).astype(jnp.float32) for x in args), **params)
+        # A wrap moves the result by the integers' whole range, and rounding by far less.
+        is_far = jnp.abs(exact - value.astype(jnp.float32)) > float(jnp.iinfo(value.dtype).max)
+        return self.any_of(args) | is_far.any()
+
+    def _enter(self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        """The results of a call, a branch or a loop, with the flags followed through it."""
+        if primitive.name == "jit":
+            body = call_body(primitive, params)
+            assert body is not None
+            if not any(map(_is_integer, body.out_avals)):
+                return None
+            return self.follow(lambda: run(body, *args))
+        if primitive.name == "cond":
+            arms = [lambda arm=arm: self._flagged(arm, args[1:]) for arm in params["branches"]]
+            out, flag = lax.switch(args[0], arms)
+        elif primitive.name == "scan":
+            out, flag = self._scan(Scan.of(params), args)
+        elif (loop := While.of(params)).test.out_avals[0].shape:  # type: ignore[attr-defined]
+            return None
+        else:
+            out, flag = self._while(loop, args)
+        for value in filter(_is_counter, out):
+            self.note(value, flag | self.any_of(args))
+        return out
+
+    def _flagged(self, body: ClosedJaxpr, args: Sequence[Any]) -> tuple[list[Any], Any]:
+        inner = _Wraps()
+        for arg in filter(_is_counter, args):
+            inner.note(arg, False)
+        out = inner.follow(lambda: run(body, *args))
+        return out, jnp.asarray(inner.any_of(out))
+
+    def _scan(self, scan: Scan, args: Sequence[Any]) -> tuple[list[Any], Any]:
+        consts, init, xs = scan.split_inputs(args)
+
+        def step(carry: Any, x: Any) -> tuple[Any, Any]:
+            out, flag = self._flagged(scan.body, [*consts, *carry, *x])
+            carry, ys = scan.split_outputs(out)
+            return carry, (ys, flag)
+
+        carry, (ys, flags) = scan.loop(step, init, xs)
+        return [*carry, *ys], flags.any()
+
+    def _while(self, loop: While, args: Sequence[Any]) -> tuple[list[Any], Any]:
+        for_test, for_body, init = loop.split_inputs(args)
+
+        def step(state: Any) -> Any:
+            carry, flag = self._flagged(loop.body, [*for_body, *state[0]])
+            return carry, flag | state[1]
+
+        return lax.while_loop(lambda s: run(loop.test, *for_test, *s[0])[0], step, (init, False))

@@ -1,0 +1,144 @@
+"""Take the gradient in every sown value, in one run of the function.
+
+A zero is added to each sown float, and the gradient in that zero is the gradient in the value.
+The sows aren't known before the function runs, so the zeros can't be arguments of `jax.grad`.
+Each is made when its sow is met, by a function whose backward rule keeps the cotangent.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from gemsbok._jaxpr.equations import bind, bodies, equations_in
+from gemsbok._jaxpr.graph_parts import is_on_mesh
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.state import Discharged, holds_refs
+from gemsbok._jaxpr.types import is_float, vary, varying_axes
+from gemsbok._jaxpr.write_back import write_refs
+from gemsbok.effects._call import Call
+from gemsbok.effects._frame import ByName
+from gemsbok.effects._handler import Layout, Outcome, Shards
+from gemsbok.effects._operation import FlatFunction, Interest, Operation
+from gemsbok.effects._summary import Summary, Use
+from gemsbok.harvest._handler import Harvester, Selection
+from gemsbok.harvest._run import HarvestRun
+from gemsbok.harvest._scopes import Path
+
+
+def call_and_reap_grads(function: Callable[[], Any], selection: Selection) -> tuple[Any, Any, Any]:
+    """A scalar function's result, its reaps, and its gradient in each of them."""
+    run = _NudgedRun(_Nudger(selection), {})
+
+    def nudged(anchor: jax.Array) -> tuple[Any, Any]:
+        run.anchor = anchor
+        out = run.call(function)
+        for use in run.done.uses.values():
+            if use.layout is Layout.LAST and use.count > 1:
+                raise ValueError(
+                    f"{use.operation} clobbers earlier values, each with its own gradient. "
+                    'Use mode="append", or leave it out with the blocklist.'
+                )
+        reaped = ByName(run.reaped_arrays())
+        run.anchor, run.writes = None, ByName()  # they are tracers, and the trace is ending
+        return out, reaped
+
+    (out, reaped), _ = jax.value_and_grad(nudged, has_aux=True)(0.0)
+    return out, run.nested(reaped), run.nested({path: run.gradient(path) for path in reaped})
+
+
+@dataclass(frozen=True)
+class _Nudger(Harvester):
+    """Reaps each sown value, and adds what it reads to it."""
+
+    @cached_property
+    def interest(self) -> Interest:  # type: ignore[override]
+        return Interest(frozenset([self.selection.tag]), choices=frozenset([self.selection]))
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        written = super().apply(call, operands, state, None, shards).written
+        return super().apply(call, operands, state, read, shards)._replace(written=written)
+
+    def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
+        nudged = [x + nudge if is_float(x) else x for x, nudge in zip(values, read, strict=True)]
+        return super().replace(values, nudged, predicate)
+
+    def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
+        return operation.default
+
+
+class _NudgedRun(HarvestRun):
+    """Gives each stretch of the program zeros to add, and keeps their cotangents."""
+
+    def __init__(self, handler: Harvester, plants: Any) -> None:
+        super().__init__(handler, plants)
+        self.anchor: Any = None  # the argument of jax.grad, on which every zero depends
+        self._cotangents: dict[Path, list[list[Any]]] = {}  # by stretch, then by array
+
+    def read(self, name: Any, summary: Summary) -> list[Any]:
+        use = summary.uses[name]
+        cotangents = [_zeros(use, aval) for aval in use.operation.out_types]
+        self._cotangents.setdefault(name, []).append(cotangents)
+        return [
+            self._tapped(use, place, cotangents) if is_float(zeros) else zeros
+            for place, zeros in enumerate(cotangents)
+        ]
+
+    def step(
+        self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
+    ) -> Sequence[Any]:
+        """jax.grad of a scan can lose the writes to a ref made in its step, so it is discharged."""
+        if not _makes_a_ref_in_a_scan(primitive, params):
+            return super().step(primitive, args, params, vmaps)
+        pure = Discharged.of(jax.make_jaxpr(lambda: bind(primitive, args, params))())
+        values, scope = pure.read_refs(), self.scope
+        self.scope = replace(scope, vmaps=scope.vmaps + vmaps)
+        try:
+            out = self.run(pure.jaxpr, values)
+        finally:
+            self.scope = scope
+        count = len(out) - len(pure.writes)
+        write_refs(pure, out[count:], values, [])
+        return out[:count]
+
+    def _tapped(self, use: Use, place: int, cotangents: list[Any]) -> jax.Array:
+        @jax.custom_vjp
+        def zeros(anchor: jax.Array) -> jax.Array:
+            return _zeros(use, use.operation.out_types[place])
+
+        def keep(_: None, cotangent: jax.Array) -> tuple[None]:
+            cotangents[place] = cotangent
+            return (None,)
+
+        zeros.defvjp(lambda anchor: (zeros.fun(anchor), None), keep)
+        return zeros(self.anchor)
+
+    @own_settings()
+    def gradient(self, path: Path) -> list[Any]:
+        stretches = self._cotangents[path]
+        if len(stretches) == 1:
+            return stretches[0]
+        return [jnp.concatenate(parts) for parts in zip(*stretches, strict=True)]
+
+
+def _makes_a_ref_in_a_scan(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    inner = [eqn for body in filter(holds_refs, bodies(params)) for eqn in equations_in(body)]
+    names = {primitive.name, *(eqn.primitive.name for eqn in inner)}
+    return names >= {"scan", "new_ref"} and "shard_map" not in names
+
+
+def _zeros(use: Use, aval: Any) -> jax.Array:
+    """Zeros like what a stretch of program reaps of one array, spread over the same devices."""
+    leading = (use.count, *use.axes) if use.layout is Layout.APPEND else use.axes
+    shape, mesh = (*leading, *aval.shape), jax.sharding.get_abstract_mesh()
+    sharding = None
+    if is_on_mesh(aval) and aval.sharding.mesh == mesh and mesh.explicit_axes:
+        sharding = jax.P(*[None] * len(leading), *aval.sharding.spec)
+    zeros = jnp.zeros(shape, aval.dtype, out_sharding=sharding)
+    return vary(zeros, varying_axes(aval) & frozenset(mesh.manual_axes))
