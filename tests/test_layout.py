@@ -1,8 +1,10 @@
 """The package's layers, and what importing it costs."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -43,3 +45,12 @@ def test_the_root_exports_the_subpackages_and_the_errors():
     assert issubclass(gemsbok.NonInvertibleError, ValueError)
     with pytest.raises(AttributeError):
         gemsbok.missing  # noqa: B018
+
+
+def test_every_library_that_is_imported_is_declared():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    declared = {re.split(r"[^\w-]", line)[0] for line in project["dependencies"]}
+    found = {name.split(".")[0] for path in PACKAGE.rglob("*.py") for name in imports(path)}
+    libraries = found - set(sys.stdlib_module_names) - {"gemsbok"}
+    assert {"jax", "tensorflow_probability"} <= libraries
+    assert {name.replace("tensorflow_probability", "tfp-nightly") for name in libraries} <= declared

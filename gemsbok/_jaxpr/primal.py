@@ -71,7 +71,7 @@ def _changes(body: Jaxpr) -> dict[str, Any]:
 
 def _equation(eqn: JaxprEqn) -> JaxprEqn:
     match eqn.primitive.name:
-        case "custom_jvp_call" if _has_library_rule(eqn):
+        case "custom_jvp_call" if has_library_rule(eqn):
             return eqn
         case "custom_jvp_call" if is_solver(closed(eqn.params["call_jaxpr"])):
             return _as_call(eqn, with_checked_rule(eqn))
@@ -106,7 +106,7 @@ def _as_call(eqn: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
     return eqn.replace(primitive=_CALL, params={"call_jaxpr": body})
 
 
-def _has_library_rule(eqn: JaxprEqn) -> bool:
+def has_library_rule(eqn: JaxprEqn) -> bool:
     """Whether a function and its rule were written together, in one file of a library.
 
     The function's file alone proves nothing: a user can give `jnp.round` a rule.

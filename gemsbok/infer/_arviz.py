@@ -1,5 +1,6 @@
 """Summaries and storage through ArviZ, 0.x or 1.x. It is imported on first use: that is slow."""
 
+import io
 import json
 import os
 import tempfile
@@ -189,10 +190,32 @@ def write(data: Any, path: str | os.PathLike[str]) -> None:
     target = Path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Can't save {target}: the folder {target.parent} doesn't exist.")
+    content = _serialised(data)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder) / "draft.nc"
-        data.to_netcdf(str(draft), engine="h5netcdf")
+        with draft.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(target)
+
+
+def _serialised(data: Any) -> io.BytesIO:
+    """A netCDF file in memory. HDF5 must not meet a full disk, which crashes the process."""
+    import xarray
+
+    encoding = {}
+    if not isinstance(data, xarray.DataTree):
+        groups = {f"/{name}": data[name] for name in data.groups()}
+        data = xarray.DataTree.from_dict(groups)
+        # ArviZ 0.x compresses its numbers.
+        encoding = {
+            name: {k: {"zlib": True} for k, v in group.variables.items() if v.dtype.kind in "biuf"}
+            for name, group in groups.items()
+        }
+    content = io.BytesIO()
+    data.to_netcdf(content, engine="h5netcdf", encoding=encoding)
+    return content
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Labels, dict[str, Any]]:

@@ -6,14 +6,16 @@ from typing import Any
 import jax
 
 from gemsbok._jaxpr.intercept import NEEDS_VALUES
+from gemsbok._jaxpr.settings import under_users_settings
 from gemsbok._jaxpr.source import line_in
+from gemsbok._jaxpr.state import discharged
 from gemsbok._jaxpr.tracing import Skeleton, trace
 from gemsbok.effects._operation import interested
 from gemsbok.infer._data import is_data, read_arguments, tables
 from gemsbok.infer._hazards import check_data
 from gemsbok.infer._memo import Memo
+from gemsbok.infer._owned import Copier, on_device
 from gemsbok.infer._placer import Placer
-from gemsbok.infer._staging import on_device
 from gemsbok.ppl._seed import accepts
 
 Program = Callable[..., Any]
@@ -54,10 +56,15 @@ class Bound:
         self.args, self.skeleton = list(map(on_device, arrays)), skeleton
 
         def sites_only(key: Any, arrays: Any) -> None:
-            self.program(key, *skeleton.fill(arrays))
+            under_users_settings(self.program)(key, *skeleton.fill(arrays))
 
         with interested(Placer().interest):
-            self._jaxpr = trace(sites_only, KEY_TYPE, self.args).detached().jaxpr
+            jaxpr = discharged(trace(sites_only, KEY_TYPE, self.args).jaxpr)
+        copier = Copier()
+        self._jaxpr = copier(jaxpr)
+        self.holds_objects = copier.met_objects
+        # Then its gradient may not be the slope of its density.
+        self.may_alter_slopes = copier.met_objects or copier.met_own_slopes
         self.constants = list(map(on_device, self._jaxpr.consts))
 
     def replay(self, key: Any, arrays: list[Any]) -> None:

@@ -1,20 +1,26 @@
-"""Maps from unconstrained coordinates onto each kind of support, with their log-determinants."""
+"""Unconstrained coordinates for the values of each distribution.
+
+TFP's default bijectors aren't used: some reach only a part of the support, as a sphere's does.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.nn import log_sigmoid
+from jax import lax
 
+from gemsbok.infer._maps import SURFACES, Map, Shape, box
 from gemsbok.ppl._checked import log_prob, log_prob_inside
 from gemsbok.ppl._families import support_of
+from gemsbok.ppl._steps import parts_of
 from gemsbok.ppl._support import Measure, Support
-from gemsbok.ppl._tfp import tfd
+from gemsbok.ppl._tfp import is_from_tfp, tfd, with_static_shapes
 
-Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class NoChartError(Exception):
@@ -30,27 +36,37 @@ class Chart:
     locate: Callable[[Any], Any]  # from a value; not finite outside the support
     draw: Callable[[Any], Any]  # from a key, as the prior would
     is_reparameterised: bool = False  # a value that is drawn has the right derivative
+    angles: Any = False  # as in Map
+    is_direction: bool = False  # as in Map
+    is_loose: bool = False  # it covers more than the support, and the density rules out the rest
 
 
-def chart_of(d: Any, shape: Shape) -> Chart:
-    """A chart for values of that shape: the distribution's own, perhaps behind more axes."""
-    support = support_of(d)
+def chart_of(d: Any, shape: Shape, turn: Any = None) -> Chart:
+    """A chart for values of that shape: the distribution's own, perhaps behind more axes.
+
+    `turn` has the shape of the coordinates, and says how far to move the cut of each angle.
+    """
+    support, is_loose = support_of(d), False
     if support.measure is not Measure.CONTINUOUS:
         raise NoChartError("its distribution isn't continuous")
-    is_box = support.shape is None and support.condition is None
-    if not is_box and support.shape not in _MAPS:
-        if isinstance(d, tfd.Independent | tfd.BatchBroadcast):
-            return chart_of(d.distribution, shape)
-        if isinstance(d, tfd.Sample):
-            return _repeated(d, shape)
-        if isinstance(d, tfd.TransformedDistribution):
-            return _transformed(d, shape)
-    if is_box:
-        mapping = box(support, shape)
-    elif support.shape in _MAPS:
-        mapping = _MAPS[support.shape](shape)
+    if _is_box(support):
+        mapping = box(support, shape, turn)
+    elif support.shape in SURFACES:
+        mapping = SURFACES[support.shape](shape)
+    elif isinstance(d, tfd.Independent | tfd.BatchBroadcast):
+        return chart_of(d.distribution, shape, turn)
+    elif isinstance(d, tfd.Sample):
+        return _repeated(d, shape, turn)
+    elif isinstance(d, tfd.TransformedDistribution):
+        return _transformed(d, shape, turn)
+    elif isinstance(d, tfd.MarkovChain):
+        return _step_by_step(d, shape, turn)
+    elif (bijector := _users_bijector(d)) is not None:
+        mapping = _by_bijector(d, bijector, shape)
+    elif (cover := _cover(d)).shape is not None:
+        mapping = SURFACES[cover.shape](shape)
     else:
-        mapping = _by_bijector(d, shape)
+        mapping, is_loose = box(cover, shape, turn), True
 
     def sample(key: Any) -> Any:
         own = (*d.batch_shape, *d.event_shape)
@@ -61,18 +77,13 @@ def chart_of(d: Any, shape: Shape) -> Chart:
         )
 
     # Rounding can put a point on a bound, but never beyond it.
-    score = log_prob_inside if is_box and not support.is_open else log_prob
-    return scored(mapping, lambda x: score(d, x), sample)
+    score = log_prob_inside if _is_box(support) and not support.is_open else log_prob
+    chart = scored(mapping, partial(score, d), partial(with_static_shapes, sample))
+    return replace(chart, is_loose=is_loose)
 
 
-@dataclass(frozen=True)
-class Map:
-    """A smooth map onto a set. Summed, the log-det turns a density there into one here."""
-
-    shape: Shape
-    forward: Callable[[Any], tuple[Any, Any]]
-    inverse: Callable[[Any], Any]
-    spread: Callable[[Any, Any], Any] | None = None  # draws coordinates that the value ignores
+def _is_box(support: Support) -> bool:
+    return support.shape is None and support.condition is None
 
 
 def scored(mapping: Map, density: Callable[[Any], Any], sample: Callable[[Any], Any]) -> Chart:
@@ -86,174 +97,14 @@ def scored(mapping: Map, density: Callable[[Any], Any], sample: Callable[[Any], 
         first, second = jax.random.split(key)
         return mapping.spread(second, mapping.inverse(sample(first)))
 
-    return Chart(mapping.shape, place, mapping.inverse, draw)
+    marks = {"angles": mapping.angles, "is_direction": mapping.is_direction}
+    return Chart(mapping.shape, place, mapping.inverse, draw, **marks)
 
 
-def box(support: Support, shape: Shape) -> Map:
-    """Onto elementwise bounds, which may be traced, and infinite in places."""
-    has_low, low = _bound(support.low)
-    has_high, high = _bound(support.high)
-
-    def by_case(both: Any, above: Any, below: Any, free: Any) -> Any:
-        return _pick(
-            has_low, lambda: _pick(has_high, both, above), lambda: _pick(has_high, below, free)
-        )
-
-    def width() -> Any:
-        return _pick(has_low & has_high, lambda: high - low, lambda: 1.0)
-
-    def forward(u: Any) -> tuple[Any, Any]:
-        def gap() -> Any:  # a case that isn't chosen must not overflow, or gradients go NaN
-            return jnp.exp(_pick(has_low ^ has_high, lambda: u, lambda: 0.0))
-
-        x = by_case(
-            lambda: low + width() * jax.nn.sigmoid(u),
-            lambda: low + gap(),
-            lambda: high - gap(),
-            lambda: u,
-        )
-        log_det = by_case(
-            lambda: jnp.log(width()) + 2 * log_sigmoid(u) - u,
-            lambda: u,
-            lambda: u,
-            lambda: jnp.zeros_like(u),
-        )
-        return x, log_det
-
-    def inverse(x: Any) -> Any:
-        return by_case(
-            lambda: jnp.log(x - low) - jnp.log(high - x),
-            lambda: jnp.log(x - low),
-            lambda: jnp.log(high - x),
-            lambda: x,
-        )
-
-    return Map(shape, forward, inverse)
-
-
-def _bound(bound: Any) -> tuple[Any, Any]:
-    """Where a bound is finite, and the bound with zeros elsewhere."""
-    if bound is None:
-        return False, 0.0
-    if isinstance(bound, jax.core.Tracer):
-        return jnp.isfinite(bound), jnp.where(jnp.isfinite(bound), bound, 0)
-    finite = np.isfinite(np.asarray(bound))
-    if finite.all():
-        return True, bound
-    return (finite, np.where(finite, bound, 0)) if finite.any() else (False, 0.0)
-
-
-def _pick(test: Any, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
-    if isinstance(test, bool):
-        return chosen() if test else other()
-    return jnp.where(test, chosen(), other())
-
-
-def _pad(x: Any, before: int, after: int) -> Any:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)])
-
-
-def _simplex(shape: Shape) -> Map:
-    """Stick breaking, which makes a Dirichlet's coordinates independent."""
-    offsets = np.log(np.arange(shape[-1] - 1, 0, -1))
-
-    def forward(u: Any) -> tuple[Any, Any]:
-        z = u - offsets.astype(u.dtype)
-        log_x = _pad(log_sigmoid(z), 0, 1) + _pad(jnp.cumsum(log_sigmoid(-z), -1), 1, 0)
-        return jnp.exp(log_x), log_x
-
-    def inverse(x: Any) -> Any:
-        rest = jnp.cumsum(x[..., ::-1], -1)[..., ::-1]
-        u = jnp.log(x[..., :-1]) - jnp.log(rest[..., 1:]) + offsets.astype(x.dtype)
-        return jnp.where(jnp.abs(rest[..., :1] - 1) < 1e-4, u, jnp.nan)
-
-    return Map((*shape[:-1], shape[-1] - 1), forward, inverse)
-
-
-def _sphere(shape: Shape) -> Map:
-    """A direction. Its length gets a log-normal density, which keeps it off the origin."""
-    sd = 0.25
-
-    def forward(u: Any) -> tuple[Any, Any]:
-        log_r = 0.5 * jnp.log(jnp.sum(u * u, -1, keepdims=True))
-        return u * jnp.exp(-log_r), jax.scipy.stats.norm.logpdf(log_r, 0, sd) - shape[-1] * log_r
-
-    def spread(key: Any, u: Any) -> Any:
-        return u * jnp.exp(sd * jax.random.normal(key, (*shape[:-1], 1), u.dtype))
-
-    return Map(shape, forward, lambda x: x, spread)
-
-
-def _lower(u: Any, size: int, diagonal: int) -> Any:
-    rows, columns = np.tril_indices(size, diagonal)
-    return jnp.zeros((*u.shape[:-1], size, size), u.dtype).at[..., rows, columns].set(u)
-
-
-def _correlation_cholesky(shape: Shape) -> Map:
-    """Each coordinate is the inverse tanh of a partial correlation."""
-    size = shape[-1]
-    below, eye = np.tri(size, k=-1, dtype=bool), np.eye(size, dtype=bool)
-
-    def forward(u: Any) -> tuple[Any, Any]:
-        full = _lower(u, size, -1)
-        shrink = jnp.where(below, np.log(4).item() + 2 * (log_sigmoid(2 * full) - full), 0)
-        log_left = 0.5 * (jnp.cumsum(shrink, -1) - shrink)
-        factor = jnp.where(eye, 1, jnp.tanh(full)) * jnp.exp(log_left)
-        return factor, jnp.where(below, shrink + log_left, 0)
-
-    def inverse(factor: Any) -> Any:
-        left = jnp.cumsum(factor[..., ::-1] ** 2, -1)[..., ::-1]
-        rows, columns = np.tril_indices(size, -1)
-        return jnp.arctanh(factor[..., rows, columns] / jnp.sqrt(left[..., rows, columns]))
-
-    return Map((*shape[:-2], size * (size - 1) // 2), forward, inverse)
-
-
-def _covariance_cholesky(shape: Shape) -> Map:
-    """Each row is scaled by its diagonal element, so that the variables' units don't matter."""
-    size = shape[-1]
-    eye = np.eye(size, dtype=bool)
-
-    def forward(u: Any) -> tuple[Any, Any]:
-        full = _lower(u, size, 0)
-        logs = jnp.linalg.diagonal(full)
-        factor = jnp.where(eye, 1, full) * jnp.exp(logs)[..., None]
-        return factor, logs * jnp.arange(1, size + 1)
-
-    def inverse(factor: Any) -> Any:
-        diagonal = jnp.linalg.diagonal(factor)[..., None]
-        return jnp.where(eye, jnp.log(diagonal), factor / diagonal)[..., *np.tril_indices(size)]
-
-    return Map((*shape[:-2], size * (size + 1) // 2), forward, inverse)
-
-
-def _squared(of_factor: Map, size: int, is_correlation: bool) -> Map:
-    """From a map onto Cholesky factors, one onto the matrices."""
-
-    def forward(u: Any) -> tuple[Any, Any]:
-        factor, log_det = of_factor.forward(u)
-        logs = jnp.log(jnp.linalg.diagonal(factor))
-        powers = size - jnp.arange(size) - is_correlation
-        extra = logs * powers + (not is_correlation) * np.log(2).item()
-        return factor @ factor.mT, jnp.sum(log_det) + jnp.sum(extra)
-
-    return Map(of_factor.shape, forward, lambda x: of_factor.inverse(jnp.linalg.cholesky(x)))
-
-
-_MAPS: dict[str | None, Callable[[Shape], Map]] = {
-    "simplex": _simplex,
-    "sphere": _sphere,
-    "correlation_cholesky": _correlation_cholesky,
-    "covariance_cholesky": _covariance_cholesky,
-    "correlation": lambda shape: _squared(_correlation_cholesky(shape), shape[-1], True),
-    "covariance": lambda shape: _squared(_covariance_cholesky(shape), shape[-1], False),
-}
-
-
-def _transformed(d: Any, shape: Shape) -> Chart:
+def _transformed(d: Any, shape: Shape, turn: Any) -> Chart:
     """The base's coordinates and density: no inverse is computed, and no Jacobian is needed."""
     batch = shape[: len(shape) - len(d.event_shape)]
-    base = chart_of(d.distribution, (*batch, *d.distribution.event_shape))
+    base = chart_of(d.distribution, (*batch, *d.distribution.event_shape), turn)
 
     def place(u: Any) -> tuple[Any, Any]:
         x, density = base.place(u)
@@ -263,33 +114,153 @@ def _transformed(d: Any, shape: Shape) -> Chart:
         x = d.bijector.inverse(jnp.copy(y))
         return base.locate(x[-1] if isinstance(x, tuple) else x)
 
-    return Chart(base.shape, place, locate, base.draw)
+    return replace(base, place=place, locate=locate)
 
 
-def _repeated(d: Any, shape: Shape) -> Chart:
+def _repeated(d: Any, shape: Shape, turn: Any) -> Chart:
     """Sample puts its axes behind the batch's. They must be in front to broadcast."""
     first = len(shape) - len(d.event_shape)
     axes = tuple(range(first, len(shape) - len(d.distribution.event_shape)))
     front = tuple(range(len(axes)))
     moved = (*(shape[i] for i in axes), *(n for i, n in enumerate(shape) if i not in axes))
-    base = chart_of(d.distribution, moved)
+    base = chart_of(d.distribution, moved, turn)
 
     def place(u: Any) -> tuple[Any, Any]:
         x, density = base.place(u)
         return jnp.moveaxis(x, front, axes), density
 
-    return Chart(base.shape, place, lambda x: base.locate(jnp.moveaxis(x, axes, front)), base.draw)
+    return replace(base, place=place, locate=lambda x: base.locate(jnp.moveaxis(x, axes, front)))
 
 
-def _by_bijector(d: Any, shape: Shape) -> Map:
-    if support_of(d).shape == "log_simplex":
+def _of_next_step(d: Any, state: Shape, function: Callable[[Any], T]) -> T:
+    """What a function says of a Markov chain's transition, from any state at any step."""
+    types = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(state, d.dtype)
+    return _abstractly(lambda step, x: function(d.transition_fn(step, x)), *types)
+
+
+def _abstractly(function: Callable[..., T], *types: Any) -> T:
+    """A result that holds no traced array, for arguments of which only the types are known."""
+    results = []
+    jax.eval_shape(lambda *args: results.append(function(*args)), *types)
+    return results[0]
+
+
+def _state_shape(d: Any) -> Shape:
+    return (*d.batch_shape, *d.event_shape[1:])
+
+
+def _step_by_step(d: Any, shape: Shape, turn: Any) -> Chart:
+    """A Markov chain's states, each in the chart that its transition has after the one before."""
+    axis = len(shape) - len(d.event_shape)
+    state, steps = shape[:axis] + shape[axis + 1 :], np.arange(shape[axis] - 1, dtype=np.int32)
+    first = chart_of(d.initial_state_prior, state, None if turn is None else turn[0])
+    later = _of_next_step(d, state, lambda part: chart_of(part, state))
+    if later.shape != first.shape:
+        raise NoChartError("its first state has another kind of support than the later ones")
+    turns = None if turn is None else turn[1:]
+
+    def following(step: Any, x: Any, turn: Any) -> Chart:
+        return chart_of(d.transition_fn(step, x), state, turn)
+
+    def place(u: Any) -> tuple[Any, Any]:
+        def advance(x: Any, inputs: Any) -> Any:
+            step, turn, free = inputs
+            x, density = following(step, x, turn).place(free)
+            return x, (x, density)
+
+        start, density = first.place(u[0])
+        xs, densities = lax.scan(advance, start, (steps, turns, u[1:]))[1]
+        return jnp.moveaxis(_joined(start, xs), 0, axis), density + densities.sum()
+
+    def locate(value: Any) -> Any:
+        def one(step: Any, before: Any, turn: Any, x: Any) -> Any:
+            return following(step, before, turn).locate(x)
+
+        xs = jnp.moveaxis(value, axis, 0)
+        return _joined(first.locate(xs[0]), jax.vmap(one)(steps, xs[:-1], turns, xs[1:]))
+
+    def draw(key: Any) -> Any:
+        def advance(x: Any, inputs: Any) -> Any:
+            step, turn, key = inputs
+            chart = following(step, x, turn)
+            free = chart.draw(key)
+            return chart.place(free)[0], free
+
+        keys = jax.random.split(key, shape[axis])
+        start = first.draw(keys[0])
+        return _joined(start, lax.scan(advance, first.place(start)[0], (steps, turns, keys[1:]))[1])
+
+    each = [np.broadcast_to(c.angles, first.shape) for c in (first, *[later] * len(steps))]
+    return Chart(
+        (shape[axis], *first.shape),
+        place,
+        locate,
+        draw,
+        angles=np.stack(each),
+        is_direction=first.is_direction and later.is_direction,
+        is_loose=first.is_loose or later.is_loose,
+    )
+
+
+def _joined(first: Any, rest: Any) -> Any:
+    return jnp.concatenate([first[None], rest])
+
+
+def _cover(d: Any) -> Support:
+    """A surface that a distribution fills, or a box between two numbers in which it has volume."""
+    support = support_of(d)
+    if support.shape in SURFACES:
+        return Support(shape=support.shape)
+    if _is_box(support):
+        low, high = support.static_bounds()
+        return Support(low=low, high=high)
+    if support.shape == "log_simplex":
         raise NoChartError("it lies on the log of a simplex. Draw the simplex, and take its log")
+    if isinstance(d, tfd.TransformedDistribution):
+        if support.is_plain:
+            return Support()
+    elif (covers := _covers_of_parts(d)) and len({cover.shape for cover in covers}) == 1:
+        lows, highs = zip(*(cover.static_bounds() for cover in covers), strict=True)
+        return replace(covers[0], low=min(lows), high=max(highs))
+    raise NoChartError(
+        "a part of it lies on a surface, such as a sphere, for which the whole has no coordinates. "
+        "Give that part a site of its own"
+    )
+
+
+def _covers_of_parts(d: Any) -> list[Support]:
+    if isinstance(d, tfd.MarkovChain):
+        return [_cover(d.initial_state_prior), _of_next_step(d, _state_shape(d), _cover)]
+    if isinstance(d, tfd.Autoregressive):
+        value = jax.ShapeDtypeStruct((*d.batch_shape, *d.event_shape), d.dtype)
+        return [_abstractly(lambda x: _cover(d.distribution_fn(x)), value)]
+    for name in ("components", "distributions"):
+        if isinstance(parts := getattr(d, name, None), list | tuple):
+            return list(map(_cover, parts))
+    for name in ("components_distribution", "observation_distribution", "distribution"):
+        if hasattr(part := getattr(d, name, None), "log_prob"):
+            return [_cover(part)]
+    return [Support()]  # whether it has volume there is checked where a fit starts
+
+
+def _users_bijector(d: Any) -> Any:
+    """The bijector that the author of a distribution gave it, if that author isn't TFP."""
+    names = "experimental_default_event_space_bijector", "_default_event_space_bijector"
+    if all(is_from_tfp(getattr(type(d), name)) for name in names if hasattr(type(d), name)):
+        return None
     try:
         bijector = d.experimental_default_event_space_bijector()
-    except (AttributeError, NotImplementedError):
-        bijector = None
-    if bijector is None:  # its own density rules out what lies outside
-        return box(Support(), shape)
+    except NotImplementedError:
+        return None
+    if {"Square", "SoftmaxCentered"} <= {type(part).__name__ for part in parts_of(bijector)}:
+        raise NoChartError(
+            "its bijector is TFP's for a sphere, which reaches only positive coordinates. Draw "
+            "from SphericalUniform, and add its density with ppl.factor"
+        )
+    return bijector
+
+
+def _by_bijector(d: Any, bijector: Any, shape: Shape) -> Map:
     event = tuple(bijector.inverse_event_shape(d.event_shape))
 
     def forward(u: Any) -> tuple[Any, Any]:

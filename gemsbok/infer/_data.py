@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.meshes import on_auto_mesh
+from gemsbok.infer._owned import on_device
 from gemsbok.infer._processes import exchange, is_global
-from gemsbok.infer._staging import on_device
 from gemsbok.infer._warning import warn
 
 
@@ -200,14 +200,26 @@ def check_aligned(values: list[Any]) -> None:
 def check_resolution(array: Any, what: str) -> None:
     """Warn if the default float can't tell an array's values apart, as for timestamps."""
     narrow = jax.dtypes.canonicalize_dtype(float)
-    if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size):
+    if is_global(array) or not array.size or array.dtype == narrow or array.dtype == bool:
         return
+    array = np.asarray(array).astype(np.float64)
     with np.errstate(all="ignore"):
         error, spread = np.abs(array.astype(narrow) - array).max(), array.std()
     if np.ptp(array) > 0 and np.inf > error > 1e-3 * spread:
         warn(
             f"{what} varies by about {spread:.2g}, and {narrow} rounds it by up to {error:.2g}. "
             "Subtract its mean before the fit, or turn on jax_enable_x64."
+        )
+
+
+def check_whole(array: Any, dtype: Any, what: str) -> None:
+    """Warn of whole numbers that change when a site casts them to its float type."""
+    if array.dtype == dtype or not jnp.issubdtype(dtype, jnp.floating):
+        return
+    if bad := first_where(array, lambda x, _: x.astype(dtype).astype(x.dtype) != x):
+        warn(
+            f"{what} is {bad[1]}{at(bad[0])}, which the site's {dtype} rounds to "
+            f"{float(bad[1].astype(dtype)):.0f}. Turn on jax_enable_x64."
         )
 
 
@@ -250,7 +262,9 @@ def _argument(value: Any, what: str) -> Any:
                 f"{what} is {bad[1]}{at(bad[0])}, too large for {narrow}. Rescale it, or turn on "
                 "jax_enable_x64."
             )
-    check_resolution(array, what)
+    if jnp.issubdtype(array.dtype, jnp.floating) and isinstance(array, np.ndarray):
+        # Integers are checked where the program makes floats of them.
+        check_resolution(array, what)
     return array
 
 
@@ -263,4 +277,4 @@ def is_data(leaf: Any) -> bool:
 
 def as_site_array(array: Any, dtype: Any) -> Any:
     """An observed array on a device. One that is there already is cast when it is used."""
-    return array if isinstance(array, jax.Array) else on_device(array.astype(dtype))
+    return on_device(array if isinstance(array, jax.Array) else array.astype(dtype))

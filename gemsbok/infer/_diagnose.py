@@ -4,12 +4,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
-from gemsbok.harvest._scopes import nested
+from gemsbok._jaxpr.reach import marks, reached
+from gemsbok._jaxpr.tracing import trace
+from gemsbok.harvest._scopes import Path, nested, show
 from gemsbok.infer import _screen
 from gemsbok.infer._arviz import diagnostics, flatten
-from gemsbok.infer._model import Model, imputed_name
+from gemsbok.infer._model import ByPath, Data, Model, imputed_name
+from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._warning import warn
 
@@ -25,9 +29,8 @@ def check_chains(
         higher = 0.95 if target_accept < 0.95 else 1 - (1 - target_accept) / 5
         warn(
             f"{count} of {total} transitions diverged, so the draws may be biased. "
-            f"{_where_diverged(model, points, stats['diverging'])} If a scale parameter governs "
-            "other latents, draw those in standard units with ppl.noncenter(model, names). "
-            f"Otherwise try target_accept={higher:g}, or tighter priors."
+            f"{_where_diverged(model, points, stats['diverging'])} "
+            f"{_noncenter_advice(model)} target_accept={higher:g}, or tighter priors."
         )
     check_mixing(posterior, model, "Run longer with posterior.extend(n), or reparameterise.")
     count = (stats["n_steps"] >= 2**max_depth - 1).sum()
@@ -52,6 +55,9 @@ def check_mixing(
         if draws.size and array.dtype.kind == "f" and not np.ptp(draws, 1).any():
             low[name] = chains  # no chain moved
             continue
+        if array.dtype.kind == "f" and np.isnan(draws).any():
+            # A site in a branch is NaN where it didn't run. That ranks below all its values.
+            draws = np.where(np.isnan(draws), np.nanmin(draws, initial=0) - 1, draws)
         if not len(suspects := _screen.suspects(draws, floor, MAX_R_HAT)):
             continue
         table = diagnostics(draws[..., suspects].astype(float))
@@ -104,6 +110,30 @@ def _where_diverged(model: Model, points: np.ndarray, diverged: np.ndarray) -> s
     if abs(shifts[index]) * diverged.sum() ** 0.5 < 3:  # chance would do as much
         return "They lean clearly towards no variable."
     return f"They lean most towards {'low' if shifts[index] < 0 else 'high'} values of {site}."
+
+
+def _noncenter_advice(model: Model) -> str:
+    """The words before the last advice. They mention noncenter only if it could change a site."""
+    if not (paths := model.memo.get("centred", lambda: _with_latent_parents(model))):
+        return "Try"
+    names = ", ".join(map(show, paths[:6])) + (" and others" if len(paths) > 6 else "")
+    return (
+        f"Other latents govern {names}. Where they set a scale, draw in standard units with "
+        "ppl.noncenter(model, names). Otherwise try"
+    )
+
+
+def _with_latent_parents(model: Model) -> list[Path]:
+    """The latents whose priors depend on other latents."""
+
+    def priors(data: Data, frees: Any) -> Any:
+        written = model.run(Task.DENSITY, data, jax.random.key(0), frees)
+        return ByPath((path, written[path].prior) for path in model.latents)
+
+    frees = jax.eval_shape(model.split, model.example)
+    bits = ByPath((path, 1 << place) for place, path in enumerate(frees))
+    found = reached(trace(priors, model.data, frees), (marks(model.data, False), bits))
+    return [path for path, mark in found.items() if (mark | bits[path]) != bits[path]]
 
 
 def _slowest(model: Model, points: np.ndarray) -> str:

@@ -14,7 +14,7 @@ from gemsbok._jaxpr.types import is_float
 from gemsbok.harvest._scopes import entries, show, suggest_path
 from gemsbok.infer._bound import Program
 from gemsbok.infer._model import ByPath, Data, Model
-from gemsbok.infer._staging import on_device
+from gemsbok.infer._owned import on_device
 from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl._joint import joint_log_prob, joint_sample
 
@@ -91,12 +91,12 @@ class GuideProgram:
                 f"{model.site(model.imputed[0])} has entries to impute, which a guide program "
                 'can\'t name. Use guide="meanfield", or give them a site of their own.'
             )
-        own = Model(self._with(self.start), model.bound.skeleton.fill(model.data.args), None)
+        own = Model(self._with(self.start), model.bound.skeleton.fill(model.data.args), {})
         for path in own.facts:
             if path not in model.latents:
                 raise ValueError(
                     f"The guide draws {own.site(path)}, which isn't a continuous latent of the "
-                    f"model. {suggest_path(path, model.latents)}"
+                    f"model. {suggest_path(path, list(model.latents))}"
                 )
             if not own.facts[path].is_reparameterised:
                 raise ValueError(

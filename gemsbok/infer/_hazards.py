@@ -1,7 +1,7 @@
 """Refuse arithmetic on the data that JAX would get wrong without a word.
 
-JAX clamps an index that is out of range, and lets integers wrap. Where the data alone decides
-either, it is checked once, before the fit.
+JAX clamps an index that is out of range, lets integers wrap, and rounds large ones to make floats.
+Where the data alone decides one of these, it is checked once, before the fit.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -20,7 +20,8 @@ from gemsbok.effects._summary import ARMS
 from gemsbok.infer._memo import Memo
 from gemsbok.infer._warning import warn
 
-_PRODUCTS = {"mul", "integer_pow", "square"}
+_GROWING = {"mul", "integer_pow", "square", "add", "sub", "reduce_sum", "cumsum", "cumprod"}
+_CAST = "convert_element_type"
 
 
 class _Check(NamedTuple):
@@ -50,7 +51,15 @@ def check_data(program: ClosedJaxpr, arrays: Sequence[Any], memo: Memo) -> None:
 
 
 def _judge(check: _Check, least: Any, most: Any) -> None:
-    if check.node.name in _PRODUCTS:
+    if check.node.name == _CAST:
+        dtype, size = check.node.outputs[0].dtype, max(-int(least), int(most))
+        error = size * float(jnp.finfo(dtype).eps) / 4
+        if size > check.limit and error > 3e-4 * (int(most) - int(least)) > 0:
+            warn(
+                f"Integers from {least} to {most} become {dtype} at {check.node.location}, which "
+                "can't tell them all apart. Subtract an offset first, or turn on jax_enable_x64."
+            )
+    elif check.node.name in _GROWING:
         if most > check.limit:
             raise ValueError(
                 f"`{check.node.name}` at {check.node.location} reaches {most:.3g}, which "
@@ -85,10 +94,13 @@ def _hazards(graph: Graph, given: dict[Value, Any]) -> Iterator[tuple[_Check, An
         known = [value not in unknown for value in node.inputs]
         if node.name == "scan" or (node.name == "gemsbok_effect" and _simulator(node)):
             yield from _inside(node, known, given)
-        elif node.name in _PRODUCTS and all(known) and _is_signed(out := node.outputs[0]):
-            (size,) = node.apply([jnp.abs(jnp.float32(x)) for x in evaluate(node.inputs, given)])
-            limit = float(jnp.iinfo(out.dtype).max)
-            yield _Check(node, limit), (0, size.max(initial=0))
+        elif all(known) and _may_overflow(node):
+            (size,) = node.apply([jnp.float32(x) for x in evaluate(node.inputs, given)])
+            limit = float(np.float32(jnp.iinfo(node.outputs[0].dtype).max))
+            yield _Check(node, limit), (0, jnp.maximum(size, -1 - size).max(initial=0))
+        elif all(known) and (limit := _exact_up_to(node)):
+            (array,) = evaluate(node.inputs, given)
+            yield _Check(node, limit), (jnp.min(array), jnp.max(array))
         for index, last in _indices(node):
             if index not in unknown and index.size:
                 (array,) = evaluate([index], given)
@@ -99,8 +111,20 @@ def _has_effects(node: Node) -> bool:
     return node.name == "gemsbok_effect" or bool(node.eqn and node.eqn.effects)
 
 
-def _is_signed(value: Value) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.signedinteger)
+def _may_overflow(node: Node) -> bool:
+    if node.name not in _GROWING or not jnp.issubdtype(node.outputs[0].dtype, jnp.signedinteger):
+        return False
+    # Adding to an index or a counter is common, and checking it would cost a compilation.
+    return node.name not in ("add", "sub") or all(value.size > 1 for value in node.inputs)
+
+
+def _exact_up_to(node: Node) -> int:
+    """For a cast of integers to a float that may round them, the largest that it keeps. Else 0."""
+    if node.name != _CAST or (given := node.inputs[0]).size < 2:
+        return 0
+    if not jnp.issubdtype(given.dtype, jnp.integer) or node.outputs[0].dtype != np.float32:
+        return 0
+    return 2**24 if given.dtype.itemsize >= 4 else 0
 
 
 def _simulator(node: Node) -> Any:
@@ -170,6 +194,6 @@ def _is_plain_indexing(gather: Node) -> bool:
 
 def _source(value: Value, through: Container[str] = REARRANGEMENTS) -> Value:
     """The value before any casts and moves."""
-    while (node := value.node) and (node.name in through or node.name == "convert_element_type"):
+    while (node := value.node) and (node.name in through or node.name == _CAST):
         value = node.inputs[0]
     return value

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from gemsbok.infer._owned import on_device
 from gemsbok.infer._signature import of_program
-from gemsbok.infer._staging import Staged, on_device, stage
+from gemsbok.infer._staging import Staged, stage
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Memo:
         # Processes that fit together must all trace, or none: they compare notes as they do.
         if jax.process_count() > 1 or (signature := of_program(program)) is None:
             return Memo()
-        settings = jax.dtypes.canonicalize_dtype(float), jax.config.jax_default_matmul_precision
+        settings = str(jax.config.values)  # any of them may change what later passes trace
         return _shared(signature, settings, jax.sharding.get_abstract_mesh())
 
     def get(self, name: Hashable, compute: Callable[[], T]) -> T:

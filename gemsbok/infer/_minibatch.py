@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from gemsbok._jaxpr.reach import marks, reached
 from gemsbok._jaxpr.tracing import trace
 from gemsbok.harvest._scopes import Path, nested
 from gemsbok.infer._model import ByPath, Data, Model, check_counts
 from gemsbok.infer._placer import Task
-from gemsbok.infer._reach import reached
 from gemsbok.infer._staging import stage
 from gemsbok.infer._target import Target
 
@@ -32,7 +32,8 @@ class Minibatches:
             raise _refusal(f"{whole.site(whole.imputed[0])} is imputed", "Drop its missing rows.")
         if target.is_derived or target.options:
             raise _refusal("a discrete latent is summed out", "Use MixtureSameFamily instead.")
-        self.has_rows = jax.tree.map(lambda x: x.shape[:1] == (self.num_rows,), whole.data)
+        has_rows = jax.tree.map(lambda x: x.shape[:1] == (self.num_rows,), whole.data)
+        self.has_rows = has_rows._replace(turns=marks(has_rows.turns, False))
         self.model = self._on(size)
         self.scaled = self._reading_rows()
 

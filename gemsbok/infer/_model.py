@@ -9,23 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr.reach import bits_of, marks, reached, union
 from gemsbok._jaxpr.tracing import trace
 from gemsbok.harvest._scopes import Path, entries, show, suggest_path, unmatched
 from gemsbok.infer._bound import KEY_TYPE, Bound, Program
-from gemsbok.infer._charts import Shape
 from gemsbok.infer._data import (
     as_site_array,
     at,
     check_aligned,
     check_fits,
     check_resolution,
+    check_whole,
     read_array,
 )
+from gemsbok.infer._maps import Shape
 from gemsbok.infer._memo import Memo, types_of
+from gemsbok.infer._owned import on_device
 from gemsbok.infer._placer import Entry, PlacerRun, Reading, Task
-from gemsbok.infer._reach import any_marked, marks, reached
 from gemsbok.infer._sources import pseudo_prior
-from gemsbok.infer._staging import on_device
 from gemsbok.infer._survey import check_support, survey
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._draw import typed_key
@@ -43,6 +44,7 @@ class Data(NamedTuple):
     args: list[Any]
     observed: ByPath[Path, list[Any]]
     missing: ByPath[Path, Any]
+    turns: Any = None  # if there are angles: for each coordinate, how far its chart is turned
 
 
 class Block(NamedTuple):
@@ -89,11 +91,21 @@ class Model:
         for path, shape in latents.items():
             if shape is not None:
                 self._allot(path, (*self.uses[path].axes, *shape))
-        self.latents = list(self.blocks)
+        self.latents = dict.fromkeys(self.blocks).keys()  # in order, and quick to search
         self.imputed: list[Path] = []
         for path in self._needed_gaps():
             self.imputed.append(path)
             self._allot(path, (int(self.gaps[path].sum()),))
+        self.angles = np.zeros(self.size, bool)
+        for path in self.latents:
+            block = self.blocks[path]
+            self.angles[block.where] = np.broadcast_to(self.facts[path].angles, block.shape).ravel()
+        if self.angles.any():
+            self.turn(np.zeros(self.size))
+
+    def turn(self, turns: np.ndarray) -> None:
+        """Turn the charts of angles by those shares of a circle. What was staged isn't changed."""
+        self.data = self.data._replace(turns=on_device(turns.astype(self.example.dtype)))
 
     def site(self, path: Path) -> Any:
         return self.uses[path].operation
@@ -134,8 +146,10 @@ class Model:
             array, missing = read_array(part, what)
             check_fits(array, wanted, what)
             check_support(array, missing, self.facts[path].support, what)
-            if missing is None:
-                check_resolution(array, what)
+            if self.facts[path].support.is_whole:
+                check_whole(array, wanted.dtype, what)
+            elif jnp.issubdtype(wanted.dtype, jnp.floating):
+                check_resolution(array if missing is None else array[~missing], what)
             arrays.append(as_site_array(array, wanted.dtype))
             if missing is not None:
                 if len(types) > 1:
@@ -152,12 +166,12 @@ class Model:
 
     def _needed_gaps(self) -> list[Path]:
         """The sites whose missing entries can't just be left out."""
-        needed = []
+        needed, feeding = [], self._feeding_others()
         for path, gaps in self.gaps.items():
             event = tuple(range(-self.facts[path].joint_rank, 0))
             if (gaps.any(event) != gaps.all(event)).any():
                 reason = "its density ties that entry to others"
-            elif self._feeds_others(path):
+            elif path in feeding:
                 reason = "other values depend on that entry"
             else:
                 continue
@@ -171,13 +185,20 @@ class Model:
             needed.append(path)
         return needed
 
-    def _feeds_others(self, path: Path) -> bool:
-        def others(data: Data, key: Any, u: Any, probe: Any) -> Any:
-            written = self.run(Task.DENSITY, data, key, u, probes={path: probe})
-            return [(e.term, None if p == path else e.values) for p, e in written.items()]
+    def _feeding_others(self) -> set[Path]:
+        """The sites whose missing entries some term or other value depends on."""
+        if not (paths := list(self.gaps)):
+            return set()
+
+        def others(data: Data, key: Any, u: Any, probes: list[Any]) -> Any:
+            probed = dict(zip(paths, probes, strict=True))
+            written = self.run(Task.DENSITY, data, key, u, probes=probed)
+            return [(e.term, None if p in self.gaps else e.values) for p, e in written.items()]
 
         examples = (self.data, KEY_TYPE, self.example)
-        return any_marked(reached(trace(others, *examples, 0.0), (marks(examples, False), True)))
+        traced = trace(others, *examples, [0.0] * len(paths))
+        found = reached(traced, (marks(examples, False), [1 << i for i in range(len(paths))]))
+        return {paths[i] for i in bits_of(union(jax.tree.leaves(found)))}
 
     def run(
         self,
@@ -190,14 +211,13 @@ class Model:
     ) -> ByPath[Path, Entry]:
         """Run the program at coordinates `u`, or at `given` values, and return what sites wrote."""
         given, readings = given or {}, {}
+        frees, turns = self.split(u), self.split(data.turns)
         for path in self.facts:
             values = data.observed.get(path, given.get(path))
             if values is not None:
                 pairs = zip(values, self.types(path), strict=True)
                 values = [jnp.asarray(x).astype(t.dtype) for x, t in pairs]
-            free, missing, probe = None, data.missing.get(path), (probes or {}).get(path)
-            if u is not None and path in self.blocks:
-                free = self.free(path, u)
+            free, missing, probe = frees.get(path), data.missing.get(path), (probes or {}).get(path)
             if missing is not None and free is not None:
                 free = self.spread(path, free, jnp.zeros(missing.shape))
             elif missing is not None and path in self.imputed:
@@ -205,7 +225,8 @@ class Model:
             if probe is not None:
                 probe = jnp.broadcast_to(probe, self.uses[path].axes)
             if values is not None or free is not None:
-                readings[path] = Reading(values, free, missing, probe)
+                turn = turns.get(path) if np.any(self.facts[path].angles) else None
+                readings[path] = Reading(values, free, missing, probe, turn)
         run = PlacerRun(task, self.facts, readings)
         run.call(lambda: self.bound.replay(key, data.args))
         written = ByPath((site.path, entry) for site, entry in run.written().items())
@@ -216,16 +237,24 @@ class Model:
 
     def terms(self, task: Task, data: Data, u: Any = None, given: Any = None) -> ByPath[Path, Any]:
         """Each site's share of the density, for a model that has nothing to sum out."""
-        terms = ByPath()
-        for path, entry in self.run(task, data, jax.random.key(0), u, given).items():
+        terms, frees = ByPath(), self.split(u)
+        for path, entry in self.run(task, data, jax.random.key(0), frees, given).items():
             if entry.term is not None:
                 terms[path] = entry.term.sum()
                 if u is not None and path in self.latents:
-                    terms[path] += pseudo_prior(self.free(path, u), entry.ran)
+                    terms[path] += pseudo_prior(frees[path], entry.ran)
         return terms
 
-    def free(self, path: Path, u: Any) -> Any:
-        return u[self.blocks[path].where].reshape(self.blocks[path].shape)
+    def split(self, u: Any) -> Mapping[Path, Any]:
+        """Each site's coordinates, from their vector. They may be split already, or be None."""
+        if isinstance(u, Mapping):
+            return u
+        if u is None or not self.blocks:
+            return {}
+        # The gradient of a slice is as long as the vector, so slices would cost sites squared.
+        parts = jax.lax.split(u, [block.size for block in self.blocks.values()])
+        pairs = zip(self.blocks.items(), parts, strict=True)
+        return ByPath((path, part.reshape(block.shape)) for (path, block), part in pairs)
 
     def spread(self, path: Path, imputed: Any, whole: Any) -> Any:
         """An array with its missing entries set, in row-major order."""

@@ -7,14 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok.harvest._scopes import Path
+from gemsbok.infer._angles import centre_angles
 from gemsbok.infer._bound import Program
+from gemsbok.infer._curvature import Curvature, Differences, by_autodiff, is_belied
 from gemsbok.infer._lbfgs import climb
+from gemsbok.infer._maps import LOG_LENGTH_SD
 from gemsbok.infer._model import Data, Model, check_counts, host_rng
 from gemsbok.infer._placement import placed
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._results import Results
-from gemsbok.infer._staging import stage
+from gemsbok.infer._slopes import wrong_slope
+from gemsbok.infer._staging import Staged, stage
 from gemsbok.infer._start import Starts
 from gemsbok.infer._target import Target
 from gemsbok.infer._warning import warn
@@ -90,17 +95,32 @@ def laplace(
             f"A Laplace approximation takes up to {MAX_HESSIAN} coordinates, and the model has "
             f"{model.size}. Use infer.vi or infer.nuts."
         )
+    centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model, Task.DENSITY if prior else Task.NATURAL)
     results = Results(target, num_samples, record)
     mode = _find(target, starts, prior, rng, num_starts, max_steps)
     if mode.problem:
         raise ValueError(f"There is no Laplace approximation: {mode.problem}")
-    points = mode.point + rng.standard_normal((1, num_samples, model.size)) @ mode.root.T
+    steps = rng.standard_normal((num_samples, model.size)) @ mode.root.T
+    points = mode.point + _along_spheres(model, mode.point, steps)[None]
     evidence = mode.value + 0.5 * model.size * np.log(2 * np.pi) + np.linalg.slogdet(mode.root)[1]
     points = points.astype(mode.point.dtype)
     return results.posterior(
         "laplace", points, rng, log_evidence=float(evidence) if prior else None
     )
+
+
+def _directions(model: Model) -> list[Path]:
+    return [path for path in model.latents if model.facts[path].is_direction]
+
+
+def _along_spheres(model: Model, u: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Steps from a point, less what changes the length of a direction and so widens its draws."""
+    for block in (model.blocks[path] for path in _directions(model)):
+        centre, part = u[block.where].reshape(block.shape), steps[:, block.where]
+        outward = (part.reshape(-1, *block.shape) * centre).sum(-1, keepdims=True)
+        part -= (outward * centre / (centre**2).sum(-1, keepdims=True)).reshape(part.shape)
+    return steps
 
 
 class _Mode(NamedTuple):
@@ -111,7 +131,9 @@ class _Mode(NamedTuple):
 
 
 def _estimate(method: str, model: Model, key: Any, init: Any, *effort: int) -> Posterior:
-    rng, starts, target = host_rng(key), Starts(model, init), Target(model, Task.NATURAL)
+    rng = host_rng(key)
+    centre_angles(model, init, rng)
+    starts, target = Starts(model, init), Target(model, Task.NATURAL)
     mode = _find(target, starts, method != "mle", rng, *effort)
     if mode.problem:
         warn(f"The estimate may not be a maximum: {mode.problem}")
@@ -136,7 +158,13 @@ def _find(
         )
 
     def objective(data: Data, u: Any) -> Any:
-        return target.log_density(data, u) if prior else target.parts(data, u)[1]
+        value = target.log_density(data, u) if prior else target.parts(data, u)[1]
+        # Nothing else gives the length of a direction a peak. At the peak this term is 0.
+        frees = model.split(u) if target.task is Task.NATURAL else {}
+        for path in _directions(model) if frees else ():
+            log_lengths = 0.5 * jnp.log(jnp.sum(frees[path] ** 2, -1))
+            value -= 0.5 * jnp.sum((log_lengths / LOG_LENGTH_SD) ** 2)
+        return value
 
     gradient = stage(jax.value_and_grad(objective, 1), model.data, model.example)
     ends = [
@@ -144,24 +172,32 @@ def _find(
     ]
     u = max(ends, key=lambda end: gradient.run(end)[0])
     if model.size > MAX_HESSIAN:
-        return _checked_by_slope(model, gradient, u)
-
-    def curvature(data: Data, u: Any) -> Any:
-        # Reverse mode twice, since a model's custom derivative may have no forward mode.
-        pullback = jax.vjp(lambda u: jax.grad(objective, 1)(data, u), u)[1]
-        at_once = max(1, min(len(u), 2**22 // gradient.width))
-        rows = jnp.eye(len(u), dtype=u.dtype)
-        return -jax.lax.map(lambda row: pullback(row)[0], rows, batch_size=at_once)
-
-    return _polished(model, gradient, stage(curvature, model.data, model.example), u)
+        mode = _checked_by_climbing(model, gradient, u, max_steps)
+    else:
+        mode = _by_curvature(model, gradient, by_autodiff(model, objective, gradient.width), u)
+    # With no curvature to go by, a short line still shows a gradient that is plainly wrong.
+    widths = np.full(model.size, 0.1) if mode.root is None else _widths_given_the_rest(mode)
+    return mode._replace(problem=wrong_slope(model, gradient, mode.point, widths) or mode.problem)
 
 
-def _polished(model: Model, gradient: Any, curvature: Any, u: np.ndarray) -> _Mode:
+def _by_curvature(model: Model, gradient: Staged, exact: Curvature | None, u: np.ndarray) -> _Mode:
+    """The mode near a point, by second derivatives if there are any and they can be trusted."""
+    if exact is not None:
+        mode = _polished(model, gradient, exact, u)
+        if mode.root is not None and not is_belied(gradient, mode.point, mode.root):
+            return mode
+        is_trusted = not model.bound.may_alter_slopes and np.isfinite(exact(mode.point)).all()
+        if mode.root is None and is_trusted:
+            return mode
+    return _polished(model, gradient, Differences(gradient, u), u)
+
+
+def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarray) -> _Mode:
     """Newton's steps, which still make progress where rounding hides changes in the value."""
     best, distance = None, np.inf
     for _ in range(20):
         value, slope = gradient.run(u)
-        root, flattest = _inverse_root(curvature.run(u).astype(float))
+        root, flattest = _inverse_root(curvature(u))
         if best is not None and (root is None or not np.linalg.norm(slope @ root) < distance):
             break
         if root is None:
@@ -175,16 +211,21 @@ def _polished(model: Model, gradient: Any, curvature: Any, u: np.ndarray) -> _Mo
     if distance > _CLOSE:
         return best._replace(problem=_rising(model, int((moved / _widths(best)).argmax())))
     # At the edge of a support the coordinate runs off, and the density levels out on the way.
-    for sign in (1, -1):
-        index = int(_widths(best).argmax())
-        away = best.point + sign * 3 * best.root @ best.root[index] / _widths(best)[index]
-        if gradient.run(away.astype(u.dtype))[0] > best.value - 0.01:
-            return best._replace(problem=_flat(model, index))
+    widths = _widths(best)
+    for index in np.argsort(-widths):
+        step = 3 * best.root @ best.root[index] / widths[index]
+        for away in (best.point + step, best.point - step):
+            if gradient.run(away.astype(u.dtype))[0] > best.value - 0.01:
+                return best._replace(problem=_flat(model, index))
     return best
 
 
 def _widths(mode: _Mode) -> np.ndarray:
     return np.linalg.norm(mode.root, axis=1)
+
+
+def _widths_given_the_rest(mode: _Mode) -> np.ndarray:
+    return 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
 
 
 def _inverse_root(curvature: np.ndarray) -> tuple[Any, int]:
@@ -199,12 +240,21 @@ def _inverse_root(curvature: np.ndarray) -> tuple[Any, int]:
     return units[:, None] * vectors / np.sqrt(values), 0
 
 
-def _checked_by_slope(model: Model, gradient: Any, u: np.ndarray) -> _Mode:
+def _checked_by_climbing(model: Model, gradient: Staged, u: np.ndarray, max_steps: int) -> _Mode:
+    """The mode of a model that is too large for a Hessian, if no further step gains anything."""
     value, slope = gradient.run(u)
     steps = [u + (10.0**-k * slope).astype(u.dtype) for k in range(12)]
+    steps.append(climb(gradient, u, max_steps))
     gain = np.nanmax([value, *(gradient.run(step)[0] for step in steps)]) - value
-    is_top = gain < max(_CLOSE**2, 16 * np.finfo(u.dtype).eps * abs(value))
-    return _Mode(u, float(value), None, None if is_top else _rising(model, np.abs(slope).argmax()))
+    if not gain < max(_CLOSE**2, 16 * np.finfo(u.dtype).eps * abs(value)):
+        return _Mode(u, float(value), None, _rising(model, np.abs(slope).argmax()))
+    # A coordinate that has run off to the edge of its support is among the farthest from 0.
+    for index in np.argsort(-np.abs(u))[:100]:
+        away = u.copy()
+        away[index] += 1000 * np.copysign(1 + abs(u[index]), u[index])
+        if gradient.run(away)[0] > value - 0.01:
+            return _Mode(u, float(value), None, _flat(model, index))
+    return _Mode(u, float(value))
 
 
 def _flat(model: Model, index: int) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gemsbok.infer._adapt import window_ends
+from gemsbok.infer._angles import centre_angles
 from gemsbok.infer._bound import Program
 from gemsbok.infer._diagnose import check_chains
 from gemsbok.infer._model import Model, check_counts, host_rng, seeds
@@ -86,6 +87,7 @@ def nuts(
             f"A dense mass matrix takes up to {MAX_DENSE} coordinates, and the model has "
             f'{model.size}. Use mass="diagonal".'
         )
+    centre_angles(model, init, rng)
     target = Target(model)
     results = Results(target, num_chains * num_samples, record)
     dense = mass == "dense" or (mass == "auto" and 1 < model.size <= _AUTO_DENSE)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gemsbok._errors import suggest
 from gemsbok._jaxpr.meshes import explicit_mesh, is_about_meshes
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok.infer._processes import OutOfStepError, check_same, is_global, is_together, together
 from gemsbok.infer._staging import Staged
 
@@ -23,14 +24,16 @@ class Placement:
 
     mesh: Any
     is_shared: bool
+    x64: bool
 
     @classmethod
     def now(cls) -> "Placement":
-        return cls(_current_mesh(), is_together())
+        return cls(_current_mesh(), is_together(), jax.config.jax_enable_x64)
 
     @contextmanager
     def resumed(self, *, alone: bool = False) -> Iterator[None]:
-        with together(self.is_shared and not alone), _using(self.mesh):
+        sharing, precision = together(self.is_shared and not alone), jax.enable_x64(self.x64)
+        with sharing, _using(self.mesh), precision, own_settings():
             yield
 
 
@@ -50,7 +53,7 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
             is_shared = _check_spans_all(arrays) or (spreads and _is_spread(options.get("devices")))
             current = _current_mesh()
             meshes = [current] if current else [x.sharding.mesh for x in arrays if explicit_mesh(x)]
-            with together(is_shared):
+            with together(is_shared), own_settings():
                 if is_together():
                     _check_call(method.__name__, key, options)
                 try:

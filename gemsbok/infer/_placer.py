@@ -12,8 +12,8 @@ from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Shards
 from gemsbok.effects._summary import Summary
 from gemsbok.harvest._scopes import Path
-from gemsbok.infer._charts import box
 from gemsbok.infer._elements import finest_terms
+from gemsbok.infer._maps import box
 from gemsbok.infer._sources import chart_for, support_for
 from gemsbok.infer._survey import Facts
 from gemsbok.ppl._draw import DistributionSource, weighted
@@ -37,6 +37,7 @@ class Reading(NamedTuple):
     free: Any = None  # coordinates, for a latent or for the missing entries
     missing: Any = None
     probe: Any = None  # marks what depends on the missing entries
+    turn: Any = None  # how far the chart of each angle is turned
 
 
 class Entry(NamedTuple):
@@ -102,7 +103,7 @@ class Placer(Scorer):
         return source.log_prob(values, params, weight)
 
     def latent(self, site: RandomSite, key: Any, params: Any, read: Reading, weight: Any) -> Entry:
-        chart = chart_for(site.source, params)
+        chart = chart_for(site.source, params, read.turn)
         if read.values is not None:
             try:
                 return Entry(read.values, free=chart.locate(read.values))

@@ -144,7 +144,10 @@ class Posterior:
         return _arviz.convert(groups, self._labels.updated(dims, coords), about)
 
     def save(self, path: str | os.PathLike[str], **options: Any) -> None:
-        """Write `to_arviz(**options)` to a netCDF file, for `infer.load` or `az.from_netcdf`."""
+        """Write `to_arviz(**options)` to a netCDF file, for `infer.load` or `az.from_netcdf`.
+
+        If writing fails, as on a full disk, it raises OSError and an older file stays whole.
+        """
         _arviz.write(self.to_arviz(**options), path)
 
 
@@ -159,7 +162,7 @@ class _Stored:
         return bool(self.terms)
 
     def observed(self) -> dict[Any, Any]:
-        return self.data
+        return jax.tree.map(np.array, self.data)
 
     def pointwise(self, picks: Any) -> dict[Any, Any]:
         if not self.terms:

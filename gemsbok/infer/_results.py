@@ -1,6 +1,7 @@
 """Turn a method's points into a Posterior."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from gemsbok.infer._placement import Placement
 from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Origin, Posterior
 from gemsbok.infer._processes import is_global
-from gemsbok.infer._staging import stage
+from gemsbok.infer._staging import Staged, stage
 from gemsbok.infer._target import Target
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._site import DeterministicSite
@@ -110,7 +111,10 @@ class _Likelihood:
         self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.bound.constants))))
         # Unasked, nothing may wait for other processes: perhaps only one of them is saving.
         self.is_available = not is_derived and not self.is_global
-        self.given = ByPath((path, values[path]) for path in model.facts if path in values)
+        # A copy, since the user may change the samples in place.
+        self.given = ByPath((p, list(map(np.array, values[p]))) for p in model.facts if p in values)
+        if model.bound.holds_objects and not is_derived:
+            _ = self._staged  # now, while the user's objects are as they were in the fit
 
     @property
     def size(self) -> int:
@@ -130,6 +134,14 @@ class _Likelihood:
         with self.placement.resumed(alone=not self.is_global):
             return self._terms(jax.tree.map(lambda x: x[:, picks], self.given))
 
+    @cached_property
+    def _staged(self) -> Staged:
+        def terms(data: Data, given: Any) -> Any:
+            written = self.model.run(Task.TERMS, data, jax.random.key(0), given=given)
+            return ByPath((path, written[path].term) for path in data.observed)
+
+        return stage(terms, self.model.data, jax.tree.map(lambda x: x[0, 0], self.given))
+
     def _terms(self, given: Any) -> dict[Any, Any]:
         model = self.model
         if self.is_derived:
@@ -138,16 +150,10 @@ class _Likelihood:
                 "term for each observation. Make those draws inside the observed site's simulator, "
                 "or use MixtureSameFamily."
             )
-
-        def terms(data: Data, given: Any) -> Any:
-            written = model.run(Task.TERMS, data, jax.random.key(0), given=given)
-            return ByPath((path, written[path].term) for path in data.observed)
-
-        one = jax.tree.map(lambda x: x[0, 0], given)
         count = jax.tree.leaves(given)[0].shape[:2]
         types = {str(model.site(path)): model.types(path) for path in model.data.observed}
         check_room(types, count[0] * count[1], "Use fewer, with log_likelihood(num_samples=...).")
-        result = over_draws(stage(terms, model.data, one), given)
+        result = over_draws(self._staged, given)
         for path, gaps in model.gaps.items():
             is_missing = gaps.all(tuple(range(result[path].ndim - 2, gaps.ndim)))
             result[path] = result[path][:, :, ~is_missing]

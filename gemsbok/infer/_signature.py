@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from gemsbok._jaxpr.equations import call_body, closed
+from gemsbok._jaxpr.primal import has_library_rule
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace_rules
 from gemsbok._jaxpr.types import is_key
@@ -150,6 +151,8 @@ class _Program(_Code):
         return super().array(value), is_placed and value.sharding
 
     def custom(self, eqn: JaxprEqn, body: ClosedJaxpr) -> Hashable:
+        if eqn.primitive.name != "custom_jvp_call" or not has_library_rule(eqn):
+            raise _IncomparableError  # its rule is Python that runs later, on what may have changed
         if self.rules_around == 2:  # no method takes a third derivative
             return self.describe(body)
         if (derivative := trace_rules(eqn.primitive, eqn.params, body)) is None:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gemsbok.infer._angles import centre_angles
 from gemsbok.infer._batches import batch_size, over_draws
 from gemsbok.infer._bound import Program
 from gemsbok.infer._diagnose import check_mixing
@@ -48,12 +49,15 @@ def smc(
     check_counts(num_chains=num_chains, num_moves=num_moves)
     check_counts(10, num_particles=num_particles)
     rng, model = host_rng(key), Model(program, args, observed)
+    centre_angles(model, None, rng)
     starts, target = Starts(model, None), Target(model)
     if not target.has_prior:
         raise NotImplementedError(
             "SMC starts from the prior, and a latent's prior depends on a draw that is summed out. "
             "Write that prior with MixtureSameFamily, or use infer.nuts."
         )
+    if any(facts.is_loose for facts in model.facts.values()):
+        starts.find(target.gradient.run, rng)  # which refuses a latent that can't move
     results = Results(target, num_chains * num_particles, record)
 
     def tempered(data: Data, u: Any, heat: Any) -> tuple[Any, Any]:

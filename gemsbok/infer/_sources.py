@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Handler, Layout, Outcome, Shards, Slot, Written
@@ -14,7 +15,8 @@ from gemsbok.effects._interpreter import Run
 from gemsbok.effects._operation import Interest
 from gemsbok.effects._summary import Summary
 from gemsbok.effects._writes import finished
-from gemsbok.infer._charts import Chart, NoChartError, box, chart_of, scored
+from gemsbok.infer._charts import Chart, NoChartError, chart_of, scored
+from gemsbok.infer._maps import box
 from gemsbok.inverse import inverse
 from gemsbok.ppl._draw import DistributionSource, Draw
 from gemsbok.ppl._families import support_of
@@ -28,11 +30,11 @@ def support_for(source: Any, params: Sequence[Any]) -> Support:
     return source.support(params)
 
 
-def chart_for(source: Any, params: Sequence[Any]) -> Chart:
+def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
     """A chart whose values are lists of arrays, as a site's are."""
     if not isinstance(source, DistributionSource):
         try:
-            return noise_chart(source, params)
+            return noise_chart(source, params, turn)
         except NoChartError:
             pass
     if len(source.out_types) != 1:
@@ -41,14 +43,15 @@ def chart_for(source: Any, params: Sequence[Any]) -> Chart:
     is_smooth = False
     if isinstance(source, DistributionSource):
         d = source.distribution(params)
-        chart = chart_of(d, aval.shape)
+        chart = chart_of(d, aval.shape, turn)
         is_smooth = getattr(d, "reparameterization_type", None) != tfd.NOT_REPARAMETERIZED
     elif (support := source.support(params)).measure is Measure.CONTINUOUS:
         chart = scored(
-            box(support, aval.shape),
+            box(support, aval.shape, turn),
             lambda x: source.log_prob([x], params),
             lambda key: source.sample(key, params)[0],
         )
+        chart = replace(chart, is_loose=support.shape is not None)
     else:
         raise NoChartError(
             "it has point masses and draws a discrete value. Give its draws sites of their own"
@@ -58,36 +61,35 @@ def chart_for(source: Any, params: Sequence[Any]) -> Chart:
         value, density = chart.place(u.astype(aval.dtype))
         return [value], density
 
-    return Chart(chart.shape, place, lambda values: chart.locate(values[0]), chart.draw, is_smooth)
+    def locate(values: Any) -> Any:
+        return chart.locate(values[0])
+
+    return replace(chart, place=place, locate=locate, is_reparameterised=is_smooth)
 
 
-def noise_chart(source: Any, params: Sequence[Any]) -> Chart:
+def noise_chart(source: Any, params: Sequence[Any], turn: Any) -> Chart:
     """A simulator's coordinates are those of its draws, so it needs no inverse and no density."""
-    sizes = []
-
-    def measure(key: Any) -> None:
-        run = _NoiseRun(None)
-        run.call(lambda: source.sample(key, params))
-        sizes.append(run.used)
-
-    jax.eval_shape(lambda: measure(jax.random.key(0)))
+    blank = _NoiseRun(None)
+    jax.eval_shape(lambda: blank.call(lambda: source.sample(jax.random.key(0), params)))
+    size = blank.used
 
     def place(u: Any) -> tuple[Any, Any]:
-        run = _NoiseRun(u)
+        run = _NoiseRun(u, turn)
         values = run.call(lambda: source.sample(jax.random.key(0), params))
         terms = [jnp.sum(term) + pseudo_prior(free, ran) for term, ran, free in run.entries()]
         return list(values), sum(terms, jnp.zeros(()))
 
     def draw(key: Any) -> Any:
         key, other = jax.random.split(key)
-        run = _NoiseRun(jax.random.normal(other, (sizes[0],)), draws=True)
+        run = _NoiseRun(jax.random.normal(other, (size,)), turn, draws=True)
         run.call(lambda: source.sample(key, params))
         return jnp.concatenate([jnp.zeros(0), *(free.ravel() for _, _, free in run.entries())])
 
     def locate(values: Any) -> Any:
-        return inverse(lambda u: place(u)[0], jnp.zeros(sizes[0]))(list(values))
+        return inverse(lambda u: place(u)[0], jnp.zeros(size))(list(values))
 
-    return Chart((sizes[0],), place, locate, draw, is_reparameterised=True)
+    chart = Chart((size,), place, locate, draw, is_reparameterised=True)
+    return replace(chart, angles=np.concatenate(blank.angles), is_loose=blank.is_loose)
 
 
 def pseudo_prior(free: Any, ran: Any) -> Any:
@@ -98,8 +100,8 @@ def pseudo_prior(free: Any, ran: Any) -> Any:
     return jnp.sum(jnp.where(ran, 0, terms))
 
 
-def _draw_chart(draw: Any, operands: Sequence[Any]) -> Chart:
-    return chart_for(draw.source, operands[1:])
+def _draw_chart(draw: Any, operands: Sequence[Any], turn: Any = None) -> Chart:
+    return chart_for(draw.source, operands[1:], turn)
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,9 @@ class _NoisePlacer(Handler):
         self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
     ) -> Outcome:
         def one_lane(*inputs: Any) -> Any:
-            chart = _draw_chart(call.operation, inputs[:-1])
-            free = chart.draw(inputs[0]) if self.draws else inputs[-1]
+            given, turn = inputs[-1]
+            chart = _draw_chart(call.operation, inputs[:-1], turn)
+            free = chart.draw(inputs[0]) if self.draws else given
             values, term = chart.place(free)
             return values, (term.astype(float), jnp.ones((), bool), free.astype(float))
 
@@ -133,21 +136,25 @@ class _NoisePlacer(Handler):
 class _NoiseRun(Run):
     """Hands each draw the next stretch of one vector."""
 
-    def __init__(self, vector: Any, draws: bool = False) -> None:
+    def __init__(self, vector: Any, turn: Any = None, draws: bool = False) -> None:
         super().__init__(_NoisePlacer(draws))
-        self.vector, self.used = vector, 0
+        self.vector, self.turn, self.used = vector, turn, 0
+        self.angles, self.is_loose = [np.zeros(0, bool)], False
         self.given: list[tuple[Any, int, Any]] = []
 
     def read(self, name: Any, summary: Summary) -> Any:
         use = summary.uses[name]
-        call = use.call
-        zeros = call.vmap(lambda *lane: jnp.zeros(_draw_chart(name, lane).shape))
-        lanes = jax.eval_shape(zeros, *call.split(call.in_types)[0]).shape
-        shape = (use.count, *use.axes, *lanes[len(call.lanes) :])
+        call, charts = use.call, []
+        note = call.vmap(lambda *lane: charts.append(_draw_chart(name, lane)))
+        jax.eval_shape(note, *call.split(call.in_types)[0])
+        shape = (use.count, *use.axes, *charts[0].shape)
+        self.angles.append(np.broadcast_to(charts[0].angles, shape).ravel())
+        self.is_loose |= charts[0].is_loose
         start, self.used = self.used, self.used + math.prod(shape)
         part = jnp.zeros(shape) if self.vector is None else self.vector[start : self.used]
         self.given.append((name, self.done.uses[name].count - use.count, part.reshape(shape)))
-        return part.reshape(shape)
+        turn = None if self.turn is None else self.turn[start : self.used].reshape(shape)
+        return part.reshape(shape), turn
 
     def entries(self) -> list[tuple[Any, Any, Any]]:
         """For each stretch in order: its terms, where it ran, and its coordinates."""

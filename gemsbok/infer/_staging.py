@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, context_of
 from gemsbok._jaxpr.meshes import explicit_mesh
 from gemsbok._jaxpr.tracing import trace
+from gemsbok.infer._owned import on_device
 from gemsbok.infer._processes import agreed, check_same, fetch, is_global
 from gemsbok.infer._signature import of_code
 
@@ -131,13 +132,6 @@ def _outline(body: ClosedJaxpr) -> str:
         lines.append(f"{eqn.primitive} {numbers} {[v.aval for v in eqn.outvars]}")
         lines += map(_outline, bodies(eqn.params))
     return "\n".join(lines)
-
-
-def on_device(array: Any) -> Any:
-    """A JAX array that no later change to a NumPy array can reach."""
-    if isinstance(array, jax.Array):
-        return array
-    return jax.device_put(array if isinstance(array, int | float) else np.array(array))
 
 
 def differentiable(value_and_grad: Callable[[Any], Any]) -> Callable[[Any], Any]:

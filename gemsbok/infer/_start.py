@@ -22,15 +22,15 @@ _RADII = [2.0] * 10 + [0.5, 0.1, 5.0, 10.0] * 5 + [None] * 70
 
 def locate(model: Model, task: Task, data: Data, key: Any, u: Any, given: Any = None) -> Any:
     """`u`, with the coordinates of the latents that are given or, for `Task.DRAW`, drawn."""
-    written = model.run(task, data, key, u, given)
+    frees = dict(model.split(u))
+    written = model.run(task, data, key, frees, given)
     for path in model.latents:
-        block, entry = model.blocks[path], written[path]
-        free = entry.free
-        if entry.ran is not None:
-            ran = entry.ran.reshape(entry.ran.shape + (1,) * (free.ndim - entry.ran.ndim))
-            free = jnp.where(ran, free, u[block.where].reshape(block.shape))
-        u = u.at[block.where].set(free.ravel())
-    return u
+        free, ran = written[path].free, written[path].ran
+        if ran is not None:
+            ran = ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim))
+            free = jnp.where(ran, free, frees[path])
+        frees[path] = free
+    return jnp.concatenate([free.ravel() for free in frees.values()])
 
 
 class Starts:
@@ -49,6 +49,7 @@ class Starts:
         for u in self._tries(rng):
             result = evaluate(u)
             if all(np.isfinite(x).all() for x in (u, *result)):
+                _check_room_to_move(self.model, evaluate, u)
                 return u, result
             tried.append((u, result))
         raise _diagnose(self.model, tried)
@@ -77,11 +78,29 @@ class Starts:
         return model.memo.stage(task, start, (model.data, self.given), seed, model.example)
 
 
+def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndarray) -> None:
+    """Refuse a latent whose support is only a surface in its coordinates, where none can move."""
+    for path in (path for path in model.latents if model.facts[path].is_loose):
+        block = model.blocks[path]
+        largest = block.start + np.argsort(-np.abs(u[block.where]))[:8]
+        factors = [np.where(np.arange(len(u)) == i, f, 1) for i in largest for f in (0.99, 1.01)]
+        if factors and not any(np.isfinite(evaluate((u * f).astype(u.dtype))[0]) for f in factors):
+            raise NotImplementedError(
+                f"{model.site(path)} can't be a latent: its values lie on a surface, such as a "
+                "sphere, for which its distribution gives no coordinates. Give each part or step "
+                "a site of its own, as with ppl.sample in a lax.scan."
+            )
+
+
 def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:
     given = named_values(init, "init")
     if given.keys() >= set(model.latents):  # a whole draw from an earlier fit
-        extra = model.paths(DeterministicSite) + model.discrete
-        given = {p: v for p, v in given.items() if not any(p[: len(e)] == e for e in extra)}
+        extra = {*model.paths(DeterministicSite), *model.discrete}
+        given = {
+            path: value
+            for path, value in given.items()
+            if not any(path[: n + 1] in extra for n in range(len(path)))
+        }
     values = ByPath[Path, list[Any]]()
     for path in model.match(given, "init"):
         what = f"The init for {model.site(path)}"

@@ -12,9 +12,10 @@ from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Outcome, Shards
 from gemsbok.effects._summary import Summary, Use
 from gemsbok.harvest._scopes import Path
-from gemsbok.infer._charts import NoChartError, Shape
+from gemsbok.infer._charts import NoChartError
 from gemsbok.infer._data import at, first_where
 from gemsbok.infer._elements import joint_rank
+from gemsbok.infer._maps import Shape
 from gemsbok.infer._sources import chart_for, support_for
 from gemsbok.ppl._draw import DistributionSource
 from gemsbok.ppl._score import Scorer, ScoringRun, typed_result
@@ -32,6 +33,10 @@ class Facts:
     is_box: bool = False
     is_reparameterised: bool = False  # a draw is a differentiable function of noise
     options: Any = None  # the values of one element, if they are few and known
+    # These three are as in a latent's Chart.
+    angles: Any = False
+    is_direction: bool = False
+    is_loose: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,10 @@ class _Surveyor(Scorer):
             )
         # Either branch may run, so nothing narrower than both is known.
         earlier.is_box &= facts.is_box and earlier.support.measure is facts.support.measure
+        earlier.is_reparameterised &= facts.is_reparameterised
+        earlier.angles = earlier.angles & facts.angles
+        earlier.is_direction &= facts.is_direction
+        earlier.is_loose |= facts.is_loose
         both = earlier.options is not None and facts.options is not None
         earlier.options = np.union1d(earlier.options, facts.options) if both else None
         earlier.support = Support(facts.support.measure)
@@ -89,7 +98,13 @@ class _Surveyor(Scorer):
 def _of_latent(site: RandomSite, params: Sequence[Any]) -> Facts:
     try:
         chart = chart_for(site.source, params)
-        return Facts(free_shape=chart.shape, is_reparameterised=chart.is_reparameterised)
+        return Facts(
+            free_shape=chart.shape,
+            is_reparameterised=chart.is_reparameterised,
+            angles=chart.angles,
+            is_direction=chart.is_direction,
+            is_loose=chart.is_loose,
+        )
     except NoChartError as error:
         support = support_for(site.source, params)
         if support.measure is not Measure.DISCRETE:
@@ -99,7 +114,7 @@ def _of_latent(site: RandomSite, params: Sequence[Any]) -> Facts:
 
 def _static(support: Support) -> Support:
     low, high = (
-        None if b is None or isinstance(b, jax.core.Tracer) else np.asarray(b)
+        None if b is None or isinstance(b, jax.core.Tracer) else np.array(b)
         for b in (support.low, support.high)
     )
     flags = support.is_open, support.is_whole

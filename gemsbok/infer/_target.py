@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +11,14 @@ import numpy as np
 from jax.nn import logsumexp
 
 from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.reach import any_marked, marks, reached, union
 from gemsbok._jaxpr.tracing import Traced, trace
 from gemsbok.harvest._scopes import Path, nested
 from gemsbok.infer._bound import KEY_TYPE
+from gemsbok.infer._forward_mode import needs_forward_mode, with_forward_gradient
 from gemsbok.infer._model import ByPath, Data, Model
+from gemsbok.infer._owned import Copier
 from gemsbok.infer._placer import Task
-from gemsbok.infer._reach import any_marked, marks, reached
 from gemsbok.infer._sources import pseudo_prior
 from gemsbok.infer._staging import Staged
 from gemsbok.ppl._joint import joint_log_prob
@@ -55,15 +57,16 @@ class Target:
         self._traced = self._trace(self._direct)
         by_key = self._by_key()
         hidden = by_key.prior or by_key.likelihood
-        if not hidden:
-            if model.survey.may_misuse_keys:
-                jax.eval_shape(self._audit, model.data, model.example)
-        elif not self._enumerate(_FEW):
+        if hidden and not self._enumerate(_FEW):
             try:
                 self._derive(by_key)
             except (NoDensityError, NotImplementedError) as error:
                 if not self._enumerate(MAX_COMBINATIONS):
                     raise self._refusal(error) from error
+        if model.survey.may_misuse_keys and not self.is_derived:
+            jax.eval_shape(self._audit, model.data, model.example)
+        if needs_forward_mode(self._traced, self.log_density, model):
+            self._traced = self._trace(partial(self._by_forward_mode, self._traced))
         return self.options, self.is_derived, self.has_prior, self._traced
 
     def parts(self, data: Data, u: Any) -> tuple[Any, Any]:
@@ -96,32 +99,41 @@ class Target:
         return model.memo.stage(("gradient", self.task), both, model.data, model.example)
 
     def _trace(self, function: Any) -> Traced:
-        return trace(function, self.model.data, KEY_TYPE, self.model.example)
+        traced = trace(function, self.model.data, KEY_TYPE, self.model.example)
+        return Copier()(traced) if self.model.bound.holds_objects else traced
 
     def _by_key(self) -> Point:
         return reached(self._traced, (marks(self.model.data, False), True, False))
 
     def _direct(self, data: Data, key: Any, u: Any, given: Any = None, task: Any = None) -> Point:
         model, task = self.model, task or self.task
-        written = model.run(task, data, key, u, given)
+        frees = model.split(u)
+        written = model.run(task, data, key, frees, given)
         prior, likelihood = [], []
         for path, entry in written.items():
             if entry.term is None:
                 continue
             if path in model.latents:
-                prior += [entry.prior.sum(), pseudo_prior(model.free(path, u), entry.ran)]
+                prior += [entry.prior.sum(), pseudo_prior(frees[path], entry.ran)]
                 if model.site(path).weighted:
                     likelihood.append((entry.term - entry.prior).sum())
             elif path in model.imputed and task is Task.DENSITY:
                 # The prior can't draw these, so a normal density moves there from the likelihood.
-                free = model.free(path, u)
-                stand_in = jax.scipy.stats.norm.logpdf(free)
+                stand_in = jax.scipy.stats.norm.logpdf(frees[path])
                 ran = True if entry.ran is None else _at_gaps(model, path, entry.ran)
                 prior.append(stand_in.sum())
                 likelihood += [entry.term.sum(), -jnp.where(ran, stand_in, 0).sum()]
             else:
                 (prior if path in model.discrete else likelihood).append(entry.term.sum())
         return Point(_total(prior), _total(likelihood), model.recorded(written))
+
+    def _by_forward_mode(self, traced: Traced, data: Data, key: Any, u: Any) -> Point:
+        def parts(data: Data, u: Any) -> Any:
+            return traced.part(lambda point: point[:2], data, jax.random.key(0), u)
+
+        values = traced.part(lambda point: point.values, data, key, u)
+        prior, likelihood = with_forward_gradient(parts)(data, u)
+        return Point(prior, likelihood, values)
 
     def _enumerate(self, limit: int) -> bool:
         """Sum over every joint value of the discrete latents, if there are few enough."""
@@ -171,13 +183,13 @@ class Target:
 
         traced = trace(others, model.data, KEY_TYPE, model.example, given)
         rest = marks((model.data, KEY_TYPE, model.example), False)
-        bearing: list[Path] = []
+        bits = {path: 1 << place for place, path in enumerate(model.discrete)}
+        found = reached(traced, (rest, ByPath((p, marks(given[p], bits[p])) for p in given)))
+        bearing = union(mark for path, mark in found.items() if mark and path not in bits)
         for path in reversed(model.discrete):
-            flags = ByPath((p, marks(types, p == path)) for p, types in given.items())
-            hit = [p for p, flag in reached(traced, (rest, flags)).items() if flag]
-            if any(p not in model.discrete or p in bearing for p in hit):
-                bearing.append(path)
-        return bearing[::-1]
+            if bearing & bits[path]:
+                bearing |= found[path] or 0
+        return [path for path in model.discrete if bearing & bits[path]]
 
     def _derive(self, by_key: Point) -> None:
         """Sum the hidden draws out by the program's structure, as joint_log_prob does."""
@@ -214,7 +226,7 @@ class Target:
         """joint_log_prob refuses a program that uses one key twice."""
         values = self.values(data, jax.random.key(0), u)
         return self._joint(
-            data, {p: values[p] for p in self.model.latents + self.model.discrete}, None
+            data, {p: values[p] for p in (*self.model.latents, *self.model.discrete)}, None
         )
 
     def _check_fixed(self, varies: Point) -> None:

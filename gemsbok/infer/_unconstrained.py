@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok.harvest._scopes import nested
 from gemsbok.infer._bound import Program
 from gemsbok.infer._model import Data, Model, host_rng
@@ -67,9 +68,11 @@ def unconstrain(
             raise ValueError(f"Expected shape {start.shape}, not {u.shape}. For many, use vmap.")
         return u
 
+    @own_settings()
     def log_density(data: Data, u: Any) -> Any:
         return target.log_density(data, as_vector(u))
 
+    @own_settings()
     def constrain(u: Any, key: Any = None) -> dict[Any, Any]:
         if key is None and target.draws_values:
             raise TypeError("Some of this model's values are drawn: call constrain(vector, key).")

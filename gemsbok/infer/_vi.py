@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax import lax
 
+from gemsbok.infer._angles import centre_angles
 from gemsbok.infer._batches import over_draws
 from gemsbok.infer._bound import Program
 from gemsbok.infer._guides import Family, Flow, Gaussian, GuideProgram
@@ -20,6 +21,7 @@ from gemsbok.infer._placer import Task
 from gemsbok.infer._posterior import Posterior
 from gemsbok.infer._progress import progress_bar
 from gemsbok.infer._results import Results
+from gemsbok.infer._slopes import wrong_slope
 from gemsbok.infer._staging import stage
 from gemsbok.infer._start import Starts, locate
 from gemsbok.infer._target import Target
@@ -69,6 +71,7 @@ def vi(
             f"A full-rank guide takes up to {MAX_FULL_RANK} coordinates, and the model has "
             f'{model.size}. Use guide="meanfield".'
         )
+    centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model)
     results = Results(target, num_samples, record)
     batches = None if batch_size is None else Minibatches(target, batch_size)
@@ -100,6 +103,8 @@ def vi(
     if batches:
         batches.check_additive(points[0, 0], rng)
     _check_settled(bounds)
+    if reason := wrong_slope(model, target.gradient, points[0, 0], points[0].std(0)):
+        warn(f"The fit followed a wrong gradient: {reason}")
     info = {"elbo": bounds, "params": problem.guide.public(fitted)}
     return results.posterior("vi", points, rng, log_evidence=float(estimates.mean()), info=info)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from gemsbok._jaxpr.settings import own_settings
 from gemsbok.infer._processes import agreed, exchange, is_together
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ class Workers(ExitStack):
 
     def _advance(self, chains: list[Chain], how: Any) -> list[tuple[Chain, Steps]]:
         def advance(chain: Chain) -> tuple[Chain, Steps]:
-            with jax.enable_x64(self.x64):  # a setting made in a block is the thread's own
+            # A setting made in a block is the thread's own.
+            with jax.enable_x64(self.x64), own_settings():
                 return chain.advance(*how)
 
         if self.in_turn or not chains:

@@ -1,7 +1,8 @@
 """A table of a program's sites, and its graph."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.tracing import trace, used_inputs
+from gemsbok._jaxpr.reach import bits_of, marks, reached
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.state import discharged
+from gemsbok._jaxpr.tracing import trace
 from gemsbok._jaxpr.types import is_key
 from gemsbok.effects._call import Call
 from gemsbok.effects._handler import Outcome, Shards, Written
@@ -80,6 +84,7 @@ class Description:
         Path(path).write_text(self.svg(), encoding="utf-8")
 
 
+@own_settings()
 def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Description:
     """List a program's sites: distribution, shape, parents, line, and how each density is derived.
 
@@ -112,15 +117,19 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
         run.call(lambda: model(key))
         return list(run.written().values())
 
-    traced = trace(inputs_of_sites, [site_types(use) for use in uses], key)
-    owners = [_name(use.operation) for use in uses for _ in use.operation.out_types]
+    types = [site_types(use) for use in uses]
+    marked = [marks(each, 1 << place) for place, each in enumerate(types)]
+    traced = trace(inputs_of_sites, types, key)
+    reaching = reached(replace(traced, jaxpr=discharged(traced.jaxpr)), (marked, False))
+    labels = defaultdict[Any, dict[str, None]](dict)  # two arms of a cond may share a name
+    for site in runs[0].sites:
+        labels[site.path][_label(site)] = None
     rows = []
-    for place, use in enumerate(runs[0].done.uses[path] for path in runs[0].writes):
+    for path, mark in zip(runs[0].writes, reaching, strict=True):
+        use = runs[0].done.uses[path]
         site = use.operation
-        used = used_inputs(traced.jaxpr, [i == place for i in range(len(traced.jaxpr.out_avals))])
-        parents = dict.fromkeys(owner for owner, flag in zip(owners, used, strict=False) if flag)
-        same_name = [other for other in runs[0].sites if other.path == site.path]
-        label = " or ".join(dict.fromkeys(map(_label, same_name)))
+        parents = dict.fromkeys(_name(uses[place].operation) for place in bits_of(mark))
+        label = " or ".join(labels[site.path])
         shape = (
             str((*use.axes, *site.shape))
             if isinstance(site, FactorSite)

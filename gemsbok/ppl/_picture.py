@@ -28,13 +28,7 @@ def one_line(text: str) -> str:
 
 def draw(boxes: Sequence[Box]) -> str:
     """An edge to an earlier box, which a loop makes, is dashed."""
-    depths: list[int] = []
-    for place, box in enumerate(boxes):
-        depths.append(1 + max((depths[p] for p in box.parents if p < place), default=-1))
-    for place in reversed(range(len(boxes))):  # a root sits just above its first child
-        below = [depths[i] for i, box in enumerate(boxes) if place in box.parents and i > place]
-        depths[place] = min(below, default=depths[place] + 1) - 1
-    layers = [[i for i, d in enumerate(depths) if d == depth] for depth in range(max(depths) + 1)]
+    layers = _layers(boxes)
     widths = [sum(boxes[i].width + _GAP for i in layer) for layer in layers]
     width, centres = max(widths) + 4 * _GAP, {}
     for depth, layer in enumerate(layers):
@@ -53,6 +47,23 @@ def draw(boxes: Sequence[Box]) -> str:
         parts += [_edge(centres[p], centres[place], boxes[p], box) for p in box.parents]
     parts += [_box(box, *centres[place]) for place, box in enumerate(boxes)]
     return "\n".join([*parts, "</svg>\n"])
+
+
+def _layers(boxes: Sequence[Box]) -> list[list[int]]:
+    """The places of the boxes in each layer. A box sits just above its highest child."""
+    depths: list[int] = []
+    children: list[list[int]] = [[] for _ in boxes]
+    for place, box in enumerate(boxes):
+        earlier = [parent for parent in box.parents if parent < place]
+        depths.append(1 + max((depths[parent] for parent in earlier), default=-1))
+        for parent in earlier:
+            children[parent].append(place)
+    for place in reversed(range(len(boxes))):
+        depths[place] = min((depths[i] for i in children[place]), default=depths[place] + 1) - 1
+    layers: list[list[int]] = [[] for _ in range(max(depths) + 1)]
+    for place, depth in enumerate(depths):
+        layers[depth].append(place)
+    return layers
 
 
 def _edge(start: tuple[float, int], end: tuple[float, int], parent: Box, child: Box) -> str:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from scipy import stats
 
-from gemsbok import ppl
+from gemsbok import infer, ppl
 from gemsbok.ppl import distributions as tfd
 
 KEY = jax.random.key(0)
@@ -50,3 +50,25 @@ def assert_moments(draws, mean, sd, tol=0.1):
     """The mean within `tol` standard deviations, and the standard deviation within that share."""
     np.testing.assert_allclose((draws.mean((0, 1)) - mean) / sd, 0, atol=tol)
     np.testing.assert_allclose(draws.std((0, 1)) / sd, 1, atol=tol)
+
+
+def _method(name, **options):
+    return lambda model, *args, **more: getattr(infer, name)(model, KEY, *args, **options, **more)
+
+
+METHODS = {
+    "nuts": _method("nuts", progress=False),
+    "smc": _method("smc", progress=False, num_chains=2),
+    "vi": _method("vi", progress=False, num_steps=1500),
+    "laplace": _method("laplace"),
+    "map_estimate": _method("map_estimate"),
+    "mle": _method("mle"),
+}
+
+
+def assert_fits(method, draws, mean, sd):
+    """A mode within a hundredth of a standard deviation, or draws with those moments."""
+    if method in ("map_estimate", "mle"):
+        np.testing.assert_allclose((draws[0, 0] - mean) / sd, 0, atol=0.01)
+    else:
+        assert_moments(draws, mean, sd)

@@ -1,7 +1,11 @@
 """Point estimates and the Laplace approximation."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+from scipy import optimize, stats
 
 from gemsbok import infer, ppl
 from gemsbok.ppl import distributions as tfd
@@ -52,3 +56,102 @@ def test_separated_classes_have_no_maximum():
 
     with pytest.warns(infer.InferenceWarning, match="'slope'"):
         infer.mle(model, KEY, [-2.0, -1.0, 1.0], observed={"y": [False, False, True]})
+
+
+def tripled_in_a_loop(x):
+    return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + x), (0, 0 * x))[1]
+
+
+def with_vjp(backward):
+    tripled = jax.custom_vjp(lambda x: 3 * x)
+    tripled.defvjp(lambda x: (3 * x, None), lambda _, dx: (backward(dx),))
+    return tripled
+
+
+def normal_around(function):
+    @ppl.seed
+    def model():
+        x = ppl.sample("x", tfd.Normal(np.zeros(2), [1, 1000]))
+        ppl.sample("y", tfd.Normal(function(jnp.stack([x[0], x[0] + x[1] / 1000])), 0.1))
+
+    return model
+
+
+def by_callback(dx):
+    return jax.pure_callback(lambda dx: 3 * dx, jax.typeof(dx), dx, vmap_method="expand_dims")
+
+
+# Each triples its input, and has the right first derivative.
+FIRST_ONLY = {
+    "while_loop": tripled_in_a_loop,
+    "loop_in_a_rule": with_vjp(tripled_in_a_loop),
+    "callback_in_a_rule": with_vjp(by_callback),
+    "wrong_second_derivative": with_vjp(lambda dx: dx + lax.stop_gradient(2 * dx)),
+}
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("name", FIRST_ONLY)
+def test_laplace_needs_only_first_derivatives(name, x64):
+    y, design = np.array([1.0, 2.0]), 3 * np.array([[1, 0], [1, 0.001]])
+    with jax.enable_x64(x64):
+        posterior = infer.laplace(normal_around(FIRST_ONLY[name]), KEY, observed={"y": y})
+    prior = np.diag([1, 1000.0**2])
+    covariance = np.linalg.inv(np.linalg.inv(prior) + 100 * design.T @ design)
+    mean, sd = 100 * covariance @ design.T @ y, np.sqrt(np.diag(covariance))
+    assert_moments(posterior.samples["x"], mean, sd, 0.05)
+    evidence = stats.multivariate_normal(cov=design @ prior @ design.T + 0.01 * np.eye(2)).logpdf(y)
+    np.testing.assert_allclose(posterior.log_evidence, evidence, atol=2e-3)
+
+
+def test_a_censored_gamma_has_a_maximum():
+    y = np.minimum(np.random.default_rng(1).gamma(3, 1, 40), 4)
+
+    @ppl.seed
+    def model():
+        shape = ppl.sample("shape", tfd.HalfNormal(10))
+        ppl.sample("y", lambda key: jnp.minimum(jax.random.gamma(key, shape, y.shape), 4))
+
+    def loss(a):
+        return -np.where(y == 4, stats.gamma.logsf(y, a), stats.gamma.logpdf(y, a)).sum()
+
+    best = optimize.minimize_scalar(loss, bounds=(1, 9)).x
+    found = infer.mle(model, KEY, observed={"y": y}).samples["shape"]
+    np.testing.assert_allclose(found, best, rtol=1e-4)
+
+
+def test_differences_do_not_make_up_a_peak():
+    model = normal_around(lambda x: FIRST_ONLY["loop_in_a_rule"](x[1] * jnp.ones(2)))
+    with pytest.raises(ValueError, match="no peak along the site 'x'"):
+        infer.laplace(model, KEY, observed={"y": [1.0, 2.0]}, prior=False)
+
+
+@pytest.mark.parametrize(
+    "tripled", [lambda x: x + lax.stop_gradient(2 * x), with_vjp(lambda dx: 2.5 * dx)]
+)
+def test_a_gradient_that_is_not_the_slope_is_reported(tripled):
+    model, options = normal_around(tripled), {"observed": {"y": [1.0, 2.0]}}
+    with pytest.raises(ValueError, match=r"'x'.* isn't the slope"):
+        infer.laplace(model, KEY, **options)
+    for method in ("map_estimate", "vi"):
+        with pytest.warns(infer.InferenceWarning, match="isn't the slope"):
+            models.METHODS[method](model, **options)
+
+
+def test_a_harmless_stop_gradient_is_not_reported():
+    def tripled(x):
+        return 3 * (x - lax.stop_gradient(x.max())) + 3 * lax.stop_gradient(x.max())
+
+    found = infer.mle(normal_around(tripled), KEY, observed={"y": [3.0, 6.0]})
+    np.testing.assert_allclose(found.samples["x"][0, 0], [1, 1000], rtol=1e-6)
+
+
+@pytest.mark.parametrize("others", [1, 2001])
+def test_a_coordinate_that_runs_off_is_found_among_wider_ones(others):
+    @ppl.seed
+    def model():
+        ppl.sample("y", tfd.Normal(ppl.sample("wide", tfd.Normal(np.zeros(others), 1)), 1e15))
+        ppl.sample("heads", tfd.Bernoulli(logits=ppl.sample("logit", tfd.Normal(0, 1))))
+
+    with pytest.warns(infer.InferenceWarning, match="may not be a maximum"):
+        infer.mle(model, KEY, observed={"y": np.zeros(others), "heads": 1})

@@ -185,3 +185,11 @@ def test_results_have_a_limit():
 
     with pytest.raises(ValueError, match=r"'fitted'.*GiB.*ppl.block"):
         infer.nuts(model, KEY, np.zeros(1_000_000), observed={}, record="fitted")
+
+
+def test_noncentring_is_not_advised_twice():
+    options = {"observed": {"y": np.zeros(8)}, "target_accept": 0.1, "progress": False}
+    with pytest.warns(infer.InferenceWarning) as caught:
+        infer.nuts(ppl.noncenter(schools, "theta"), KEY, np.ones(8), num_samples=200, **options)
+    assert "diverged" in str(caught[0].message)
+    assert "noncenter" not in str(caught[0].message)

@@ -1,5 +1,9 @@
 """Summaries, ArviZ, the pointwise likelihood, and files."""
 
+import errno
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -97,3 +101,29 @@ def test_a_foreign_file_is_refused(tmp_path):
     (tmp_path / "notes.nc").write_text("not a posterior")
     with pytest.raises(ValueError, match="wasn't written by"):
         infer.load(tmp_path / "notes.nc")
+
+
+FULL_DISK = """
+import resource, signal, sys
+import numpy as np
+from gemsbok import infer
+
+posterior = infer.load(sys.argv[1])
+posterior.samples["noise"] = np.random.default_rng(0).normal(size=(4, 1000, 20))
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+try:
+    posterior.save(sys.argv[1])
+except OSError as error:
+    print(error.errno)
+"""
+
+
+def test_a_full_disk_raises_and_leaves_the_old_file(line_fit, tmp_path):
+    path = tmp_path / "fit.nc"
+    line_fit.save(path, log_likelihood=False)
+    before = path.read_bytes()
+    printed = subprocess.check_output([sys.executable, "-c", FULL_DISK, path], text=True)
+    assert int(printed) == errno.EFBIG
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == before

@@ -95,3 +95,14 @@ def test_a_guide_that_does_not_fit_the_model_is_refused(guide, message):
         infer.vi(
             counts, KEY, observed={"k": COUNTS}, guide=guide, params=np.zeros(2), progress=False
         )
+
+
+def test_a_guide_takes_the_models_arguments():
+    @ppl.seed
+    def guide(params, x):
+        ppl.sample("beta", tfd.Normal(params[0], jnp.exp(params[1])))
+
+    options = {"guide": guide, "params": np.zeros((2, 2)), "progress": False}
+    posterior = infer.vi(line, KEY, X - X.mean(), observed={"y": Y}, **options)
+    mean, covariance = line_posterior(X - X.mean(), Y)
+    assert_moments(posterior.samples["beta"], mean, np.sqrt(np.diag(covariance)))
