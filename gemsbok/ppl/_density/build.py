@@ -17,10 +17,10 @@ from gemsbok.effects._primitive import effect_p
 from gemsbok.inverse._nodes import is_elementwise
 from gemsbok.ppl._density import rules
 from gemsbok.ppl._density.derive import as_one_draw, derive
-from gemsbok.ppl._density.drawn import Drawn
 from gemsbok.ppl._density.law import Context, Law, Random, Region, Step
 from gemsbok.ppl._density.rearranged import Picked
 from gemsbok.ppl._density.replay import draws_in
+from gemsbok.ppl._density.strays import law_of_draw
 from gemsbok.ppl._draw import Draw
 
 _MOST_PIECES = 32
@@ -65,7 +65,7 @@ class Body:
         if self.keyed.isdisjoint(node.inputs):
             return [node]
         if is_draw(node) and self.keyed.isdisjoint(node.params["call"].split(node.inputs)[0][1:]):
-            return [Random(Drawn(self.context, node), node.location)]
+            return [Random(law_of_draw(self.context, node), node.location)]
         self.keyed.update(node.outputs)
         return []
 

@@ -17,7 +17,7 @@ from gemsbok.effects._control_flow import named_jit
 from gemsbok.effects._operation import current_interest
 from gemsbok.effects._primitive import effect_p
 from gemsbok.effects._summary import ARM, ARMS
-from gemsbok.ppl._density.samplers import JIT_NAMES, fold_inlined, recognise_jit
+from gemsbok.ppl._density.samplers import JIT_NAMES, fold_inlined, is_from_jax, recognise_jit
 from gemsbok.ppl._draw import Draw, is_deriving
 from gemsbok.ppl._site import RandomSite
 
@@ -34,7 +34,7 @@ def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
     needed = {*awaited, *ancestors([*graph.outputs, *(v for n in awaited for v in n.inputs)])}
     graph.nodes = [node for node in graph.nodes if node in needed]
     for node in graph.nodes:
-        if node.params.get("name") == "_poisson":
+        if node.name == "jit" and node.params["name"] == "_poisson" and is_from_jax(node.params):
             node.inputs = list(map(_before_narrowing, node.inputs))
     env = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
@@ -99,8 +99,8 @@ def _enter(
     if node.name == "scan":
         return _scan(Scan.of(node.params), args, again, unroll)
     # A sampler that isn't ours to read stays whole, so that the refusal can name it.
-    is_unknown = node.name == "jit" and node.params["name"] in ("_orthogonal", *JIT_NAMES)
-    if node.body is None or is_unknown:
+    is_named = node.name == "jit" and node.params["name"] in ("_orthogonal", *JIT_NAMES)
+    if node.body is None or (is_named and is_from_jax(node.params)):
         return node.apply(args)
     return again(node.body, *args)
 

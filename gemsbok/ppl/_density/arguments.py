@@ -1,0 +1,124 @@
+"""What jax.random's samplers make of arguments that their distributions don't allow.
+
+Some are rounded or clipped, and the distribution of the result is still known. Others give draws
+of some other law, which are called strays here.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.types import is_float
+
+
+def chance(p: Any) -> Any:
+    """A probability outside [0, 1] is taken for the nearer end."""
+    return jnp.where(p > 1, 1, jnp.where(p < 0, 0, p))
+
+
+def _module_for(array: Any) -> Any:
+    """NumPy for a constant, so that the support is still known before the program runs."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def trials_and_chance(dtype: Any, trials: Any, p: Any) -> tuple[Any, Any]:
+    return _module_for(trials).floor(trials) if is_float(trials) else trials, p
+
+
+def integer_bounds(dtype: Any, low: Any, stop: Any) -> tuple[Any, Any]:
+    """randint's bounds, which are rounded towards zero, and clipped to what the dtype can hold."""
+
+    def within(bound: Any, least: int, most: int) -> Any:
+        if not jnp.issubdtype(bound.dtype, jnp.integer):
+            bound = bound.astype(jax.dtypes.canonicalize_dtype(int))
+        own = jnp.iinfo(bound.dtype)
+        if least <= own.min and own.max <= most:
+            return bound
+        ends = np.array([max(least, own.min), min(most, own.max)], bound.dtype)
+        return _module_for(bound).clip(bound, *ends)
+
+    limits = jnp.iinfo(dtype)
+    return within(low, limits.min, limits.max), within(stop, limits.min, limits.max + 1)
+
+
+def symmetric_only(dtype: Any, mean: Any, cov: Any) -> tuple[Any, Any]:
+    """A singular value decomposition makes another covariance out of an asymmetric matrix."""
+    xp = _module_for(cov)
+    gap = abs(cov - xp.swapaxes(cov, -1, -2)).max((-1, -2), keepdims=True)
+    return mean, xp.where(gap > 1e-4 * abs(cov).max((-1, -2), keepdims=True), np.nan, cov)
+
+
+class Stray(NamedTuple):
+    """Where `happens`, JAX's draws don't follow the distribution, and lie between the two ends.
+
+    The arguments for which it doesn't happen must form a convex set, so that trying the corners of
+    their ranges can rule it out.
+    """
+
+    happens: Any
+    cause: str
+    low: Any = -np.inf
+    high: Any = np.inf
+
+
+Strays = Callable[..., Sequence[Stray]]  # of the draw's dtype and the sampler's arguments
+
+
+def if_negative(*names: str) -> Strays:
+    def strays(dtype: Any, *arguments: Any) -> list[Stray]:
+        return [
+            Stray(x < 0, f"a negative {name}") for x, name in zip(arguments, names, strict=True)
+        ]
+
+    return strays
+
+
+def of_uniform(dtype: Any, low: Any, high: Any) -> list[Stray]:
+    only = low.astype(dtype)
+    return [Stray(high <= low, "a maxval that isn't above its minval", only, only)]
+
+
+def of_truncated_normal(dtype: Any, low: Any, high: Any) -> list[Stray]:
+    # Each draw is the float below the upper bound.
+    near = 1e-30 + 4 * float(jnp.finfo(dtype).eps) * abs(high)
+    cause = "an upper bound that isn't above its lower bound"
+    return [Stray(high <= low, cause, high - near, high + near)]
+
+
+def of_triangular(dtype: Any, left: Any, mode: Any, right: Any) -> list[Stray]:
+    return [Stray((mode < left) | (right < mode), "a mode outside its bounds")]
+
+
+def of_poisson(dtype: Any, rate: Any) -> list[Stray]:
+    strays = [Stray(rate < 0, "a negative rate", -1, -1)]
+    if dtype.itemsize < 4:
+        most = jnp.iinfo(dtype).max
+        strays.append(Stray(rate > most - 5 * most**0.5, f"a rate too large for {dtype}"))
+    return strays
+
+
+def of_geometric(dtype: Any, p: Any) -> list[Stray]:
+    most = float(jnp.iinfo(dtype).max)
+    strays = [
+        Stray(p > 1, "a probability above 1", 0, 0),
+        Stray(p < 0, "a negative probability", high=1),
+        Stray(p == 0, "a probability of 0", most, most),
+    ]
+    if dtype.itemsize < 4:
+        strays.append(Stray(p < 1 - 1e-6 ** (1 / most), f"a probability too small for {dtype}"))
+    return strays
+
+
+def of_bernoulli(dtype: Any, p: Any) -> list[Stray]:
+    """The probability is compared with a uniform number of its own width, which may be coarse."""
+    if p.dtype.itemsize >= 4:
+        return []
+    least = 16 * float(jnp.finfo(p.dtype).eps)
+    return [Stray((p > 0) & (p < least), f"a probability too small for {p.dtype}")]
+
+
+def of_rademacher(dtype: Any) -> list[Stray]:
+    return [Stray(True, f"the dtype {dtype}, which has no -1")] if dtype.kind in "ub" else []
