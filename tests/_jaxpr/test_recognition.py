@@ -94,3 +94,9 @@ def test_whatever_reads_a_key_is_random():
     assert is_draw(lambda _: lax.rng_uniform(0.0, 1.0, ()))
     assert is_draw(lambda _: lax.rng_bit_generator(np.zeros(4, np.uint32), (2,)))
     assert not is_draw(lambda key: random.split(random.fold_in(key, 1))[::-1][0])
+
+
+def test_samplers_are_recognised_with_jit_disabled():
+    with jax.disable_jit():
+        got = ppl.log_prob(lambda key: 2 * random.gamma(key, 2.0))(2.0)
+    np.testing.assert_allclose(got, -1 - np.log(2))

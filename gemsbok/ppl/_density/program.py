@@ -11,6 +11,7 @@ import numpy as np
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.fission import with_least_looping
+from gemsbok._jaxpr.settings import own_settings, under_users_settings
 from gemsbok._jaxpr.state import discharged
 from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
 from gemsbok._jaxpr.types import is_float, select
@@ -26,10 +27,13 @@ from gemsbok.ppl._draw import DERIVING, Draw
 _MOST_UNROLLED = 32
 
 
+@own_settings()
 def trace_program(program: Callable[[Any], Any], key: Any = None) -> Traced:
     """Trace a function of a key, with its draws left whole."""
     with interested(current_interest() | DERIVING):
-        return trace(program, default_key_type() if key is None else jax.typeof(key))
+        return trace(
+            under_users_settings(program), default_key_type() if key is None else jax.typeof(key)
+        )
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Density:
     law: Law
 
     @classmethod
+    @own_settings()
     def of(cls, jaxpr: Any, *, may_be_fixed: bool = False) -> "Density":
         """From a jaxpr made by `trace_program`, whose constants may be tracers."""
         jaxpr = discharged(jaxpr, NoDensityError)
@@ -62,6 +67,7 @@ class Density:
                     continue
             raise NoDensityError(*refusal.args) from None
 
+    @own_settings()
     def score(self, values: Sequence[Any], keep: Any = None) -> Score:
         """Where `keep` is false, on some leading axes, the value may be anything."""
         values = list(map(jnp.asarray, values))
