@@ -65,7 +65,9 @@ CASES = {
     "GeneralizedExtremeValue bounded": Case(
         lambda: d.GeneralizedExtremeValue(0, 1, -0.25), [-9, 0.001, 3.99], stats.genextreme(0.25)
     ),
-    "GeneralizedNormal": Case(lambda: d.GeneralizedNormal(0, 1, 3), [-6, 0, 1, 6], stats.gennorm(3)),
+    "GeneralizedNormal": Case(
+        lambda: d.GeneralizedNormal(0, 1, 3), [-6, 0, 1, 6], stats.gennorm(3)
+    ),
     "GeneralizedPareto": Case(lambda: d.GeneralizedPareto(0, 1, 0), [1e-9, 1, 99], stats.expon()),
     "GeneralizedPareto heavy": Case(
         lambda: d.GeneralizedPareto(0, 1, 0.5), [1e-9, 1, 1e9], stats.genpareto(0.5)
@@ -131,9 +133,7 @@ CASES = {
         lambda: d.Inflated(d.BatchBroadcast(d.Poisson(2), ()), inflated_loc_probs=0.3), [0, 1, 40]
     ),
     "Mixture": Case(lambda: d.Mixture(coin(), [d.Normal(0, 1), d.Gamma(3, 1)]), [-9, 1, 90]),
-    "MixtureSameFamily": Case(
-        lambda: d.MixtureSameFamily(coin(), d.Poisson([2, 20])), [0, 10, 99]
-    ),
+    "MixtureSameFamily": Case(lambda: d.MixtureSameFamily(coin(), d.Poisson([2, 20])), [0, 10, 99]),
     "QuantizedDistribution": Case(
         lambda: d.QuantizedDistribution(d.VonMises(3, 1), low=-2), [-2, 0, 3]
     ),

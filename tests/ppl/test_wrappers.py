@@ -48,16 +48,36 @@ def sphere(mean=(1, 0, 0)):
 SPIKED = 0.25 * 0.75 * norm.pdf(2, 1)
 # name: (distribution, a value, its mass or density, how many of its elements have a density)
 WRAPPED = {
-    "autoregressive": (lambda: d.Autoregressive(rows, jnp.zeros(2)), [2, 1], poisson.pmf([2, 1], [1, 3]), 0),
-    "batch_broadcast": (lambda: d.BatchBroadcast(d.Poisson(3), (2,)), [2, 1], poisson.pmf([2, 1], 3), 0),
+    "autoregressive": (
+        lambda: d.Autoregressive(rows, jnp.zeros(2)),
+        [2, 1],
+        poisson.pmf([2, 1], [1, 3]),
+        0,
+    ),
+    "batch_broadcast": (
+        lambda: d.BatchBroadcast(d.Poisson(3), (2,)),
+        [2, 1],
+        poisson.pmf([2, 1], 3),
+        0,
+    ),
     "batch_concat": (
         lambda: d.BatchConcat([d.Poisson([3]), d.Normal([0], 1)], 0),
         [2, 1],
         [poisson.pmf(2, 3), norm.pdf(1)],
         1,
     ),
-    "batch_reshape": (lambda: d.BatchReshape(d.Poisson([3, 4]), (2, 1)), [[2], [1]], poisson.pmf([2, 1], [3, 4]), 0),
-    "blockwise": (lambda: d.Blockwise([raw.Poisson(3.0), d.Normal(0, 1)]), [2, 1], [poisson.pmf(2, 3), norm.pdf(1)], 1),
+    "batch_reshape": (
+        lambda: d.BatchReshape(d.Poisson([3, 4]), (2, 1)),
+        [[2], [1]],
+        poisson.pmf([2, 1], [3, 4]),
+        0,
+    ),
+    "blockwise": (
+        lambda: d.Blockwise([raw.Poisson(3.0), d.Normal(0, 1)]),
+        [2, 1],
+        [poisson.pmf(2, 3), norm.pdf(1)],
+        1,
+    ),
     "chain_from_a_point": (
         lambda: d.MarkovChain(d.Deterministic(0.0), lambda _, x: raw.Normal(x, 1.0), 3),
         [0, 1, 3],
@@ -77,7 +97,12 @@ WRAPPED = {
         poisson.pmf([[2], [1]], [1, 4]) @ [0.25, 0.75],
         0,
     ),
-    "independent": (lambda: d.Independent(d.Poisson([3, 4]), 1), [2, 1], poisson.pmf([2, 1], [3, 4]), 0),
+    "independent": (
+        lambda: d.Independent(d.Poisson([3, 4]), 1),
+        [2, 1],
+        poisson.pmf([2, 1], [3, 4]),
+        0,
+    ),
     "inflated": (lambda: d.Sample(spiked(), 2), [0, 2], SPIKED, 1),
     "masked": (lambda: d.Masked(d.Normal([0, 0], 1), [True, False]), [1, 5], norm.pdf(1), 1),
     "mixture_with_a_point": (
@@ -86,8 +111,18 @@ WRAPPED = {
         SPIKED,
         1,
     ),
-    "mixture_of_counts": (lambda: d.MixtureSameFamily(coin(), d.Poisson([1, 4])), 2, poisson.pmf(2, [1, 4]) @ [0.25, 0.75], 0),
-    "mixture_of_points": (lambda: d.MixtureSameFamily(coin(), d.Deterministic([0.1, 0.7])), 0.7, 0.75, 0),
+    "mixture_of_counts": (
+        lambda: d.MixtureSameFamily(coin(), d.Poisson([1, 4])),
+        2,
+        poisson.pmf(2, [1, 4]) @ [0.25, 0.75],
+        0,
+    ),
+    "mixture_of_points": (
+        lambda: d.MixtureSameFamily(coin(), d.Deterministic([0.1, 0.7])),
+        0.7,
+        0.75,
+        0,
+    ),
     "nested": (lambda: d.Sample(stretched(d.Poisson(3)), 2), [0.7, 0.4], poisson.pmf([2, 1], 3), 0),
     "quantized": (lambda: d.QuantizedDistribution(d.Normal(0, 1)), 1, norm.cdf(1) - 0.5, 0),
     "simplices": (lambda: d.Sample(d.Dirichlet([1, 1, 1]), 2), [P, P], 4, 4),
@@ -133,14 +168,20 @@ def test_a_mass_outweighs_the_density_of_another_branch(name):
         a, b, c = random.split(key, 3)
         return jnp.where(random.bernoulli(a), ppl.rv(make())(b), random.normal(c, (len(value),)))
 
-    assert_allclose(np.exp(jax.jit(ppl.log_prob(either))(np.array(value, float))), np.prod(factors) / 2)
+    assert_allclose(
+        np.exp(jax.jit(ppl.log_prob(either))(np.array(value, float))), np.prod(factors) / 2
+    )
 
 
 def test_supports_name_their_surface():
     walk = d.MarkovChain(sphere(), lambda _, x: sphere(x), 2)
     bounded = d.MarkovChain(d.Normal(0, 1), lambda _, x: d.Uniform(x - 1, x + 1), 2)
     positive = d.MarkovChain(d.Gamma(1, 1), lambda _, x: d.Gamma(2, x), 2)
-    assert [support_of(each).shape for each in (walk, bounded, positive)] == ["sphere", "image", None]
+    assert [support_of(each).shape for each in (walk, bounded, positive)] == [
+        "sphere",
+        "image",
+        None,
+    ]
     assert support_of(positive).low == 0
     joint = d.JointDistributionSequential([d.Poisson(1), lambda n: d.Binomial(n, probs=0.5)])
     assert support_of(joint).measure is Measure.DISCRETE
@@ -153,13 +194,17 @@ def test_a_simplex_in_unconstrained_coordinates():
     simplex, u = d.Dirichlet([2, 3, 4]), np.log(P[:2] / P[2])
     expected = stats.dirichlet([2, 3, 4]).logpdf(P) + np.log(P).sum()
     assert_allclose(jax.jit(lambda: density(simplex, u))(), expected)
-    assert_allclose(jax.jit(lambda: density(d.Sample(simplex, 2), np.stack([u, u])))(), 2 * expected)
+    assert_allclose(
+        jax.jit(lambda: density(d.Sample(simplex, 2), np.stack([u, u])))(), 2 * expected
+    )
 
 
 REFUSED = {
     "blended_atoms": lambda: d.TransformedDistribution(d.Sample(spiked(), 3), tfb.Cumsum()),
     "stretched_spheres": lambda: stretched(d.Sample(sphere(), 1)),
-    "squared_later": lambda: d.TransformedDistribution(d.Exponential(1), tfb.Chain([tfb.Square(), tfb.Shift(-1)])),
+    "squared_later": lambda: d.TransformedDistribution(
+        d.Exponential(1), tfb.Chain([tfb.Square(), tfb.Shift(-1)])
+    ),
     "quantized_without_a_cdf": lambda: d.QuantizedDistribution(d.Masked(d.Normal(0, 1), False)),
 }
 
@@ -179,7 +224,9 @@ def coroutine():
 JOINTS = {
     "coroutine": lambda: raw.JointDistributionCoroutine(coroutine),
     "auto_batched": lambda: d.JointDistributionCoroutineAutoBatched(coroutine),
-    "sequential": lambda: raw.JointDistributionSequential([raw.Exponential(1.0), lambda rate: raw.Poisson(rate)]),
+    "sequential": lambda: raw.JointDistributionSequential(
+        [raw.Exponential(1.0), lambda rate: raw.Poisson(rate)]
+    ),
 }
 
 
@@ -217,23 +264,44 @@ EDGES = {
     "generalized_pareto": (lambda c: d.GeneralizedPareto(0, 1, c).log_prob(1.3), 0),
     "geometric": (lambda p: d.Geometric(probs=1 - p).log_prob(0), 0),
     "hidden_markov": (lambda q: hidden_markov(q).log_prob(X), 0.3),
-    "hidden_markov_masked": (lambda q: hidden_markov(q).log_prob(X * [1, np.nan, 1, 1], mask=X < 0), 0.3),
-    "inflated": (lambda p: d.Inflated(d.Poisson(2), inflated_loc_probs=p).log_prob([0, 1]).sum(), 0),
-    "masked": (lambda s: d.Masked(d.Gamma([3, np.nan], s), [True, False]).log_prob([1, -1]).sum(), 0.5),
-    "masked_events": (
-        lambda s: d.Independent(d.Masked(d.Sample(d.Normal([0, np.inf], s), 2), [True, False]), 1)
-        .log_prob([[1, 2], [np.nan, 0]]),
+    "hidden_markov_masked": (
+        lambda q: hidden_markov(q).log_prob(X * [1, np.nan, 1, 1], mask=X < 0),
+        0.3,
+    ),
+    "inflated": (
+        lambda p: d.Inflated(d.Poisson(2), inflated_loc_probs=p).log_prob([0, 1]).sum(),
+        0,
+    ),
+    "masked": (
+        lambda s: d.Masked(d.Gamma([3, np.nan], s), [True, False]).log_prob([1, -1]).sum(),
         0.5,
     ),
-    "mixture": (lambda q: d.MixtureSameFamily(d.Categorical(probs=shares(q)), d.Normal(X[:3], 1)).log_prob(1), 0),
+    "masked_events": (
+        lambda s: d.Independent(
+            d.Masked(d.Sample(d.Normal([0, np.inf], s), 2), [True, False]), 1
+        ).log_prob([[1, 2], [np.nan, 0]]),
+        0.5,
+    ),
+    "mixture": (
+        lambda q: d.MixtureSameFamily(d.Categorical(probs=shares(q)), d.Normal(X[:3], 1)).log_prob(
+            1
+        ),
+        0,
+    ),
     "multinomial": (lambda q: d.Multinomial(3, probs=shares(q)).log_prob([0, 1, 2]), 0),
     "negative_binomial": (lambda p: d.NegativeBinomial(3, probs=p).log_prob(0), 0),
     "one_hot": (lambda q: d.OneHotCategorical(probs=shares(q)).log_prob([0, 0, 1]), 0),
     "poisson": (lambda rate: d.Poisson(rate).log_prob(0), 0),
-    "quantized": (lambda s: d.QuantizedDistribution(d.Normal(0, s), -1, 1).log_prob([-1, 1]).sum(), 0.8),
+    "quantized": (
+        lambda s: d.QuantizedDistribution(d.Normal(0, s), -1, 1).log_prob([-1, 1]).sum(),
+        0.8,
+    ),
     "truncated_cauchy": (lambda s: d.TruncatedCauchy(0.4, s, -np.inf, 2).log_prob(1.3), 0.8),
     "truncated_normal": (lambda s: d.TruncatedNormal(0.4, s, 0, np.inf).log_prob(1.3), 0.8),
-    "truncated_draw": (lambda s: d.TruncatedNormal(0.4, s, 0, np.inf).sample(seed=random.key(0)), 0.8),
+    "truncated_draw": (
+        lambda s: d.TruncatedNormal(0.4, s, 0, np.inf).sample(seed=random.key(0)),
+        0.8,
+    ),
 }
 
 
@@ -252,7 +320,11 @@ def test_gradients_at_the_edge_of_a_parameter(name):
 BIG = 30_000_000
 LARGE_COUNTS = {
     "poisson": (lambda: d.Poisson(BIG), BIG + 4000, poisson.logpmf(BIG + 4000, BIG)),
-    "binomial": (lambda: d.Binomial(BIG, probs=0.25), 7_501_000, stats.binom.logpmf(7_501_000, BIG, 0.25)),
+    "binomial": (
+        lambda: d.Binomial(BIG, probs=0.25),
+        7_501_000,
+        stats.binom.logpmf(7_501_000, BIG, 0.25),
+    ),
     "multinomial": (
         lambda: d.Multinomial(BIG, probs=[0.25, 0.75]),
         [7_501_000, 22_499_000],
@@ -287,7 +359,10 @@ LABELS = {
 
 @pytest.mark.parametrize("name", LABELS)
 def test_repeated_labels_are_summed_out_one_by_one(name):
-    y, p = np.linspace(-1, 3, 60).reshape(2, 30), np.array([[0.3], [0.3 if name == "sample" else 0.6]])
+    y, p = (
+        np.linspace(-1, 3, 60).reshape(2, 30),
+        np.array([[0.3], [0.3 if name == "sample" else 0.6]]),
+    )
 
     def program(key, p):
         a, b = random.split(key)
@@ -298,7 +373,9 @@ def test_repeated_labels_are_summed_out_one_by_one(name):
 
 
 def test_repeats_are_censored_one_by_one():
-    density = ppl.log_prob(lambda key: jnp.maximum(ppl.rv(d.Sample(d.Normal([0, 1], 1), 3))(key), 0))
+    density = ppl.log_prob(
+        lambda key: jnp.maximum(ppl.rv(d.Sample(d.Normal([0, 1], 1), 3))(key), 0)
+    )
     y, means = np.array([[0, 1, 2.0], [3, 0, 0]]), np.array([[0], [1]])
     expected = np.where(y == 0, norm.logcdf(0, means), norm.logpdf(y, means)).sum()
     assert_allclose(jax.jit(density)(y), expected)

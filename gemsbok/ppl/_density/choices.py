@@ -5,9 +5,9 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,8 +16,8 @@ from gemsbok._jaxpr.graph import Value, ancestors
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_float, select
 from gemsbok.ppl._density.axes import arrives, follow
-from gemsbok.ppl._density.compact import compactly
 from gemsbok.ppl._density.law import (
+    MOST_TERMS,
     Env,
     Law,
     Point,
@@ -29,10 +29,17 @@ from gemsbok.ppl._density.law import (
     too_many,
 )
 from gemsbok.ppl._density.rounding import own_rounding
-from gemsbok.ppl._density.scores import Score, Span, either, joined, log_sum, signed, stacked
+from gemsbok.ppl._density.scores import (
+    Score,
+    Span,
+    either,
+    for_each,
+    joined,
+    log_sum,
+    signed,
+    stacked,
+)
 from gemsbok.ppl._support import Measure
-
-MOST_TERMS = 2**14
 
 
 class _OneOf(Law):
@@ -47,7 +54,7 @@ class _OneOf(Law):
         is_plain = self.measure is not Measure.MIXED and all(part.free is True for part in parts)
         self.free = True if is_plain or self.is_elementwise else None
 
-    @property
+    @cached_property
     def has_mass(self) -> bool:  # type: ignore[override]
         return self.is_elementwise and all(part.has_mass for part in self.parts)
 
@@ -123,20 +130,13 @@ class Mixture(_OneOf):
 
     def _for_each(self, env: Env, function: Callable[[Env], Score]) -> Score:
         """The function's score for each value of the hidden draw, times its probability."""
-        static_dims = []
 
-        def one(row: Any) -> tuple[Any, Any]:
+        def one(row: Any) -> Score:
             z = jnp.broadcast_to(row, self.z.shape)
             weight = self.hidden.score(env.with_(), [z])
-            score = joined([weight, function(env.with_([self.z], [z]))], self.cell_ndims)
-            if isinstance(score.dims, int):
-                static_dims.append(score.dims)
-            return score.logp, None if static_dims else jnp.broadcast_to(
-                score.dims, score.logp.shape
-            )
+            return joined([weight, function(env.with_([self.z], [z]))], self.cell_ndims)
 
-        logp, dims = compactly(lambda: jax.vmap(one)(self.table))
-        return Score(logp, static_dims[0] if static_dims else dims)
+        return for_each(one, self.table)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         return either(self._for_each(env, lambda given: self.rest.score(given, ys, slack)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -36,7 +36,7 @@ class _Arm(Law):
         for name in ("cell_ndims", "measure", "is_whole", "bounds", "free"):
             setattr(self, name, getattr(inner, name))
 
-    @property
+    @cached_property
     def has_mass(self) -> bool:  # type: ignore[override]
         return self.inner.has_mass
 

@@ -10,11 +10,21 @@ from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density import rules
 from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.chains import by_elementwise_chain
-from gemsbok.ppl._density.choices import MOST_TERMS, Mixture
+from gemsbok.ppl._density.choices import Mixture
 from gemsbok.ppl._density.gaussian import Gaussian
 from gemsbok.ppl._density.in_turn import InTurn
 from gemsbok.ppl._density.inverted import Solved
-from gemsbok.ppl._density.law import Conclusive, Law, Point, Random, Region, Step, names, too_many
+from gemsbok.ppl._density.law import (
+    MOST_TERMS,
+    Conclusive,
+    Law,
+    Point,
+    Random,
+    Region,
+    Step,
+    names,
+    too_many,
+)
 from gemsbok.ppl._support import Measure
 
 

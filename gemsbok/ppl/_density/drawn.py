@@ -13,7 +13,7 @@ from gemsbok._jaxpr.types import is_float
 from gemsbok.effects._call import Call
 from gemsbok.ppl._checked import log_prob, public_class
 from gemsbok.ppl._density import tails
-from gemsbok.ppl._density.law import Context, Env, Law, Region
+from gemsbok.ppl._density.law import Conclusive, Context, Env, Law, Region
 from gemsbok.ppl._density.samplers import sampler_name
 from gemsbok.ppl._density.scores import Score, Span, rounding, total
 from gemsbok.ppl._families import event_ndims, is_structure, support_of
@@ -23,6 +23,8 @@ from gemsbok.ppl._tfp import tfd
 from gemsbok.ppl._wrappers import per_event, repeated_axes, wraps
 
 _MOST_ENUMERATED = 256
+# Each `where` on a draw's own size scores it twice or more, so nesting them multiplies.
+_MOST_USES = 512
 _SYMMETRIC = {"cauchy", "laplace", "logistic", "normal", "t"}
 
 
@@ -41,7 +43,7 @@ class Drawn(Law):
                 "draws and use joint_log_prob, or apply plate to the whole program."
             )
         self.inputs = list(self.call.split(node.inputs)[0][1:])
-        self.how = self.operation.source.label
+        self.how, self.uses = self.operation.source.label, 0
         self.is_symmetric = sampler_name(self.operation) in _SYMMETRIC
         self.lanes = [lanes for lanes in self.call.lanes if lanes.batched_out[0]]
         self.static = [
@@ -84,6 +86,13 @@ class Drawn(Law):
 
     def per_lane(self, env: Env, function: Callable[..., Any], *arrays: Any) -> Any:
         """`function(distribution, *arrays)`, where each array has the lanes' axes in front."""
+        self.uses += 1
+        if self.uses > _MOST_USES:
+            raise Conclusive(
+                f"{self.operation} goes through so many nested comparisons that its "
+                f"density would be evaluated more than {_MOST_USES} times, which is the limit. "
+                "Nest fewer of them, or merge them into one jnp.clip or jnp.digitize."
+            )
         params = [
             env[v] if s is None else None for v, s in zip(self.inputs, self.static, strict=True)
         ]

@@ -21,6 +21,8 @@ from gemsbok.ppl._density.rounding import tolerance_of
 from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, signed
 from gemsbok.ppl._support import Measure
 
+MOST_TERMS = 2**14  # that are added up for one cell
+
 
 class Conclusive(NoDensityError):
     """A refusal that no other rule for the same values should overrule."""
@@ -193,20 +195,23 @@ class Law:
         margin = min(1.0, (high - low) / 2)
         return np.clip(0.0, low + margin, high - margin)
 
-    @property
+    @cached_property
     def draws(self) -> list[Any]:
         """The operations that it comes from."""
         return list(dict.fromkeys(draw for law in self.region.laws for draw in law.draws))
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """How many times a cell is scored, to sum out what is hidden."""
         return max((part.cost for part in self.parts), default=1)
 
     def story(self) -> list[str]:
         """How it was found, from the draws outward."""
-        told = [line for part in self.parts for line in part.story()]
-        return list(dict.fromkeys([*told, self.how] if self.how else told))
+        return list(dict.fromkeys([*self._told, self.how] if self.how else self._told))
+
+    @cached_property
+    def _told(self) -> list[str]:
+        return [line for part in self.parts for line in part.story()]
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         """The score of values, which rounding may have moved off a point mass by the slack."""

@@ -2,17 +2,37 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import nn
 
 from gemsbok._jaxpr.graph import Value
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure
+from gemsbok.ppl._density.law import (
+    MOST_TERMS,
+    Env,
+    Law,
+    Point,
+    Region,
+    joint_measure,
+    names,
+    too_many,
+)
 from gemsbok.ppl._density.rounding import own_rounding
-from gemsbok.ppl._density.scores import Score, Span, either, log_sum, real, signed, stacked
+from gemsbok.ppl._density.scores import (
+    Score,
+    Span,
+    either,
+    for_each,
+    infinity_like,
+    log_sum,
+    real,
+    signed,
+)
 from gemsbok.ppl._support import Measure
 
 
@@ -26,20 +46,31 @@ class Folded(Law):
         self.base, self.cell_ndims = base, base.cell_ndims
         self.measure, self.is_whole = base.measure, base.is_whole
         self.bounds = 0.0, max(map(abs, base.bounds))
+        self.cost = 2 * base.cost
+        if self.cost > MOST_TERMS:
+            what = f"Adding up both signs at each fold of {names([base])}"
+            raise too_many(what, self.cost, MOST_TERMS, "Fold it fewer times.")
 
-    @property
+    @cached_property
     def has_mass(self) -> bool:  # type: ignore[override]
         return self.base.has_mass
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         y = signed(ys[0])
-        above, below = (self.base.score(env, [x], slack) for x in (y, -y))
-        below = below.only((y > slack) | (below.dims > 0))  # a mass at zero counts once
-        return either(stacked([above, below])).only(y >= -slack)
+
+        def with_sign(sign: Any) -> Score:
+            score = self.base.score(env.with_(), [sign * y], slack)
+            return score.only((sign > 0) | (y > slack) | (score.dims > 0))  # zero counts once
+
+        return either(for_each(with_sign, np.array([1, -1], y.dtype))).only(y >= -slack)
 
     def mass(self, env: Env, span: Span) -> Any:
-        sides = span & Span(low=0), span.mirrored & Span(high=0, has_high=False)
-        return log_sum([self.base.mass(env, side) for side in sides])
+        span = span & Span(low=0)
+        if span.high is None:
+            span = span._replace(high=infinity_like(span.low))
+        sides = span, span.mirrored & Span(high=0, has_high=False)
+        both = (jnp.stack(jnp.broadcast_arrays(*pair)) for pair in zip(*sides, strict=True))
+        return log_sum(jax.vmap(lambda side: self.base.mass(env.with_(), side))(Span(*both)))
 
 
 class Extreme(Law):
@@ -54,8 +85,7 @@ class Extreme(Law):
         self.is_whole = all(part.is_whole for part in parts) or not is_float(self.outputs[0])
         pick = max if sign > 0 else min
         self.bounds = pick(p.bounds[0] for p in parts), pick(p.bounds[1] for p in parts)
-        is_censoring = any(not part.draws for part in parts)
-        self.how = "censored" if is_censoring else "largest of" if sign > 0 else "smallest of"
+        self.how = "largest of" if sign > 0 else "smallest of"
 
     def _spread(self, array: Any) -> Any:
         shape = self.parts[0].shape if self.axes else self.shape
@@ -78,9 +108,6 @@ class Extreme(Law):
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         # The first contender to reach the value: those before fall short, and none passes it.
         y = signed(ys[0])
-        bounds = [part for part in self.parts if isinstance(part, Point)]
-        if len(self.parts) == 2 and len(bounds) == 1:
-            return self._censored(env, self._spread(y), slack, *bounds)
         scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
         reach = 0.0 if self.measure is Measure.CONTINUOUS else slack + own_rounding(y)
         short, within = (
@@ -100,18 +127,6 @@ class Extreme(Law):
             logp = jnp.where(dims > 0, untied, logp)
         return either(Score(logp, dims))
 
-    def _censored(self, env: Env, y: Any, slack: Any, bound: Point) -> Score:
-        """The same for one law and a bound, with one tail where the general case takes two."""
-        (base,) = (part for part in self.parts if part is not bound)
-        edge = signed(env[bound.outputs[0]])
-        censored = Span(high=edge) if self.sign > 0 else Span(low=edge)
-        if base.measure is not Measure.CONTINUOUS:  # its own atom may be at the bound
-            censored = censored.loosened(env.tolerance(bound.outputs[0]))
-        is_at, free = bound.score(env, [y], slack).logp == 0, base.score(env, [y], slack)
-        logp = jnp.where(is_at, base.mass(env, censored), free.only(~censored.contains(y)).logp)
-        is_mixed = self.measure is Measure.MIXED
-        return Score(logp, jnp.where(is_at, 0, free.dims) if is_mixed else free.dims)
-
     def mass(self, env: Env, span: Span) -> Any:
         span = span if self.sign > 0 else span.mirrored
         within = self._masses(env, span._replace(low=None))
@@ -119,6 +134,36 @@ class Extreme(Law):
             return within.sum(0)
         short = self._masses(env, Span(high=span.low, has_high=jnp.logical_not(span.has_low)))
         return log_sum(self._masses(env, span) + _others(short, within))
+
+
+class Censored(Extreme):
+    """The larger or smaller of a law and a bound. It takes one tail where `Extreme` takes two."""
+
+    def __init__(self, region: Region, base: Law, bound: Point, sign: int) -> None:
+        super().__init__(region, [base, bound], (), sign)
+        self.base, self.bound, self.how = base, bound, "censored"
+
+    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+        y, (edge,) = self._spread(signed(ys[0])), self.bound.outputs
+        censored = Span(high=signed(env[edge])) if self.sign > 0 else Span(low=signed(env[edge]))
+        if self.base.measure is not Measure.CONTINUOUS:  # its own atom may be at the bound
+            censored = censored.loosened(env.tolerance(edge))
+        is_at, free = self.bound.score(env, [y], slack).logp == 0, self.base.score(env, [y], slack)
+        logp = jnp.where(
+            is_at, self.base.mass(env, censored), free.only(~censored.contains(y)).logp
+        )
+        is_mixed = self.measure is Measure.MIXED
+        return Score(logp, jnp.where(is_at, 0, free.dims) if is_mixed else free.dims)
+
+    def mass(self, env: Env, span: Span) -> Any:
+        # A span that holds the bound takes in all that was censored, and one short of it nothing.
+        edge = self.sign * signed(env[self.bound.outputs[0]])
+        span = span if self.sign > 0 else span.mirrored
+        is_reached, is_inside = span._replace(low=None).contains(edge), span.contains(edge)
+        if span.low is not None:
+            span = span._replace(low=jnp.where(is_inside, -infinity_like(span.low), span.low))
+        mass = self.base.mass(env, span if self.sign > 0 else span.mirrored)
+        return jnp.where(is_reached, mass, -np.inf)
 
 
 def _others(before: Any, after: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -68,7 +68,7 @@ class Mapped(Law):
         self._solve(env, y)
         self.bounds = output_range(self._bound_to(env), self.type, self.base.bounds)
 
-    @property
+    @cached_property
     def has_mass(self) -> bool:  # type: ignore[override]
         def is_monotone(env: Env) -> bool:
             return monotony(self._bound_to(env), self.type, self.base.bounds) is not None
@@ -207,6 +207,8 @@ class MappedAtoms(Mapped):
         nodes = [node for node in graph.nodes if not varying.isdisjoint(node.inputs)]
         self.is_affine = all(node.name in _AFFINE for node in nodes)
         self.comparisons = {node.name for node in filter(_compares, nodes)}
+        if self.comparisons & {"eq", "ne", "sign"}:
+            self.has_mass = False  # it may be monotone but for one point, which has mass
         self.is_whole |= self.on_integers and all(
             node.name in ("convert_element_type", "neg") for node in nodes
         )
@@ -217,12 +219,6 @@ class MappedAtoms(Mapped):
                 f"Arithmetic on {names([self.base])} may leave the range of "
                 f"{self.outputs[0].dtype}, and wrap around. Use a wider signed type, or floats."
             )
-
-    @property
-    def has_mass(self) -> bool:  # type: ignore[override]
-        # A function that is monotone almost everywhere may still send one point anywhere.
-        is_plain = self.comparisons.isdisjoint({"eq", "ne", "sign"})
-        return is_plain and super().has_mass
 
     @property
     def _domain(self) -> tuple[float, float]:

@@ -11,9 +11,9 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Value, ancestors
 from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density.axes import arrives, follow
-from gemsbok.ppl._density.choices import MOST_TERMS, shared_ndims
+from gemsbok.ppl._density.choices import shared_ndims
 from gemsbok.ppl._density.derive import derive
-from gemsbok.ppl._density.law import Env, Law, Region, names, too_many
+from gemsbok.ppl._density.law import MOST_TERMS, Env, Law, Region, names, too_many
 from gemsbok.ppl._density.loop import Loop, LoopLaw, Steps
 from gemsbok.ppl._density.scores import Score, either, joined, log_sum, real
 from gemsbok.ppl._support import Measure

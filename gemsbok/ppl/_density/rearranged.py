@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ class _Moved(Law):
         if all(part.values is not None for part in parts):
             self.values = np.unique(np.concatenate([part.values for part in parts]))  # type: ignore[misc]
 
-    @property
+    @cached_property
     def has_mass(self) -> bool:  # type: ignore[override]
         return all(part.has_mass for part in self.parts)
 

@@ -1,6 +1,7 @@
 """Recognise the law of a region with one output, from the operation that ends it."""
 
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,12 @@ from gemsbok._jaxpr.moves import JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok._jaxpr.types import is_float
 from gemsbok.ppl._density import bins
 from gemsbok.ppl._density.atoms import is_switched
-from gemsbok.ppl._density.chains import LawOf, on_reals
+from gemsbok.ppl._density.chains import LawOf, by_elementwise_chain, on_reals
 from gemsbok.ppl._density.choices import Chosen, Piecewise, Restricted
 from gemsbok.ppl._density.drawn import Drawn
 from gemsbok.ppl._density.gates import gated, gated_sum
-from gemsbok.ppl._density.law import Context, Env, Law, Random, Region, names
-from gemsbok.ppl._density.lossy import Extreme, Folded, Softmax
+from gemsbok.ppl._density.law import Context, Env, Law, Point, Random, Region, names
+from gemsbok.ppl._density.lossy import Censored, Extreme, Folded, Softmax
 from gemsbok.ppl._density.mapped import mapped
 from gemsbok.ppl._density.orders import FirstShuffled, Ranked
 from gemsbok.ppl._density.rearranged import Completed, Picked, Rearranged
@@ -170,6 +171,10 @@ def _of_independent_parts(region: Region, node: Node, law_of: LawOf) -> Law | No
         return Rearranged(region, node, *parts) if all(p.is_elementwise for p in parts) else None
     parts = [law_of(region, value) for value in node.inputs]
     parts = [_with_mass(part, node) for part in parts]
+    if len(parts) == 2 and any(isinstance(part, Point) for part in parts):
+        base, bound = sorted(parts, key=lambda part: isinstance(part, Point))
+        assert isinstance(bound, Point)
+        return Censored(region, base, bound, _EXTREMES[node.name])
     return Extreme(region, parts, node.params.get("axes", ()), _EXTREMES[node.name])
 
 
@@ -243,6 +248,10 @@ def _side(comparison: str, bound: Value, holds: bool, env: Env) -> list[Span]:
     return bins.sides(comparison, signed(env[bound]), holds)
 
 
+def _has_pieces(law: Law) -> bool:
+    return isinstance(law, Piecewise) or any(map(_has_pieces, law.parts))
+
+
 def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
     test = region.producers[node.inputs[0]]
     random = [value for value in test.inputs if region.is_random(value)]
@@ -259,6 +268,11 @@ def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
     is_equality = test.name in ("eq", "ne")
     if is_equality and base.measure is Measure.CONTINUOUS:
         return None  # it never holds, as the planner knows
+    if _has_pieces(base):
+        # Pieces of pieces multiply, so a function that is one-to-one goes to the planner.
+        with suppress(NoDensityError):
+            if (law := by_elementwise_chain(region, law_of)) is not None:
+                return law
     base = _with_mass(base, node)
     comparison = test.name if u is test.inputs[0] else bins.FLIPPED[test.name]
     low, high = region.context.facts.range(bound)

@@ -2,14 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._density.compact import compactly
 from gemsbok.ppl._logs import log_difference as log_difference
 from gemsbok.ppl._logs import log_sum as log_sum
 
@@ -64,6 +66,20 @@ def stacked(scores: Sequence[Score]) -> Score:
     if all(isinstance(each, int) and each == dims[0] for each in dims):
         return Score(logp, dims[0])
     return Score(logp, jnp.stack([jnp.broadcast_to(each, logp.shape[1:]) for each in dims]))
+
+
+def for_each(function: Callable[[Any], Score], rows: Any) -> Score:
+    """A function's score for each row, along a new first axis. It is traced only once."""
+    fixed_dims = []
+
+    def one(row: Any) -> tuple[Any, Any]:
+        score = function(row)
+        if isinstance(score.dims, int):
+            fixed_dims.append(score.dims)
+        return score.logp, None if fixed_dims else jnp.broadcast_to(score.dims, score.logp.shape)
+
+    logp, dims = compactly(lambda: jax.vmap(one)(rows))
+    return Score(logp, fixed_dims[0] if fixed_dims else dims)
 
 
 def either(ways: Score) -> Score:
