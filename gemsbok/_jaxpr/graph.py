@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 from gemsbok._jaxpr.equations import bind, call_body, closed, context_of
 from gemsbok._jaxpr.pruning import may_write, needed
 from gemsbok._jaxpr.source import Location, is_jax_function
+from gemsbok._jaxpr.tracing import Traced
 
 
 @dataclass(eq=False, repr=False)
@@ -251,7 +252,7 @@ def evaluate(values: Sequence[Value], env: dict[Value, Any]) -> list[Any]:
 
 def hoist_tracers(f: Callable[..., Sequence[Any]], *args: Any) -> tuple[Graph, list[Any]]:
     """Trace `f`. The tracers it closes over are returned, and become the graph's last inputs."""
-    graph = Graph.of(jax.make_jaxpr(f)(*args), lambda node: False)
+    graph = Graph.of(Traced(jax.make_jaxpr(f)(*args), None).detached().jaxpr, lambda node: False)
     used = [value for node in graph.nodes for value in node.inputs] + graph.outputs
     tracers = []
     for value in used:

@@ -12,7 +12,7 @@ from gemsbok.inverse._board import Blame, Board, Stuck
 from gemsbok.inverse._facts import Facts
 from gemsbok.inverse._limits import MOST_RETRIES
 from gemsbok.inverse._meshes import beside
-from gemsbok.inverse._plan import Plan, Problem, Step, whole
+from gemsbok.inverse._plan import Plan, Problem, Settings, Step, whole
 from gemsbok.inverse._prepare import Seed
 from gemsbok.inverse._run import Marks, Run, Undone
 
@@ -33,7 +33,12 @@ def state_of(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
 
 
 def subplan(
-    board: Board, node: Node, body: ClosedJaxpr, problem: Problem, seed: Seed
+    board: Board,
+    node: Node,
+    body: ClosedJaxpr,
+    problem: Problem,
+    seed: Seed,
+    settings: Settings | None = None,
 ) -> Plan | None:
     # Each level of nesting may try the levels inside it twice, which would take exponential time.
     if len(board.settings.failures) >= MOST_RETRIES:
@@ -41,7 +46,7 @@ def subplan(
         board.blame(node, why)
         return None
     try:
-        return board.subplan(body, problem, board.settings, seed, node.location)
+        return board.subplan(body, problem, settings or board.settings, seed, node.location)
     except Stuck as stuck:
         board.settings.failures.append(node)
         blame = stuck.blame

@@ -12,6 +12,7 @@ from gemsbok._jaxpr.graph import Node, Value, evaluate
 from gemsbok.inverse._affine import Term, passages
 from gemsbok.inverse._board import Board
 from gemsbok.inverse._bodies import inheriting, subplan
+from gemsbok.inverse._limits import MOST_CASES
 from gemsbok.inverse._nodes import is_float
 from gemsbok.inverse._plan import Problem, Step, whole
 from gemsbok.inverse._prepare import sources_of
@@ -77,9 +78,17 @@ def backward(board: Board, node: Node) -> None:
         return evaluate([case], dict(zip([*known, x], arrays, strict=True)))[0]
 
     plans, problem = [], Problem([len(known)], [0])
+    planned = board.settings.cases or []
+    settings = replace(board.settings, cases=planned)
     for case in cases:
+        # Cases that share an earlier `where` each plan it again, which can take exponential time.
+        if len(planned) >= MOST_CASES:
+            why = f"its cases branch too often, and the limit is {MOST_CASES} cases"
+            return board.blame(node, why, "Write the steps as a jax.lax.scan.")
+        planned.append(case)
         jaxpr = jax.make_jaxpr(compute, static_argnums=0)(case, *(v.aval for v in (*known, x)))
-        if (plan := subplan(board, node, jaxpr, problem, inheriting(board, known))) is None:
+        plan = subplan(board, node, jaxpr, problem, inheriting(board, known), settings)
+        if plan is None:
             return
         plans.append(plan)
     y_lanes = _lane_axes(which)

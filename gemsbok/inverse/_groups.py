@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value, ancestors
-from gemsbok.inverse._board import PROMISE, Blame, Board
+from gemsbok.inverse._board import PROMISE, Blame, Board, Stuck
 from gemsbok.inverse._branches import analyse, invert
 from gemsbok.inverse._curves import curve_of
+from gemsbok.inverse._diagnose import refusal
 from gemsbok.inverse._elements import Elements
 from gemsbok.inverse._expressions import Group, find_group
 from gemsbok.inverse._facts import Facts
@@ -71,7 +72,10 @@ def backward(board: Board, node: Node) -> None:
             else group.arrange(jnp.asarray(run.read(value, part if group.aligned else None)), axes)
             for i, (value, axes) in enumerate(group.operands)
         ]
-        analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
+        try:
+            analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
+        except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
+            raise refusal(Stuck(_blame(error, node), {}, []), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
         marks = run.marks(y, part).map(group.restore)
         run.settle(x, own, Undone(*map(group.restore, undone)), marks)
@@ -121,13 +125,10 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
     for operands in _trials(facts, group, region):
         try:
             analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
-        except TooManyPieces:
-            return Blame(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
         except Unsupported as error:
-            culprit = error.node or node
-            if culprit.name in _STEPWISE:
-                return Blame(culprit, "it maps many inputs to the same result")
-            blame = blame or Blame(culprit, _FAULTS["turns"], PROMISE)
+            if isinstance(error, TooManyPieces) or (error.node or node).name in _STEPWISE:
+                return _blame(error, node)
+            blame = blame or _blame(error, node)
             continue
         if always(analysis.valid):
             if analysis.hides_nan(group.root) and _may_be_nan(facts, group.unknown):
@@ -139,6 +140,14 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
         remedy = {"remedy": PROMISE} if fault == "turns" else {}
         blame = blame or Blame(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
     return blame
+
+
+def _blame(error: Unsupported, node: Node) -> Blame:
+    if isinstance(error, TooManyPieces):
+        return Blame(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
+    if (culprit := error.node or node).name in _STEPWISE:
+        return Blame(culprit, "it maps many inputs to the same result")
+    return Blame(culprit, _FAULTS["turns"], PROMISE)
 
 
 def _may_be_nan(facts: Facts, value: Value) -> bool:

@@ -17,3 +17,5 @@ MOST_STEP_ENTRIES = 2**24
 MOST_PIECES = 64
 # The bodies of loops and branches whose planning may fail and be tried again in another way.
 MOST_RETRIES = 256
+# The cases planned for one `where` that mixes elements, with those of each `where` inside it.
+MOST_CASES = 256

@@ -63,6 +63,8 @@ class Settings:
     unrolled: list[int] = field(default_factory=list)
     # The nodes whose bodies have had no plan so far, once for each attempt.
     failures: list[Node] = field(default_factory=list)
+    # Inside a case of a `where`: the cases planned so far for the outermost one.
+    cases: list[Value] | None = None
 
 
 class Outcome(NamedTuple):

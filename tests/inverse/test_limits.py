@@ -21,6 +21,13 @@ def long_loop(x):
     return lax.scan(body, x, length=128)[0]
 
 
+def tents(x):
+    folded = x
+    for _ in range(20):
+        folded = abs(2 * folded - 1)
+    return 1e7 * x + folded
+
+
 @pytest.mark.parametrize(
     ("f", "shape", "limit"),
     [
@@ -30,11 +37,48 @@ def long_loop(x):
         (lambda x: jnp.tile(x, (1, 2))[:, 50:150], (10**7, 100), 2**27),
         (lambda x: x + jnp.tanh(jnp.append(0.0, x[:-1])), (10**6,), 20_000),
         (long_loop, (), 20_000),
+        (tents, (), 64),
     ],
 )
 def test_refusal_states_the_limit(f, shape, limit):
     with pytest.raises(NonInvertibleError, match=f"limit (is|of) {limit}"):
         explain(f, jax.ShapeDtypeStruct(shape, float))
+
+
+def shuffles(x, p):
+    a, b = x, x[::-1]
+    for i in range(20):
+        a, b = jnp.where(p > i, a[::-1], b), jnp.where(p > i + 0.5, b[::-1], a)
+    return a
+
+
+def kinks(x, p):
+    folded = x
+    for _ in range(20):
+        folded = abs(folded - p)
+    return 30 * x + folded
+
+
+def test_pieces_that_a_traced_parameter_makes_are_bounded():
+    with pytest.raises(NonInvertibleError, match="limit is 64"):
+        jax.eval_shape(lambda y, p: inverse(lambda x: kinks(x, p))(y), np.ones(4), 0.5)
+
+
+@pytest.mark.slow
+def test_cases_that_share_earlier_ones_are_solved_as_a_system():
+    x = draw(0, 4)
+    found = compiled(lambda x, p: inverse(lambda v: shuffles(v, p))(shuffles(x, p)), x, 2.7)
+    assert_trees_close(found, x)
+
+
+def test_a_shared_subexpression_is_worked_out_once():
+    def f(x):
+        a = b = x
+        for _ in range(40):
+            a, b = a + jnp.tanh(b) / 100, a
+        return a
+
+    assert_trees_close(compiled(lambda x: inverse(f)(f(x)), 0.3), 0.3)
 
 
 def test_a_derived_jacobian():
