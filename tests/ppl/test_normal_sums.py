@@ -79,3 +79,15 @@ def test_noise_that_cancels_has_no_density(shape):
         return z - 0.1 * z - share * z
 
     assert np.isnan(jax.jit(ppl.log_prob(program))(jnp.zeros(shape), 0.9))
+
+
+def test_a_ref_inside_a_vmapped_scan_of_draws():
+    def series(key):
+        def step(_, key):
+            return None, through_a_ref(jnp.ones(4))[0] * random.normal(key)
+
+        return lax.scan(step, None, random.split(key, 2))[1]
+
+    y = np.array([[0.3, -1], [2, 0.5]])
+    got = jax.jit(ppl.log_prob(lambda key: jax.vmap(series)(random.split(key))))(y)
+    assert_allclose(got, stats.norm.logpdf(y, 0, 3).sum(), rtol=1e-5)

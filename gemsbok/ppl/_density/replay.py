@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, primitives
 
 from gemsbok._jaxpr.equations import Scan, bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
-from gemsbok._jaxpr.hooks import KEPT, batch_by_vmap, wrap_batching_rule
+from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
 from gemsbok._jaxpr.randomness import is_random
 from gemsbok.effects._control_flow import named_jit
 from gemsbok.effects._operation import current_interest
@@ -29,8 +29,8 @@ def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
         if not isinstance(arg, jax.core.Tracer):  # a sampler's own tables, if a scan hoisted them
             value.const = arg
     graph = fold_inlined(graph)
-    # Folding leaves a sampler's insides unused. What a handler still waits for must stay.
-    awaited = [node for node in graph.nodes if node.eqn is not None and KEPT in node.eqn.effects]
+    # Folding leaves a sampler's insides unused. Side effects, and what a handler awaits, stay.
+    awaited = [node for node in graph.nodes if node.eqn is not None and node.eqn.effects]
     needed = {*awaited, *ancestors([*graph.outputs, *(v for n in awaited for v in n.inputs)])}
     graph.nodes = [node for node in graph.nodes if node in needed]
     for node in graph.nodes:
