@@ -13,6 +13,7 @@ from gemsbok._jaxpr.equations import bodies
 from gemsbok._jaxpr.graph import Graph, ancestors, evaluate, hoist_tracers
 from gemsbok._jaxpr.pruning import is_ref
 from gemsbok._jaxpr.state import Discharged, holds_refs
+from gemsbok._jaxpr.write_back import write_refs
 from gemsbok.inverse._marker import Rule, mark
 
 _TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
@@ -123,7 +124,7 @@ class Call:
             values = pure.read_refs()
             graph, tracers = hoist_tracers(lambda *xs: pure(values, xs)[0], *arrays)
             if is_forward and pure.writes:
-                pure.write_refs(pure(values, arrays)[1], arrays)
+                write_refs(pure, pure(values, arrays)[1], values, arrays)
         slots = [*range(count), *range(len(self.operands), len(self.operands) + len(tracers))]
         self.operands += tracers
         return Part(graph, len(own), slots)
