@@ -46,7 +46,6 @@ def quick_compiles(request):
     folder = request.path.parent.name
     is_quick = folder in ("_jaxpr", "compat", "effects", "ppl")
     is_quick |= request.path.name in ("test_composition.py", "test_families.py")
-    is_quick &= request.path.name != "test_generated.py"  # which scores large grids
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     if is_quick:

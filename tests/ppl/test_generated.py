@@ -1,68 +1,150 @@
-"""Generated simulators: the derived density adds up to one, and agrees with their samples."""
+"""Generated simulators, judged by simulation. `make fuzz` runs thousands more."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import random
+from scipy import stats
 
-from gemsbok import ppl
-
-DRAWS = {
-    "normal": lambda key: 0.3 + random.normal(key),
-    "logistic": lambda key: 0.5 * random.logistic(key),
-    "uniform": lambda key: random.uniform(key, minval=-1, maxval=2),
-    "exponential": lambda key: random.exponential(key) - 0.7,
-    "poisson": lambda key: random.poisson(key, 2.0) - 1.0,
-    "two_normals": lambda key: random.normal(key, (2,)).mean(),
-}
-STEPS = {
-    "affine": lambda x: 0.25 - 0.75 * x,
-    "arcsinh": jnp.arcsinh,
-    "abs": jnp.abs,
-    "censor": lambda x: jnp.maximum(x, -0.2),
-    "clip": lambda x: jnp.clip(x, -0.6, 0.9),
-    "round": lambda x: jnp.round(1.9 * x) / 2,
-    "hinge": lambda x: jnp.where(x > 0.35, x, 0.1),
-}
-JOINS = {
-    "mixture": lambda key, a, b: jnp.where(random.bernoulli(key, 0.3), a, b),
-    "maximum": lambda key, a, b: jnp.maximum(a, b),
-    "minimum": lambda key, a, b: jnp.minimum(a, b),
-}
+from tests.generators.check_density import DRAWS, MODULES, check, judge
+from tests.generators.simulation import as_rows, simulate
+from tests.generators.simulators import EVERYTHING, Grammar, Simulator, candidates
 
 
-def larger(inner):
-    steps = st.tuples(st.sampled_from(list(STEPS)), inner)
-    return steps | st.tuples(st.sampled_from(list(JOINS)), inner, inner)
+@pytest.mark.parametrize("seed", range(60))
+def test_a_density_is_right_or_refused(seed):
+    verdict = check(seed)
+    assert not verdict.is_failure, verdict.detail
 
 
-def simulate(tree, key):
-    if isinstance(tree, str):
-        return DRAWS[tree](key)
-    own, *keys = random.split(key, len(tree))
-    parts = map(simulate, tree[1:], keys)
-    return STEPS[tree[0]](*parts) if tree[0] in STEPS else JOINS[tree[0]](own, *parts)
+def evenly(*templates):
+    return [(1, template) for template in templates]
+
+
+ALWAYS_DERIVED = Grammar(
+    draws={
+        "x": evenly(
+            "0.3 + random.normal({key}, shape={shape})",
+            "0.5 * random.logistic({key}, shape={shape})",
+            "random.uniform({key}, shape={shape}, minval=-1, maxval=2)",
+            "random.exponential({key}, shape={shape}) - 0.7",
+            "random.poisson({key}, 2.0, shape={shape}) - 1.0",
+            "random.normal({key}, shape=(2, *{shape})).mean(0)",
+        )
+    },
+    steps={
+        "x": evenly(
+            "0.25 - 0.75 * {x}",
+            "jnp.arcsinh({x})",
+            "jnp.abs({x})",
+            "jnp.maximum({x}, -0.2)",
+            "jnp.clip({x}, -0.6, 0.9)",
+            "jnp.round(1.9 * {x}) / 2",
+            "jnp.where({x} > 0.35, {x}, 0.1)",
+            "jnp.where(random.bernoulli({key}, 0.3, shape={shape}), {x}, {y})",
+            "jnp.maximum({x}, {y})",
+            "jnp.minimum({x}, {y})",
+        )
+    },
+    elementwise_results=evenly("{x}"),
+    joined_results=[],
+    chance_of_sharing=0,
+)
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
-@given(larger(st.recursive(st.sampled_from(list(DRAWS)), larger, max_leaves=2)))
-def test_density_adds_up_to_one_and_matches_the_samples(tree):
-    keys = random.split(random.key(0), 60_000)
-    samples = np.sort(jax.jit(jax.vmap(lambda key: simulate(tree, key)))(keys))
-    # A value that comes up twice has mass. Rounding can split one such value in two.
-    points, counts = np.unique(samples, return_counts=True)
-    atoms = points[counts > 1]
-    atoms = atoms[np.diff(atoms, prepend=-np.inf) > 1e-9]
-    edges = np.linspace(samples[0] - 0.5, samples[-1] + 0.5, 16_001) + 1e-7 * np.pi
-    grid = np.append((edges[1:] + edges[:-1]) / 2, atoms)
-    weights = np.append(np.diff(edges), np.ones(len(atoms)))
-    density = jax.jit(jax.vmap(ppl.log_prob(lambda key: simulate(tree, key))))
-    order = np.argsort(grid)
-    cdf = np.cumsum((np.exp(density(grid)) * weights)[order])
-    assert abs(cdf[-1] - 1) < 5e-3
-    empirical = np.searchsorted(samples, grid[order] + 1e-9) / len(samples)
-    assert np.abs(cdf - empirical).max() < 1e-2
+@pytest.mark.parametrize("seed", range(15))
+def test_folds_bins_censoring_mixtures_and_extremes_nest(seed):
+    verdict = check(seed, ALWAYS_DERIVED)
+    assert verdict.kind == "right", verdict.detail
+
+
+def returning(expression):
+    return Simulator(f"def program(key):\n    keys = random.split(key)\n    return {expression}\n")
+
+
+BOUND = stats.norm.ppf(0.02)
+CENSORED = f"jnp.maximum(random.normal(keys[0]), {BOUND})"
+
+
+def censored(y, mass=0.02, below=0.0):
+    return np.where(y == BOUND, mass, np.where(y > BOUND, stats.norm.pdf(y), below))
+
+
+# An expression, its true mass or density, and faulty ones.
+KNOWN_LAWS = {
+    "censored": (
+        CENSORED,
+        censored,
+        {
+            "too large": lambda y: 1.1 * censored(y),
+            "too small": lambda y: censored(y) / 1.1,
+            "shifted": lambda y: np.where(y == BOUND, 0.02, censored(y + 0.1)),
+            "lost atom": lambda y: censored(y, mass=0),
+            "density for a mass": lambda y: censored(y, mass=stats.norm.pdf(BOUND)),
+            "mass below the bound": lambda y: censored(y, below=0.02),
+        },
+    ),
+    "count": (
+        "random.poisson(keys[0], 3.0) - 1.0",
+        lambda y: stats.poisson.pmf(y + 1, 3),
+        {
+            "too small": lambda y: stats.poisson.pmf(y + 1, 3) / 1.02,
+            "another rate": lambda y: stats.poisson.pmf(y + 1, 3.2),
+            "mass between counts": lambda y: stats.poisson.pmf(np.floor(y) + 1, 3),
+        },
+    ),
+    "pair": (
+        f"{CENSORED}, random.exponential(keys[1])",
+        lambda y: censored(y[0]) * stats.expon.pdf(y[1]),
+        {
+            "too large": lambda y: 1.1 * censored(y[0]) * stats.expon.pdf(y[1]),
+            "lost atom": lambda y: censored(y[0], mass=0) * stats.expon.pdf(y[1]),
+            "density for a mass": lambda y: censored(y[0], mass=0.05) * stats.expon.pdf(y[1]),
+        },
+    ),
+    "walk": (
+        "jnp.cumsum(random.normal(keys[0], shape=(3,)))",
+        lambda y: stats.norm.pdf(np.diff(y, prepend=0)).prod(1),
+        {
+            "too large": lambda y: 1.1 * stats.norm.pdf(np.diff(y, prepend=0)).prod(1),
+            "independent": lambda y: stats.norm.pdf(y, 0, np.sqrt([1, 2, 3])).prod(1),
+        },
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("name", KNOWN_LAWS)
+def test_the_oracle_tells_a_true_density_from_faulty_ones(name):
+    expression, true, faulty = KNOWN_LAWS[name]
+    draws = simulate(returning(expression), DRAWS, seed=0)
+    assert judge(draws, lambda y: np.log(true(y))) == ("right", "")
+    kinds = {fault: judge(draws, lambda y, f=f: np.log(f(y))).kind for fault, f in faulty.items()}
+    assert kinds == dict.fromkeys(faulty, "wrong")
+
+
+def test_the_oracle_tells_a_refusal_from_a_crash():
+    def unfinished(values):
+        raise NotImplementedError
+
+    draws = simulate(returning(CENSORED), DRAWS, seed=0)
+    assert judge(draws, unfinished).kind == "refused"
+    assert judge(draws, lambda y: y * np.nan).kind == "refused"
+    assert judge(draws, lambda y: y[0][0]).kind == "crashed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", EVERYTHING.draws)
+def test_the_simulated_twins_draw_as_jax_and_tfp_do(kind):
+    for seed, (_, template) in enumerate(EVERYTHING.draws[kind]):
+        alone = EVERYTHING._replace(elementwise_results=evenly(template), joined_results=[])
+        simulator = next(candidates(seed, alone))
+        program = simulator.define(MODULES)
+        with jax.enable_x64(simulator.x64):
+            draw = jax.vmap(lambda key, f=program, args=simulator.arguments: f(key, *args))
+            real = jax.jit(draw)(random.split(random.key(seed), 4000))
+        twin = simulate(simulator, DRAWS, seed)
+        assert twin.dtypes[0] == real.dtype, str(simulator)
+        test = stats.ks_2samp(twin.values[:, 0], as_rows(real)[:, 0], method="asymp")
+        assert test.pvalue > 1e-5, str(simulator)
