@@ -113,6 +113,8 @@ def _of_latent(site: RandomSite, params: Sequence[Any]) -> Facts:
 
 
 def _static(support: Support) -> Support:
+    if support.ignored is not None:  # masked entries may hold anything
+        return Support(support.measure)
     low, high = (
         None if b is None or isinstance(b, jax.core.Tracer) else np.array(b)
         for b in (support.low, support.high)

@@ -121,12 +121,25 @@ def checked_class(cls: Any) -> Any:
         return cls._log_prob(self, value, **kwargs) if terms is None else terms
 
     def _sample_n(self: Any, n: Any, seed: Any = None, **kwargs: Any) -> Any:
-        return SAMPLERS[name](self, (int(n), *self.batch_shape), seed)
+        draws = SAMPLERS[name](self, (int(n), *self.batch_shape), seed)
+        return cls._sample_n(self, n, seed, **kwargs) if draws is None else draws
 
     def _call_sample_n(self: Any, *args: Any, **kwargs: Any) -> Any:
         return inside(self, cls._call_sample_n(self, *args, **kwargs))
 
-    mended = {_log_prob: DENSITIES, _sample_n: SAMPLERS, _call_sample_n: ROUND_TO_AN_END}
+    def _batch_shape(self: Any) -> Any:  # TFP leaves both shapes unknown
+        return self.distribution0.batch_shape
+
+    def _event_shape(self: Any) -> Any:
+        return self.distribution0.event_shape
+
+    mended = {
+        _log_prob: DENSITIES,
+        _sample_n: SAMPLERS,
+        _call_sample_n: ROUND_TO_AN_END,
+        _batch_shape: ["Autoregressive"],
+        _event_shape: ["Autoregressive"],
+    }
     own = [method for method, names in mended.items() if name in names]
     return subclass(cls, "gemsbok.ppl.distributions", __init__, sample, log_prob, prob, *own)
 
@@ -145,7 +158,20 @@ def _checked_joint(cls: Any) -> Any:
         bound.arguments["sample_and_trace_fn"] = lambda part, **rest: visit(adopt(part), **rest)
         return cls._execute_model(*bound.args, **bound.kwargs)
 
-    return subclass(cls, "gemsbok.ppl.distributions", __init__, _execute_model)
+    checked = subclass(cls, "gemsbok.ppl.distributions", __init__, _execute_model)
+    if "Coroutine" not in cls.__name__:  # TFP makes the others pytrees, but not their subclasses
+        jax.tree_util.register_pytree_node(
+            checked,
+            lambda joint: ([_recast(joint, cls)], None),
+            lambda _, children: _recast(children[0], checked),
+        )
+    return checked
+
+
+def _recast(instance: Any, cls: type) -> Any:
+    twin: Any = object.__new__(cls)
+    vars(twin).update(vars(instance))
+    return twin
 
 
 def _steadied(family: str, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -171,7 +197,9 @@ def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:
     for method in methods:
         method.__doc__ = getattr(cls, method.__name__, method).__doc__
     members |= {method.__name__: method for method in (*methods, _name_and_control_scope)}
-    return type(cls)(cls.__name__, (cls,), members)
+    made = type(cls)(cls.__name__, (cls,), members)
+    made.__init__.__signature__ = inspect.signature(cls.__init__)  # TFP reads it to flatten one
+    return made
 
 
 def prepare(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

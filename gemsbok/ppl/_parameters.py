@@ -30,7 +30,7 @@ def default_float() -> np.dtype[Any]:
 
 
 def as_value(value: Any) -> Any:
-    """A value to score, as an array. An integer too large for JAX's is made a float, not wrapped."""
+    """A value to score, as an array. An integer that JAX would wrap is made a float."""
     if isinstance(value, int | list | np.ndarray | np.integer):
         array = _as_array(value)
         if isinstance(array, np.ndarray) and array.dtype.kind in "iu":

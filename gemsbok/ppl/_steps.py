@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok.ppl._support import Support
-from gemsbok.ppl._tfp import is_from_tfp, tfb
+from gemsbok.ppl._tfp import is_from_tfp, tfb, with_static_shapes
 
 # These only move elements about.
 _MOVES = {"Identity", "Permute", "Reshape", "Restructure", "Split", "Transpose"}
@@ -17,7 +17,7 @@ MONOTONE = frozenset(
     """Exp Expm1 FrechetCDF GeneralizedExtremeValueCDF GeneralizedPareto GompertzCDF GumbelCDF
     Identity KumaraswamyCDF LambertWTail Log Log1p MoyalCDF NormalCDF Power PowerTransform
     RationalQuadraticSpline RayleighCDF Scale Shift ShiftedGompertzCDF Sigmoid Sinh SinhArcsinh
-    SoftClip Softfloor Softplus Softsign Square Tanh WeibullCDF""".split()  # noqa: SIM905
+    SoftClip Softplus Softsign Square Tanh WeibullCDF""".split()  # noqa: SIM905
 )
 
 
@@ -76,11 +76,11 @@ def ends_of(support: Support, dtype: Any) -> tuple[Any, Any]:
 
 def forward(bijector: Any, x: Any) -> Any:
     # A copy misses TFP's cache, which would hand back what an earlier call was given.
-    return bijector.forward(jax.tree.map(jnp.copy, x))
+    return with_static_shapes(bijector.forward, jax.tree.map(jnp.copy, x))
 
 
 def inverse(bijector: Any, y: Any) -> Any:
-    x = bijector.inverse(jax.tree.map(jnp.copy, y))
+    x = with_static_shapes(bijector.inverse, jax.tree.map(jnp.copy, y))
     return x if bijector._is_injective else x[-1]  # the one that isn't negative
 
 
@@ -138,3 +138,8 @@ def moved_like(bijector: Any, x: Any, marks: Any) -> Any:
     return jax.tree.map(
         jnp.isnan, jax.jvp(lambda x: floats(forward(bijector, x)), [x], [tangents])[1]
     )
+
+
+def folds(step: Step) -> bool:
+    """Whether a step would send a negative number where it sends a positive one."""
+    return not step.is_inverted and assumes_a_sign(step.bijector)

@@ -131,7 +131,7 @@ def _transformed(d: Any) -> Support:
     inner, bijector = d.distribution, d.bijector
     base = support_of(inner)
     first = _steps.steps_of(bijector)[:1]
-    if base.static_bounds()[0] < 0 and first and folds(first[0]):
+    if base.static_bounds()[0] < 0 and first and _steps.folds(first[0]):
         raise folding_error(bijector)
     if base.has_atoms:
         return _transformed_atoms(d, base)
@@ -164,11 +164,6 @@ def fills_its_space(d: Any, base: Support) -> bool:
 
 def _event_shapes(d: Any) -> list[Any]:
     return jax.tree.leaves(d.event_shape, is_leaf=lambda x: hasattr(x, "rank"))
-
-
-def folds(step: _steps.Step) -> bool:
-    """Whether a step would send a negative number where it sends a positive one."""
-    return not step.is_inverted and _steps.assumes_a_sign(step.bijector)
 
 
 def folding_error(bijector: Any) -> NotImplementedError:
@@ -534,7 +529,7 @@ def _concatenated(d: Any) -> Support:
     def relay(question: Question, x: Any) -> Any:
         sample_ndims, pieces = d._split_sample(in_full(d, x))
         answers = [question(part, piece) for part, piece in zip(parts, pieces, strict=True)]
-        return jnp.concatenate(answers, int(sample_ndims + d.axis))
+        return jnp.concatenate(answers, int(sample_ndims + d.parameters["axis"]))
 
     return _assembled(d, list(map(_outline, parts)), relay, keeps_events=True)
 

@@ -77,7 +77,7 @@ CASES = {
     "HalfCauchy": Case(lambda: d.HalfCauchy(0, 2), [1e-9, 1, 1e9], stats.halfcauchy(0, 2)),
     "HalfNormal": Case(lambda: d.HalfNormal(2), [1e-9, 1, 60], stats.halfnorm(0, 2)),
     "HalfStudentT": Case(lambda: d.HalfStudentT(3, 0, 2), [1e-9, 1, 1e6]),
-    "Horseshoe": Case(lambda: d.Horseshoe(1), [-50, -1, 0.3, 50]),
+    "Horseshoe": Case(lambda: d.Horseshoe(1), [-50, -1.3, 0.3, 50]),
     "InverseGamma": Case(lambda: d.InverseGamma(3, 2), [0.01, 1, 1e9], stats.invgamma(3, 0, 2)),
     "InverseGaussian": Case(lambda: d.InverseGaussian(2, 1), [0.005, 1, 200], stats.invgauss(2)),
     "JohnsonSU": Case(lambda: d.JohnsonSU(1, 2, 0, 1), [-900, 0, 900], stats.johnsonsu(1, 2)),
@@ -181,6 +181,10 @@ def test_density_tails_and_draws_agree(name):
     integrals = functools.partial(log_integrals, make(), jax.jit(lambda x: make().log_prob(x)))
     expected = integrals(points)
     assert_allclose(np.exp(expected).sum(0)[1], 1, atol=2e-3)
+    # From far out, the grid is too coarse for the peak. The other tail gives that side.
+    with np.errstate(divide="ignore"):
+        for side, place in ((0, 0), (1, -1)):
+            expected[1 - side, place] = np.log1p(-min(np.exp(expected[side, place]), 1))
     assert has_tails(make()) == (name not in WITHOUT_TAILS)
 
     def ours(key, x):
@@ -256,7 +260,6 @@ ARGUMENTS = {
     "ShiftedGompertzCDF": (1, 2),
     "SinhArcsinh": (0.5, 2),
     "SoftClip": (0, 1),
-    "Softfloor": (0.3,),
     "Softplus": (-0.5,),
     "WeibullCDF": (1, 2),
 }
@@ -293,7 +296,8 @@ ROUNDING_TO_AN_END = {
     "Pareto": (0.02, 1),
     "RelaxedBernoulli": (0.01, None, 0.3),
     "RelaxedOneHotCategorical": (0.01, None, [0.2, 0.3, 0.5]),
-    "Weibull": (0.02, 1),
+    "TransformedDistribution": (d.Normal(np.float32(0), 9), tfb.Tanh()),
+    "Weibull": (0.02, 3),
 }
 
 
@@ -307,3 +311,21 @@ def test_draws_at_extreme_parameters_score_finitely(name):
 
     with jax.enable_x64(False):
         assert np.isfinite(scores(random.key(0))).all()
+
+
+LARGE = {
+    "Binomial": (lambda: d.Binomial(4e6, probs=0.25), stats.binom(4e6, 0.25)),
+    "Gamma": (lambda: d.Gamma(1e6, 1), stats.gamma(1e6)),
+    "NegativeBinomial": (lambda: d.NegativeBinomial(1e7, probs=0.5), stats.nbinom(1e7, 0.5)),
+    "Poisson": (lambda: d.Poisson(1e7), stats.poisson(1e7)),
+    "VonMises": (lambda: d.VonMises(0, 1e5), stats.norm(0, 1e5**-0.5)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LARGE)
+def test_draws_at_large_parameters_in_float32(name):
+    make, reference = LARGE[name]
+    with jax.enable_x64(False):
+        draws = jax.jit(lambda key: make().sample(20_000, seed=key))(random.key(0))
+    assert stats.kstest(np.asarray(draws, float), reference.cdf).statistic < 0.015

@@ -53,7 +53,13 @@ def _gamma(a: Any, x: Any) -> Tails:
 def _beta(a: Any, b: Any, x: Any, rest: Any) -> Tails:
     a, b, x, rest = jnp.broadcast_arrays(*(jnp.asarray(v, rest.dtype) for v in (a, b, x, rest)))
     lower, upper = tfp.math.betainc(a, b, x), tfp.math.betainc(b, a, rest)
-    return _log_beta(lower, a, b, x), _log_beta(upper, b, a, rest)
+    lower, upper = _log_beta(lower, a, b, x), _log_beta(upper, b, a, rest)
+    # The argument that is near 1 has lost its digits, so its tail is the other's complement.
+    is_edge = jnp.minimum(x, rest) < 1e-3
+    return (
+        jnp.where(is_edge & (rest < x) & (upper < -1e-3), log_difference(0.0, upper), lower),
+        jnp.where(is_edge & (x < rest) & (lower < -1e-3), log_difference(0.0, lower), upper),
+    )
 
 
 def _log_beta(value: Any, a: Any, b: Any, x: Any) -> Any:
@@ -81,8 +87,13 @@ def _student(d: Any, z: Any) -> Any:
     return _log_beta(twice, d.df / 2, 0.5, d.df / (d.df + z * z)) - np.log(2)
 
 
-def _halved(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
-    return lambda d, x: _from_upper(np.log(2) + lower(d, (d.loc - x) / d.scale))
+def _half_cauchy(z: Any) -> Tails:
+    return log(2 / np.pi * jnp.arctan(z)), log(2 / np.pi * jnp.arctan2(1, z))
+
+
+def _half_student(d: Any, x: Any) -> Tails:
+    square = ((x - d.loc) / d.scale) ** 2
+    return _beta(0.5, d.df / 2, square / (d.df + square), d.df / (d.df + square))
 
 
 def _cauchy(d: Any, z: Any) -> Any:
@@ -267,9 +278,9 @@ CDFS: dict[str, Callable[[Any, Any], Tails]] = {
     "GeneralizedPareto": lambda d, x: _from_upper(-reduced(d, x)),
     "Geometric": lambda d, x: _from_upper(times_log(x + 1, log_chances(d)[1])),
     "Gumbel": lambda d, x: _gumbel((x - d.loc) / d.scale),
-    "HalfCauchy": _halved(_cauchy),
+    "HalfCauchy": lambda d, x: _half_cauchy((x - d.loc) / d.scale),
     "HalfNormal": lambda d, x: _half_normal(x / d.scale),
-    "HalfStudentT": _halved(_student),
+    "HalfStudentT": _half_student,
     "InverseGamma": lambda d, x: _gamma(d.concentration, d.scale / x)[::-1],
     "InverseGaussian": _inverse_gaussian,
     "Kumaraswamy": lambda d, x: _from_upper(

@@ -106,6 +106,12 @@ def _kumaraswamy(d: Any, value: Any) -> Any:
     return jnp.log(a * b) + xlogy(a - 1, value) + jnp.where(is_high, xlogy(b - 1, rest), low)
 
 
+def _pareto(d: Any, value: Any) -> Any:
+    """TFP divides the scale by the value, which underflows for the largest draws."""
+    log_value = jnp.log(value)
+    return jnp.log(d.concentration) - d.concentration * (log_value - jnp.log(d.scale)) - log_value
+
+
 def _lkj(d: Any, value: Any) -> Any:
     """When asked for Cholesky factors, TFP still gives the density of the whole matrix."""
     if not d.input_output_cholesky:
@@ -137,6 +143,7 @@ DENSITIES: dict[str, Callable[[Any, Any], Any]] = {
     "Kumaraswamy": _kumaraswamy,
     "LKJ": _lkj,
     "Normal": _normal,
+    "Pareto": _pareto,
     "TruncatedCauchy": _truncated_cauchy,
     "TruncatedNormal": _truncated_normal,
     "WishartLinearOperator": _wishart,

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import log_ndtr, ndtri
 
-from gemsbok.ppl._families import lineage, parameter, support_of
+from gemsbok.ppl import _steps
+from gemsbok.ppl._families import is_structure, lineage, parameter, support_of
 from gemsbok.ppl._mended.continuous import (
     LOG_ROOT_TWO_PI,
     cauchy_angle,
@@ -19,14 +20,18 @@ from gemsbok.ppl._mended.continuous import (
     on_the_left,
     standardised,
 )
+from gemsbok.ppl._tfp import tfd
 
 # A draw of these may round to an end of its support, where the density is 0 or infinite.
 ROUND_TO_AN_END = frozenset(
     """Beta BetaQuotient Chi Chi2 Dirichlet Gamma GammaGamma GeneralizedExtremeValue
     GeneralizedPareto HalfStudentT InverseGamma InverseGaussian Kumaraswamy LogLogistic LogNormal
     LogitNormal NoncentralChi2 PERT Pareto RelaxedBernoulli RelaxedOneHotCategorical StudentT
-    Weibull""".split()  # noqa: SIM905
+    TransformedDistribution Weibull""".split()  # noqa: SIM905
 )
+# So may a draw that is transformed by these.
+_SQUEEZING = {"Exp", "NormalCDF", "Scale", "Shift", "Sigmoid", "Softplus", "Softsign", "Tanh"}
+_LARGE_RATE = 10_000
 # The parameters that are the powers of the distances to 0 and to 1 in a density, plus one.
 _POWERS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
     "Beta": lambda d: (parameter(d, "concentration1"), parameter(d, "concentration0")),
@@ -43,20 +48,37 @@ def _half(value: Any) -> Any:
 
 def inside(d: Any, draws: Any) -> Any:
     """Draws, with those that rounded to an end of the support moved just inside it."""
-    support, info = support_of(d), jnp.finfo(draws.dtype)
+    if (ends := _ends(d)) is None:
+        return draws
+    info = jnp.finfo(draws.dtype)
+    # A density standardises its value, and the gap must outlast that rounding too.
+    loc, scale = (lax.stop_gradient(getattr(d, name, 0)) for name in ("loc", "scale"))
 
-    def limit(bound: Any, inward: int) -> Any:
-        if bound is None:
-            return -inward * info.max
-        bound = lax.stop_gradient(jnp.asarray(bound, draws.dtype))
-        # A density standardises its value, and the gap must outlast that rounding too.
-        size = jnp.abs(bound) + jnp.abs(lax.stop_gradient(getattr(d, "loc", 0)) * (bound != 0))
-        step = jnp.where(bound == 1, info.epsneg if inward < 0 else info.eps, 2 * info.eps * size)
-        margin = jnp.maximum(step, info.tiny / info.eps)
-        return jnp.where(jnp.isinf(bound), -inward * info.max, bound + inward * margin)
+    def limit(end: Any, inward: int) -> Any:
+        end = lax.stop_gradient(jnp.asarray(end, draws.dtype))
+        step = jnp.where(end == 0, 0, 2 * info.eps * (jnp.abs(end) + jnp.abs(loc)))
+        margin = jnp.maximum(step, info.tiny * jnp.maximum(scale, 1))
+        return jnp.where(jnp.isinf(end), -inward * info.max, end + inward * margin)
 
-    low, high = limit(support.low, 1), limit(support.high, -1)
+    low, high = limit(ends[0], 1), limit(ends[1], -1)
     return jnp.where(draws < low, low, jnp.where(draws > high, high, draws))
+
+
+def _ends(d: Any) -> tuple[Any, Any] | None:
+    """The ends of the interval in which each element lies, if they are known."""
+    if d.tfp_class is not tfd.TransformedDistribution:
+        return _steps.ends_of(support_of(d), d.dtype)
+    steps = _steps.steps_of(d.bijector)
+    is_squeezing = all(step.name in _SQUEEZING and not step.is_inverted for step in steps)
+    if is_structure(d) or not is_squeezing:
+        return None
+    base = support_of(d.distribution)
+    if not base.is_plain or base.shape is not None:
+        return None
+    ends = _steps.ends_of(base, d.dtype)
+    for step in steps:
+        ends = step.image(*ends)
+    return ends
 
 
 def off_the_pole(d: Any, value: Any) -> Any:
@@ -115,12 +137,29 @@ def _truncated_cauchy(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return _within(d, (y * cos + x * sin) / (x * cos - y * sin))
 
 
+def _poisson(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """TFP's test for accepting a draw is lost in float32's rounding when the rate is large.
+
+    There a normal draw is skewed and rounded, which is right to about one part in the rate.
+    """
+    rate = parameter(d, "rate" if d.log_rate is None else "log_rate")
+    is_known = d.log_rate is None and not isinstance(rate, jax.core.Tracer)
+    if jnp.finfo(d.dtype).bits == 64 or (is_known and (np.asarray(rate) < _LARGE_RATE).all()):
+        return None
+    rate = d.rate_parameter()
+    z = jax.random.normal(jax.random.fold_in(key, 1), shape, d.dtype)
+    large = jnp.round(rate + (jnp.sqrt(rate) * z + (z * z - 1) / 6))
+    usual = tfd.Poisson(jnp.minimum(rate, _LARGE_RATE))._sample_n(shape[0], key)
+    return lax.stop_gradient(jnp.where(rate < _LARGE_RATE, usual, large))
+
+
 def _within(d: Any, z: Any) -> Any:
     x = d.loc + d.scale * z
     return jnp.where(x < d.low, d.low, jnp.where(x > d.high, d.high, x))
 
 
 SAMPLERS: dict[str, Callable[[Any, tuple[int, ...], Any], Any]] = {
+    "Poisson": _poisson,
     "TruncatedCauchy": _truncated_cauchy,
     "TruncatedNormal": _truncated_normal,
 }

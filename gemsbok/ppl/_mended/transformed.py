@@ -14,7 +14,6 @@ from gemsbok.ppl._support import Measure, Support
 from gemsbok.ppl._wrappers import (
     fills_its_space,
     folding_error,
-    folds,
     in_full,
     preimage,
     wraps,
@@ -36,7 +35,7 @@ def log_prob(d: Any, y: Any) -> Any:
 def _is_one_to_one(d: Any, base: Support) -> Any:
     """Whether no negative number reaches a later step that would square it."""
     steps = _steps.steps_of(d.bijector)
-    last = max((i for i, step in enumerate(steps) if folds(step)), default=0)
+    last = max((i for i, step in enumerate(steps) if _steps.folds(step)), default=0)
     if not last:  # the first step is checked with the support
         return True
     is_safe, ends = True, _steps.ends_of(base, d.dtype)
@@ -45,7 +44,7 @@ def _is_one_to_one(d: Any, base: Support) -> Any:
             if step.name not in _steps.MONOTONE | {"Reciprocal"}:
                 raise folding_error(d.bijector)
             ends = step.image(*ends)
-            is_safe &= (ends[0] >= 0).all() if folds(later) else True
+            is_safe &= (ends[0] >= 0).all() if _steps.folds(later) else True
     if not isinstance(is_safe, jax.core.Tracer) and not is_safe:
         raise folding_error(d.bijector)
     return is_safe
