@@ -17,13 +17,15 @@ from gemsbok._jaxpr.graph import Function, Graph, Node, Value
 from gemsbok._jaxpr.recognise import match, reference
 from gemsbok._jaxpr.tracing import is_same_jit
 from gemsbok._jaxpr.types import is_float, is_key
-from gemsbok.ppl import distributions as d
+from gemsbok.ppl import distributions
 from gemsbok.ppl._density import arguments
 from gemsbok.ppl._density import extra_distributions as extra
 from gemsbok.ppl._density.arguments import Stray, Strays, if_negative
 from gemsbok.ppl._draw import DistributionSource, Draw
 from gemsbok.ppl._parameters import default_float
 from gemsbok.ppl._recipe import Maker
+
+d: Any = distributions  # whose classes are made on demand, so a type checker can't see them
 
 
 @dataclass(frozen=True, eq=False)
