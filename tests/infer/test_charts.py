@@ -27,6 +27,10 @@ def hidden_markov(emissions):
     return tfd.HiddenMarkovModel(start, moves, emissions, 2)
 
 
+def batched_like(part, x):
+    return part(*x.shape[: x.ndim - len(part().event_shape)])
+
+
 # Each wraps a function from a batch shape to a distribution.
 WRAPPERS = {
     "alone": lambda part: part(),
@@ -37,10 +41,10 @@ WRAPPERS = {
     "Mixture": lambda part: tfd.Mixture(tfd.Categorical(probs=HALVES), [part(), part()]),
     "MixtureSameFamily": lambda part: tfd.MixtureSameFamily(tfd.Categorical(probs=HALVES), part(2)),
     "HiddenMarkovModel": lambda part: hidden_markov(part(2)),
-    "MarkovChain": lambda part: tfd.MarkovChain(
-        part(), lambda _, x: part(*x.shape[: x.ndim - len(part().event_shape)]), 3
+    "MarkovChain": lambda part: tfd.MarkovChain(part(), lambda _, x: batched_like(part, x), 3),
+    "Autoregressive": lambda part: tfd.Autoregressive(
+        lambda x: batched_like(part, x), jnp.zeros(part().event_shape)
     ),
-    "Autoregressive": lambda part: tfd.Autoregressive(lambda *_: part()),
     "TransformedDistribution": lambda part: tfd.TransformedDistribution(part(), tfb.Shift(1.0)),
 }
 PARTS = {
