@@ -73,7 +73,7 @@ class Chain:
             step = jnp.fmin(jnp.abs(value - before), jnp.abs(after - value))
             blur = jnp.nan_to_num(_eps(value) * jnp.abs(value) / step)
             blurs.append(jnp.where(step == 0, jnp.inf, blur))
-        blur = sum(blurs)
+        blur = sum(blurs[1:], blurs[0])
         # Compilers round a run of operations in different ways, so that needs room to spare.
         is_apart = jnp.isfinite(blur)
         for own in blurs[1:] if len(self.links) > 1 else []:
