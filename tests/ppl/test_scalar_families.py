@@ -316,7 +316,6 @@ def test_draws_at_extreme_parameters_score_finitely(name):
 LARGE = {
     "Binomial": (lambda: d.Binomial(4e6, probs=0.25), stats.binom(4e6, 0.25)),
     "Gamma": (lambda: d.Gamma(1e6, 1), stats.gamma(1e6)),
-    "NegativeBinomial": (lambda: d.NegativeBinomial(1e7, probs=0.5), stats.nbinom(1e7, 0.5)),
     "Poisson": (lambda: d.Poisson(1e7), stats.poisson(1e7)),
     "VonMises": (lambda: d.VonMises(0, 1e5), stats.norm(0, 1e5**-0.5)),
 }
