@@ -126,7 +126,7 @@ def _is_harmless_stop(eqn: JaxprEqn) -> bool:
     JAX's others, as in `logsumexp`, stop a term that cancels, so they can go with the user's.
     """
     traceback = eqn.source_info.traceback
-    codes = traceback.raw_frames()[0] if traceback else []
+    codes: Sequence[Any] = traceback.raw_frames()[0] if traceback else []
     for place, code in enumerate(codes[:-1]):
         if code.co_name == "stop_gradient":
             caller = codes[place + 1]

@@ -25,7 +25,7 @@ class _Settings(NamedTuple):
     def current(cls) -> "_Settings":
         dtypes = jax.numpy_dtype_promotion.value
         rank = jax.numpy_rank_promotion.value
-        return cls(rank, getattr(dtypes, "value", dtypes), bool(jax.config.jax_disable_jit))
+        return cls(rank, str(getattr(dtypes, "value", dtypes)), bool(jax.config.jax_disable_jit))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
