@@ -32,6 +32,7 @@ ROUND_TO_AN_END = frozenset(
 # So may a draw that is transformed by these.
 _SQUEEZING = {"Exp", "NormalCDF", "Scale", "Shift", "Sigmoid", "Softplus", "Softsign", "Tanh"}
 _LARGE_RATE = 10_000
+_NARROW = 1000  # a von Mises concentration
 # The parameters that are the powers of the distances to 0 and to 1 in a density, plus one.
 _POWERS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
     "Beta": lambda d: (parameter(d, "concentration1"), parameter(d, "concentration0")),
@@ -153,13 +154,39 @@ def _poisson(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return lax.stop_gradient(jnp.where(rate < _LARGE_RATE, usual, large))
 
 
+def _multinomial(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """TFP's sampler takes the probabilities to sum to one, where the density normalises them."""
+    if d.probs is None:
+        return None
+    shares = d.probs / d.probs.sum(-1, keepdims=True)
+    return tfd.Multinomial(d.total_count, probs=shares)._sample_n(shape[0], key)
+
+
+def _von_mises(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """TFP takes an arccosine, which float32 makes coarse near the mode of a narrow distribution.
+
+    There the sine of half the angle is normal, to about one part in the concentration squared.
+    """
+    kappa = parameter(d, "concentration")
+    is_known = not isinstance(kappa, jax.core.Tracer)
+    if jnp.finfo(d.dtype).bits == 64 or (is_known and (np.asarray(kappa) < _NARROW).all()):
+        return None
+    z = jax.random.normal(jax.random.fold_in(key, 1), shape, d.dtype)
+    angle = d.loc + 2 * jnp.arcsin(z / jnp.sqrt(4 * jnp.maximum(kappa, _NARROW) - 1))
+    narrow = angle - 2 * np.pi * jnp.round(angle / (2 * np.pi))
+    usual = tfd.VonMises(d.loc, jnp.minimum(kappa, _NARROW))._sample_n(shape[0], key)
+    return jnp.where(kappa < _NARROW, usual, narrow)
+
+
 def _within(d: Any, z: Any) -> Any:
     x = d.loc + d.scale * z
     return jnp.where(x < d.low, d.low, jnp.where(x > d.high, d.high, x))
 
 
 SAMPLERS: dict[str, Callable[[Any, tuple[int, ...], Any], Any]] = {
+    "Multinomial": _multinomial,
     "Poisson": _poisson,
     "TruncatedCauchy": _truncated_cauchy,
     "TruncatedNormal": _truncated_normal,
+    "VonMises": _von_mises,
 }
