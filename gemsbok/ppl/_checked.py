@@ -133,7 +133,7 @@ def checked_class(cls: Any) -> Any:
     def _event_shape(self: Any) -> Any:
         return self.distribution0.event_shape
 
-    mended = {
+    mended: dict[Any, Any] = {
         _log_prob: DENSITIES,
         _sample_n: SAMPLERS,
         _call_sample_n: ROUND_TO_AN_END,
