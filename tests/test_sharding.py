@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from scipy import stats
 
 from gemsbok import harvest, infer, ppl
-from gemsbok.infer import _nuts
+from gemsbok.infer._methods.mcmc import nuts as _nuts
 from gemsbok.ppl import distributions as tfd
 
 ROWS = 14  # no other axis has this length

@@ -13,7 +13,7 @@ from gemsbok._jaxpr.equations import bind, bodies, closed, walk, with_consts
 from gemsbok._jaxpr.pruning import needed_equations
 from gemsbok._jaxpr.pruning import used_inputs as used_inputs
 from gemsbok._jaxpr.pruning import without_dead_code as without_dead_code
-from gemsbok._jaxpr.state import Discharged, holds_refs
+from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
 from gemsbok._jaxpr.types import is_float, is_key
 
 

@@ -8,15 +8,15 @@ from jax import lax
 
 from gemsbok._jaxpr.equations import bind
 from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
-from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Handler, Outcome
-from gemsbok.effects._interpreter import Run
-from gemsbok.effects._operation import Operation
-from gemsbok.effects._primitive import bind_call
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Outcome
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import Operation
+from gemsbok.effects._core.primitive import bind_call
 from gemsbok.ppl._density.program import trace_program
-from gemsbok.ppl._draw import Draw
+from gemsbok.ppl._handlers.intervene import without_names
 from gemsbok.ppl._log_prob import derived_log_prob
-from gemsbok.ppl._transform import without_names
+from gemsbok.ppl._sites.draws import Draw
 
 
 class _Unplate(Handler):

@@ -8,16 +8,16 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr.types import zeros_of
-from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Layout, Outcome, Slot
-from gemsbok.effects._operation import FlatFunction, current_interest
-from gemsbok.effects._primitive import effect_p
-from gemsbok.effects._summary import Summary
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Layout, Outcome, Slot
+from gemsbok.effects._core.operation import FlatFunction, current_interest
+from gemsbok.effects._core.primitive import effect_p
+from gemsbok.effects._core.scopes import Path, check_hashable, entries
+from gemsbok.effects._core.summary import Summary
 from gemsbok.harvest._handler import Harvester, Selection
 from gemsbok.harvest._run import HarvestRun, plant_arrays
-from gemsbok.harvest._scopes import Path, check_hashable, entries
 from gemsbok.harvest._sow import Sow, Tag
-from gemsbok.ppl._site import RandomSite
+from gemsbok.ppl._sites.operations import RandomSite
 
 RANDOM_VARIABLE = "random_variable"
 

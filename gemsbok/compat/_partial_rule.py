@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok.inverse._calls import Call, is_array, replaced
-from gemsbok.inverse._marker import Recovered, Request, Rule
-from gemsbok.inverse._supplied import guarded
+from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.registry import guarded
+from gemsbok.inverse._custom.traced_call import Call, is_array, replaced
 
 
 def partial_rule(rule: Callable[..., Any], call: Call, name: str) -> Rule:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Handler
-from gemsbok.effects._interpreter import Run
-from gemsbok.effects._operation import Operation, current_interest
-from gemsbok.effects._primitive import bind_call
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.primitive import bind_call
 from gemsbok.ppl import random_variable
-from gemsbok.ppl._site import RandomSite, Site, is_distribution
+from gemsbok.ppl._sites.operations import RandomSite, Site, is_distribution
 
 
 @dataclass(frozen=True)

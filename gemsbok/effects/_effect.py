@@ -8,11 +8,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 
 from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.refs.discharge import holds_refs
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.state import holds_refs
 from gemsbok._jaxpr.tracing import Skeleton, Traced, is_array, trace
-from gemsbok.effects._operation import Operation, current_interest
-from gemsbok.effects._primitive import effect_p, perform
+from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.primitive import effect_p, perform
 
 P = ParamSpec("P")
 R = TypeVar("R")

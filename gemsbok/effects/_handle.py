@@ -14,13 +14,13 @@ from gemsbok._jaxpr.settings import under_users_settings
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
 from gemsbok._jaxpr.types import is_float, is_key
-from gemsbok.effects._call import Call
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Outcome, Shards
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import FlatFunction, Interest, Operation
 from gemsbok.effects._counters import Counting, counting, needs_counting
 from gemsbok.effects._effect import Effect
-from gemsbok.effects._handler import Handler, Outcome, Shards
-from gemsbok.effects._in_order import in_order
-from gemsbok.effects._interpreter import Run
-from gemsbok.effects._operation import FlatFunction, Interest, Operation
+from gemsbok.effects._rules.state_across_lanes import in_order
 
 Rules = Mapping[Any, Callable[..., tuple[Any, Any]]]
 

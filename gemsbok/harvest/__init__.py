@@ -1,7 +1,7 @@
 """Name intermediate values, then collect or replace them from outside the function."""
 
-from gemsbok.harvest._harvest import call_and_reap, harvest, plant, reap, reap_grads
-from gemsbok.harvest._scopes import nest
+from gemsbok.effects._core.scopes import nest
+from gemsbok.harvest._api import call_and_reap, harvest, plant, reap, reap_grads
 from gemsbok.harvest._sow import sow, sow_cond
 
 __all__ = ["call_and_reap", "harvest", "nest", "plant", "reap", "reap_grads", "sow", "sow_cond"]

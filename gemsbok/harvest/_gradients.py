@@ -16,18 +16,18 @@ from jax.extend.core import Primitive
 
 from gemsbok._jaxpr.equations import bind, bodies, equations_in
 from gemsbok._jaxpr.graph_parts import is_on_mesh
+from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
+from gemsbok._jaxpr.refs.write_back import write_refs
 from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.state import Discharged, holds_refs
 from gemsbok._jaxpr.types import is_float, vary, varying_axes
-from gemsbok._jaxpr.write_back import write_refs
-from gemsbok.effects._call import Call
-from gemsbok.effects._frame import ByName
-from gemsbok.effects._handler import Layout, Outcome, Shards
-from gemsbok.effects._operation import FlatFunction, Interest, Operation
-from gemsbok.effects._summary import Summary, Use
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.frame import ByName
+from gemsbok.effects._core.handler import Layout, Outcome, Shards
+from gemsbok.effects._core.operation import FlatFunction, Interest, Operation
+from gemsbok.effects._core.scopes import Path
+from gemsbok.effects._core.summary import Summary, Use
 from gemsbok.harvest._handler import Harvester, Selection
 from gemsbok.harvest._run import HarvestRun
-from gemsbok.harvest._scopes import Path
 
 
 def call_and_reap_grads(function: Callable[[], Any], selection: Selection) -> tuple[Any, Any, Any]:

@@ -11,10 +11,10 @@ from jax import lax
 
 from gemsbok._jaxpr.source import user_stack_level
 from gemsbok._jaxpr.types import select
-from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Handler, Outcome, Shards, Slot, Written
-from gemsbok.effects._operation import FlatFunction, Interest, Operation
-from gemsbok.harvest._scopes import Path
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Outcome, Shards, Slot, Written
+from gemsbok.effects._core.operation import FlatFunction, Interest, Operation
+from gemsbok.effects._core.scopes import Path
 from gemsbok.harvest._sow import LAYOUTS, Tag
 
 _ADVICE = {

@@ -9,12 +9,12 @@ import numpy as np
 
 from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
 from gemsbok._jaxpr.types import is_float, is_key
-from gemsbok.effects._handler import Layout
-from gemsbok.effects._interpreter import Run
-from gemsbok.effects._summary import Summary, Use
-from gemsbok.effects._writes import finished
+from gemsbok.effects._core.handler import Layout
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.scopes import by_scope, entries, show, suggest_path, unmatched
+from gemsbok.effects._core.summary import Summary, Use
+from gemsbok.effects._core.writes import finished
 from gemsbok.harvest._handler import Harvester
-from gemsbok.harvest._scopes import by_scope, entries, show, suggest_path, unmatched
 
 
 class HarvestRun(Run):

@@ -12,10 +12,10 @@ from gemsbok._jaxpr.hooks import is_in_unrolled_reverse_scan
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._handler import Layout
-from gemsbok.effects._operation import Operation, current_interest
-from gemsbok.effects._primitive import perform
-from gemsbok.harvest._scopes import check_hashable, show
+from gemsbok.effects._core.handler import Layout
+from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.primitive import perform
+from gemsbok.effects._core.scopes import check_hashable, show
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._jaxpr.settings import own_settings, under_users_settings
-from gemsbok.inverse._plan import Plan, Settings, describe
+from gemsbok.inverse._planning.plan import Plan, Settings, describe
 from gemsbok.inverse._solve import conform, execute, plan_inverse, snapshot
 
 Branch = Literal["principal"] | None

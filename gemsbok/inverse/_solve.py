@@ -11,23 +11,23 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.intervals import Interval
+from gemsbok._analysis.numerics import fits, interior
+from gemsbok._analysis.primitives import MARKER, has_tangent, is_elementwise, is_float
+from gemsbok._analysis.static_info import Facts
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.refs.discharge import discharged
 from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.state import discharged
 from gemsbok._jaxpr.tracing import Traced
-from gemsbok.inverse._board import Blame, Stuck
-from gemsbok.inverse._bounds import Interval
-from gemsbok.inverse._diagnose import refusal
-from gemsbok.inverse._elements import Elements
-from gemsbok.inverse._facts import Facts
-from gemsbok.inverse._nodes import MARKER, has_tangent, is_elementwise, is_float
-from gemsbok.inverse._numbers import fits, interior
-from gemsbok.inverse._plan import Outcome, Plan, Problem, Settings, walk
-from gemsbok.inverse._planner import make_plan
-from gemsbok.inverse._round_trip import run_undoably
-from gemsbok.inverse._run import Marks, Mode, blanked
+from gemsbok.inverse._execution.double_inverse import run_undoably
+from gemsbok.inverse._execution.run import Marks, Mode, blanked
+from gemsbok.inverse._planning.errors import refusal
+from gemsbok.inverse._planning.plan import Outcome, Plan, Problem, Settings, walk
+from gemsbok.inverse._planning.planner import make_plan
+from gemsbok.inverse._planning.state import Blame, Stuck
 
 Ranges = Sequence[Interval | None] | None
 

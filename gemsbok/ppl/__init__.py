@@ -1,16 +1,16 @@
 """Probabilistic programs: functions whose first argument is a random key."""
 
-from gemsbok.harvest._scopes import nest
+from gemsbok.effects._core.scopes import nest
 from gemsbok.ppl import bijectors, distributions
-from gemsbok.ppl._bijector import to_bijector
-from gemsbok.ppl._describe import describe
+from gemsbok.ppl._describe.table import describe
+from gemsbok.ppl._handlers.intervene import block, conditional, intervene, plate
+from gemsbok.ppl._handlers.mask_and_scale import mask, scale
+from gemsbok.ppl._handlers.noncenter import noncenter
 from gemsbok.ppl._joint import graph_replace, joint_log_prob, joint_sample, trace, trace_log_prob
 from gemsbok.ppl._log_prob import log_prob
-from gemsbok.ppl._noncenter import noncenter
-from gemsbok.ppl._seed import seed
-from gemsbok.ppl._site import deterministic, factor, random_variable, sample
-from gemsbok.ppl._transform import block, conditional, intervene, plate
-from gemsbok.ppl._weight import mask, scale
+from gemsbok.ppl._sites.operations import deterministic, factor, random_variable, sample
+from gemsbok.ppl._sites.seed import seed
+from gemsbok.ppl._tfp.bijectors import to_bijector
 
 rv = random_variable
 

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.meshes import with_auto_axes
-from gemsbok.effects._call import Call
-from gemsbok.effects._handler import Outcome, Shards, Written
-from gemsbok.harvest._scopes import by_scope, entries
-from gemsbok.ppl._audit import has_hidden_draws
+from gemsbok._jaxpr.sharding import with_auto_axes
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Outcome, Shards, Written
+from gemsbok.effects._core.scopes import by_scope, entries
+from gemsbok.ppl._handlers.hidden_draws import has_hidden_draws
+from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, conditional, intervene
+from gemsbok.ppl._handlers.score import Scorer, ScoringRun
 from gemsbok.ppl._log_prob import derived_log_prob
-from gemsbok.ppl._run import SiteHandler, SiteRun, paths_of
-from gemsbok.ppl._score import Scorer, ScoringRun
-from gemsbok.ppl._site import FactorSite, RandomSite
-from gemsbok.ppl._transform import Names, as_paths, check_exist, conditional, intervene
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
+from gemsbok.ppl._sites.operations import FactorSite, RandomSite
 
 Program = Callable[..., Any]
 Values = dict[Any, Any]

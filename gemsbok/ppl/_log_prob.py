@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from jax import lax
 
-from gemsbok._jaxpr.meshes import with_auto_axes
+from gemsbok._jaxpr.sharding import with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
-from gemsbok.ppl._run import arrays_like
-from gemsbok.ppl._site import is_distribution, random_variable
-from gemsbok.ppl._transform import NamedPlate, without_names
+from gemsbok.ppl._handlers.intervene import NamedPlate, without_names
+from gemsbok.ppl._sites.handler import arrays_like
+from gemsbok.ppl._sites.operations import is_distribution, random_variable
 
 
 def log_prob(program: Any) -> Callable[..., Any]:

@@ -11,12 +11,12 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.hooks import KEPT
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced
-from gemsbok.effects._operation import current_interest
+from gemsbok.effects._core.operation import current_interest
+from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
-from gemsbok.ppl._density.replay import replay
-from gemsbok.ppl._draw import Draw, Source, weighted
-from gemsbok.ppl._support import Support
-from gemsbok.ppl._transform import without_names
+from gemsbok.ppl._handlers.intervene import without_names
+from gemsbok.ppl._sites.draws import Draw, Source, weighted
+from gemsbok.ppl._tfp.support import Support
 
 
 class SimulatorSource(Source):

@@ -6,8 +6,8 @@ whose density is derived, each goes through its own inverse and log-det.
 
 from typing import Any
 
-from gemsbok.ppl._bijector import invertible_class
-from gemsbok.ppl._tfp import tfb
+from gemsbok.ppl._tfp.bijectors import invertible_class
+from gemsbok.ppl._tfp.load import tfb
 
 _BASES = (tfb.Bijector, tfb.AutoCompositeTensorBijector, tfb.Composition)
 

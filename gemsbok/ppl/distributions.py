@@ -7,8 +7,8 @@ Parameters may be Python numbers, lists and integer arrays, and take the default
 from typing import Any
 
 from gemsbok._errors import suggest
-from gemsbok.ppl._checked import checked_class
-from gemsbok.ppl._tfp import tfd
+from gemsbok.ppl._tfp.distributions import checked_class
+from gemsbok.ppl._tfp.load import tfd
 
 _BASES = (tfd.Distribution, tfd.AutoCompositeTensorDistribution, tfd.JointDistribution)
 

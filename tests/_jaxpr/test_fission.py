@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from gemsbok._jaxpr.fission import with_least_looping
+from gemsbok._analysis.passes.scan_fission import with_least_looping
 from tests.checks import assert_trees_close
 
 # From a carry of shape (3, 2), a new row and a weight, the next carry.

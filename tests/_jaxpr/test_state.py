@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from gemsbok._jaxpr.equations import run
 from gemsbok._jaxpr.graph import Graph
-from gemsbok._jaxpr.state import discharged, holds_refs
+from gemsbok._jaxpr.refs.discharge import discharged, holds_refs
 from gemsbok._jaxpr.tracing import trace
 from gemsbok.effects import effect
 

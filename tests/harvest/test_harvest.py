@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from gemsbok import harvest as h
-from gemsbok.effects._frame import Frame
+from gemsbok.effects._core.frame import Frame
 from tests.checks import assert_trees_close, line_of
 
 sow, reap, plant = (partial(f, tag="t") for f in (h.sow, h.reap, h.plant))

@@ -23,7 +23,7 @@ SHORT = {"num_chains": 3, "num_warmup": 12, "num_samples": 5, "max_tree_depth": 
 
 
 def cases():
-    from gemsbok.infer._chain import Chain  # which starts the backend
+    from gemsbok.infer._methods.mcmc.chain import Chain  # which starts the backend
 
     me, key = jax.process_index(), jax.random.key(0)
     by_rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows"))

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from gemsbok import infer, ppl
-from gemsbok.infer._charts import chart_of
+from gemsbok.infer._model.transforms import chart_of
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as tfd
 from tests.infer.models import KEY, METHODS, assert_fits

@@ -9,8 +9,8 @@ from jax import lax, random
 from scipy import stats
 
 from gemsbok import infer, ppl
-from gemsbok.infer._model import Model
-from gemsbok.infer._target import Target
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import Model
 from gemsbok.ppl import distributions as tfd
 from tests.checks import line_of
 from tests.infer.models import KEY, NOISE, PRIOR_SD, line

@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 from gemsbok import infer, ppl
-from gemsbok.infer._model import Model
-from gemsbok.infer._target import Target
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import Model
 from gemsbok.ppl import distributions as tfd
 from tests.infer.models import KEY
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gemsbok.infer._keys import quick_key
+from gemsbok.infer._methods.mcmc.splitmix import quick_key
 
 
 def splitmix64(state, count):

@@ -8,8 +8,8 @@ from jax import random
 from scipy import stats
 
 from gemsbok import infer, ppl
-from gemsbok.infer._model import Model
-from gemsbok.infer._target import Target
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import Model
 from gemsbok.ppl import distributions as tfd
 
 

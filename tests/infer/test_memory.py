@@ -7,7 +7,9 @@ import pytest
 from scipy import special, stats
 
 from gemsbok import infer, ppl
-from gemsbok.infer import _arviz, _smc, _target
+from gemsbok.infer._methods import smc as _smc
+from gemsbok.infer._model import log_density as _target
+from gemsbok.infer._results import arviz as _arviz
 from gemsbok.ppl import distributions as tfd
 from tests.infer.models import KEY, NOISE, line, line_data
 

@@ -8,7 +8,7 @@ import pytest
 from jax import lax, random
 
 from gemsbok import infer, ppl
-from gemsbok.infer._model import Model
+from gemsbok.infer._model.model import Model
 from gemsbok.ppl import distributions as tfd
 
 KEY, Y = random.key(0), np.zeros(5)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from gemsbok import infer, ppl
-from gemsbok.infer import _chain, _nuts
+from gemsbok.infer._methods.mcmc import chain as _chain
+from gemsbok.infer._methods.mcmc import nuts as _nuts
 from gemsbok.ppl import distributions as tfd
 from tests.infer.models import KEY, NOISE, assert_moments, line, line_data, line_posterior
 

@@ -11,7 +11,7 @@ from jax import lax, random
 from scipy import stats
 
 from gemsbok import infer, ppl
-from gemsbok.infer._arviz import arviz
+from gemsbok.infer._results.arviz import arviz
 from gemsbok.ppl import distributions as tfd
 from tests.checks import assert_trees_close
 from tests.infer.models import KEY, NOISE, line, line_data, line_posterior

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gemsbok.infer._staging import stage
+from gemsbok.infer._runtime.staging import stage
 
 NESTINGS = {
     "plain": lambda f: f,

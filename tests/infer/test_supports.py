@@ -8,9 +8,9 @@ from jax import lax, random
 from scipy import special, stats
 
 from gemsbok import infer, ppl
-from gemsbok.infer._charts import chart_of
+from gemsbok.infer._model.transforms import chart_of
 from gemsbok.ppl import distributions as tfd
-from gemsbok.ppl._tfp import tfb
+from gemsbok.ppl._tfp.load import tfb
 from tests.infer.models import KEY, assert_moments
 
 pytestmark = pytest.mark.slow

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jax import lax, nn
 
 from gemsbok import NonInvertibleError
+from gemsbok._analysis.elements.index_maps import ReshapeLink
+from gemsbok._analysis.elements.sets import Elements
 from gemsbok.inverse import NDSlice, explain, inverse_and_ildj
-from gemsbok.inverse._elements import Elements
-from gemsbok.inverse._links import ReshapeLink
 from tests.checks import assert_trees_close
 from tests.inverse.layers import compiled, coupling, draw, jacobian_ildj, masked_coupling
 

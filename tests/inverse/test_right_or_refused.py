@@ -9,8 +9,8 @@ import pytest
 from jax import lax, nn
 
 from gemsbok import NonInvertibleError
+from gemsbok._analysis.monotone.monotonicity import monotony
 from gemsbok.inverse import explain, inverse, inverse_and_ildj, monotone
-from gemsbok.inverse._monotony import monotony
 from tests.checks import assert_trees_close
 from tests.generators.functions import damped, reversed_gradient, running_total, stored, supplied
 from tests.inverse.layers import compiled, draw

@@ -8,10 +8,10 @@ import pytest
 from jax import lax, nn
 
 from gemsbok import NonInvertibleError
+from gemsbok._analysis.monotone.monotonicity import monotony, output_range
 from gemsbok._jaxpr.graph import Graph, evaluate
-from gemsbok._jaxpr.recognise import match, reference
+from gemsbok._jaxpr.match import match, reference
 from gemsbok.inverse import custom_inverse
-from gemsbok.inverse._monotony import monotony, output_range
 from gemsbok.inverse._solve import solve
 from tests.checks import assert_trees_close
 from tests.inverse.layers import compiled, draw, garch

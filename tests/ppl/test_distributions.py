@@ -9,9 +9,9 @@ from scipy import stats
 
 from gemsbok import NonInvertibleError, ppl
 from gemsbok.inverse import inverse_and_ildj
-from gemsbok.ppl import _tfp
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as d
+from gemsbok.ppl._tfp import load as _tfp
 from tests.checks import assert_trees_close
 
 raw, EYE, P = _tfp.tfd, [[1, 0], [0, 1]], [0.1, 0.3, 0.6]

@@ -49,7 +49,9 @@ def test_deeply_nested_folds_are_refused():
 
 
 def test_nested_pieces_that_overlap_have_a_limit(monkeypatch):
-    monkeypatch.setattr("gemsbok.ppl._density.drawn._MOST_USES", 6)  # the real one takes seconds
+    monkeypatch.setattr(
+        "gemsbok.ppl._density.rules.distribution._MOST_USES", 6
+    )  # the real one takes seconds
     with pytest.raises(NoDensityError, match="more than 6 times"):
         jax.eval_shape(ppl.log_prob(nested(lambda x: jnp.where(x > 0, x - 1, x + 1), 3)), 0.5)
 

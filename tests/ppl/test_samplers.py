@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from gemsbok import NoDensityError, ppl
-from gemsbok.ppl._density.samplers import JIT_NAMES
+from gemsbok.ppl._density.draws.samplers import JIT_NAMES
 from tests.generators.check_density import judge
 from tests.generators.simulation import Draws, as_rows
 

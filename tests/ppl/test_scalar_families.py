@@ -15,13 +15,13 @@ from jax import random
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from gemsbok.ppl import _steps
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as d
-from gemsbok.ppl._families import SUPPORTS, lineage, support_of
-from gemsbok.ppl._mended.cdfs import CDFS
-from gemsbok.ppl._mended.tails import has_tails, log_tails
-from gemsbok.ppl._tfp import tfd as raw
+from gemsbok.ppl._tfp import bijector_parts as _steps
+from gemsbok.ppl._tfp.corrections.cdfs import CDFS
+from gemsbok.ppl._tfp.corrections.tails import has_tails, log_tails
+from gemsbok.ppl._tfp.load import tfd as raw
+from gemsbok.ppl._tfp.support_table import SUPPORTS, lineage, support_of
 
 INF, P = np.inf, [0.1, 0.0, 0.3, 0.6]
 

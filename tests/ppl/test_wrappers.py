@@ -11,9 +11,9 @@ from scipy import stats
 from gemsbok import NoDensityError, ppl
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as d
-from gemsbok.ppl._families import support_of
-from gemsbok.ppl._support import Measure
-from gemsbok.ppl._tfp import tfd as raw
+from gemsbok.ppl._tfp.load import tfd as raw
+from gemsbok.ppl._tfp.support import Measure
+from gemsbok.ppl._tfp.support_table import support_of
 
 norm, poisson = stats.norm, stats.poisson
 P, X = np.array([0.2, 0.3, 0.5]), np.array([0.7, -0.4, 1.1, 2.0])

@@ -2,13 +2,13 @@
 
 from collections.abc import Container
 
+from gemsbok._analysis.moves import REARRANGEMENTS, SELECTIONS
+from gemsbok._analysis.primitives import COMPARISONS
 from gemsbok._jaxpr.equations import bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.moves import REARRANGEMENTS, SELECTIONS
 from gemsbok._jaxpr.types import is_float
-from gemsbok.inverse._nodes import COMPARISONS
 from gemsbok.ppl._density.law import Context, Region, Step
-from gemsbok.ppl._support import Measure
+from gemsbok.ppl._tfp.support import Measure
 
 # Each has a point where its slope is zero or infinite, or where it changes its formula.
 _IRREGULAR = COMPARISONS | set(

@@ -3,17 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from gemsbok._analysis.moves import MOVES
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.moves import MOVES
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density import rules
 from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
-from gemsbok.ppl._density.chains import by_elementwise_chain
-from gemsbok.ppl._density.choices import Mixture
-from gemsbok.ppl._density.gaussian import Gaussian
-from gemsbok.ppl._density.in_turn import InTurn
-from gemsbok.ppl._density.inverted import Solved
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
     Conclusive,
@@ -25,7 +19,13 @@ from gemsbok.ppl._density.law import (
     names,
     too_many,
 )
-from gemsbok.ppl._support import Measure
+from gemsbok.ppl._density.rules import table as rules
+from gemsbok.ppl._density.rules.chain_rule import InTurn
+from gemsbok.ppl._density.rules.change_of_variables import Solved
+from gemsbok.ppl._density.rules.elementwise_chains import by_elementwise_chain
+from gemsbok.ppl._density.rules.gaussian import Gaussian
+from gemsbok.ppl._density.rules.mixtures import Mixture
+from gemsbok.ppl._tfp.support import Measure
 
 
 def derive(region: Region, *, may_be_fixed: bool = False) -> Law:

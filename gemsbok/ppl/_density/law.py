@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._analysis.static_info import Facts
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value, evaluate
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import is_float
-from gemsbok.inverse._facts import Facts
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.rounding import tolerance_of
 from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, signed
-from gemsbok.ppl._support import Measure
+from gemsbok.ppl._tfp.support import Measure
 
 MOST_TERMS = 2**14  # that are added up for one cell
 

@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._analysis.passes.scan_fission import with_least_looping
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.fission import with_least_looping
+from gemsbok._jaxpr.refs.discharge import discharged
 from gemsbok._jaxpr.settings import own_settings, under_users_settings
-from gemsbok._jaxpr.state import discharged
 from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
 from gemsbok._jaxpr.types import is_float, select
-from gemsbok.effects._operation import current_interest, interested
-from gemsbok.ppl._density import control  # noqa: F401  (registers the rules for scan and cond)
-from gemsbok.ppl._density.build import Body
+from gemsbok.effects._core.operation import current_interest, interested
+from gemsbok.ppl._density.body import Body
+from gemsbok.ppl._density.control import cond as control  # noqa: F401  (registers the rules for scan and cond)
+from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.keys import KeyReuse, check_keys, default_key_type
 from gemsbok.ppl._density.law import Env, Law
-from gemsbok.ppl._density.replay import replay
 from gemsbok.ppl._density.scores import Score, rounding
-from gemsbok.ppl._draw import DERIVING, Draw
+from gemsbok.ppl._sites.draws import DERIVING, Draw
 
 _MOST_UNROLLED = 32
 

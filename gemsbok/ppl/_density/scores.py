@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density.compact import compactly
-from gemsbok.ppl._logs import log_difference as log_difference
-from gemsbok.ppl._logs import log_sum as log_sum
+from gemsbok.ppl._density.unbroadcast import compactly
+from gemsbok.ppl._tfp.log_arithmetic import log_difference as log_difference
+from gemsbok.ppl._tfp.log_arithmetic import log_sum as log_sum
 
 
 class Score(NamedTuple):

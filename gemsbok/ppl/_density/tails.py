@@ -3,9 +3,9 @@
 from typing import Any
 
 from gemsbok.ppl._density.scores import Span
-from gemsbok.ppl._families import support_of
-from gemsbok.ppl._mended.tails import has_tails as has_tails
-from gemsbok.ppl._mended.tails import log_between, log_tails
+from gemsbok.ppl._tfp.corrections.tails import has_tails as has_tails
+from gemsbok.ppl._tfp.corrections.tails import log_between, log_tails
+from gemsbok.ppl._tfp.support_table import support_of
 
 
 def log_mass(distribution: Any, span: Span) -> Any:

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._analysis.static_info import Facts, is_pure
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, evaluate
-from gemsbok.inverse._facts import Facts, is_pure
 
 ByPass = np.ndarray[Any, Any]
 MOST_ENTRIES = 2**26  # in one array over passes

@@ -1,0 +1,372 @@
+"""Describe each primitive that only moves data as links from its operands to its results."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from gemsbok._analysis.elements.index_maps import (
+    BlockLink,
+    Link,
+    MaskLink,
+    ReshapeLink,
+    TableLink,
+    spans,
+)
+from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
+from gemsbok._analysis.elements.sets import Elements, as_range
+from gemsbok._analysis.limits import MOST_ENTRIES
+from gemsbok._analysis.primitives import MARKER, Opened
+from gemsbok._jaxpr.graph import Node, Value
+
+# A value as a NumPy array, or None if it isn't static.
+Static = Callable[[Value], Any]
+
+
+class Move(NamedTuple):
+    source: Value
+    target: Value
+    link: Link
+
+
+COPIES = {
+    "copy",
+    "device_put",
+    "name",
+    "optimization_barrier",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+    "stage",
+    "stop_gradient",
+}
+
+
+def moves_of(node: Node, static: Static) -> list[Move] | None:
+    """None if the node does more than move data, or its indices aren't static."""
+    if isinstance(node, Opened):
+        moves = _copies(node.results, node.outputs)
+    elif node.name in COPIES or node.name == MARKER or _is_relabel(node):
+        moves = _copies(node.inputs, node.outputs)
+    else:
+        moves = _RULES[node.name](node, static) if node.name in _RULES else None
+    return None if moves is None else [m for m in moves if m.source.size and m.target.size]
+
+
+def _is_relabel(node: Node) -> bool:
+    return node.name == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype
+
+
+def _copies(sources: Sequence[Value], targets: Sequence[Value]) -> list[Move] | None:
+    return [_block(*pair) for pair in zip(sources, targets, strict=False)]
+
+
+def _block(source: Value, target: Value, **layout: Sequence) -> Move:
+    return Move(source, target, BlockLink.of(source.shape, target.shape, **layout))
+
+
+def _slice(node: Node, static: Static) -> list[Move]:
+    starts, limits = node.params["start_indices"], node.params["limit_indices"]
+    take = list(map(range, starts, limits, node.params["strides"] or [1] * len(starts)))
+    return [_block(*node.inputs, *node.outputs, take=take)]
+
+
+def _rev(node: Node, static: Static) -> list[Move]:
+    (x,), flipped = node.inputs, node.params["dimensions"]
+    take = [range(n)[:: -1 if axis in flipped else 1] for axis, n in enumerate(x.shape)]
+    return [_block(x, *node.outputs, take=take)]
+
+
+def _transpose(node: Node, static: Static) -> list[Move]:
+    return [_block(*node.inputs, *node.outputs, axes=node.params["permutation"])]
+
+
+def _broadcast(node: Node, static: Static) -> list[Move]:
+    (x,), (y,), kept = node.inputs, node.outputs, node.params["broadcast_dimensions"]
+    origin = {new: old for old, new in enumerate(kept) if x.shape[old] == y.shape[new]}
+    return [_block(x, y, axes=[origin.get(axis) for axis in range(len(y.shape))])]
+
+
+def _reshape(node: Node, static: Static) -> list[Move] | None:
+    (x,), (y,) = node.inputs, node.outputs
+    if node.name == "reshape" and node.params["dimensions"] is not None:
+        return _tabulate(node, static, [0])
+    if [n for n in x.shape if n != 1] != [n for n in y.shape if n != 1]:
+        return [Move(x, y, ReshapeLink(x.shape, y.shape))]
+    long = (axis for axis, n in enumerate(x.shape) if n != 1)
+    return [_block(x, y, axes=[None if n == 1 else next(long) for n in y.shape])]
+
+
+def _runs(parts: Sequence[Value], whole: Value, axis: int) -> list[list[range]]:
+    ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [spans(whole.shape, axis, range(*pair)) for pair in itertools.pairwise(ends)]
+
+
+def _concatenate(node: Node, static: Static) -> list[Move]:
+    (y,) = node.outputs
+    runs = _runs(node.inputs, y, node.params["dimension"])
+    return [_block(x, y, put=put) for x, put in zip(node.inputs, runs, strict=True)]
+
+
+def _split(node: Node, static: Static) -> list[Move]:
+    (x,) = node.inputs
+    runs = _runs(node.outputs, x, node.params["axis"])
+    return [_block(x, y, take=take) for y, take in zip(node.outputs, runs, strict=True)]
+
+
+def _stack(node: Node, static: Static) -> list[Move]:
+    (y,), axis = node.outputs, node.params["axis"]
+    axes = [*range(axis), None, *range(axis, len(y.shape) - 1)]
+    return [
+        _block(x, y, put=spans(y.shape, axis, range(i, i + 1)), axes=axes)
+        for i, x in enumerate(node.inputs)
+    ]
+
+
+def _unstack(node: Node, static: Static) -> list[Move]:
+    (x,), axis = node.inputs, node.params["axis"]
+    axes = [other for other in range(len(x.shape)) if other != axis]
+    return [
+        _block(x, y, take=spans(x.shape, axis, range(i, i + 1)), axes=axes)
+        for i, y in enumerate(node.outputs)
+    ]
+
+
+def _pad(node: Node, static: Static) -> list[Move]:
+    (x, filler), (y,) = node.inputs, node.outputs
+    take, put = [], []
+    for n, length, (low, _, gap) in zip(
+        x.shape, y.shape, node.params["padding_config"], strict=True
+    ):
+        landing = range(low, low + n * (gap + 1), gap + 1)
+        put.append(intersect(landing, range(length)))
+        take.append(range(n)[positions(put[-1], landing)] if put[-1] else range(0))
+    rest = ~Elements.of(y.shape, [NDSlice(*put)])
+    moves = [_block(x, y, take=take, put=put)] if all(put) else []
+    if rest.irregular is not None:
+        table = np.where(np.broadcast_to(rest.mask, y.shape).ravel(), 0, -1)
+        return [*moves, Move(filler, y, TableLink((), y.shape, table, None))]
+    return moves + [_block(filler, y, put=b.ranges, axes=[None] * len(put)) for b in rest.blocks]
+
+
+def _window(starts: Sequence[Value], sizes: Sequence[int], x: Value, static: Static) -> list[range]:
+    firsts = [
+        int(np.clip(static(start), 0, n - size))
+        for start, size, n in zip(starts, sizes, x.shape, strict=True)
+    ]
+    return [range(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
+
+
+def _dynamic_slice(node: Node, static: Static) -> list[Move] | None:
+    (x, *starts), (y,) = node.inputs, node.outputs
+    if any(static(start) is None for start in starts):
+        return None
+    return [_block(x, y, take=_window(starts, y.shape, x, static))]
+
+
+def _around(x: Value, y: Value, window: Sequence[range]) -> list[Move]:
+    rest = ~Elements.of(y.shape, [NDSlice(*window)])
+    if rest.irregular is not None:
+        return [Move(x, y, MaskLink(x.shape, y.shape, rest))]
+    return [_block(x, y, take=block.ranges, put=block.ranges) for block in rest.blocks]
+
+
+def _dynamic_update_slice(node: Node, static: Static) -> list[Move] | None:
+    (x, update, *starts), (y,) = node.inputs, node.outputs
+    if any(static(start) is None for start in starts):
+        return None
+    window = _window(starts, update.shape, x, static)
+    return [*_around(x, y, window), _block(update, y, put=window)]
+
+
+def _select(node: Node, static: Static) -> list[Move] | None:
+    (which, *cases), (y,) = node.inputs, node.outputs
+    if (choice := static(which)) is None:
+        return None
+    chosen = [Elements.where(y.shape, choice == i) for i in range(len(cases))]
+    pairs = zip(cases, chosen, strict=True)
+    return [Move(x, y, MaskLink(y.shape, y.shape, where)) for x, where in pairs if where]
+
+
+def _indices(node: Node, static: Static) -> Any:
+    indices = static(node.inputs[1])
+    return None if indices is None else np.broadcast_to(indices, node.inputs[1].shape)
+
+
+def _one_window(
+    x: Value, start: np.ndarray, indexed: Sequence[int], sizes: Sequence[int]
+) -> list[range] | None:
+    first = dict(zip(indexed, start.tolist(), strict=True))
+    window = [range(first.get(a, 0), first.get(a, 0) + size) for a, size in enumerate(sizes)]
+    fits = all(span.start >= 0 and span.stop <= n for span, n in zip(window, x.shape, strict=True))
+    return window if fits else None
+
+
+def _progression(value: Value, static: Static) -> range | None:
+    """A column of indices as a range, if its arithmetic shows that it is one.
+
+    This is how a strided `x.at[...]` is indexed, and it spares making the array.
+    """
+    node = value.node
+    if node is None or value.size < 2 or value.size != max(value.shape):
+        return None
+    if value.dtype not in (np.int32, np.int64):  # A narrower count may wrap around.
+        return None
+    if node.name == "iota":
+        return range(value.size) if value.shape[node.params["dimension"]] > 1 else None
+    arrays = [x for x in node.inputs if x.shape]
+    if len(arrays) != 1 or arrays[0].size != value.size:
+        return None
+    span = _progression(arrays[0], static)
+    if span is None or node.name in ("broadcast_in_dim", "convert_element_type", "reshape"):
+        return span
+    numbers = [static(x) for x in node.inputs if not x.shape]
+    if node.name not in ("add", "mul") or numbers[0] is None or numbers[0].dtype.kind != "i":
+        return None
+    a, b = (int(numbers[0]), 0) if node.name == "mul" else (1, int(numbers[0]))
+    return range(a * span.start + b, a * span.stop + b, a * span.step) if a else None
+
+
+def writes_once(node: Node, static: Static) -> bool:
+    """Whether a scatter's indices are static, and no two of its updates go to one place."""
+    (x, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    points = {*numbers.scatter_dims_to_operand_dims} <= {*numbers.inserted_window_dims}
+    # Indices that differ can still be clipped to one place, so a shortcut needs them in bounds.
+    is_column = points and indices.shape[-1] == 1
+    places = range(x.shape[numbers.scatter_dims_to_operand_dims[0]] if is_column else 0)
+    if (span := _progression(indices, static)) and span[0] in places and span[-1] in places:
+        return True
+    if not indices.size or (table := _indices(node, static)) is None:
+        return False
+    rows = table.reshape(-1, indices.shape[-1])
+    fits = int(rows.min()) in places and int(rows.max()) in places
+    if len(rows) == 1 or (fits and len(np.unique(rows)) == len(rows)):
+        return True
+    if outgrows_a_table(node):
+        return False
+    zeros, ones = np.zeros(x.shape, np.int32), np.ones(updates.shape, np.int32)
+    with jax.core.eval_context():
+        return bool(
+            lax.scatter_add(zeros, table, ones, numbers, mode=node.params["mode"]).max() <= 1
+        )
+
+
+def _column(node: Node, part: Value, axes: Sequence[Sequence[int]], static: Static) -> Any:
+    """The indices, as a range or an array, if `part` is `take(operand, indices, axis)` in bounds.
+
+    `axes` holds the operand's indexed axes, its collapsed ones, and the window axes of `part`.
+    """
+    x, indices = node.inputs[:2]
+    indexed, collapsed, window = map(list, axes)
+    if len(indices.shape) != 2 or len(indexed) != 1 or collapsed != indexed or not indices.size:
+        return None
+    (axis,) = indexed
+    if window != [other for other in range(len(x.shape)) if other != axis]:
+        return None
+    if part.shape != (*x.shape[:axis], indices.size, *x.shape[axis + 1 :]):
+        return None
+    if (span := _progression(indices, static)) is not None:
+        return span if all(0 <= end < x.shape[axis] for end in (span[0], span[-1])) else None
+    table = _indices(node, static)
+    if table is None or not 0 <= table.min() <= table.max() < x.shape[axis]:
+        return None
+    column = table[:, 0].astype(int)
+    return as_range(column) or column
+
+
+def _gather(node: Node, static: Static) -> list[Move] | None:
+    (x, _), (y,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
+    indexed, collapsed = numbers.start_index_map, numbers.collapsed_slice_dims
+    column = _column(node, y, (indexed, collapsed, numbers.offset_dims), static)
+    if isinstance(column, range):
+        return [_block(x, y, take=spans(x.shape, indexed[0], column))]
+    if column is not None:
+        return [Move(x, y, TableLink(x.shape, y.shape, column, indexed[0]))]
+    if (indices := _indices(node, static)) is None:
+        return None
+    if indices.ndim == 1 and (take := _one_window(x, indices, indexed, node.params["slice_sizes"])):
+        return [_block(x, y, take=take, axes=[a for a in range(len(take)) if a not in collapsed])]
+    moves = _tabulate(node, static, [0])
+    # An index out of bounds gives a filler that no link describes.
+    return moves if moves and moves[0].link.reach.is_whole else None
+
+
+def _scatter(node: Node, static: Static) -> list[Move] | None:
+    (x, where, update), (y,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
+    indexed, inserted = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
+    # Which of two updates to one place wins is up to the compiler.
+    if not writes_once(node, static):
+        return None
+    column = _column(node, update, (indexed, inserted, numbers.update_window_dims), static)
+    if isinstance(column, range):
+        order = slice(None, None, 1 if column.step > 0 else -1)
+        take = spans(update.shape, indexed[0], range(len(column))[order])
+        put = spans(y.shape, indexed[0], column[order])
+        return [*_around(x, y, put), _block(update, y, take=take, put=put)]
+    if column is not None:
+        table = np.full(x.shape[indexed[0]], -1)
+        table[column] = np.arange(len(column))
+        link = TableLink(update.shape, y.shape, table, indexed[0])
+        return [Move(x, y, MaskLink(x.shape, y.shape, ~link.reach)), Move(update, y, link)]
+    if len(where.shape) == 1:
+        lengths = iter(enumerate(update.shape))
+        layout = [(None, 1) if a in inserted else next(lengths) for a in range(len(x.shape))]
+        if window := _one_window(x, _indices(node, static), indexed, [n for _, n in layout]):
+            axes = [a for a, _ in layout]
+            return [*_around(x, y, window), _block(update, y, put=window, axes=axes)]
+    return _tabulate(node, static, [0, 2])
+
+
+def outgrows_a_table(node: Node) -> bool:
+    sizes = (value.size for value in (*node.inputs, *node.outputs))
+    return (
+        node.name.startswith(("gather", "reshape", "scatter", "tile")) and max(sizes) > MOST_ENTRIES
+    )
+
+
+def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move] | None:
+    """Find where elements go by running the primitive on their positions."""
+    if outgrows_a_table(node):
+        return None
+    (y,) = node.outputs
+    sources = [node.inputs[i] for i in data]
+    firsts = list(itertools.accumulate((x.size for x in sources), initial=0))
+    args = [
+        np.arange(x.size, dtype=np.int32).reshape(x.shape) + firsts[data.index(i)]
+        if i in data
+        else np.broadcast_to(static(x), x.shape)
+        for i, x in enumerate(node.inputs)
+    ]
+    params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params
+    with jax.core.eval_context():
+        (origin,) = Node(node.primitive, params, [], [], node.location).apply(args)
+    moves = []
+    for x, first in zip(sources, firsts, strict=False):
+        table = np.asarray(origin).ravel() - first
+        table[(table < 0) | (table >= x.size)] = -1
+        moves.append(Move(x, y, TableLink(x.shape, y.shape, table, None)))
+    return moves
+
+
+_RULES: dict[str, Callable[[Node, Static], list[Move] | None]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
+    "gather": _gather,
+    "pad": _pad,
+    "reshape": _reshape,
+    "rev": _rev,
+    "scatter": _scatter,
+    "select_n": _select,
+    "slice": _slice,
+    "split": _split,
+    "squeeze": _reshape,
+    "stack": _stack,
+    "tile": lambda node, static: _tabulate(node, static, [0]),
+    "transpose": _transpose,
+    "unstack": _unstack,
+}

@@ -1,0 +1,89 @@
+"""Whether an elementwise function is monotone over a range, as a CDF needs to know."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.intervals import Interval
+from gemsbok._analysis.monotone.curves import REALS
+from gemsbok._analysis.monotone.extract import find_group
+from gemsbok._analysis.monotone.injectivity import analyse
+from gemsbok._analysis.monotone.split_interval import Unsupported
+from gemsbok._analysis.normalise import prepare
+from gemsbok._analysis.numerics import both, either, is_static, pick, xp
+from gemsbok._jaxpr.graph import evaluate
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok.inverse._solve import range_seed, snapshot
+
+
+class Monotony(NamedTuple):
+    """Each field broadcasts to the function's shape, and is traced if a parameter that it needs is.
+
+    `valid` is false for the elements where traced parameters leave the function not monotone.
+    The function may jump, so it needn't take every value between `low` and `high`.
+    """
+
+    increasing: Any
+    low: Any
+    high: Any
+    valid: Any
+
+
+@own_settings()
+def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Monotony | None:
+    """None unless `f` is elementwise, and defined and strictly monotone between static bounds."""
+    jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    program = prepare(jaxpr, [0], range_seed([bounds]))
+    (x,), (y,), facts = program.graph.inputs, program.graph.outputs, program.facts
+    order = {node: i for i, node in enumerate(program.graph.nodes)}
+    group = find_group(y, facts, order, lambda value, _: value not in program.varying, goal=x)
+    if (
+        group is None
+        or x.shape != y.shape
+        or any(a not in (i, None) for i, a in enumerate(group.unknown_axes))
+    ):
+        return None
+    env: dict[Any, Any] = {}
+    operands = []
+    for value, axes in group.operands:
+        static = facts.static(value)
+        array = jnp.asarray(evaluate([value], env)[0]) if static is None else static * np.float64(1)
+        operands.append(group.arrange(array, axes))
+    try:
+        analysis = analyse(group, operands, bounds, closed=True)
+    except Unsupported:
+        return None
+    valid, branches = both(analysis.valid, analysis.defined), analysis.branches
+    for first, second in itertools.permutations(branches, 2):
+        in_order = pick(first.rising, analysis.below(first, second), analysis.below(second, first))
+        relevant = both(
+            both(first.piece.alive, second.piece.alive), first.piece.high <= second.piece.low
+        )
+        valid = both(
+            valid, either(xp.logical_not(relevant), both(first.rising == second.rising, in_order))
+        )
+    if not branches or (is_static(valid) and not np.all(valid)):
+        return None
+    return Monotony(
+        functools.reduce(either, (both(b.piece.alive, b.rising) for b in branches)),
+        functools.reduce(
+            xp.minimum, (pick(b.piece.alive, b.least.value, np.inf) for b in branches)
+        ),
+        functools.reduce(
+            xp.maximum, (pick(b.piece.alive, b.most.value, -np.inf) for b in branches)
+        ),
+        valid,
+    )
+
+
+@own_settings()
+def output_range(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Interval:
+    """Static bounds, not always the tightest, on every element that any function `f` returns."""
+    jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    program = prepare(jaxpr, [0], range_seed([bounds]))
+    return program.facts.range(*program.graph.outputs)

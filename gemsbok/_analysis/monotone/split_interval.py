@@ -1,0 +1,133 @@
+"""Cut the unknown's interval into pieces, where a term changes sign or a condition differs.
+
+Where the operands are static this is a proof made while planning. Where they are traced the same
+arithmetic runs with the program, and `valid` says for which elements it came out right.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gemsbok._analysis.monotone import symbolic as terms
+from gemsbok._analysis.monotone.extract import Expression
+from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Term
+from gemsbok._analysis.numerics import (
+    always,
+    both,
+    either,
+    interior,
+    is_static,
+    never,
+    ordered,
+    pick,
+    xp,
+)
+from gemsbok._jaxpr.graph import Node
+
+_MOST_SAMPLES = 4_000_000
+_MAGNITUDES = np.concatenate([np.geomspace(1e-6, 0.1, 30), np.geomspace(0.1, 100, 500)[1:-1]])
+_MAGNITUDES = np.concatenate([_MAGNITUDES, np.geomspace(100, FAR, 500)])
+_GRID = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
+
+
+class Unsupported(Exception):
+    """The analysis can't see through this node."""
+
+    def __init__(self, node: Node | None) -> None:
+        self.node = node
+
+
+class TooManyPieces(Unsupported):
+    """The function has more than `MOST_PIECES`."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An interval of the unknown, for the elements that are `alive`."""
+
+    low: Any
+    high: Any
+    has_low: Any
+    has_high: Any
+    alive: Any = np.True_
+    memo: dict[Expression, Any] = field(default_factory=dict)
+
+
+Cases = Iterator[tuple[Piece, Any]]
+
+
+class Cutter:
+    def __init__(self, rank: int, refine: bool) -> None:
+        """`refine` allows a slower, finer proof."""
+        self.rank, self.refine = rank, refine
+        self.valid: Any = np.True_
+        self.faults: list[str] = []
+
+    def require(self, where: Any, condition: Any, fault: str) -> None:
+        holds = either(xp.logical_not(where), condition)
+        if is_static(holds) and not np.all(holds):
+            self.faults.append(fault)
+        self.valid = both(self.valid, holds)
+
+    def is_monotone(self, term: Term, piece: Piece) -> Any:
+        if term.is_chain:
+            return np.True_
+        least, most = map(terms.frozen, term.bounds(piece.low, piece.high).slope)
+        sloped = either(least != 0, most != 0)
+        monotone = both(either(least >= 0, most <= 0), sloped)
+        if always(monotone) or not self.refine:
+            return monotone
+        if np.size(monotone) * len(_GRID) > _MOST_SAMPLES:
+            return monotone
+        # Bounds over short intervals are tighter, since less is lost to a variable used twice.
+        grid = np.clip(_GRID.reshape(-1, *[1] * (self.rank + 1)), piece.low, piece.high)
+        least, most = term.bounds(grid[:-1], grid[1:]).slope
+        empty = grid[:-1] == grid[1:]
+        one_way = ((least >= 0) | empty).all((0, 1)) | ((most <= 0) | empty).all((0, 1))
+        return monotone | (one_way & sloped)
+
+    def split(self, piece: Piece, term: Any, ties: Any, node: Node | None) -> Cases:
+        """The parts of a piece on which a term is positive (True) and negative (False).
+
+        The point at which it is zero goes to the side `ties`.
+        """
+        if not isinstance(term, Term):
+            positive = (term >= 0) if ties else (term > 0)
+            yield from self.choose(piece, [(xp.logical_not(positive), False), (positive, True)])
+            return
+        dead = xp.logical_not(piece.alive)
+        first, last = term.limit(piece.low), term.limit(piece.high)
+        least, most = (
+            ordered(first, last) if term.is_chain else term.bounds(piece.low, piece.high).value
+        )
+        for holds, side in ((least >= 0, True), (most <= 0, False)):
+            if always(either(dead, holds)):
+                yield piece, side
+                return
+        monotone = self.is_monotone(term, piece)
+        monotone = monotone if always(monotone) else either(either(least >= 0, most <= 0), monotone)
+        if never(monotone) or np.ndim(least) > self.rank:
+            raise Unsupported(node)
+        self.require(piece.alive, monotone, "turns")
+        rising, crosses = last > first, xp.sign(first) * xp.sign(last) < 0
+        level = pick(crosses, ZERO, term.at(interior(piece.low, piece.high), edge=True))
+        root = term.invert(level, piece.low, piece.high)[0] + 0.0
+        all_positive = xp.minimum(first, last) >= 0
+        elsewhere = pick(all_positive == rising, piece.low, piece.high)
+        root = terms.frozen(pick(crosses, xp.clip(root, piece.low, piece.high), elsewhere))
+        for side in (False, True):
+            after, keeps = rising == side, np.bool_(ties == side)
+            low, high = pick(after, root, piece.low), pick(after, piece.high, root)
+            has_low = pick(both(crosses, after), keeps, piece.has_low)
+            has_high = pick(both(crosses, xp.logical_not(after)), keeps, piece.has_high)
+            if not never(alive := both(piece.alive, low < high)):
+                yield Piece(low, high, has_low, has_high, alive, dict(piece.memo)), side
+
+    def choose(self, piece: Piece, options: Sequence[tuple[Any, Any]]) -> Cases:
+        for where, result in options:
+            if np.ndim(where) > self.rank:
+                raise Unsupported(None)
+            if not never(alive := both(piece.alive, where)):
+                yield replace(piece, alive=alive, memo=dict(piece.memo)), result

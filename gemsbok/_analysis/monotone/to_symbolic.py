@@ -1,0 +1,250 @@
+"""Expand an elementwise expression into a smooth term for each piece of its unknown's interval."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.monotone import symbolic as terms
+from gemsbok._analysis.monotone.curves import EXP, LOG, POWER, Curve, curve_of, power
+from gemsbok._analysis.monotone.extract import Expression
+from gemsbok._analysis.monotone.split_interval import Cases, Cutter, Piece, Unsupported
+from gemsbok._analysis.monotone.symbolic import ONE, Bend, Term, scaled
+from gemsbok._analysis.numerics import always, either, is_static, xp
+from gemsbok._analysis.primitives import COMPARISONS, is_float
+from gemsbok._jaxpr.graph import Node
+
+NAN = np.float64(np.nan)
+
+_ON_CONSTANTS = {
+    "abs": xp.abs,
+    "and": xp.logical_and,
+    "div": xp.divide,
+    "eq": xp.equal,
+    "ge": xp.greater_equal,
+    "gt": xp.greater,
+    "is_finite": xp.isfinite,
+    "le": xp.less_equal,
+    "lt": xp.less,
+    "max": xp.maximum,
+    "min": xp.minimum,
+    "ne": xp.not_equal,
+    "not": xp.logical_not,
+    "or": xp.logical_or,
+    "pow": xp.power,
+    "sign": xp.sign,
+    "xor": xp.logical_xor,
+}
+
+
+class Expansion(Cutter):
+    def __init__(self, operands: Sequence[Any], start: Piece, rank: int, refine: bool) -> None:
+        """A domain includes its ends if `start` does."""
+        super().__init__(rank, refine)
+        self.operands, self.start = operands, start
+        self.variable: Any = terms.Variable()
+
+    def hides_nan(self, root: Expression) -> bool:
+        """Whether the function turns a NaN into a number. This uses the analysis up."""
+        self.variable = NAN
+        try:
+            with np.errstate(all="ignore"):
+                return not all(
+                    _is_nan(result) for _, result in self.expand(root, replace(self.start, memo={}))
+                )
+        except Unsupported:
+            return False
+
+    def expand(self, expression: Expression, piece: Piece) -> Cases:
+        """The pieces on which an expression is smooth, each with its term or constant."""
+        if expression in piece.memo:
+            yield piece, piece.memo[expression]
+            return
+        for part, result in self.compute(expression, piece):
+            part.memo[expression] = result
+            yield part, result
+
+    def expand_all(self, expressions: Sequence[Expression], piece: Piece) -> Cases:
+        if not expressions:
+            yield piece, []
+            return
+        for part, first in self.expand(expressions[0], piece):
+            for smaller, rest in self.expand_all(expressions[1:], part):
+                yield smaller, [first, *rest]
+
+    def compute(self, expression: Expression, piece: Piece) -> Cases:
+        if expression.name == "unknown":
+            yield piece, self.variable
+        elif expression.name == "operand":
+            yield piece, self.operands[expression.index]
+        elif expression.name == "select_n":
+            # The case not taken isn't looked at, since it needn't be defined here.
+            which, *cases = expression.args
+            for part, choice in self.expand(which, piece):
+                options = [(choice == i, case) for i, case in enumerate(cases)]
+                for smaller, case in self.choose(part, options):
+                    yield from self.expand(case, smaller)
+        else:
+            for part, args in self.expand_all(expression.args, piece):
+                yield from self.apply(expression, part, args)
+
+    def apply(self, expression: Expression, piece: Piece, args: list[Any]) -> Cases:
+        name, node, first, last = expression.name, expression.node, args[0], args[-1]
+        assert node is not None
+        unknown = [i for i, arg in enumerate(args) if isinstance(arg, Term)]
+        if name not in ("argmax", "concatenate", "stack") and any(map(_is_nan, args)):
+            yield piece, np.bool_(name == "ne") if node.outputs[0].dtype == np.bool_ else NAN
+        elif name == "copy":
+            yield piece, first
+        elif name == "convert_element_type":
+            yield piece, _cast(node, first)
+        elif name == "sum":
+            yield piece, terms.sum_over(first, expression.lengths[0], -self.rank - 1, _eps(node))
+        elif name in ("add", "add_any", "sub"):
+            yield piece, terms.add(first, scaled(last, -ONE) if name == "sub" else last, _eps(node))
+        elif name in ("argmax", "concatenate", "cumsum", "stack"):
+            if unknown:
+                raise Unsupported(node)
+            yield piece, self.tabulate(expression, args)
+        elif name == "copysign":
+            for part, positive in self.split(piece, first, True, node):
+                for smaller, keep in self.split(part, last, True, node):
+                    yield smaller, scaled(first, ONE if keep == positive else -ONE)
+        elif name == "neg":
+            yield piece, scaled(first, -ONE)
+        elif name == "mul":
+            if len(unknown) == 2 and (factor := terms.common_factor(first, last)):
+                for part, square in self.bend(piece, power(2), factor[0], (), node):
+                    yield part, scaled(square, factor[1])
+            else:
+                yield piece, terms.multiply(first, last)
+        elif name == "clamp":
+            for part, raised in self.extreme(piece, "max", args[1], first, node):
+                yield from self.extreme(part, "min", raised, last, node)
+        elif not unknown:
+            yield piece, _constant(node, args)
+        elif name == "div":
+            yield from self.divide(piece, first, last, node)
+        elif name in ("max", "min"):
+            yield from self.extreme(piece, name, first, last, node)
+        elif name in ("eq", "ne", "is_finite"):
+            # A smooth term that isn't constant takes any one value almost nowhere.
+            gap = first if name == "is_finite" else terms.add(first, scaled(last, -ONE))
+            equal = np.False_ if isinstance(gap, Term) else gap == 0
+            equal = np.True_ if first is last and name != "is_finite" else equal
+            yield piece, equal if name == "eq" else xp.logical_not(equal)
+        elif name in COMPARISONS:
+            above, below = (first, last) if name[0] == "g" else (last, first)
+            gap = terms.add(above, scaled(below, -ONE))
+            for part, side in self.split(piece, gap, name[1] == "e", node):
+                yield part, np.bool_(side)
+        elif name in ("abs", "sign"):
+            for part, side in self.split(piece, first, True, node):
+                sign = ONE if side else -ONE
+                yield part, scaled(first, sign) if name == "abs" else sign
+        elif len(unknown) == 1 and (curve := curve_of(node, unknown[0])) is not None:
+            others = tuple(arg for i, arg in enumerate(args) if i != unknown[0])
+            yield from self.bend(piece, curve, args[unknown[0]], others, node)
+        elif name == "logaddexp":
+            yield piece, terms.LogAdd(first, last)
+        elif name == "pow":
+            for part, log in self.bend(piece, LOG, first, (), node):
+                yield part, Bend(terms.multiply(log, last), EXP)
+        else:
+            raise Unsupported(node)
+
+    def tabulate(self, expression: Expression, args: list[Any]) -> Any:
+        """Operations along a list of conditions, as jnp.select and jnp.piecewise make."""
+        shapes = [np.shape(arg)[max(np.ndim(arg) - self.rank, 0) :] for arg in args]
+        shape = np.broadcast_shapes((1,) * self.rank, *shapes)
+        rows = [
+            xp.broadcast_to(a, (n, *shape)) for a, n in zip(args, expression.lengths, strict=True)
+        ]
+        if expression.name in ("concatenate", "stack"):
+            return (np if is_static(*rows) else jnp).concatenate(rows)
+        return getattr(xp, expression.name)(rows[0], axis=0) * ONE
+
+    def extreme(self, piece: Piece, name: str, first: Any, second: Any, node: Node) -> Cases:
+        for part, side in self.split(
+            piece, terms.add(first, scaled(second, -ONE)), name == "min", node
+        ):
+            yield part, first if side == (name == "max") else second
+
+    def divide(self, piece: Piece, top: Any, bottom: Any, node: Node) -> Cases:
+        if not isinstance(bottom, Term):
+            yield piece, scaled(top, 1 / bottom)
+            return
+        for part, side in self.split(piece, bottom, None, node):
+            sign = ONE if side else -ONE
+            yield part, terms.divide(scaled(top, sign), scaled(bottom, sign), _eps(node))
+
+    def bend(self, piece: Piece, curve: Curve, base: Term, others: tuple, node: Node) -> Cases:
+        if curve is POWER:
+            (p,) = others
+            if is_static(p) and np.min(p) == np.max(p) != 0:
+                curve, others = power(float(np.min(p))), ()
+            else:
+                # A whole power is defined for a negative base too, which this curve leaves out.
+                least = base.bounds(piece.low, piece.high).value[0]
+                self.require(piece.alive, self.each(either(least >= 0, p % 1 != 0)), "turns")
+        if curve.valid is not None:
+            self.require(piece.alive, self.each(curve.valid(*others)), "flat")
+        low, high = curve.domain
+        if curve.beyond in ("even", "odd"):
+            for part, side in self.split(piece, base, True, node):
+                bent = Bend(base if side else scaled(base, -ONE), curve, others)
+                yield part, scaled(bent, -ONE) if curve.beyond == "odd" and not side else bent
+        elif curve.beyond == "folds":
+            least, most = base.bounds(piece.low, piece.high).value
+            if always(least >= low) and always(most <= high):
+                yield piece, Bend(base, curve, others)
+            elif node.name in ("sin", "cos"):
+                yield piece, terms.Wave(base, math.pi / 2 if node.name == "cos" else 0.0)
+            else:
+                raise Unsupported(node)
+        else:
+            parts = [(piece, True)]
+            for sign, end in ((ONE, low), (-ONE, high)):
+                if math.isfinite(end):
+                    gap, ties = scaled(base, sign, -sign * end), bool(self.start.has_low)
+                    parts = [
+                        (new, inside and side)
+                        for part, inside in parts
+                        for new, side in self.split(part, gap, ties, node)
+                    ]
+            yield from (
+                (part, Bend(base, curve, others) if inside else NAN) for part, inside in parts
+            )
+
+    def each(self, flag: Any) -> Any:
+        """Whether a flag holds for every component of a sum."""
+        return xp.all(flag, axis=0) if np.ndim(flag) > self.rank else flag
+
+
+def _eps(node: Node) -> float:
+    return float(jnp.finfo(node.outputs[0].dtype).eps) if is_float(node.outputs[0]) else 0.0
+
+
+def _is_nan(term: Any) -> bool:
+    return not isinstance(term, Term) and is_static(term) and bool(np.all(np.isnan(term)))
+
+
+def _cast(node: Node, arg: Any) -> Any:
+    (x,), (y,) = node.inputs, node.outputs
+    if not is_float(x) and y.dtype != np.bool_ and not isinstance(arg, Term):
+        return arg * ONE
+    if not is_float(y) or y.dtype.itemsize < min(4, x.dtype.itemsize):
+        raise Unsupported(node)
+    return arg
+
+
+def _constant(node: Node, args: list[Any]) -> Any:
+    exact = is_float(node.outputs[0]) or node.outputs[0].dtype == np.bool_
+    if node.name in _ON_CONSTANTS and exact:
+        return _ON_CONSTANTS[node.name](*args)
+    if (curve := curve_of(node, 0)) is None:
+        raise Unsupported(node)
+    return curve.forward(abs(args[0]) if curve.beyond == "even" else args[0], *args[1:])

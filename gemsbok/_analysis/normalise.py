@@ -1,0 +1,187 @@
+"""Rewrite a jaxpr as the flat, regular graph that the planner works on."""
+
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._analysis.elements.movement import writes_once
+from gemsbok._analysis.monotone.curves import LIBRARY
+from gemsbok._analysis.primitives import MARKER, Opened, is_elementwise
+from gemsbok._analysis.static_info import Facts
+from gemsbok._jaxpr.equations import Scan, bodies
+from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors
+from gemsbok._jaxpr.match import fold_elementwise
+from gemsbok._jaxpr.source import Location
+
+Seed = Callable[[Facts, Sequence[Value]], None]
+
+_UPDATES = {"scatter-add": (0, lax.add), "scatter-sub": (0, lax.sub), "scatter-mul": (1, lax.mul)}
+
+
+@dataclass(eq=False)
+class Program:
+    """A graph, with the values that depend on inputs that aren't given."""
+
+    graph: Graph
+    varying: set[Value]
+    facts: Facts = field(default_factory=Facts)
+
+
+def prepare(
+    jaxpr: ClosedJaxpr,
+    varying: Collection[int],
+    seed: Seed | None = None,
+    caller: Location | None = None,
+    spell_out: Collection[int] = (),
+) -> Program:
+    """`spell_out` holds the ids of scans, conds and custom rules to replace by their bodies."""
+    graph = Graph([Value(aval) for aval in jaxpr.in_avals])
+    program = Program(graph, {graph.inputs[i] for i in varying})
+    if seed is not None:
+        seed(program.facts, graph.inputs)
+    graph.outputs = _Builder(program, spell_out).call(jaxpr, graph.inputs, caller)
+    needed = set(ancestors(graph.outputs, through=sources_of))
+    graph.nodes = [node for node in graph.nodes if node in needed]
+    return program
+
+
+def sources_of(node: Node) -> list[Value]:
+    return node.inputs + node.results if isinstance(node, Opened) else node.inputs
+
+
+class _Builder:
+    def __init__(self, program: Program, spell_out: Collection[int]) -> None:
+        self.program, self.spell_out = program, spell_out
+        # Rules compare values by identity, so equal constants and repeated work are shared.
+        self.shared: dict[Hashable, Any] = {}
+        self.custom_depth = 0
+
+    def call(self, jaxpr: ClosedJaxpr, args: Sequence[Value], at: Location | None) -> list[Value]:
+        graph = Graph.of(jaxpr, caller=at)
+        # Tracing the references takes a moment, so wait for a sign of one.
+        names = {node.name for node in graph.nodes}
+        if names & {"select_n", "custom_jvp_call"} or names >= {"square", "sqrt"}:
+            fold_elementwise(graph, LIBRARY)
+        env = dict(zip(graph.inputs, args, strict=True))
+        for node in graph.nodes:
+            inputs = [env.get(x) or self.constant(x) for x in node.inputs]
+            env.update(zip(node.outputs, self.add(node.copy(inputs)), strict=True))
+        return [env.get(y) or self.constant(y) for y in graph.outputs]
+
+    def trace(self, f: Callable[..., Any], args: Sequence[Value], at: Location) -> list[Value]:
+        return self.call(jax.make_jaxpr(f)(*(x.aval for x in args)), args, at)
+
+    def constant(self, value: Value) -> Value:
+        key: Hashable = id(value.const)
+        if not value.shape and self.program.facts.is_static(value):
+            number = self.program.facts.static(value)
+            key = number.tobytes() if isinstance(number, np.ndarray) else key
+        return self.shared.setdefault((key, value.aval), value)
+
+    def add(self, node: Node) -> list[Value]:
+        if node.name == MARKER and id(node.eqn) in self.spell_out:
+            return node.inputs[: len(node.outputs)]
+        if node.name == "stop_gradient" and self.custom_depth:
+            # A custom derivative makes up for it, but the inverse doesn't use that derivative.
+            return node.inputs
+        varies = not self.program.varying.isdisjoint(node.inputs)
+        if varies and is_elementwise(node):
+            if node.name == "mul" and node.inputs[0] is node.inputs[1]:
+                return self.trace(jnp.square, node.inputs[:1], node.location)
+            node.inputs = [self.stretch(x, node) for x in node.inputs]
+        key = _identity(node)
+        if key in self.shared:
+            return self.shared[key]
+        results = self.simpler(node) if varies else None
+        if results is None and node.body is not None:
+            self.custom_depth += node.name.startswith("custom_")
+            results = self.call(node.body, node.inputs, node.call_site)
+            self.custom_depth -= node.name.startswith("custom_")
+        if results is not None:
+            parts = node.primitive, node.params, node.inputs, node.outputs, node.location
+            node = Opened(*parts, node.eqn, results)
+        self.program.graph.nodes.append(node)
+        if varies:
+            self.program.varying.update(node.outputs)
+        self.shared[key] = node.outputs
+        return node.outputs
+
+    def stretch(self, x: Value, node: Node) -> Value:
+        """Make the broadcast of a varying operand a node of its own."""
+        (y,) = node.outputs
+        if x.shape == y.shape or x not in self.program.varying:
+            return x
+        return self.trace(lambda v: jnp.broadcast_to(v, y.shape), [x], node.location)[0]
+
+    def simpler(self, node: Node) -> list[Value] | None:
+        """The node's results, spelt out in operations that have rules."""
+        if node.name == "select_n" and len({_unstopped(x) for x in node.inputs[1:]}) == 1:
+            return [_unstopped(node.inputs[1])]  # As vmap leaves around the operands of a cond.
+        if node.name in _UPDATES:
+            return self.update(node)
+        if node.name in ("fma", "fmuladd"):
+            return self.trace(lambda a, b, c: a * b + c, node.inputs, node.location)
+        if id(node.eqn) in self.spell_out:
+            return self.unroll(node) if node.name == "scan" else self.select(node)
+        return None
+
+    def update(self, node: Node) -> list[Value] | None:
+        """x.at[i].add(u) is x + zeros.at[i].add(u), and that is a `set` if no place repeats."""
+        neutral, combine = _UPDATES[node.name]
+        numbers, mode = node.params["dimension_numbers"], node.params["mode"]
+        once = writes_once(node, self.program.facts.static)
+        if not once and not self.program.varying.isdisjoint(node.inputs[1:]):
+            if node.name != "scatter-sub":
+                return None
+            add = functools.partial(lax.scatter_add, dimension_numbers=numbers, mode=mode)
+            return self.trace(lambda x, i, u: add(x, i, -u), node.inputs, node.location)
+        repeating = lax.scatter_mul if node.name == "scatter-mul" else lax.scatter_add
+        scatter = lax.scatter if once else repeating
+        unique = once or node.params["unique_indices"]
+
+        def updated(x: Any, indices: Any, updates: Any) -> Any:
+            blank = jnp.full_like(x, neutral)
+            placed = scatter(blank, indices, updates, numbers, unique_indices=unique, mode=mode)
+            return combine(x, placed)
+
+        return self.trace(updated, node.inputs, node.location)
+
+    def unroll(self, node: Node) -> list[Value]:
+        scan, at = Scan.of(node.params), node.location
+        consts, carry, xs = scan.split_inputs(node.inputs)
+        rows = [self.trace(list, [x], at) for x in xs]
+        outputs = {}
+        for t in range(scan.length)[:: -1 if scan.reverse else 1]:
+            args = [*consts, *carry, *(row[t] for row in rows)]
+            carry, outputs[t] = scan.split_outputs(self.call(scan.body, args, at))
+        columns = zip(*(outputs[t] for t in range(scan.length)), strict=True)
+        return carry + [self.trace(lambda *ys: jnp.stack(ys), ys, at)[0] for ys in columns]
+
+    def select(self, node: Node) -> list[Value]:
+        index, *args = node.inputs
+        arms = [self.call(branch, args, node.location) for branch in node.params["branches"]]
+        cases = zip(*arms, strict=True)
+        return [self.trace(lax.select_n, [index, *case], node.location)[0] for case in cases]
+
+
+def _unstopped(value: Value) -> Value:
+    return value.node.inputs[0] if value.node and value.node.name == "stop_gradient" else value
+
+
+def _identity(node: Node) -> Hashable:
+    """Equal for two nodes only if they must give equal results."""
+    if node.name == MARKER or any(True for _ in bodies(node.params)):
+        return node
+    key = node.primitive, tuple(node.inputs), tuple(node.params.items())
+    try:
+        hash(key)
+    except TypeError:
+        return node
+    return node if node.eqn is not None and node.eqn.effects else key

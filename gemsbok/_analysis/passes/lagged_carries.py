@@ -1,0 +1,114 @@
+"""Recognise a carry that only holds the last few of some values, and build it without a loop."""
+
+import itertools
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.moves import JOINS, MOVES, move
+from gemsbok._jaxpr.graph import Node, Value, ancestors, evaluate
+
+_MOST_ELEMENTS = 2**14
+_MOST_SLICES = 512
+# Which inputs hold the elements that are moved. The others say where to.
+_MOVED = {
+    **dict.fromkeys(MOVES, slice(1)),
+    **dict.fromkeys([*JOINS, "pad"], slice(None)),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, 3, 2),
+    "select_n": slice(1, None),
+}
+
+
+@dataclass(frozen=True)
+class Lags:
+    """Element i of the carry is what element `origins[i]` of `fresh` was, `ages[i]` steps ago."""
+
+    fresh: list[Value]  # counted through, as if ravelled and joined
+    origins: np.ndarray
+    ages: np.ndarray
+
+    @classmethod
+    def of(cls, old: Value, new: Value, recurrent: Container[Value]) -> "Lags | None":
+        """`recurrent` holds whatever depends on a carry that isn't known for every step."""
+        if new not in recurrent or not 0 < old.size <= _MOST_ELEMENTS:
+            return None
+        fresh: list[Value] = []
+        if (sources := _sources(old, new, recurrent, fresh)) is None:
+            return None
+        if sources.min() < 0 or len(np.unique(sources)) < old.size:
+            return None
+        origins, ages = sources.copy(), np.ones(old.size, int)
+        for _ in range(_MOST_SLICES):
+            if not (is_old := origins < old.size).any():
+                lags = cls(fresh, origins - old.size, ages)
+                return lags if len(lags._runs()) <= _MOST_SLICES else None
+            origins[is_old], ages[is_old] = sources[origins[is_old]], ages[is_old] + 1
+        return None  # it never forgets some element
+
+    def at_each_step(self, start: Any, fresh: Sequence[Any]) -> Any:
+        """The carry before each step, from its first value and the fresh values of every step."""
+        length, oldest = len(fresh[0]), int(self.ages.max())
+        table = jnp.concatenate([x.reshape(length, -1) for x in fresh], 1)
+        earlier = np.zeros((oldest, table.shape[1]), int)
+        earlier[oldest - self.ages, self.origins] = np.arange(start.size)
+        table = jnp.concatenate([start.ravel()[earlier], table])
+        parts = [
+            table[oldest - age : oldest - age + length, first : first + count]
+            for age, first, count in self._runs()
+        ]
+        return jnp.concatenate(parts, 1).reshape(length, *start.shape)
+
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """The age, first origin and count of each stretch of elements that is one slice."""
+        cuts = np.flatnonzero((np.diff(self.ages) != 0) | (np.diff(self.origins) != 1)) + 1
+        return [
+            (int(self.ages[start]), int(self.origins[start]), int(stop - start))
+            for start, stop in itertools.pairwise([0, *cuts, len(self.ages)])
+        ]
+
+
+def _sources(
+    old: Value, new: Value, recurrent: Container[Value], fresh: list[Value]
+) -> np.ndarray | None:
+    """Where each new element is copied from, counting through `old` and then `fresh`."""
+    labels = {old: np.arange(old.size, dtype=np.int32).reshape(old.shape)}
+
+    def label(value: Value) -> np.ndarray | None:
+        if value not in labels and value not in recurrent and value.size <= _MOST_ELEMENTS:
+            first = old.size + sum(each.size for each in fresh)
+            fresh.append(value)
+            labels[value] = first + np.arange(value.size, dtype=np.int32).reshape(value.shape)
+        return labels.get(value)
+
+    for node in ancestors([new], through=lambda n: filter(recurrent.__contains__, n.inputs)):
+        if node.name == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype:
+            results = [label(node.inputs[0])]
+        elif (arrays := _operands(node, label)) is not None:
+            results = list(move(node, arrays))
+        else:
+            return None
+        labels.update((v, x) for v, x in zip(node.outputs, results, strict=True) if x is not None)
+    return labels[new].ravel() if new in labels else None
+
+
+def _operands(node: Node, label: Any) -> list[Any] | None:
+    if node.name not in _MOVED or node.params.get("fill_value") is not None:
+        return None
+    moved = range(len(node.inputs))[_MOVED[node.name]]
+    arrays = [label(v) if i in moved else _constant(v) for i, v in enumerate(node.inputs)]
+    return None if any(x is None for x in arrays) else arrays
+
+
+def _constant(value: Value) -> np.ndarray | None:
+    leaves = [v for node in ancestors([value]) for v in node.inputs if v.node is None]
+    for leaf in leaves if value.node else [value]:
+        if leaf.const is None or isinstance(leaf.const, jax.core.Tracer):
+            return None
+    with jax.core.eval_context():
+        (result,) = evaluate([value], {})
+    return None if isinstance(result, jax.core.Tracer) else np.asarray(result)

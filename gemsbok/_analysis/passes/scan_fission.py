@@ -1,0 +1,136 @@
+"""Leave in a scan only what one step needs from the last, and do the rest for all steps at once.
+
+Once its values are observed, a time series often has no recurrence left at all.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Primitive
+
+from gemsbok._analysis.passes.lagged_carries import Lags
+from gemsbok._jaxpr.equations import Scan, bind, bodies, run
+from gemsbok._jaxpr.graph import Graph, Value, ancestors, evaluate
+from gemsbok._jaxpr.graph_parts import is_on_mesh
+from gemsbok._jaxpr.intercept import intercept
+from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
+from gemsbok._jaxpr.refs.discharge import holds_refs
+
+T = TypeVar("T")
+
+# An array for all steps may have this many elements, or a few times those of the scan's own.
+_MOST_ELEMENTS = 2**22
+# vmap runs every branch, undoes a checkpoint's saving, or can't be trusted with these.
+_STEP_BY_STEP = {"cond", "while", "remat2", "pure_callback", "ffi_call", "shard_map"}
+_STEP_BY_STEP |= {"gemsbok_effect", "custom_vmap_call", *KEYLESS_SAMPLERS}
+# A backward rule need not be linear, as clipping isn't, so it must see each step's cotangent.
+_STEP_BY_STEP |= {"custom_vjp_call"}
+
+
+def with_least_looping(function: Callable[[], T]) -> T:
+    """Call a function, and take apart each scan that it runs."""
+
+    def on_primitive(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        if primitive.name == "scan":
+            scan = Scan.of(params)
+            if _can_be_mapped(scan.body) and _fits(scan, graph := Graph.of(scan.body)):
+                try:
+                    return jax.jit(lambda args: _Steps(scan, graph, args).results())(args)
+                except NotImplementedError:  # some primitive has no batching rule
+                    pass
+        return bind(primitive, args, params)
+
+    return intercept(function, on_primitive, lambda jaxpr, args: run(jaxpr, *args))
+
+
+def _can_be_mapped(body: ClosedJaxpr) -> bool:
+    if body.effects or holds_refs(body) or any(map(is_on_mesh, body.in_avals)):
+        return False
+    return all(
+        eqn.primitive.name not in _STEP_BY_STEP and all(map(_can_be_mapped, bodies(eqn.params)))
+        for eqn in body.eqns
+    )
+
+
+def _fits(scan: Scan, graph: Graph) -> bool:
+    _, carry, xs = scan.split_inputs(graph.inputs)
+    changing = graph.downstream([*carry, *xs])
+    inner = [
+        getattr(var.aval, "size", 0)
+        for node in graph.nodes
+        if not changing.isdisjoint(node.inputs)
+        for body in bodies(node.params)
+        for eqn in body.eqns
+        for var in eqn.outvars
+    ]
+    largest = max([*(value.size for value in changing), *inner], default=0)
+    own = sum(value.size for value in [*xs, *scan.split_outputs(graph.outputs)[1]])
+    return scan.length > 1 and (scan.length * largest <= _MOST_ELEMENTS or largest <= 16 * own)
+
+
+class _Steps:
+    """The values inside a scan. `rows` holds those that are known for every step, as they ran."""
+
+    def __init__(self, scan: Scan, graph: Graph, args: Sequence[Any]) -> None:
+        self.scan, self.graph = scan, graph
+        consts, carry, xs = scan.split_inputs(list(zip(graph.inputs, args, strict=True)))
+        self.fixed, self.start = dict(consts), dict(carry)
+        self.rows = {value: self._in_order(x) for value, x in xs}
+        following, self.ys = scan.split_outputs(graph.outputs)
+        self.next = dict(zip(self.start, following, strict=True))
+
+    def results(self) -> list[Any]:
+        pending = list(self.next)
+        while known := next(filter(lambda old: self._unroll(old, pending), pending), None):
+            pending.remove(known)
+        finals = self._loop(pending) if pending else {}
+        last = self.fixed | {value: rows[-1] for value, rows in self.rows.items()}
+        finals |= {
+            old: evaluate([new], last)[0] for old, new in self.next.items() if old not in finals
+        }
+        return [*map(finals.get, self.next), *map(self._in_order, self._each_step(self.ys))]
+
+    def _in_order(self, rows: Any) -> Any:
+        return rows[::-1] if self.scan.reverse else rows
+
+    def _each_step(self, values: Sequence[Value]) -> list[Any]:
+        def one_step(*row: Any) -> list[Any]:
+            return evaluate(values, self.fixed | dict(zip(self.rows, row, strict=True)))
+
+        if not self.rows:
+            return jax.vmap(lambda _: one_step())(jnp.zeros(self.scan.length))
+        return jax.vmap(one_step)(*self.rows.values())
+
+    def _unroll(self, old: Value, pending: list[Value]) -> bool:
+        """Find a carry for every step without a loop, if it soon forgets."""
+        new, recurrent = self.next[old], self.graph.downstream(pending)
+        if new not in recurrent:
+            (rows,) = self._each_step([new])
+            self.rows[old] = jnp.concatenate([self.start[old][None], rows[:-1]])
+        elif lags := Lags.of(old, new, recurrent):
+            self.rows[old] = lags.at_each_step(self.start[old], self._each_step(lags.fresh))
+        return old in self.rows
+
+    def _loop(self, carry: list[Value]) -> dict[Value, Any]:
+        """Run the recurrence alone, and keep for every step what the rest reads of it."""
+        recurrent, following = self.graph.downstream(carry), [self.next[old] for old in carry]
+        nodes = {n for n in ancestors(following, self.rows) if not recurrent.isdisjoint(n.inputs)}
+        inside = {*carry, *(value for node in nodes for value in node.outputs)}
+        reads = [v for node in self.graph.nodes if node in nodes for v in node.inputs] + following
+        changing = self.graph.downstream(self.rows) - inside
+        xs = [value for value in dict.fromkeys(reads) if value in changing]
+        later = [*self.ys, *(new for old, new in self.next.items() if old not in carry)]
+        wanted = [v for node in ancestors(later, inside) for v in node.inputs] + later
+        kept = [value for value in dict.fromkeys(wanted) if value in inside]
+
+        def step(state: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+            env = self.fixed | dict(zip([*carry, *xs], [*state, *row], strict=True))
+            return evaluate(following, env), evaluate(kept, env)
+
+        start = [self.start[old] for old in carry]
+        finals, rows = replace(self.scan, reverse=False).loop(step, start, self._each_step(xs))
+        self.rows.update(zip(kept, rows, strict=True))
+        return dict(zip(carry, finals, strict=True))

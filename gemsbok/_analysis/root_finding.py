@@ -1,0 +1,141 @@
+"""Solve g(x) = y elementwise for a monotone g: Newton's method, kept inside a bracket."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._analysis.numerics import interior
+from gemsbok._jaxpr.mesh_axes import beside
+
+_MOST_STEPS = 200
+# After this many steps the root is taken to be very small or very large.
+_PATIENCE = 12
+
+
+def value_and_slope(g: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
+    return jax.jvp(g, (x,), (jnp.ones_like(x),))
+
+
+def find_root(
+    g: Callable[[Any], Any], y: Any, low: Any, high: Any, rising: Any = None
+) -> tuple[Any, Any]:
+    """The root, differentiated implicitly, and where one was found. Elsewhere x is harmless."""
+    low, high, y = (jnp.broadcast_to(jnp.asarray(v, y.dtype), y.shape) for v in (low, high, y))
+    low, high = lax.stop_gradient((low, high))
+
+    def residual(x: Any) -> Any:
+        return jnp.broadcast_to(g(x), y.shape).astype(y.dtype) - y
+
+    def search(f: Callable[[Any], Any], start: Any) -> tuple[Any, Any]:
+        x, found = _search(f, start, low, high, rising, jnp.abs(lax.stop_gradient(y)))
+        return x, found.astype(x.dtype)
+
+    # Adding zeros like y gives the start y's sharding and mapped axes, as the loop needs.
+    start = interior(low, high).astype(y.dtype) + jnp.zeros_like(y)
+    x, found = lax.custom_root(
+        residual, start, search, lambda line, t: t / line(jnp.ones_like(t)), has_aux=True
+    )
+    return x, found > 0
+
+
+class _State(NamedTuple):
+    steps: Any
+    x: Any
+    low: Any
+    high: Any
+    last_defined: Any
+    strides: tuple[Any, Any]
+    signs_seen: tuple[Any, Any]
+    done: Any
+
+
+def _search(
+    f: Callable[[Any], Any], start: Any, low: Any, high: Any, rising: Any, size: Any
+) -> tuple[Any, Any]:
+    info = jnp.finfo(start.dtype)
+    if rising is None:
+        start, rising = _explore(f, start, low, high)
+    sign = jnp.where(rising, 1, -1).astype(start.dtype)
+
+    def step(state: _State) -> _State:
+        x = state.x
+        error, slope = (sign * part for part in value_and_slope(f, x))
+        undefined = jnp.isnan(error)
+        above = jnp.where(undefined, x > state.last_defined, error > 0)
+        low, high = jnp.where(above, state.low, x), jnp.where(above, x, state.high)
+        newton = x - error / slope
+        stride = jnp.abs(newton - x)
+        usable = (low <= newton) & (newton <= high) & jnp.isfinite(slope)
+        close = usable & (stride <= info.eps**0.8 * jnp.abs(x))
+        usable &= close | ((low < newton) & (newton < high) & (2 * stride <= state.strides[0]))
+        halfway = _halfway(low, high)
+        reach = 2 * (1 + jnp.abs(x)) ** 1.5
+        nearby = jnp.clip(
+            jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2), x - reach, x + reach
+        )
+        patient = (state.steps < _PATIENCE) | (state.steps % 2 == 0)
+        fallback = jnp.where(patient & (low < nearby) & (nearby < high), nearby, halfway)
+        stay = state.done | (error == 0) | (halfway <= low) | (halfway >= high)
+        stay |= ~usable & (jnp.abs(error) <= 2 * info.eps * size)
+        moved = jnp.where(stay, x, jnp.where(usable, newton, fallback))
+        return _State(
+            state.steps + 1,
+            moved,
+            low,
+            high,
+            jnp.where(undefined, state.last_defined, x),
+            (state.strides[1], jnp.abs(moved - x)),
+            (state.signs_seen[0] | (error < 0), state.signs_seen[1] | (error > 0)),
+            stay | close,
+        )
+
+    far, no = jnp.full_like(start, jnp.inf), jnp.zeros_like(start, bool)
+    bracket = jnp.maximum(low, info.min + 0 * start), jnp.minimum(high, info.max + 0 * start)
+    first = _State(
+        beside(0, start), start, *bracket, start, (far, far), (no, no), ~jnp.isfinite(size)
+    )
+    last = lax.while_loop(lambda s: (s.steps < _MOST_STEPS) & ~jnp.all(s.done), step, first)
+    error, slope = value_and_slope(f, last.x)
+    scale = size + jnp.nan_to_num(jnp.abs(last.x * slope), posinf=0.0)
+    # Once the sign has changed, what is left is rounding inside g, unless g jumps.
+    crossed = last.signs_seen[0] & last.signs_seen[1]
+    slack = 64 * info.eps * scale + jnp.where(crossed, info.eps**0.5 * (1 + size), 0)
+    found = (jnp.abs(error) <= slack) & ~(sign * slope < 0) & jnp.isfinite(size)
+    return jnp.where(found, last.x, start), found
+
+
+def _explore(f: Callable[[Any], Any], start: Any, low: Any, high: Any) -> tuple[Any, Any]:
+    """A point at which f is defined and not flat, and whether f rises there."""
+    offsets = jnp.array([0, -0.87, 0.93, -2.3, 3.1, -0.49, -30, 30, -1e3, 1e3], start.dtype)
+
+    def attempt(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        i, x, slope = state
+        trial = start + offsets[i]
+        trial = jnp.where((low < trial) & (trial < high), trial, start)
+        value, new = value_and_slope(f, trial)
+        take = (slope == 0) & ~jnp.isnan(value) & jnp.isfinite(new) & (new != 0)
+        return i + 1, jnp.where(take, trial, x), jnp.where(take, new, slope)
+
+    _, x, slope = lax.while_loop(
+        lambda state: (state[0] < len(offsets)) & jnp.any(state[2] == 0),
+        attempt,
+        (beside(0, start), start, jnp.zeros_like(start)),
+    )
+    return x, slope >= 0
+
+
+def _halfway(low: Any, high: Any) -> Any:
+    """The middle one of the floats between two, so that bisection ends within 64 steps."""
+    integer = jnp.dtype(f"int{8 * low.dtype.itemsize}")
+
+    def rank(x: Any) -> Any:
+        magnitude = lax.bitcast_convert_type(jnp.abs(x), integer)
+        return jnp.where(x < 0, -magnitude, magnitude)
+
+    a, b = rank(low), rank(high)
+    middle = (a >> 1) + (b >> 1) + (a & b & 1)
+    magnitude = lax.bitcast_convert_type(jnp.abs(middle), low.dtype)
+    return jnp.where(middle < 0, -magnitude, magnitude)

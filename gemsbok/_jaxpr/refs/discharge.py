@@ -1,0 +1,314 @@
+"""Turn refs into plain values, so that an analysis can follow data from inputs to outputs.
+
+A write to a ref has no output, so whatever reads only the flow of values would miss it. Here a
+jaxpr is replayed with a `_Cell` in place of each ref. A read takes the cell's value, a write
+replaces it, and a loop or a branch carries the values of the cells that it writes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, closed, run, walk
+from gemsbok._jaxpr.pruning import is_ref, used_inputs
+from gemsbok._jaxpr.refs import indexing as ref_indexing
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import select, zeros_of
+
+_HOLDS_REFS: WeakKeyDictionary[Jaxpr, bool] = WeakKeyDictionary()
+
+
+def holds_refs(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a ref is made, read or written anywhere in a jaxpr."""
+    body = jaxpr.jaxpr
+    if body not in _HOLDS_REFS:
+        _HOLDS_REFS[body] = any(map(_uses_refs, body.eqns))
+    return _HOLDS_REFS[body]
+
+
+def _uses_refs(eqn: JaxprEqn) -> bool:
+    atoms = (*eqn.invars, *eqn.outvars)
+    return any(is_ref(atom.aval) for atom in atoms) or any(map(holds_refs, bodies(eqn.params)))
+
+
+def discharged(jaxpr: ClosedJaxpr, refusal: type[Exception] = NotImplementedError) -> ClosedJaxpr:
+    """The same function of the same inputs, with no ref. Without refs, the very same jaxpr.
+
+    A ref that the jaxpr closes over is read now, and its value becomes a constant of the result.
+    So call this each time that the user's function is called, before looking in any cache.
+
+    The result writes to no ref from outside. That is harmless for a counter or a scratch array.
+    But a function that changes a ref whose old value it uses is another function at each call,
+    and `refusal` is raised for it.
+    """
+    if not holds_refs(jaxpr):
+        return jaxpr
+    pure = Discharged.of(jaxpr, refusal)
+    pure.check_repeatable(refusal)
+    values = pure.read_refs()
+    return jax.make_jaxpr(lambda *args: pure(values, args)[0])(*jaxpr.in_avals)
+
+
+@dataclass(frozen=True, eq=False)
+class Discharged:
+    """A jaxpr as a pure function, with the refs from outside it as more inputs and outputs.
+
+    `jaxpr` takes the values of `refs`, then the arguments. It gives the results, then the last
+    value of each ref that it writes. `writes` says where each of those is first written, by its
+    position among `refs` and the arguments.
+    """
+
+    jaxpr: ClosedJaxpr
+    refs: Sequence[Any]
+    writes: Mapping[int, Location]
+
+    @classmethod
+    def of(cls, jaxpr: ClosedJaxpr, refusal: type[Exception] = NotImplementedError) -> "Discharged":
+        refs = list({id(ref): ref for ref in _closed_over_refs(jaxpr)}.values())
+        writes: dict[int, Location] = {}
+
+        def pure(*inputs: Any) -> list[Any]:
+            values, args = inputs[: len(refs)], inputs[len(refs) :]
+            cells = {id(ref): _Cell(value) for ref, value in zip(refs, values, strict=True)}
+            given = [_Cell(x[...]) if is_ref(jax.typeof(x)) else x for x in args]
+            out = _Replay(cells, refusal).run(jaxpr, given)
+            outside = [*cells.values(), *given]
+            for place, cell in enumerate(outside):
+                if isinstance(cell, _Cell) and cell.written:
+                    writes[place] = cell.written
+            return [*out, *(outside[place].value for place in writes)]
+
+        types = [jax.typeof(ref).inner_aval for ref in refs]
+        return cls(jax.make_jaxpr(pure)(*types, *jaxpr.in_avals), refs, writes)
+
+    def read_refs(self) -> list[Any]:
+        return [ref[...] for ref in self.refs]
+
+    def __call__(self, values: Sequence[Any], args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The results, and the last values of the refs that are written. Nothing is written."""
+        out = run(self.jaxpr, *values, *args)
+        count = len(out) - len(self.writes)
+        return out[:count], out[count:]
+
+    def check_repeatable(self, refusal: type[Exception]) -> None:
+        """Refuse a function whose results would be changed by its own writes."""
+        if not self.writes:
+            return
+        count = len(self.jaxpr.out_avals) - len(self.writes)
+        used = used_inputs(self.jaxpr, [True] * count + [False] * len(self.writes))
+        for place, location in self.writes.items():
+            if used[place]:
+                raise refusal(
+                    f"The write at {location} changes a ref from outside the function, whose "
+                    "value the function also uses, so each call would give another result. Make "
+                    "the ref inside the function, or pass its value in and return the new one."
+                )
+
+
+def _closed_over_refs(jaxpr: ClosedJaxpr) -> Iterator[Any]:
+    for var, const in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
+        if is_ref(var.aval):
+            yield const
+    for eqn in jaxpr.eqns:
+        for body in filter(holds_refs, bodies(eqn.params)):
+            yield from _closed_over_refs(body)
+
+
+@dataclass(eq=False)
+class _Cell:
+    """Stands for a ref, and holds its value at this point of the replay."""
+
+    value: Any
+    written: Location | None = None
+
+
+class _Replay:
+    """One replay of a jaxpr. `outside` has the cells of the refs that it closes over, by id."""
+
+    def __init__(self, outside: Mapping[int, _Cell], refusal: type[Exception]) -> None:
+        self.outside, self.refusal = outside, refusal
+
+    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        consts = [self.outside.get(id(const), const) for const in body.consts]
+        env = dict(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*consts, *args], strict=True))
+        return walk(body.eqns, env, body.jaxpr.outvars, self.equation)
+
+    def equation(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if not _uses_refs(eqn):
+            return bind(eqn.primitive, args, eqn.params)
+        match eqn.primitive.name:
+            case "new_ref":
+                return [_Cell(jnp.asarray(args[0]))]
+            case "empty_ref":
+                return [_Cell(zeros_of(eqn.outvars[0].aval.inner_aval))]  # type: ignore[attr-defined]
+            case "freeze":
+                return [args[0].value]
+            case "free_ref":
+                return []
+            case "get" | "swap" | "addupdate":
+                return self.access(eqn, *args)
+            case "scan":
+                return self.scan(eqn, args)
+            case "while":
+                return self.while_loop(eqn, args)
+            case "cond":
+                return self.cond(eqn, args)
+            case "remat2":
+                return self.checkpoint(eqn, args)
+            case "shard_map" if not self.cells_of(eqn, args):
+                return self.shard_map(eqn, args)
+            case "custom_jvp_call" | "custom_vjp_call" if not self.cells_of(eqn, args):
+                body = discharged(closed(eqn.params["call_jaxpr"]), self.refusal)
+                return bind(eqn.primitive, args, {**eqn.params, "call_jaxpr": body})
+        is_awaited = eqn.primitive.name == "gemsbok_effect" and eqn.effects
+        if is_awaited or (called := call_body(eqn.primitive, eqn.params)) is None:
+            what = eqn.params["call"] if is_awaited else eqn.primitive.name
+            raise self.refusal(
+                f"A ref is used inside {what} at {Location.here()}, where its value can't be "
+                "followed. Read the ref before that line, and write to it after."
+            )
+        return self.run(called, args)
+
+    def cells_of(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[_Cell]:
+        """The cells that an equation's bodies can reach, each once."""
+        inner = [
+            self.outside[id(r)] for body in bodies(eqn.params) for r in _closed_over_refs(body)
+        ]
+        return list(dict.fromkeys(x for x in (*args, *inner) if isinstance(x, _Cell)))
+
+    def access(self, eqn: JaxprEqn, cell: _Cell, *operands: Any) -> list[Any]:
+        name = eqn.primitive.name
+        indexers = eqn.params["tree"].unflatten(operands if name == "get" else operands[1:])
+        if not all(map(ref_indexing.is_supported, indexers)):
+            raise self.refusal(
+                f"The ref at {Location.here()} is viewed in a way that can't be followed. "
+                "Read it whole, with ref[...], and index or reshape that value."
+            )
+        out = [] if name == "addupdate" else [ref_indexing.read(cell.value, indexers)]
+        if name != "get":
+            new = jnp.asarray(operands[0])
+            cell.value = ref_indexing.write(cell.value, indexers, new, add=name == "addupdate")
+            cell.written = cell.written or Location.here()
+        return out
+
+    def written_by(self, cells: Sequence[_Cell], *trials: Callable[[], Any]) -> list[_Cell]:
+        """The cells that some body changes. The others need not be carried through it."""
+        before, changed = _values(cells), set[_Cell]()
+        for trial in trials:
+            jax.make_jaxpr(trial)()
+            for cell, old in zip(cells, before, strict=True):
+                changed.update([] if cell.value is old else [cell])
+            _set(cells, before)
+        return [cell for cell in cells if cell in changed]
+
+    def carrying(
+        self, cells: Sequence[_Cell], body: ClosedJaxpr, args: Sequence[Any], values: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """A body's results and the cells' last values, if the cells start with those values."""
+        _set(cells, values)
+        return self.run(body, args), _values(cells)
+
+    def checkpoint(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        body, cse = closed(eqn.params["jaxpr"]), eqn.params["prevent_cse"]
+        cells = self.written_by(self.cells_of(eqn, args), partial(self.run, body, args))
+        out, values = jax.checkpoint(
+            partial(self.carrying, cells, body, args),
+            prevent_cse=any(cse) if isinstance(cse, tuple) else cse,
+            policy=eqn.params["policy"],
+        )(_values(cells))
+        _set(cells, values)
+        return out
+
+    def cond(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        (index, *operands), arms = args, eqn.params["branches"]
+        trials = [partial(self.run, arm, operands) for arm in arms]
+        cells = self.written_by(self.cells_of(eqn, args), *trials)
+        branches = [partial(self.carrying, cells, arm, operands) for arm in arms]
+        out, values = lax.switch(index, branches, _values(cells))
+        _set(cells, values)
+        return out
+
+    def scan(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        scan = Scan.of(eqn.params)
+        consts, init, xs = scan.split_inputs(args)
+        scanned = [x for x in xs if isinstance(x, _Cell)]  # each step gets one row of these
+
+        def rows_of(arrays: Sequence[Any]) -> list[Any]:
+            pairs = zip(xs, arrays, strict=True)
+            return [_Cell(row) if isinstance(x, _Cell) else row for x, row in pairs]
+
+        def trial() -> Any:
+            types = [getattr(t, "inner_aval", t) for t in scan.split_inputs(scan.body.in_avals)[2]]
+            return self.run(scan.body, [*consts, *init, *rows_of(list(map(zeros_of, types)))])
+
+        cells = self.written_by(self.cells_of(eqn, consts), trial)
+
+        def step(state: Any, arrays: Any) -> tuple[Any, Any]:
+            (carry, values), rows = state, rows_of(arrays)
+            out, values = self.carrying(cells, scan.body, [*consts, *carry, *rows], values)
+            carry, ys = scan.split_outputs(out)
+            own = [row for row in rows if isinstance(row, _Cell)]
+            for cell, row in zip(scanned, own, strict=True):
+                cell.written = cell.written or row.written
+            return (carry, values), (ys, _values(own))
+
+        columns = [x.value if isinstance(x, _Cell) else x for x in xs]
+        (carry, values), (ys, stacked) = scan.loop(step, (init, _values(cells)), columns)
+        _set([*cells, *scanned], [*values, *stacked])
+        return [*carry, *ys]
+
+    def while_loop(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        loop = While.of(eqn.params)
+        for_test, for_body, init = loop.split_inputs(args)
+        cells = self.written_by(
+            self.cells_of(eqn, args),
+            partial(self.run, loop.test, [*for_test, *init]),
+            partial(self.run, loop.body, [*for_body, *init]),
+        )
+
+        # The test may write too, so it runs at the end of each step, where its writes are kept.
+        def step(state: Any) -> Any:
+            going, carry, values = state
+            new, values = self.carrying(cells, loop.body, [*for_body, *carry], values)
+            if jnp.ndim(going):  # vmap has made this loop run until its last lane ends
+                new = list(map(partial(select, going), new, carry))
+            (going,), values = self.carrying(cells, loop.test, [*for_test, *new], values)
+            return going, new, values
+
+        (going,) = self.run(loop.test, [*for_test, *init])
+        if jnp.ndim(going) and cells:
+            raise self.refusal(
+                f"The while loop at {Location.here()} writes to a ref, and under vmap its lanes "
+                "end at different steps. Keep the value in the loop's carry instead."
+            )
+        start = going, init, _values(cells)
+        _, carry, values = lax.while_loop(lambda state: jnp.any(state[0]), step, start)
+        _set(cells, values)
+        return carry
+
+    def shard_map(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        params = eqn.params
+        return jax.shard_map(
+            lambda *inputs: tuple(self.run(closed(params["jaxpr"]), inputs)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(*args)
+
+
+def _values(cells: Sequence[_Cell]) -> list[Any]:
+    return [cell.value for cell in cells]
+
+
+def _set(cells: Sequence[_Cell], values: Sequence[Any]) -> None:
+    for cell, value in zip(cells, values, strict=True):
+        cell.value = value

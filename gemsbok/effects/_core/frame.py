@@ -1,0 +1,185 @@
+"""Carry a handler through one body: its reads, its state and its writes."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+
+from gemsbok._jaxpr.equations import bind, walk
+from gemsbok._jaxpr.hooks import count_vmaps
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import vary, varying_axes
+from gemsbok.effects._core import writes as _writes
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Layout, Outcome, Shards, Written
+from gemsbok.effects._core.primitive import effect_p
+from gemsbok.effects._core.summary import Summaries, Summary
+
+# Names may not be sortable, which the keys of a plain dict in a pytree must be.
+ByName = OrderedDict
+
+
+class Result(NamedTuple):
+    """What comes out of a body or an equation."""
+
+    out: Sequence[Any]
+    state: Any
+    writes: ByName[Hashable, Written]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where in the program a handler is at work."""
+
+    summaries: Summaries
+    vmaps: int = 0
+    shards: Shards | None = None
+
+    @property
+    def handler(self) -> Handler:
+        return self.summaries.handler
+
+    def summary(self, body: ClosedJaxpr) -> Summary:
+        return self.summaries.of_body(body, self.vmaps)
+
+    def run(self, body: ClosedJaxpr, args: Sequence[Any], state: Any, reads: Any) -> Result:
+        frame = Frame(self, state, reads)
+        return Result(frame.run(body, args), frame.state, frame.writes)
+
+    def diverging(self) -> "Scope":
+        return replace(self, shards=self.shards and replace(self.shards, diverged=True))
+
+
+class Step(NamedTuple):
+    """An equation that holds something for the handler, and what it is run with."""
+
+    scope: Scope
+    primitive: Primitive
+    params: Mapping[str, Any]
+    summary: Summary
+    args: Sequence[Any]
+    state: Any
+    reads: ByName[Hashable, Any]
+
+
+# How each higher-order primitive is carried, by name. A jit of ours may have its own entry.
+RULES: dict[str, Callable[[Step], Result]] = {}
+
+
+class Frame:
+    """One run of one body."""
+
+    def __init__(self, scope: Scope, state: Any, reads: Mapping[Hashable, Any]) -> None:
+        self.scope, self.state, self.reads = scope, state, reads
+        self.done = Summary()
+        self.writes: ByName[Hashable, Written] = ByName()
+
+    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        inputs = [*body.jaxpr.constvars, *body.jaxpr.invars]
+        env = dict(zip(inputs, [*body.consts, *args], strict=True))
+        return walk(body.eqns, env, body.jaxpr.outvars, self.equation)
+
+    def equation(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+        return self.step(eqn.primitive, args, eqn.params, count_vmaps(eqn))
+
+    def step(
+        self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
+    ) -> Sequence[Any]:
+        vmaps += self.scope.vmaps
+        summary = self.scope.summaries.of(primitive, params, vmaps)
+        if not summary:
+            return bind(primitive, args, params)
+        earlier = {name: self.done.uses.get(name) for name in summary.uses}
+        self.scope.summaries.extend(self.done, summary)
+        reads = ByName()
+        for name in summary.uses:
+            if (value := self.read(name, summary)) is not None:
+                reads[name] = value
+        scope = replace(self.scope, vmaps=vmaps)
+        result = self.carry(Step(scope, primitive, params, summary, args, self.state, reads))
+        self.state = result.state
+        for name, written in result.writes.items():
+            if (use := earlier[name]) and name in self.writes:
+                written = _writes.then(self.writes[name], written, use, summary.uses[name])
+            self.writes[name] = written
+        return result.out
+
+    def read(self, name: Hashable, summary: Summary) -> Any:
+        """The part of a name's value that belongs to the equation just added to `done`."""
+        value, use = self.reads.get(name), summary.uses[name]
+        if value is None or use.layout is not Layout.APPEND:
+            return value
+        stop = self.done.uses[name].count
+        if any(len(leaf) < stop for leaf in jax.tree.leaves(value)):
+            raise ValueError(
+                f"{use.operation} runs more often in a custom derivative's rule than in its "
+                "function, so it has no value to read. Give the one in the rule its own name."
+            )
+        return jax.tree.map(lambda leaf: leaf[stop - use.count : stop], value)
+
+    def carry(self, step: Step) -> Result:
+        return carry(step)
+
+
+def carry(step: Step) -> Result:
+    """Run one equation that holds something for the handler."""
+    handler = step.scope.handler
+    if step.primitive is effect_p:
+        return _handle_call(step)
+    if step.primitive in handler.primitives:
+        outcome = handler.apply_primitive(
+            step.primitive, step.args, step.params, step.state, step.scope.shards
+        )
+        return Result(list(outcome.results or ()), outcome.state, ByName())
+    if step.primitive.name not in RULES:
+        raise NotImplementedError(
+            f"{step.summary.first} stands inside {step.primitive.name} at {Location.here()}, "
+            f"which handlers can't enter. Move it out of {step.primitive.name}."
+        )
+    return RULES[step.primitive.name](step)
+
+
+def _handle_call(step: Step) -> Result:
+    call: Call = step.params["call"]
+    handler, operation = step.scope.handler, call.operation
+    if not handler.takes(operation) or (handler.passes_on and not call.is_performed):
+        return Result(handler.forward(call, step.args, step.state), step.state, ByName())
+    if not call.is_performed:
+        function = handler.stand_in(operation, step.state) if call.derivative else operation.default
+        return Result(_typed(call.evaluate(function, step.args), call), step.state, ByName())
+    if call.in_custom_derivative:
+        handler.note_custom_derivative(operation)
+    slot = handler.slot(operation)
+    appends = slot is not None and slot.layout is Layout.APPEND
+    read = step.reads.get(slot.name) if slot else None
+    if appends:
+        read = jax.tree.map(lambda rows: rows[0], read)
+    outcome: Outcome = handler.apply(call, step.args, step.state, read, step.scope.shards)
+    writes = ByName()
+    if slot and (written := outcome.written):
+        writes[slot.name] = jax.tree.map(lambda x: x[None], written) if appends else written
+    if outcome.results is None:
+        return Result(call.default(*step.args), outcome.state, writes)
+    if call.settled and not (handler.passes_on or outcome.is_default):
+        raise NotImplementedError(
+            f"{operation} was vmapped or differentiated before its handler began, so its "
+            "result can't be replaced. Call the function inside the handler, not its jaxpr."
+        )
+    return Result(_typed(outcome.results, call), outcome.state, writes)
+
+
+def _typed(results: Sequence[Any], call: Call) -> list[Any]:
+    """Results typed as the equations that follow expect."""
+    typed = []
+    for result, aval in zip(results, call.out_types, strict=True):
+        if varying_axes(jax.typeof(result)) - varying_axes(aval):
+            raise NotImplementedError(
+                f"{call.operation} is the same on every shard of a shard_map, so each shard "
+                "can't be given its own. Move it outside, or apply jax.lax.pcast to it first."
+            )
+        typed.append(vary(jnp.asarray(result), varying_axes(aval)))
+    return typed

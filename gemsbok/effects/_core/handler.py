@@ -1,0 +1,123 @@
+"""What the interpreter asks of a handler."""
+
+import enum
+from collections.abc import Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax.extend.core import Primitive
+
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.operation import FlatFunction, Interest, Operation, current_interest
+from gemsbok.effects._core.primitive import bind_call
+
+
+class Layout(enum.Enum):
+    """How a name's values are arranged when its operation runs more than once."""
+
+    ONCE = "it may not"
+    AXES = "one axis for each scan, among the vmaps' axes as they were nested"
+    APPEND = "one axis in front, over every run"
+    LAST = "each run reads the same value, and the last one's is written"
+
+
+class Slot(NamedTuple):
+    """The name under which an operation reads and writes."""
+
+    name: Hashable
+    layout: Layout
+    conditional: bool = False  # the operation itself may decline to write
+
+
+class Written(NamedTuple):
+    """A value written by name, with the lanes' axes in front."""
+
+    value: Any
+    ran: Any = None  # a mask over its leading axes; None is true everywhere
+    fallback: Any = None  # stands in where it didn't run; None is NaN
+
+
+class Outcome(NamedTuple):
+    """A handler's answer to one call."""
+
+    results: Sequence[Any] | None = None  # None keeps the default
+    state: Any = None
+    written: Written | None = None
+    is_default: bool = False  # the results are given, but are what the default would be
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The shard_map around a call."""
+
+    axes: tuple[Hashable, ...]
+    size: int
+    lanes_outside: int
+    diverged: bool = False  # a cond or while stands between, so shards may not be in step
+
+
+class Handler:
+    """Gives meaning to some kinds of operation. Subclasses override what they need."""
+
+    # A pure handler is hashable and has no Python side effects, so what it builds is cached.
+    is_pure = False
+    # A relay only changes operations on their way out.
+    is_relay = False
+    # It binds each call that it takes again, so their derivatives belong to outer handlers.
+    passes_on = False
+    # It replaces results with values that it reads, which may leave a scan no reason to loop.
+    cuts_recurrences = False
+    # JAX's own primitives that it handles.
+    primitives: Container[Primitive] = frozenset()
+
+    @property
+    def interest(self) -> Interest:
+        return Interest()
+
+    def sees(self, operation: Operation) -> bool:
+        """Whether the operation is taken or forwarded, rather than left untouched."""
+        return self.interest.watches(operation)
+
+    def takes(self, operation: Operation) -> bool:
+        """Whether an operation that it sees goes to `apply`, rather than to `forward`."""
+        return not self.is_relay
+
+    def slot(self, operation: Operation) -> Slot | None:
+        return None
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        """Handle all lanes of a call. `read` is this run's part of the slot's value, or None."""
+        raise NotImplementedError
+
+    def apply_primitive(
+        self,
+        primitive: Primitive,
+        args: Sequence[Any],
+        params: Mapping[str, Any],
+        state: Any,
+        shards: Shards | None,
+    ) -> Outcome:
+        raise NotImplementedError
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        """Pass a call on to the handlers outside."""
+        if call.derivative and not current_interest().replaces(call.operation):
+            return call.default(*operands)
+        return bind_call(call, operands)
+
+    def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
+        """A pure function of one lane's operands that has the handled results' derivative."""
+        return operation.default
+
+    def keeps_looping(self, test: Any, state: Any) -> Any:
+        """Whether a while loop goes on, given its own test."""
+        return test
+
+    def note_custom_derivative(self, operation: Operation) -> None:
+        """Hear that an operation that it takes stands in a function with a custom derivative."""
+
+    def advice(self, problem: str, operation: Operation) -> str:
+        """What to do about a name used "twice", in a "scan" or "while", or "hoisted"."""
+        return "Apply the handler inside the grad, to the function that is differentiated."

@@ -1,0 +1,110 @@
+"""Scopes: names within names, kept as dicts within dicts."""
+
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
+
+from gemsbok._errors import suggest
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import Operation, current_interest, interested
+from gemsbok.effects._core.primitive import bind_call
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Path = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class _Nest(Handler):
+    scope: Hashable
+
+    is_pure = True
+    is_relay = True
+
+    def sees(self, operation: Operation) -> bool:
+        return operation.is_scoped
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        scopes = (self.scope, *call.operation.scopes)
+        return bind_call(call, operands, operation=replace(call.operation, scopes=scopes))
+
+
+def nest(f: Callable[P, T], scope: Hashable) -> Callable[P, T]:
+    """Put the sows and sites of `f` in a scope: their values sit in a dict under that key."""
+    check_hashable(scope=scope)
+
+    @functools.wraps(f, updated=())
+    def nested(*args: P.args, **kwargs: P.kwargs) -> T:
+        def in_scope() -> T:
+            interest = current_interest()
+            choices = frozenset(choice.within(scope) for choice in interest.choices)
+            with interested(replace(interest, choices=choices)):
+                return f(*args, **kwargs)
+
+        return Run(_Nest(scope)).call(in_scope)
+
+    return nested
+
+
+def check_hashable(**values: Any) -> None:
+    """Refuse a tag, name or scope that can't be the key of a dict."""
+    for role, value in values.items():
+        try:
+            hash(value)
+        except TypeError:
+            message = f"A {role} must be hashable, such as a string, but got {value!r}."
+            raise TypeError(message) from None
+
+
+def show(path: Path) -> str:
+    """A name within its scopes, as messages give it."""
+    return "/".join(map(repr, path))
+
+
+def entries(values: Mapping[Any, Any], scopes: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every path into nested dicts. An inner dict may be a scope or one name's value."""
+    for name, value in values.items():
+        yield (*scopes, name), value
+        if isinstance(value, Mapping):
+            yield from entries(value, (*scopes, name))
+
+
+def unmatched(given: Mapping[Path, Any], taken: Collection[Any], met: Sequence[Path]) -> list[Path]:
+    """The entries that are neither taken, nor part of a taken value, nor a scope that exists."""
+    scopes = {path[:end] for path in met for end in range(1, len(path))}
+    return [
+        path
+        for path, value in given.items()
+        if not (isinstance(value, Mapping) and (path in scopes or not value))
+        and not any(path[:end] in taken for end in range(1, len(path) + 1))
+    ]
+
+
+def suggest_path(path: Path, known: Sequence[Path]) -> str:
+    """Offer the nearest name in the same scope."""
+    depth = len(path) - 1
+    return suggest(path[-1], [p[depth] for p in known if p[:depth] == path[:depth] and p[depth:]])
+
+
+def by_scope(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Each operation's value under its name, in dicts by scope."""
+    by_path = {operation.path: operation for operation in values}
+    for operation in values:
+        for end in range(1, len(operation.path)):
+            if clash := by_path.get(operation.path[:end]):
+                raise ValueError(f"{clash} has the name of a scope around {operation}. Rename one.")
+    return nested({operation.path: value for operation, value in values.items()})
+
+
+def nested(values: Mapping[Path, Any]) -> dict[Any, Any]:
+    """Values in dicts by scope."""
+    tree: dict[Any, Any] = {}
+    for path, value in values.items():
+        level = tree
+        for scope in path[:-1]:
+            level = level.setdefault(scope, {})
+        level[path[-1]] = value
+    return tree

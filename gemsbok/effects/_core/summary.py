@@ -1,0 +1,238 @@
+"""Work out what a body reads and writes, before running it. Each body is visited once."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Primitive
+
+from gemsbok._jaxpr.equations import Scan, While, bodies, call_body, closed, solver_body
+from gemsbok._jaxpr.hooks import count_vmaps
+from gemsbok._jaxpr.tracing import trace_rules
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Layout
+from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.primitive import effect_p
+
+# vmap runs every arm of a cond. Jits with these names say that they were alternatives.
+ARMS, ARM = "gemsbok_arms", "gemsbok_arm"
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a stretch of program uses one name."""
+
+    call: Call  # the first
+    layout: Layout
+    axes: tuple[int, ...]  # in front of one lane's value, apart from APPEND's own
+    count: int = 1  # runs, at most
+    certain: bool = True  # it writes whenever the stretch runs
+    loops: int = 0  # scans around the call, within the stretch
+
+    @property
+    def operation(self) -> Operation:
+        return self.call.operation
+
+    @property
+    def scan_axis(self) -> int:
+        """Where the axis of the next scan out goes: behind the vmaps that are outside it."""
+        return sum(lanes.loops_inside > self.loops for lanes in self.call.lanes)
+
+
+@dataclass
+class Summary:
+    """What a handler will meet in a stretch of program."""
+
+    first: Operation | Primitive | None = None  # None if nothing
+    uses: dict[Hashable, Use] = field(default_factory=dict)
+    seen: dict[Any, None] = field(default_factory=dict)  # taken or not, in order
+    replaces: bool = False  # some result may differ from the default
+    # Scans around each call that partial evaluation moved, and around its echo.
+    moves: dict[tuple[object, bool], tuple[Operation, int]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return self.first is not None
+
+
+class Summaries:
+    """Summaries for one handler. They refuse what has no meaning for it."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+        self._known: dict[tuple[int, int], tuple[ClosedJaxpr, Summary]] = {}
+        self._peeking = False
+
+    def of_body(self, body: ClosedJaxpr, vmaps: int = 0) -> Summary:
+        key = id(body.jaxpr), vmaps
+        if key not in self._known:
+            self._known[key] = body, self._sequence(self._of_equations(body, vmaps))
+        return self._known[key][1]
+
+    def of(self, primitive: Primitive, params: Mapping[str, Any], vmaps: int) -> Summary:
+        """The summary of one equation, which stands inside that many vmaps."""
+        if primitive is effect_p:
+            return self._of_call(params["call"])
+        if primitive in self.handler.primitives:
+            return Summary(primitive, seen={primitive: None}, replaces=True)
+        # A scatter's jaxpr only says how it combines elements.
+        if next(bodies(params), None) is None or primitive.name.startswith("scatter"):
+            return Summary()
+        match primitive.name:
+            case "scan":
+                return self._of_scan(Scan.of(params), vmaps)
+            case "while":
+                return self._of_while(While.of(params), vmaps)
+            case "cond":
+                return self._either([self.of_body(arm, vmaps) for arm in params["branches"]])
+            case "jit" if params["name"] == ARMS:
+                arms = [e for e in params["jaxpr"].eqns if e.params.get("name") == ARM]
+                return self._either([self.of_body(e.params["jaxpr"], vmaps) for e in arms])
+            case "shard_map":
+                return self._of_shard_map(params, vmaps)
+        if solver := solver_body(primitive, params, list[Any]()):
+            return self.of_body(solver[0], vmaps)
+        if (body := call_body(primitive, params)) is not None:
+            return self.of_body(body, vmaps) or self._of_rules(primitive, params, body)
+        return self._sequence(self.of_body(body, vmaps) for body in bodies(params))
+
+    def extend(self, summary: Summary, later: Summary) -> None:
+        """Add what comes next to a summary."""
+        _absorb(summary, later)
+        for name, use in later.uses.items():
+            if earlier := summary.uses.get(name):
+                self._check_alike(earlier, use)
+                if use.layout in (Layout.ONCE, Layout.AXES):
+                    is_same = str(use.operation) == str(earlier.operation)
+                    other = "it had on an earlier pass" if is_same else f"of {earlier.operation}"
+                    raise ValueError(
+                        f"{use.operation} repeats the name {other}. "
+                        + self.handler.advice("twice", use.operation)
+                    )
+                certain = (all if use.layout is Layout.APPEND else any)(
+                    [earlier.certain, use.certain]
+                )
+                use = replace(earlier, count=earlier.count + use.count, certain=certain)
+            summary.uses[name] = use
+
+    def check_nothing_hoisted(self, summary: Summary) -> None:
+        for (mark, is_echo), (operation, loops) in summary.moves.items():
+            if is_echo and loops > summary.moves.get((mark, False), (None, loops))[1]:
+                slot = self.handler.slot(operation)
+                if slot and slot.layout is Layout.LAST and summary.uses[slot.name].count == 1:
+                    continue  # every step would have written the same value
+                raise NotImplementedError(
+                    f"{operation} is the same in every step of a scan, so grad moved it out of "
+                    f"the loop, where it runs once. {self.handler.advice('hoisted', operation)}"
+                )
+
+    def _of_equations(self, body: ClosedJaxpr, vmaps: int) -> Iterable[Summary]:
+        for eqn in body.eqns:
+            if summary := self.of(eqn.primitive, eqn.params, vmaps + count_vmaps(eqn)):
+                yield summary
+
+    def _of_call(self, call: Call) -> Summary:
+        operation = call.operation
+        if not self.handler.sees(operation):
+            return Summary()
+        summary = Summary(operation, seen={operation: None} if call.is_performed else {})
+        if not self.handler.takes(operation):
+            return summary
+        summary.replaces = self.handler.interest.replaces(operation)
+        summary.moves = {(mark, False): (operation, 0) for mark in call.moves}
+        if call.echo_of is not None:
+            summary.moves[call.echo_of, True] = operation, 0
+        if call.is_performed and (slot := self.handler.slot(operation)):
+            use = Use(call, slot.layout, call.lane_shape, certain=not slot.conditional)
+            summary.uses[slot.name] = use
+        return summary
+
+    def _of_scan(self, scan: Scan, vmaps: int) -> Summary:
+        inner = self.of_body(scan.body, vmaps)
+        uses = {}
+        for name, use in inner.uses.items():
+            if use.layout is Layout.ONCE:
+                raise self._repeats(use, "scan")
+            axes = list(use.axes)
+            if use.layout is Layout.AXES:
+                axes.insert(use.scan_axis, scan.length)
+            certain = use.certain and (scan.length > 0 or use.layout is not Layout.LAST)
+            count = use.count * scan.length
+            uses[name] = Use(use.call, use.layout, tuple(axes), count, certain, use.loops + 1)
+        moves = {key: (operation, loops + 1) for key, (operation, loops) in inner.moves.items()}
+        return replace(inner, uses=uses, moves=moves)
+
+    def _of_while(self, loop: While, vmaps: int) -> Summary:
+        test, body = self.of_body(loop.test, vmaps), self.of_body(loop.body, vmaps)
+        for use in [*test.uses.values(), *body.uses.values()]:
+            if use.layout is not Layout.LAST:
+                raise self._repeats(use, "while")
+        maybe = self._either([body, Summary()])
+        return self._sequence([test, maybe, maybe])
+
+    def _of_shard_map(self, params: Mapping[str, Any], vmaps: int) -> Summary:
+        inner = self.of_body(closed(params["jaxpr"]), vmaps)
+        size = shard_axes(params)[1]
+        uses = {}
+        for name, use in inner.uses.items():
+            at = use.call.lanes_among(vmaps)
+            uses[name] = replace(use, axes=(*use.axes[:at], size, *use.axes[at:]))
+        return replace(inner, uses=uses)
+
+    def _of_rules(self, primitive: Primitive, params: Mapping[str, Any], body: Any) -> Summary:
+        """A relay must also reach operations that only a custom derivative's rules hold."""
+        wanted = self.handler.is_relay and current_interest().watched and not self._peeking
+        if not (wanted and primitive.name in ("custom_jvp_call", "custom_vjp_call")):
+            return Summary()
+        if (derivative := trace_rules(primitive, params, body)) is None:
+            return Summary()
+        self._peeking = True  # a rule may call its own function
+        try:
+            return Summary(self.of_body(derivative).first)
+        finally:
+            self._peeking = False
+
+    def _sequence(self, summaries: Iterable[Summary]) -> Summary:
+        total = Summary()
+        for summary in summaries:
+            self.extend(total, summary)
+        return total
+
+    def _either(self, arms: list[Summary]) -> Summary:
+        total = Summary()
+        for arm in arms:
+            _absorb(total, arm)
+            for name, use in arm.uses.items():
+                first = total.uses.setdefault(name, use)
+                self._check_alike(first, use)
+                total.uses[name] = replace(first, count=max(first.count, use.count))
+        for name, use in total.uses.items():
+            each = [arm.uses.get(name) for arm in arms]
+            full = use.count if use.layout is Layout.APPEND else 0
+            certain = all(other and other.certain and other.count >= full for other in each)
+            total.uses[name] = replace(use, certain=certain and len(arms) > 1)
+        return total
+
+    def _check_alike(self, first: Use, second: Use) -> None:
+        if first.layout is not second.layout:
+            raise ValueError(f"{second.operation} and {first.operation} differ in mode. Use one.")
+
+    def _repeats(self, use: Use, loop: str) -> ValueError:
+        return ValueError(
+            f"{use.operation} stands in a {loop} loop, so it runs more than once. "
+            + self.handler.advice(loop, use.operation)
+        )
+
+
+def shard_axes(params: Mapping[str, Any]) -> tuple[tuple[Hashable, ...], int]:
+    """The mesh axes that a shard_map maps over, and the number of its shards."""
+    mesh = params["mesh"]
+    axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
+    return axes, math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _absorb(summary: Summary, other: Summary) -> None:
+    summary.first = summary.first or other.first
+    summary.seen.update(other.seen)
+    summary.replaces |= other.replaces
+    summary.moves.update(other.moves)

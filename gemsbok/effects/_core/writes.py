@@ -1,0 +1,107 @@
+"""Combine the values written under one name, as control flow combines the runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._jaxpr.types import is_float, select, vary, varying_axes, zeros_of
+from gemsbok.effects._core.handler import Layout, Written
+from gemsbok.effects._core.summary import Use
+
+
+def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
+    """One write after another."""
+    if first.layout is Layout.LAST and later.ran is None:
+        return later
+    check_alike(earlier, later, first, second)
+    if first.layout is Layout.APPEND:
+        return _zip(lambda *parts: jnp.concatenate(parts), earlier, later)
+    value = jax.tree.map(lambda new, old: select(later.ran, new, old), later.value, earlier.value)
+    fallback = earlier.fallback if later.fallback is None else later.fallback
+    if earlier.ran is None:
+        return Written(value, None, fallback)
+    return Written(value, jnp.logical_or(*_masks(earlier, later)), fallback)
+
+
+def check_alike(one: Written, other: Written, first: Use, second: Use) -> None:
+    """Refuse two writes of one name that can't stand in one array."""
+    skip = int(first.layout is Layout.APPEND)
+    types = [
+        jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[skip:])}", w.value) for w in (one, other)
+    ]
+    if types[0] != types[1]:
+        raise ValueError(
+            f"{first.operation} gives {types[0]}, but {second.operation} gives {types[1]} under "
+            "the same name. Give them one shape and dtype, or two names."
+        )
+
+
+def absent(types: Written, fallback: Any) -> Written:
+    """A write of those types that didn't happen."""
+    ran = jnp.zeros(() if types.ran is None else types.ran.shape, bool)
+    ran = ran if types.ran is None else vary(ran, varying_axes(types.ran))
+    return Written(jax.tree.map(zeros_of, types.value), ran, fallback)
+
+
+def blank_for(candidates: Sequence[tuple[Written, Use]]) -> Written:
+    """One absent write that can stand for any of several branches' absent writes."""
+    blank, use = max(candidates, key=lambda candidate: candidate[1].count)
+    appends = use.layout is Layout.APPEND
+    for other, other_use in candidates:
+        check_alike(blank, other, use, other_use)
+        if blank.fallback is None and other.fallback is not None:
+            blank = blank._replace(fallback=padded(other, blank, use.layout).fallback)
+    return masked(blank, max(appends, *(jnp.ndim(other.ran) for other, _ in candidates)))
+
+
+def padded(written: Written | None, blank: Written, layout: Layout) -> Written:
+    """A branch's write in the form of the blank one, whose rows fill what the branch lacks."""
+    if written is None:
+        return blank
+    if layout is Layout.APPEND and (leaves := jax.tree.leaves(written.value)):
+        rest = jax.tree.map(lambda x: x[len(leaves[0]) :], masked(blank, 1))
+        return _zip(lambda *parts: jnp.concatenate(parts), written, rest)
+    fallback = blank.fallback if written.fallback is None else written.fallback
+    return Written(written.value, _masks(written, blank)[0], fallback)
+
+
+def masked(written: Written, rank: int) -> Written:
+    """The write, with a mask over at least that many leading axes."""
+    return written._replace(ran=_masks(written, rank=rank)[0])
+
+
+def finished(written: Written) -> Any:
+    """The value, with its fallback wherever it didn't run."""
+    if written.ran is None:
+        return written.value
+    return jax.tree.map(lambda x, y: select(written.ran, x, y), written.value, _fallback(written))
+
+
+def _fallback(written: Written) -> Any:
+    if written.fallback is not None:
+        return written.fallback
+    # What stands in for other dtypes is never shown: a handler must refuse them.
+    return jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if is_float(x) else x, written.value)
+
+
+def _masks(*writes: Written, rank: int = 0) -> list[Any]:
+    """Each write's mask, over as many leading axes as the deepest of them covers."""
+    rank = max(rank, *(jnp.ndim(w.ran) for w in writes if w.ran is not None), 0)
+    masks = []
+    for written in writes:
+        leaves = jax.tree.leaves(written.value)
+        shape = jnp.shape(leaves[0])[:rank] if leaves else (0,) * rank
+        ran = True if written.ran is None else written.ran
+        masks.append(select(ran, jnp.ones(shape, bool), False))
+    return masks
+
+
+def _zip(join: Callable[..., Any], *writes: Written) -> Written:
+    ran = fallback = None
+    if any(w.ran is not None for w in writes):
+        ran = join(*_masks(*writes, rank=1))
+    if any(w.fallback is not None for w in writes):
+        fallback = jax.tree.map(join, *map(_fallback, writes))
+    return Written(jax.tree.map(join, *(w.value for w in writes)), ran, fallback)

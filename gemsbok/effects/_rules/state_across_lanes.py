@@ -1,0 +1,100 @@
+"""Thread a handler's state through the lanes of vmaps and the shards of a shard_map, in order."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._jaxpr.types import widen, zeros_of
+from gemsbok.effects._core.call import Lanes
+from gemsbok.effects._core.frame import ByName, Result
+from gemsbok.effects._core.handler import Shards
+from gemsbok.effects._rules.control_flow import settle_state
+
+# (state, operands) -> (results, state), for one lane
+Rule = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], Any]]
+
+
+def in_order(
+    rule: Rule,
+    what: object,
+    lanes: Sequence[Lanes],
+    shards: Shards | None,
+    state: Any,
+    operands: Sequence[Any],
+    live: Any,
+) -> tuple[Sequence[Any], Any]:
+    """Apply a rule to each live lane, outermost axis first. Other lanes' results are zero."""
+    has_state = bool(jax.tree.leaves(state))
+    function: Callable[..., Result] = partial(_if_live, rule)
+    levels: list[Any] = [partial(_scan if has_state else _vmap, each) for each in lanes]
+    if shards and has_state:
+        if shards.diverged:
+            raise NotImplementedError(
+                f"{what} stands in a cond or while inside shard_map, where shards can't share a "
+                "handler's state. Use jnp.where or a scan, or apply the handler inside shard_map."
+            )
+        levels.insert(shards.lanes_outside, partial(_across_shards, shards))
+    for level in reversed(levels):
+        function = partial(level, function)
+    result = function(state, list(operands), live)
+    return result.out, result.state
+
+
+def _if_live(rule: Rule, state: Any, operands: Any, live: Any) -> Result:
+    def apply(state: Any, operands: Any) -> Result:
+        return Result(*rule(state, operands), ByName())
+
+    if live is None:
+        return apply(state, operands)
+    traced, state = settle_state(apply, state, operands)
+    skipped = Result(jax.tree.map(zeros_of, traced.out_types.out), state, ByName())
+
+    def taken() -> Result:
+        return jax.tree.map(
+            lambda x, like: widen(x, jax.typeof(like)), traced(state, operands), skipped
+        )
+
+    return lax.cond(live, taken, lambda: skipped)
+
+
+def _vmap(lanes: Lanes, function: Any, state: Any, operands: Any, live: Any) -> Result:
+    in_axes = None, [0 if batched else None for batched in lanes.batched_in], 0
+    return jax.vmap(function, in_axes, 0, lanes.axis_name, lanes.size)(state, operands, live)
+
+
+def _scan(lanes: Lanes, function: Any, state: Any, operands: Any, live: Any) -> Result:
+    return _loop(function, lanes.size, lanes.batched_in, state, operands, live)
+
+
+def _loop(function: Any, size: int, batched: Any, state: Any, operands: Any, live: Any) -> Result:
+    rows = [x if flag else None for x, flag in zip(operands, batched, strict=True)], live
+
+    def one_lane(state: Any, row: Any) -> Result:
+        own = [
+            x if flag else whole for x, flag, whole in zip(row[0], batched, operands, strict=True)
+        ]
+        return function(state, own, row[1])
+
+    example = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
+    traced, state = settle_state(one_lane, state, example)
+
+    def step(state: Any, row: Any) -> tuple[Any, Any]:
+        result = traced(state, row)
+        return jax.tree.map(
+            lambda x, old: widen(x, jax.typeof(old)), result.state, state
+        ), result.out
+
+    state, out = lax.scan(step, state, rows, size)
+    return Result(out, state, ByName())
+
+
+def _across_shards(shards: Shards, function: Any, state: Any, operands: Any, live: Any) -> Result:
+    """Every shard runs the rule for all of them, so that all hold the same state."""
+    gathered = jax.tree.map(lambda x: lax.all_gather(x, shards.axes), (operands, live))
+    result = _loop(function, shards.size, [True] * len(operands), state, *gathered)
+    index = lax.axis_index(shards.axes)
+    return result._replace(out=[rows[index] for rows in result.out])

@@ -1,0 +1,129 @@
+"""Tell effects what vmap would otherwise forget about the control flow around them.
+
+vmap runs every arm of a cond and steps a while for lanes that have finished, so effects get a
+mask of live lanes. It also leaves no sign of whether it stood outside a scan or inside. Bodies
+that hold no effect go to JAX's own rules untouched.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._jaxpr.equations import Scan, While
+from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
+from gemsbok._jaxpr.types import is_float, select
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.frame import Scope
+from gemsbok.effects._core.handler import Handler
+from gemsbok.effects._core.operation import Operation
+from gemsbok.effects._core.primitive import bind_call
+from gemsbok.effects._core.summary import ARM, ARMS, Summaries
+from gemsbok.effects._rules.control_flow import named_jit
+
+
+class _Guard(Handler):
+    """Makes every effect depend on the state, which says whether this lane is live."""
+
+    is_relay = True
+
+    def sees(self, operation: Operation) -> bool:
+        return True
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        if not call.is_performed:
+            return bind_call(call, operands)
+        own, live = call.split(operands)
+        live = jnp.broadcast_to(state, call.lane_shape) if live is None else live & state
+        return bind_call(call, [*own, live], masked=True)
+
+    def keeps_looping(self, test: Any, state: Any) -> Any:
+        return test & state
+
+
+class _CrossLoop(Handler):
+    """Counts one more scan between each effect and the vmap that is on its way in."""
+
+    is_relay = True
+
+    def sees(self, operation: Operation) -> bool:
+        return operation.counts_loops
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        return bind_call(call, operands, loops_crossed=call.loops_crossed + 1)
+
+
+def _guarded(scope: Scope, body: ClosedJaxpr, live: Any, *args: Any) -> list[Any]:
+    return list(scope.run(body, args, live, {}).out)
+
+
+def _batch_cond(
+    original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
+) -> Any:
+    scope, branches = Scope(Summaries(_Guard())), params["branches"]
+    if dims[0] is None or "branches_platforms" in params or not any(map(scope.summary, branches)):
+        return original(axis, args, dims, **params)
+
+    def arms(index: Any, *operands: Any) -> list[Any]:
+        outs = []
+        for number, branch in enumerate(branches):
+            live = index == number
+            # An arm that is not taken must not put its NaNs into the gradient.
+            safe = [select(live, x, lax.stop_gradient(x)) if is_float(x) else x for x in operands]
+            outs.append(named_jit(ARM, partial(_guarded, scope, branch))(live, *safe))
+        return [lax.select_n(index, *cases) for cases in zip(*outs, strict=True)]
+
+    return batch_by_vmap(named_jit(ARMS, arms), axis, args, dims)
+
+
+def _batch_while(
+    original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
+) -> Any:
+    scope, loop = Scope(Summaries(_Guard())), While.of(params)
+    if not (scope.summary(loop.test) or scope.summary(loop.body)):
+        return original(axis, args, dims, **params)
+    batched = jax.make_jaxpr(lambda *inputs: original(axis, inputs, dims, **params)[0])(*args)
+    if While.of(batched.eqns[-1].params).test.out_avals[0].shape == loop.test.out_avals[0].shape:
+        return original(axis, args, dims, **params)  # all lanes end together
+
+    test_consts, body_consts, init = loop.split_inputs(args)
+    test_dims, body_dims, init_dims = loop.split_inputs(dims)
+
+    def on_live_lanes(
+        body: ClosedJaxpr, consts: Any, const_dims: Any, live: Any, carry: Any
+    ) -> Any:
+        all_dims = [0, *const_dims, *[0] * len(carry)]
+        function = partial(_guarded, scope, body)
+        return batch_by_vmap(function, axis, [live, *consts, *carry], all_dims)[0]
+
+    def test(live: Any, carry: Any) -> Any:
+        return live & on_live_lanes(loop.test, test_consts, test_dims, live, carry)[0]
+
+    def step(state: Any) -> Any:
+        live, carry = state
+        new = on_live_lanes(loop.body, body_consts, body_dims, live, carry)
+        carry = list(map(partial(select, live), new, carry))
+        return test(live, carry), carry
+
+    lanes, out_dims = batch_by_vmap(lambda *carry: list(carry), axis, init, init_dims)
+    start = test(jnp.ones(axis.size, bool), lanes), lanes
+    return lax.while_loop(lambda state: jnp.any(state[0]), step, start)[1], out_dims
+
+
+def _batch_scan(
+    original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
+) -> Any:
+    scope, body = Scope(Summaries(_CrossLoop())), Scan.of(params).body
+    if scope.summary(body):
+        marked = jax.make_jaxpr(lambda *inputs: scope.run(body, inputs, None, {}).out)
+        params["jaxpr"] = marked(*body.in_avals)
+    return original(axis, args, dims, **params)
+
+
+wrap_batching_rule(lax.cond_p, _batch_cond)
+wrap_batching_rule(lax.while_p, _batch_while)
+wrap_batching_rule(lax.scan_p, _batch_scan)

@@ -1,0 +1,119 @@
+"""Collect and replace sown values, and take gradients in them."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from gemsbok.effects._core.scopes import check_hashable, entries
+from gemsbok.harvest._gradients import call_and_reap_grads
+from gemsbok.harvest._handler import Harvester, Selection
+from gemsbok.harvest._run import HarvestRun
+from gemsbok.harvest._sow import Tag
+
+Names = Iterable[Hashable]
+Values = dict[Any, Any]
+
+
+def harvest(
+    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+) -> Callable[..., tuple[Any, Values]]:
+    """Plant and reap in one call: `harvest(f, tag=tag)(plants, *args)` gives `(out, reaps)`.
+
+    Each sow with the tag takes its value from `plants` if that has its name, and is reaped
+    otherwise. `allowlist` and `blocklist` hold names, scopes, or tuples of scopes and a name.
+    Sows that they leave out go on to any outer harvest.
+
+    >>> from gemsbok.harvest import sow
+    >>> def f(x):
+    ...     return sow(sow(x + 1, tag="t", name="a") * 2, tag="t", name="b")
+    >>> out, reaps = harvest(f, tag="t")({"a": 5.0}, 1.0)
+    >>> float(out), list(reaps)
+    (10.0, ['b'])
+    """
+    selection = _selection(tag, allowlist, blocklist)
+
+    def harvested(plants: Values, /, *args: Any, **kwargs: Any) -> tuple[Any, Values]:
+        out, run = _call(lambda: f(*args, **kwargs), selection, plants)
+        return out, run.reaps()
+
+    return _named_after(f, harvested)
+
+
+def call_and_reap(
+    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+) -> Callable[..., tuple[Any, Values]]:
+    """Make `f` return `(out, reaps)`: its result, and a dict of the values sown with the tag."""
+    harvested = harvest(f, tag=tag, allowlist=allowlist, blocklist=blocklist)
+    return _named_after(f, lambda *args, **kwargs: harvested({}, *args, **kwargs))
+
+
+def reap(
+    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+) -> Callable[..., Values]:
+    """Make `f` return a dict of the values sown with the tag, in place of its result."""
+    harvested = harvest(f, tag=tag, allowlist=allowlist, blocklist=blocklist)
+    return _named_after(f, lambda *args, **kwargs: harvested({}, *args, **kwargs)[1])
+
+
+def plant(
+    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+) -> Callable[..., Any]:
+    """Replace sown values: `plant(f, tag=tag)(plants, *args)` gives the result of `f`.
+
+    A plant has the shape that `reap` would return. One that matches no sow is an error. Sows
+    without a plant go on to any outer harvest.
+    """
+    selection = _selection(tag, allowlist, blocklist)
+
+    def planted(plants: Values, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(lambda: f(*args, **kwargs), selection, plants, reaps=False)[0]
+
+    return _named_after(f, planted)
+
+
+def reap_grads(
+    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+) -> Callable[..., tuple[Any, Values, Values]]:
+    """Make a scalar `f` return `(out, reaps, grads)`, with its gradient in each sown value.
+
+    `grads` is shaped like `reaps`. It is zero for values that aren't floats or didn't run.
+
+    >>> from gemsbok.harvest import sow
+    >>> out, reaps, grads = reap_grads(lambda x: sow(2 * x, tag="t", name="h") ** 2, tag="t")(3.0)
+    >>> float(reaps["h"]), float(grads["h"])
+    (6.0, 12.0)
+    """
+    selection = _selection(tag, allowlist, blocklist)
+
+    def with_grads(*args: Any, **kwargs: Any) -> tuple[Any, Values, Values]:
+        return call_and_reap_grads(lambda: f(*args, **kwargs), selection)
+
+    return _named_after(f, with_grads)
+
+
+def _call(
+    function: Callable[[], Any], selection: Selection, plants: Values, *, reaps: bool = True
+) -> tuple[Any, HarvestRun]:
+    if not isinstance(plants, Mapping):
+        raise TypeError(
+            f"The first argument must be a dict of plants, but got {type(plants).__name__}. "
+            "Pass {} for none, or use reap."
+        )
+    planted = frozenset(path for path, _ in entries(plants))
+    run = HarvestRun(Harvester(selection, planted, reaps), plants)
+    out = run.call(function)
+    run.check_plants()
+    return out, run
+
+
+def _selection(tag: Hashable, allowlist: Names | None, blocklist: Names) -> Selection:
+    check_hashable(tag=tag)
+    for names in (allowlist, blocklist):
+        if isinstance(names, str):
+            raise TypeError(f"An allowlist or blocklist holds names: write [{names!r}].")
+    allowed = None if allowlist is None else frozenset(allowlist)
+    return Selection(Tag(tag), allowed, frozenset(blocklist))
+
+
+def _named_after(f: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    wrapper.__name__ = getattr(f, "__name__", "harvested")
+    return wrapper

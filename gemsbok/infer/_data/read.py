@@ -1,0 +1,280 @@
+"""Read data as people hold it, and refuse what can't be right. Nothing here compiles."""
+
+import itertools
+import numbers
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.sharding import on_auto_mesh
+from gemsbok.infer._data.copies import on_device
+from gemsbok.infer._runtime.processes import exchange, is_global
+from gemsbok.infer._warning import warn
+
+
+def read_array(value: Any, what: str) -> tuple[Any, np.ndarray | None]:
+    """The numbers in a list, an array or a pandas object, and a mask of those that are missing.
+
+    Missing means masked, None or pandas' NA. NaN is left as it is. A JAX array stays where it is.
+    """
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{what} is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
+    if isinstance(value, jax.Array):
+        is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        return value if is_explicit else on_auto_mesh(value), None
+    if _is_pandas(value, "DataFrame"):
+        value = np.ma.stack([_masked(column, what) for _, column in value.items()], axis=1)
+    array = _masked(value, what)
+    missing = np.ma.getmaskarray(array)
+    return np.array(array.filled(0)), missing.copy() if missing.any() else None
+
+
+def _masked(value: Any, what: str) -> np.ma.MaskedArray:
+    if hasattr(value, "isna") and not isinstance(value.dtype, np.dtype):  # a nullable type
+        missing = np.asarray(value.isna())
+        array = np.ma.array(np.where(missing, 0, np.asarray(value, object)), mask=missing)
+    else:
+        try:
+            array = np.ma.array(value if isinstance(value, list | tuple) else np.asanyarray(value))
+        except ValueError:
+            raise ValueError(f"{what} has rows of different lengths. Pad and mask them.") from None
+    if array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    na = getattr(sys.modules.get("pandas"), "NA", None)
+    items, missing = np.array(array.data, object), np.ma.getmaskarray(array).copy()
+    for index, item in np.ndenumerate(items):
+        if missing[index] or item is None or item is na or item is np.ma.masked:
+            items[index], missing[index] = 0, True
+        elif array.dtype.kind in "Mmc" or not isinstance(item, numbers.Number | np.bool_):
+            raise TypeError(
+                f"{what} must hold real numbers, but has {array.data[index]!r}{at(index)}. Convert "
+                "text with pandas.to_numeric, and labels to codes from 0 with pandas.factorize."
+            )
+    plain = np.array(items.tolist())
+    return np.ma.array(plain.astype(float) if plain.dtype == object else plain, mask=missing)
+
+
+def _is_pandas(value: Any, *names: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, tuple(getattr(pandas, n) for n in names))
+
+
+def at(index: tuple[int, ...]) -> str:
+    """Where in an array something is, as a message says it."""
+    index = tuple(map(int, index))
+    return f" at index {index[0] if len(index) == 1 else index}" if index else ""
+
+
+def first_where(array: Any, test: Callable[[Any, Any], Any]) -> tuple[tuple[int, ...], Any] | None:
+    """The first index at which `test(part, where_it_lies)` holds, and the element there.
+
+    A sharded array is read a local shard at a time, and processes tell each other what they find.
+    """
+    found = []
+    for where, part in _parts(array):
+        with np.errstate(invalid="ignore", over="ignore"):
+            hits = np.asarray(test(part, where))
+        if hits.any():
+            local = np.unravel_index(hits.argmax(), hits.shape)
+            index = tuple(int(i + (s.start or 0)) for i, s in zip(local, where, strict=False))
+            found.append((index, part[local]))
+    if is_global(array):
+        found = [each for some in exchange(found, "checking the data") for each in some]
+    return min(found, key=lambda pair: pair[0], default=None)
+
+
+def _parts(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    if isinstance(array, jax.Array):
+        yield from ((shard.index, np.asarray(shard.data)) for shard in array.addressable_shards)
+    else:
+        yield (slice(None),) * np.ndim(array), np.asarray(array)
+
+
+def check_fits(array: Any, wanted: Any, what: str) -> None:
+    """Refuse an array of another shape, or one that isn't finite in the wanted dtype."""
+    if array.shape != wanted.shape:
+        same = array.size == np.prod(wanted.shape)
+        advice = "Reshape it, as with .ravel() for a column" if same else "Give them one shape"
+        raise ValueError(
+            f"{what} has shape {array.shape}, but the program gives shape {wanted.shape}. "
+            f"{advice}: nothing is broadcast. For n independent values, use "
+            "tfd.Sample(distribution, n) or parameters of that shape."
+        )
+    if bad := first_where(array, lambda x, _: np.isnan(x)):
+        raise ValueError(
+            f"{what} is NaN{at(bad[0])}. If it is missing, say so with np.ma.masked_invalid(values)"
+            ' or a nullable pandas type, as in column.astype("Float64").'
+        )
+    if bad := first_where(array, lambda x, _: np.isinf(x)):
+        raise ValueError(f"{what} is {bad[1]}{at(bad[0])}. Correct that entry, or mask it.")
+    if jnp.issubdtype(wanted.dtype, jnp.floating):
+        if bad := first_where(array, lambda x, _: np.isinf(x.astype(wanted.dtype))):
+            raise ValueError(f"{what} is {bad[1]}{at(bad[0])}, too large for {wanted.dtype}.")
+    elif bad := first_where(array, lambda x, _: x.astype(wanted.dtype) != x):
+        raise ValueError(
+            f"{what} is {bad[1]}{at(bad[0])}, but the site takes whole numbers of type "
+            f"{wanted.dtype}. Correct that entry, or use a continuous distribution."
+        )
+
+
+@jax.tree_util.register_pytree_node_class
+class Table:
+    """What a model receives for a data frame: columns by name, or all of them as a matrix."""
+
+    def __init__(self, columns: dict[Any, Any], refusals: dict[Any, str]) -> None:
+        self._columns, self._refusals = columns, refusals
+
+    @classmethod
+    def of(cls, frame: Any, what: str) -> "Table":
+        columns, refusals = {}, {}
+        for name, column in frame.items():
+            try:
+                columns[name] = _argument(column, f"The column {name!r} of {what.lower()}")
+            except (TypeError, ValueError) as error:  # it matters only if the model reads it
+                columns[name], refusals[name] = None, str(error)
+        return cls(columns, refusals)
+
+    def __getitem__(self, name: Any) -> Any:
+        if isinstance(name, list):
+            return jnp.stack([self[each] for each in name], axis=1)
+        if name in self._refusals:
+            raise ValueError(self._refusals[name])
+        return self._columns[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._columns:
+            raise AttributeError(
+                f"Inside a model a data frame has its columns, .values and .shape, but no {name!r}."
+                " Prepare the data before the fit."
+            )
+        return self[name]
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves(self)[0])
+
+    def __matmul__(self, other: Any) -> Any:
+        return self.values @ other
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return tuple(self._columns)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), len(self._columns)
+
+    @property
+    def values(self) -> Any:
+        return self[list(self._columns)]
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return list(self._columns.values()), (tuple(self._columns), tuple(self._refusals.items()))
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, columns: Any) -> "Table":
+        return cls(dict(zip(static[0], columns, strict=True)), dict(static[1]))
+
+
+def tables(args: tuple[Any, ...]) -> list[Table]:
+    leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Table))
+    return [leaf for leaf in leaves if isinstance(leaf, Table)]
+
+
+def check_aligned(values: list[Any]) -> None:
+    """Warn of pandas objects that have the same rows in different orders."""
+    leaves = [x for value in values for x in jax.tree.leaves(value)]
+    indexes = [x.index for x in leaves if _is_pandas(x, "Series", "DataFrame")]
+    for first, other in itertools.combinations(indexes, 2):
+        if len(first) == len(other) and not first.equals(other) and first.isin(other).all():
+            warn(
+                "Two pandas objects have the same index in different orders, and rows are matched "
+                "by position. Align them with .reindex, or pass .to_numpy() if that is meant."
+            )
+            return
+
+
+def check_resolution(array: Any, what: str) -> None:
+    """Warn if the default float can't tell an array's values apart, as for timestamps."""
+    narrow = jax.dtypes.canonicalize_dtype(float)
+    if is_global(array) or not array.size or array.dtype == narrow or array.dtype == bool:
+        return
+    array = np.asarray(array).astype(np.float64)
+    with np.errstate(all="ignore"):
+        error, spread = np.abs(array.astype(narrow) - array).max(), array.std()
+    if np.ptp(array) > 0 and np.inf > error > 1e-3 * spread:
+        warn(
+            f"{what} varies by about {spread:.2g}, and {narrow} rounds it by up to {error:.2g}. "
+            "Subtract its mean before the fit, or turn on jax_enable_x64."
+        )
+
+
+def check_whole(array: Any, dtype: Any, what: str) -> None:
+    """Warn of whole numbers that change when a site casts them to its float type."""
+    if array.dtype == dtype or not jnp.issubdtype(dtype, jnp.floating):
+        return
+    if bad := first_where(array, lambda x, _: x.astype(dtype).astype(x.dtype) != x):
+        warn(
+            f"{what} is {bad[1]}{at(bad[0])}, which the site's {dtype} rounds to "
+            f"{float(bad[1].astype(dtype)):.0f}. Turn on jax_enable_x64."
+        )
+
+
+def read_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A program's arguments, with lists of numbers and pandas objects turned into arrays."""
+    return tuple(
+        jax.tree.map(lambda x, i=i: _argument(x, f"Argument {i}"), arg, is_leaf=_is_numbers)
+        for i, arg in enumerate(args, 1)
+    )
+
+
+def _is_numbers(value: Any) -> bool:
+    def fits(item: Any) -> bool:
+        return item is None or isinstance(item, numbers.Real | np.bool_) or _is_numbers(item)
+
+    if not isinstance(value, list) or all(item is None for item in value):
+        return False
+    lengths = {len(item) if isinstance(item, list) else -1 for item in value}
+    return len(lengths) == 1 and all(map(fits, value))
+
+
+def _argument(value: Any, what: str) -> Any:
+    if _is_pandas(value, "DataFrame"):
+        return Table.of(value, what)
+    is_array = isinstance(value, np.ndarray | jax.Array) and value.dtype not in (object, str)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SUMm":
+        return value
+    if not (is_array or isinstance(value, list) or hasattr(value, "isna")):
+        return value
+    array, missing = read_array(value, what)
+    if missing is not None:
+        raise ValueError(
+            f"{what} is missing{at(np.argwhere(missing)[0])}, and only observed values may be. "
+            "Drop that row, or give the variable a site of its own so that it is imputed."
+        )
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        if bad := first_where(array, lambda x, _: x.astype(narrow) != x):
+            raise ValueError(
+                f"{what} is {bad[1]}{at(bad[0])}, too large for {narrow}. Rescale it, or turn on "
+                "jax_enable_x64."
+            )
+    if jnp.issubdtype(array.dtype, jnp.floating) and isinstance(array, np.ndarray):
+        # Integers are checked where the program makes floats of them.
+        check_resolution(array, what)
+    return array
+
+
+def is_data(leaf: Any) -> bool:
+    """Whether an argument's leaf is traced. Integers, flags and text shape the program instead."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | float | np.floating)
+
+
+def as_site_array(array: Any, dtype: Any) -> Any:
+    """An observed array on a device. One that is there already is cast when it is used."""
+    return on_device(array if isinstance(array, jax.Array) else array.astype(dtype))

@@ -1,0 +1,134 @@
+"""Families for variational inference. Each gives draws, and one estimate of the bound for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.stats import norm
+
+from gemsbok._jaxpr.tracing import Skeleton
+from gemsbok._jaxpr.types import is_float
+from gemsbok.effects._core.scopes import entries, show, suggest_path
+from gemsbok.infer._data.copies import on_device
+from gemsbok.infer._model.model import ByPath, Data, Model
+from gemsbok.infer._model.traced_program import Program
+from gemsbok.inverse import inverse_and_ildj
+from gemsbok.ppl._joint import joint_log_prob, joint_sample
+
+
+class Family:
+    """A map from standard normal noise to coordinates that are roughly in standard units."""
+
+    start: Any  # the first parameters
+
+    def push(self, params: Any, noise: Any) -> tuple[Any, Any]:
+        """A draw and its log-density."""
+        raise NotImplementedError
+
+    def public(self, params: Any) -> Any:
+        return None
+
+
+class Gaussian(Family):
+    def __init__(self, size: int, dtype: Any, is_full: bool) -> None:
+        lower = np.zeros((size, size), dtype) if is_full else None
+        self.start = np.zeros(size, dtype), np.zeros(size, dtype), lower
+
+    def push(self, params: Any, noise: Any) -> tuple[Any, Any]:
+        loc, log_scale, lower = params
+        scaled = jnp.exp(log_scale) * noise
+        if lower is not None:
+            # Adam moves every entry at one rate, which a long row would add up.
+            scaled += jnp.tril(lower, -1) @ noise / max(1.0, len(noise) / 4) ** 0.5
+        return loc + scaled, norm.logpdf(noise).sum() - log_scale.sum()
+
+
+def trainable(params: Any) -> tuple[list[Any], Skeleton]:
+    """A user's parameters, split into the floats that are fitted and all else."""
+
+    def is_fitted(leaf: Any) -> bool:
+        return isinstance(leaf, float | np.ndarray | np.floating | jax.Array) and is_float(leaf)
+
+    arrays, skeleton = Skeleton.split(params, is_fitted)
+    if not arrays:
+        raise ValueError("params has no float to fit. Give starting values, as 0.0 and not as 0.")
+    return [on_device(np.asarray(x, jnp.result_type(float))) for x in arrays], skeleton
+
+
+class Flow(Family):
+    def __init__(self, forward: Callable[[Any, Any], Any], params: Any, model: Model) -> None:
+        self.forward = forward
+        self.start, self.skeleton = trainable(params)
+        out = jax.eval_shape(lambda p, z: forward(self.public(p), z), self.start, model.example)
+        if getattr(out, "shape", None) != model.example.shape:
+            raise ValueError(
+                f"The flow must map a vector of the model's {model.size} coordinates to another, "
+                f"but it returned {out}."
+            )
+
+    def push(self, params: Any, noise: Any) -> tuple[Any, Any]:
+        def forward(z: Any) -> Any:
+            return self.forward(self.public(params), z)
+
+        draw = forward(noise)
+        return draw, norm.logpdf(noise).sum() + inverse_and_ildj(forward, noise)(draw)[1]
+
+    def public(self, params: Any) -> Any:
+        return self.skeleton.fill(params)
+
+
+class GuideProgram:
+    """A user's program `guide(key, params, *args)`, with a site for each of the model's latents."""
+
+    def __init__(self, guide: Program, params: Any, model: Model) -> None:
+        self.guide, self.model = guide, model
+        self.start, self.skeleton = trainable(params)
+        if model.imputed:
+            raise NotImplementedError(
+                f"{model.site(model.imputed[0])} has entries to impute, which a guide program "
+                'can\'t name. Use guide="meanfield", or give them a site of their own.'
+            )
+        own = Model(self._with(self.start), model.bound.skeleton.fill(model.data.args), {})
+        for path in own.facts:
+            if path not in model.latents:
+                raise ValueError(
+                    f"The guide draws {own.site(path)}, which isn't a continuous latent of the "
+                    f"model. {suggest_path(path, list(model.latents))}"
+                )
+            if not own.facts[path].is_reparameterised:
+                raise ValueError(
+                    f"In the guide, {own.site(path)} isn't a differentiable function of noise, so "
+                    "its gradient would be biased. Use a family such as Normal, Gamma or Beta."
+                )
+        for path in model.latents:
+            if path not in own.facts:
+                raise ValueError(f"The guide has no site {show(path)}, for {model.site(path)}.")
+            shapes = [[t.shape for t in each.types(path)] for each in (own, model)]
+            if shapes[0] != shapes[1]:
+                raise ValueError(
+                    f"In the guide, {own.site(path)} has shape {shapes[0][0]}, but in the model it "
+                    f"has shape {shapes[1][0]}."
+                )
+            if own.blocks[path].size != model.blocks[path].size:
+                raise ValueError(
+                    f"In the guide, {own.site(path)} has {own.blocks[path].size} free coordinates, "
+                    f"but in the model it has {model.blocks[path].size}. Give it the same support."
+                )
+
+    def _with(self, params: Any) -> Program:
+        return lambda key, *args: self.guide(key, self.public(params), *args)
+
+    def draw(self, params: Any, data: Data, key: Any) -> tuple[Any, Any]:
+        """Values for the model's latents, and their log-density."""
+        args = self.model.bound.skeleton.fill(data.args)
+        values = joint_sample(self._with(params))(key, *args)
+        # The term that this leaves out of the gradient has mean zero, and is only noise.
+        density = joint_log_prob(self._with(lax.stop_gradient(params)))(values, *args)
+        by_path = dict(entries(values))
+        return ByPath((p, jax.tree.leaves(by_path[p])) for p in self.model.latents), density
+
+    def public(self, params: Any) -> Any:
+        return self.skeleton.fill(params)

@@ -1,0 +1,91 @@
+"""The curvature of a log-density: from its second derivatives, or from differences of gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._runtime.staging import Staged, stage
+
+# From a point to minus the Hessian there, in float64.
+Curvature = Callable[[np.ndarray], np.ndarray]
+
+_STEP = 0.03  # standard deviations
+_MOST_ROUNDS = 10
+
+
+def by_autodiff(model: Model, objective: Callable[..., Any], width: int) -> Curvature | None:
+    """None if JAX can't differentiate the gradient. `width` is the size of its largest array."""
+
+    def curvature(data: Data, u: Any) -> Any:
+        # Reverse mode twice, since a model's custom derivative may have no forward mode.
+        pullback = jax.vjp(lambda u: jax.grad(objective, 1)(data, u), u)[1]
+        at_once = max(1, min(len(u), 2**22 // width))
+        rows = jnp.eye(len(u), dtype=u.dtype)
+        return -jax.lax.map(lambda row: pullback(row)[0], rows, batch_size=at_once)
+
+    try:
+        staged = stage(curvature, model.data, model.example)
+    except Exception:  # a custom rule may raise anything, and differences need no rule
+        return None
+    return lambda u: staged.run(u).astype(float)
+
+
+class Differences:
+    """Central differences of gradients.
+
+    A step must be small beside the density's width, which is what is being measured. So the steps
+    are refitted until they lie along the axes of the curvature that they find. If they never
+    settle, the result has a NaN on its diagonal, for the coordinate that is widest.
+    """
+
+    def __init__(self, gradient: Staged, u: np.ndarray) -> None:
+        self.gradient = gradient
+        self.root = np.diag(0.03 * np.maximum(1, np.abs(u.astype(float))))
+
+    def __call__(self, u: np.ndarray) -> np.ndarray:
+        for _ in range(_MOST_ROUNDS):
+            steps, changes = _differences(self.gradient, u, _STEP * self.root.T)
+            if (is_lost := ~np.isfinite(changes).all(1)).any():  # a step left the support
+                self.root[:, is_lost] /= 10
+                continue
+            # Rounding makes the steps that were taken differ from those that were asked for.
+            taken = np.linalg.solve(self.root, steps.T).T
+            whitened = np.linalg.lstsq(taken, changes @ self.root)[0]
+            whitened = (whitened + whitened.T) / 2
+            values, vectors = np.linalg.eigh(whitened)
+            if (np.abs(values) > 0.25).all() and (np.abs(values) < 4).all():
+                inverse = np.linalg.inv(self.root)
+                return inverse.T @ whitened @ inverse
+            self.root = self.root @ vectors / np.sqrt(np.clip(np.abs(values), 1e-3, 1e8))
+            if np.linalg.cond(self.root / np.linalg.norm(self.root, axis=1)[:, None]) > 1e12:
+                break
+        widths = np.linalg.norm(self.root, axis=1)
+        return np.diag(np.where(widths == widths.max(), np.nan, 1))
+
+
+def is_belied(gradient: Staged, u: np.ndarray, root: np.ndarray) -> bool:
+    """Whether gradients near a point show that `root @ root.T` isn't its inverse curvature.
+
+    A custom rule may be right, and yet have a wrong derivative of its own.
+    """
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (2, len(u)))
+
+    def misses(size: float) -> np.ndarray:
+        steps, changes = _differences(gradient, u, size * signs @ root.T)
+        return (changes @ root - np.linalg.solve(root, steps.T).T) / (2 * size)
+
+    # What is due to rounding, a corner or the higher derivatives changes with the step.
+    near, far = misses(_STEP), misses(3 * _STEP)
+    return bool(np.abs(near).max() > 0.02 + 4 * np.abs(near - far).max())
+
+
+def _differences(gradient: Staged, u: np.ndarray, steps: np.ndarray) -> tuple[Any, Any]:
+    """For each row of steps: how far apart u + step and u - step are, and the gradient's fall."""
+    with np.errstate(all="ignore"):
+        above, below = (u + steps).astype(u.dtype), (u - steps).astype(u.dtype)
+        low, high = (np.array([gradient.run(x)[1] for x in xs], float) for xs in (below, above))
+        return above.astype(float) - below, low - high

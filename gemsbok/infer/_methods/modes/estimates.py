@@ -1,0 +1,272 @@
+"""Modes of the posterior and of the likelihood, and the normal approximation around one."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.effects._core.scopes import Path
+from gemsbok.infer._methods.modes.curvature import Curvature, Differences, by_autodiff, is_belied
+from gemsbok.infer._methods.modes.gradient_check import wrong_slope
+from gemsbok.infer._methods.modes.lbfgs import climb
+from gemsbok.infer._model.angles import centre_angles
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.initialise import Starts
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import Data, Model, check_counts, host_rng
+from gemsbok.infer._model.support_maps import LOG_LENGTH_SD
+from gemsbok.infer._model.traced_program import Program
+from gemsbok.infer._results.collect import Results
+from gemsbok.infer._results.posterior import Posterior
+from gemsbok.infer._runtime.devices import placed
+from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._warning import warn
+from gemsbok.ppl._handlers.intervene import Names
+
+MAX_HESSIAN = 2000  # coordinates
+# A mode is found when a Newton step would move less than this many standard deviations.
+_CLOSE = 0.05
+
+
+@placed()
+def map_estimate(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    num_starts: int = 4,
+    max_steps: int = 2000,
+) -> Posterior:
+    """The values with the highest posterior density, in the units that the model has.
+
+    The result has one draw, the best of `num_starts` climbs. `stats["lp"]` is its log-density.
+    """
+    return _estimate(
+        "map_estimate", Model(program, args, observed), key, init, num_starts, max_steps
+    )
+
+
+@placed()
+def mle(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    num_starts: int = 4,
+    max_steps: int = 2000,
+) -> Posterior:
+    """The values with the highest likelihood. Priors give only their supports; factors count.
+
+    The result has one draw, and `stats["lp"]` is its log-likelihood.
+    """
+    return _estimate("mle", Model(program, args, observed), key, init, num_starts, max_steps)
+
+
+@placed()
+def laplace(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    prior: bool = True,
+    num_samples: int = 4000,
+    record: Names | None = None,
+    num_starts: int = 4,
+    max_steps: int = 2000,
+) -> Posterior:
+    """Draws from a normal approximation in the unconstrained coordinates, so all are in support.
+
+    It is centred at the mode of those coordinates' posterior, and gives a `log_evidence`. With
+    `prior=False` it is centred at the maximum likelihood estimate, and its standard deviations
+    are the usual standard errors.
+    """
+    check_counts(num_samples=num_samples)
+    rng, model = host_rng(key), Model(program, args, observed)
+    if model.size > MAX_HESSIAN:
+        raise ValueError(
+            f"A Laplace approximation takes up to {MAX_HESSIAN} coordinates, and the model has "
+            f"{model.size}. Use infer.vi or infer.nuts."
+        )
+    centre_angles(model, init, rng)
+    starts, target = Starts(model, init), Target(model, Task.DENSITY if prior else Task.NATURAL)
+    results = Results(target, num_samples, record)
+    mode = _find(target, starts, prior, rng, num_starts, max_steps)
+    if mode.problem:
+        raise ValueError(f"There is no Laplace approximation: {mode.problem}")
+    steps = rng.standard_normal((num_samples, model.size)) @ mode.root.T
+    points = mode.point + _along_spheres(model, mode.point, steps)[None]
+    evidence = mode.value + 0.5 * model.size * np.log(2 * np.pi) + np.linalg.slogdet(mode.root)[1]
+    points = points.astype(mode.point.dtype)
+    return results.posterior(
+        "laplace", points, rng, log_evidence=float(evidence) if prior else None
+    )
+
+
+def _directions(model: Model) -> list[Path]:
+    return [path for path in model.latents if model.facts[path].is_direction]
+
+
+def _along_spheres(model: Model, u: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Steps from a point, less what changes the length of a direction and so widens its draws."""
+    for block in (model.blocks[path] for path in _directions(model)):
+        centre, part = u[block.where].reshape(block.shape), steps[:, block.where]
+        outward = (part.reshape(-1, *block.shape) * centre).sum(-1, keepdims=True)
+        part -= (outward * centre / (centre**2).sum(-1, keepdims=True)).reshape(part.shape)
+    return steps
+
+
+class _Mode(NamedTuple):
+    point: np.ndarray
+    value: float
+    root: Any = None  # of the inverse of the curvature
+    problem: str | None = None
+
+
+def _estimate(method: str, model: Model, key: Any, init: Any, *effort: int) -> Posterior:
+    rng = host_rng(key)
+    centre_angles(model, init, rng)
+    starts, target = Starts(model, init), Target(model, Task.NATURAL)
+    mode = _find(target, starts, method != "mle", rng, *effort)
+    if mode.problem:
+        warn(f"The estimate may not be a maximum: {mode.problem}")
+    stats = {"lp": np.full((1, 1), mode.value)}
+    return Results(target, 1).posterior(method, mode.point[None, None], rng, stats)
+
+
+def _find(
+    target: Target, starts: Starts, prior: bool, rng: Any, num_starts: int, max_steps: int
+) -> _Mode:
+    check_counts(num_starts=num_starts, max_steps=max_steps)
+    model = target.model
+    if not prior and not target.has_prior:
+        raise NotImplementedError(
+            "A latent's prior depends on a draw that is summed out, so the likelihood can't be "
+            "told from the prior. Use infer.map_estimate."
+        )
+    if model.imputed and target.task is Task.NATURAL:
+        warn(
+            f"The missing entries of {model.site(model.imputed[0])} are maximised over, not "
+            "averaged over, which makes scales too small. infer.nuts averages over them."
+        )
+
+    def objective(data: Data, u: Any) -> Any:
+        value = target.log_density(data, u) if prior else target.parts(data, u)[1]
+        # Nothing else gives the length of a direction a peak. At the peak this term is 0.
+        frees = model.split(u) if target.task is Task.NATURAL else {}
+        for path in _directions(model) if frees else ():
+            log_lengths = 0.5 * jnp.log(jnp.sum(frees[path] ** 2, -1))
+            value -= 0.5 * jnp.sum((log_lengths / LOG_LENGTH_SD) ** 2)
+        return value
+
+    gradient = stage(jax.value_and_grad(objective, 1), model.data, model.example)
+    ends = [
+        climb(gradient, starts.find(gradient.run, rng)[0], max_steps) for _ in range(num_starts)
+    ]
+    u = max(ends, key=lambda end: gradient.run(end)[0])
+    if model.size > MAX_HESSIAN:
+        mode = _checked_by_climbing(model, gradient, u, max_steps)
+    else:
+        mode = _by_curvature(model, gradient, by_autodiff(model, objective, gradient.width), u)
+    # With no curvature to go by, a short line still shows a gradient that is plainly wrong.
+    widths = np.full(model.size, 0.1) if mode.root is None else _widths_given_the_rest(mode)
+    return mode._replace(problem=wrong_slope(model, gradient, mode.point, widths) or mode.problem)
+
+
+def _by_curvature(model: Model, gradient: Staged, exact: Curvature | None, u: np.ndarray) -> _Mode:
+    """The mode near a point, by second derivatives if there are any and they can be trusted."""
+    if exact is not None:
+        mode = _polished(model, gradient, exact, u)
+        if mode.root is not None and not is_belied(gradient, mode.point, mode.root):
+            return mode
+        is_trusted = not model.bound.may_alter_slopes and np.isfinite(exact(mode.point)).all()
+        if mode.root is None and is_trusted:
+            return mode
+    return _polished(model, gradient, Differences(gradient, u), u)
+
+
+def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarray) -> _Mode:
+    """Newton's steps, which still make progress where rounding hides changes in the value."""
+    best, distance = None, np.inf
+    for _ in range(20):
+        value, slope = gradient.run(u)
+        root, flattest = _inverse_root(curvature(u))
+        if best is not None and (root is None or not np.linalg.norm(slope @ root) < distance):
+            break
+        if root is None:
+            return _Mode(u, float(value), None, _flat(model, flattest))
+        best, step = _Mode(u, float(value), root), root @ (slope @ root)
+        distance, moved = np.linalg.norm(slope @ root), np.abs(step)
+        u = (u + step / max(1, distance)).astype(u.dtype)
+        if distance < 1e-7:
+            break
+    assert best is not None
+    if distance > _CLOSE:
+        return best._replace(problem=_rising(model, int((moved / _widths(best)).argmax())))
+    # At the edge of a support the coordinate runs off, and the density levels out on the way.
+    widths = _widths(best)
+    for index in np.argsort(-widths):
+        step = 3 * best.root @ best.root[index] / widths[index]
+        for away in (best.point + step, best.point - step):
+            if gradient.run(away.astype(u.dtype))[0] > best.value - 0.01:
+                return best._replace(problem=_flat(model, index))
+    return best
+
+
+def _widths(mode: _Mode) -> np.ndarray:
+    return np.linalg.norm(mode.root, axis=1)
+
+
+def _widths_given_the_rest(mode: _Mode) -> np.ndarray:
+    return 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
+
+
+def _inverse_root(curvature: np.ndarray) -> tuple[Any, int]:
+    """A root of the inverse, or None and the coordinate along which the curvature fails."""
+    diagonal = np.where(np.isfinite(curvature).all(0), np.diagonal(curvature), 0)
+    if not (diagonal > 0).all():
+        return None, int(diagonal.argmin())
+    units = diagonal**-0.5
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 * np.outer(units, units))
+    if values[0] < 30 * np.finfo(jax.dtypes.canonicalize_dtype(float)).eps:
+        return None, int(np.abs(vectors[:, 0]).argmax())
+    return units[:, None] * vectors / np.sqrt(values), 0
+
+
+def _checked_by_climbing(model: Model, gradient: Staged, u: np.ndarray, max_steps: int) -> _Mode:
+    """The mode of a model that is too large for a Hessian, if no further step gains anything."""
+    value, slope = gradient.run(u)
+    steps = [u + (10.0**-k * slope).astype(u.dtype) for k in range(12)]
+    steps.append(climb(gradient, u, max_steps))
+    gain = np.nanmax([value, *(gradient.run(step)[0] for step in steps)]) - value
+    if not gain < max(_CLOSE**2, 16 * np.finfo(u.dtype).eps * abs(value)):
+        return _Mode(u, float(value), None, _rising(model, np.abs(slope).argmax()))
+    # A coordinate that has run off to the edge of its support is among the farthest from 0.
+    for index in np.argsort(-np.abs(u))[:100]:
+        away = u.copy()
+        away[index] += 1000 * np.copysign(1 + abs(u[index]), u[index])
+        if gradient.run(away)[0] > value - 0.01:
+            return _Mode(u, float(value), None, _flat(model, index))
+    return _Mode(u, float(value))
+
+
+def _flat(model: Model, index: int) -> str:
+    return (
+        f"the density has no peak along {model.describe(index)}. The data may not identify it, or "
+        "its best value may lie at the edge of its support, as a hierarchical scale's does at 0. "
+        "Give it a more informative prior, centre its predictor, or use infer.nuts."
+    )
+
+
+def _rising(model: Model, index: int) -> str:
+    return (
+        f"the density is still rising along {model.describe(index)}, or has a corner there. Raise "
+        "max_steps, give init values, or use infer.nuts."
+    )

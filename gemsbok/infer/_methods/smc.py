@@ -1,0 +1,172 @@
+"""Tempered sequential Monte Carlo: particles move from the prior to the posterior."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemsbok.infer._model.angles import centre_angles
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.initialise import Starts, locate
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import Data, Model, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._model.traced_program import Program
+from gemsbok.infer._results.collect import Results
+from gemsbok.infer._results.diagnostics import check_mixing
+from gemsbok.infer._results.posterior import Posterior
+from gemsbok.infer._runtime.devices import placed
+from gemsbok.infer._runtime.map_draws import batch_size, over_draws
+from gemsbok.infer._runtime.processes import fetch
+from gemsbok.infer._runtime.progress import progress_bar
+from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._warning import warn
+from gemsbok.ppl._handlers.intervene import Names
+
+MAX_STAGES = 1000
+_KEPT_SHARE = 0.7  # of the effective sample size, at each rise in temperature
+
+
+@placed()
+def smc(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    num_particles: int = 1000,
+    num_chains: int = 4,
+    num_moves: int = 6,
+    record: Names | None = None,
+    progress: bool = True,
+) -> Posterior:
+    """Draw from the posterior by tempering, which finds separate modes and estimates the evidence.
+
+    Each chain is an independent run. At each temperature its particles are resampled, and then
+    take `num_moves` Hamiltonian moves. `log_evidence` is the log of the runs' mean estimate, and
+    `info["log_evidence_error"]` is its standard error.
+    """
+    check_counts(num_chains=num_chains, num_moves=num_moves)
+    check_counts(10, num_particles=num_particles)
+    rng, model = host_rng(key), Model(program, args, observed)
+    centre_angles(model, None, rng)
+    starts, target = Starts(model, None), Target(model)
+    if not target.has_prior:
+        raise NotImplementedError(
+            "SMC starts from the prior, and a latent's prior depends on a draw that is summed out. "
+            "Write that prior with MixtureSameFamily, or use infer.nuts."
+        )
+    if any(facts.is_loose for facts in model.facts.values()):
+        starts.find(target.gradient.run, rng)  # which refuses a latent that can't move
+    results = Results(target, num_chains * num_particles, record)
+
+    def tempered(data: Data, u: Any, heat: Any) -> tuple[Any, Any]:
+        prior, likelihood = target.parts(data, u)
+        return prior + heat * likelihood, likelihood
+
+    def from_prior(data: Data, seed: Any) -> tuple[Any, Any, Any]:
+        first, second = jax.random.split(as_key(seed))
+        u = locate(model, Task.DRAW, data, first, jax.random.normal(second, (model.size,)))
+        return u, *target.parts(data, u)
+
+    dtype = model.example.dtype
+    keys = seeds(rng, num_chains, num_particles)
+    points, priors, likelihoods = over_draws(stage(from_prior, model.data, keys[0, 0]), keys)
+    is_lost = ~(np.isfinite(points).all(-1) & np.isfinite(priors))
+    likelihoods = np.where(is_lost | ~np.isfinite(likelihoods), -np.inf, likelihoods)
+    if np.isfinite(likelihoods).sum(1).min() < 10:
+        starts.find(target.gradient.run, rng)  # names the site, if the data is to blame
+        raise ValueError(
+            "Almost no draw from the prior gives the data a finite likelihood. Narrow the priors, "
+            "raise num_particles, or use infer.nuts."
+        )
+    if is_lost.mean() > 0.01:
+        index = int((~np.isfinite(points)).sum((0, 1)).argmax())
+        warn(
+            f"{is_lost.mean():.0%} of the prior's draws round to the edge of the support of "
+            f"{model.describe(index)}, and count as impossible. Use a less extreme prior."
+        )
+    gradient = jax.value_and_grad(tempered, 1, has_aux=True)
+    density = stage(gradient, model.data, model.example, dtype.type(0))
+    with progress_bar(num_chains, progress, "Tempering") as bar:
+        runs = [
+            _temper(density, *start, num_moves, rng, bar.update)
+            for start in zip(points, likelihoods, strict=True)
+        ]
+    estimates = np.array([evidence for _, evidence in runs])
+    ratios = np.exp(estimates - estimates.max())
+    error = float(np.std(estimates, ddof=1) / num_chains**0.5) if num_chains > 1 else np.nan
+    posterior = results.posterior(
+        "smc",
+        np.stack([particles for particles, _ in runs]),
+        rng,
+        log_evidence=float(estimates.max() + np.log(ratios.mean())),
+        info={"log_evidence_error": error},
+    )
+    advice = "Raise num_particles or num_moves."
+    if error > 0.5:
+        warn(f"The runs disagree on the log evidence: its standard error is {error:.2g}. {advice}")
+    check_mixing(posterior, model, advice, max_r_hat=1.05)
+    return posterior
+
+
+def _temper(
+    density: Staged,
+    points: np.ndarray,
+    likelihoods: np.ndarray,
+    num_moves: int,
+    rng: np.random.Generator,
+    report: Callable[[float], Any],
+) -> tuple[np.ndarray, float]:
+    from gemsbok.infer._methods.smc_moves import move  # importing BlackJAX starts JAX's backend
+
+    dtype, heat, evidence = points.dtype, 0.0, 0.0
+    step_size, at_once = (
+        dtype.type(0.7 * points.shape[1] ** -0.25),
+        batch_size(density, len(points)),
+    )
+    for _ in range(MAX_STAGES):
+        rise = _next_rise(likelihoods.astype(float), 1 - heat)
+        log_weights = rise * likelihoods.astype(float)
+        weights = np.exp(log_weights - log_weights.max())
+        evidence += log_weights.max() + np.log(weights.mean())
+        heat, weights = 1.0 if rise == 1 - heat else heat + rise, weights / weights.sum()
+        report(rise * (1 - 1e-9))
+        scale = _spread(points[weights > 0], weights[weights > 0]).astype(dtype)
+        inputs = seeds(rng), points, weights.astype(dtype), scale, dtype.type(heat), step_size
+        moved = move(density, *density.in_step(inputs), num_moves, at_once)
+        points, likelihoods, step_size = fetch(moved)
+        if heat == 1:
+            return points, evidence
+    raise ValueError(
+        f"SMC didn't reach the posterior in {MAX_STAGES} temperatures. Narrow the priors, or use "
+        "infer.nuts."
+    )
+
+
+def _next_rise(likelihoods: np.ndarray, most: float) -> float:
+    """The largest rise in temperature that keeps enough of the possible particles effective."""
+    gaps = likelihoods[np.isfinite(likelihoods)] - likelihoods.max()
+
+    def is_fine(rise: float) -> bool:
+        weights = np.exp(rise * gaps)
+        return weights.sum() ** 2 >= _KEPT_SHARE * len(gaps) * (weights**2).sum()
+
+    if is_fine(most):
+        return most
+    low, high = np.log(1e-37), np.log(most)  # wide priors need a very small first rise
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_fine(np.exp(middle)) else (low, middle)
+    return float(np.exp(low))
+
+
+def _spread(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A root of the particles' covariance: a matrix if there are enough of them, else a vector."""
+    centred = points.astype(float) - weights @ points
+    widths = np.sqrt(weights @ centred**2) + 1e-30
+    size = len(widths)
+    if 10 * size > len(points):
+        return widths
+    correlation = (weights[:, None] * centred / widths).T @ (centred / widths)
+    return widths[:, None] * np.linalg.cholesky(correlation + 1e-8 * np.eye(size))

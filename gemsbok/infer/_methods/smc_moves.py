@@ -1,0 +1,64 @@
+"""One stage of SMC: resample the particles, and move each by Hamiltonian steps."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from blackjax.mcmc import hmc
+from blackjax.smc.resampling import systematic
+from jax import lax
+
+from gemsbok.infer._model.model import as_key
+from gemsbok.infer._runtime.staging import Staged, differentiable
+
+_LEAPFROG_STEPS = 4
+_ACCEPTANCE = 0.75
+
+
+@partial(jax.jit, static_argnames="at_once")
+def move(
+    density: Staged,
+    seed: Any,
+    points: Any,
+    weights: Any,
+    scale: Any,
+    heat: Any,
+    step_size: Any,
+    num_moves: Any,
+    at_once: int,
+) -> Any:
+    evaluate, kernel = density.prepared(), hmc.build_kernel()
+    count, size = points.shape
+
+    def times(matrix: Any, z: Any) -> Any:
+        return matrix * z if matrix.ndim == 1 else matrix @ z
+
+    def move_one(key: Any, u: Any, step_size: Any) -> tuple[Any, Any]:
+        @jax.jit
+        def around(z: Any) -> tuple[Any, Any]:
+            (value, _), slope = evaluate(u + times(scale, z), heat)
+            return jnp.where(value < jnp.inf, value, -jnp.inf), times(scale.T, slope)
+
+        jitter, key = jax.random.split(key)
+        origin, mass = jnp.zeros(size, u.dtype), jnp.ones(size, u.dtype)
+        step_size *= jax.random.uniform(jitter, (), u.dtype, 0.3, 1.3)
+        state = hmc.HMCState(origin, *around(origin))
+        state, info = kernel(key, state, differentiable(around), step_size, mass, _LEAPFROG_STEPS)
+        return u + times(scale, state.position), info.acceptance_rate
+
+    def move_all(index: Any, carry: Any) -> Any:
+        points, step_size = carry
+        keys = jax.random.split(jax.random.fold_in(moving, index), count)
+        points, rates = lax.map(
+            lambda x: move_one(x[0], x[1], step_size), (keys, points), batch_size=at_once
+        )
+        return points, step_size * jnp.exp(1.5 * (rates.mean() - _ACCEPTANCE))
+
+    choosing, moving = jax.random.split(as_key(seed))
+    chosen = systematic(choosing, weights, count)
+    # Rounding in the running sum could otherwise choose a particle of no weight.
+    chosen = jnp.where(weights[chosen] > 0, chosen, jnp.argmax(weights))
+    points, step_size = lax.fori_loop(0, num_moves, move_all, (points[chosen], step_size))
+    likelihoods = lax.map(lambda u: evaluate(u, heat)[0][1], points, batch_size=at_once)
+    return points, likelihoods, step_size

@@ -1,0 +1,282 @@
+"""Variational inference: fit a family of distributions by maximising a bound on the evidence."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from gemsbok.infer._methods.guides import Family, Flow, Gaussian, GuideProgram
+from gemsbok.infer._methods.modes.gradient_check import wrong_slope
+from gemsbok.infer._methods.modes.lbfgs import climb
+from gemsbok.infer._model.angles import centre_angles
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.initialise import Starts, locate
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.minibatch import Minibatches
+from gemsbok.infer._model.model import Data, Model, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._model.traced_program import Program
+from gemsbok.infer._results.collect import Results
+from gemsbok.infer._results.posterior import Posterior
+from gemsbok.infer._runtime.devices import placed
+from gemsbok.infer._runtime.map_draws import over_draws
+from gemsbok.infer._runtime.progress import progress_bar
+from gemsbok.infer._runtime.staging import stage
+from gemsbok.infer._warning import warn
+from gemsbok.ppl._handlers.intervene import Names
+
+MAX_FULL_RANK = 2000  # coordinates
+_STEPS_A_CALL = 100
+_FIXED_PAIRS = 8  # of draws, in the first fit
+_FIRST_ROWS = 4096  # at least, in the first fit with minibatches
+
+
+@placed()
+def vi(
+    program: Program,
+    key: Any,
+    /,
+    *args: Any,
+    observed: Mapping[Any, Any] | None = None,
+    init: Mapping[Any, Any] | None = None,
+    guide: str | Program | None = None,
+    flow: Callable[[Any, Any], Any] | None = None,
+    params: Any = None,
+    num_steps: int = 4000,
+    num_particles: int = 8,
+    batch_size: int | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    num_samples: int = 4000,
+    record: Names | None = None,
+    progress: bool = True,
+) -> Posterior:
+    """Draws from an approximation to the posterior. `log_evidence` is the bound that it reaches.
+
+    `guide` is "meanfield" (the default), "fullrank", or a program `guide(key, params, *args)` with
+    a site for each latent. Or give a `flow(params, z)`: an invertible function of a vector as long
+    as the model's coordinates, whose log-det is derived. `params` are their starting parameters,
+    and `info["params"]` the fitted ones. `info["elbo"]` has the bound at each step.
+
+    With `batch_size`, each step sees that many rows of the observed arrays and of the arguments
+    that are as long, and their terms are scaled up to the whole data.
+    """
+    check_counts(num_steps=num_steps, num_particles=num_particles, num_samples=num_samples)
+    _check_choice(guide, flow, params)
+    rng, model = host_rng(key), Model(program, args, observed)
+    if guide == "fullrank" and model.size > MAX_FULL_RANK:
+        raise ValueError(
+            f"A full-rank guide takes up to {MAX_FULL_RANK} coordinates, and the model has "
+            f'{model.size}. Use guide="meanfield".'
+        )
+    centre_angles(model, init, rng)
+    starts, target = Starts(model, init), Target(model)
+    results = Results(target, num_samples, record)
+    batches = None if batch_size is None else Minibatches(target, batch_size)
+    problem: _Coordinates | _Values
+    if callable(guide):
+        if init is not None:
+            raise ValueError("A guide program starts from its params. Leave init out.")
+        problem = _Values(target, batches, GuideProgram(guide, params, model))
+    else:
+        dtype, is_full = model.example.dtype, guide == "fullrank"
+        family = Flow(flow, params, model) if flow else Gaussian(model.size, dtype, is_full)
+        problem = _Coordinates(target, batches, family)
+    start = starts.find(target.gradient.run, rng)[0]
+    problem.prepare(start, rng)
+    rate = 0.01 if flow else 0.05
+    optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(rate, num_steps, 0.01), b2=0.99)
+    fitted, bounds = _train(problem, optimizer, num_steps, num_particles, rng, progress)
+
+    keys = seeds(rng, 1, num_samples)
+    draw = stage(problem.sample, (problem.inputs, fitted), keys[0, 0])
+    points, estimates = over_draws(draw, keys)
+    if not np.isfinite(points).all() or np.isnan(estimates).all():
+        raise _not_finite()
+    if (share := 1 - np.isfinite(estimates).mean()) > 0:
+        warn(
+            f"{share:.1%} of the guide's draws are impossible under the model. Give each latent a "
+            "prior whose support is that of its posterior, or use infer.nuts."
+        )
+    if batches:
+        batches.check_additive(points[0, 0], rng)
+    _check_settled(bounds)
+    if reason := wrong_slope(model, target.gradient, points[0, 0], points[0].std(0)):
+        warn(f"The fit followed a wrong gradient: {reason}")
+    info = {"elbo": bounds, "params": problem.guide.public(fitted)}
+    return results.posterior("vi", points, rng, log_evidence=float(estimates.mean()), info=info)
+
+
+def _check_choice(guide: Any, flow: Any, params: Any) -> None:
+    if guide is not None and flow is not None:
+        raise ValueError("Give a guide or a flow, not both.")
+    if not callable(guide) and guide not in (None, "meanfield", "fullrank"):
+        raise ValueError(f'guide must be "meanfield", "fullrank" or a program, but is {guide!r}.')
+    if (callable(guide) or flow is not None) == (params is None):
+        raise ValueError("A flow or a guide program needs params, and the other guides take none.")
+
+
+class _Coordinates:
+    """A family over the unconstrained coordinates, in the units of a first, rough fit."""
+
+    def __init__(self, target: Target, batches: Minibatches | None, guide: Family) -> None:
+        self.target, self.batches, self.guide = target, batches, guide
+        self.inputs: Any = None
+
+    def prepare(self, start: np.ndarray, rng: np.random.Generator) -> None:
+        """Fit a mean-field normal to a few fixed draws. L-BFGS copes with any scale; Adam can't."""
+        model, batches, size = self.target.model, self.batches, len(start)
+        noise = rng.standard_normal((_FIXED_PAIRS, size))
+        noise = np.concatenate([noise, -noise])
+        noise = (noise / noise.std(0)).astype(start.dtype)
+        rows = None
+        if batches:
+            batches.check_additive(start, rng)
+            count = -(-min(_FIRST_ROWS, batches.num_rows) // batches.size)
+            rows = np.resize(rng.permutation(batches.num_rows), (count, batches.size))
+
+        def density(data: Data, rows: Any, u: Any) -> Any:
+            if batches is None:
+                return self.target.log_density(data, u)
+            return jax.vmap(lambda r: batches.log_density(batches.take(data, r), u))(rows).mean()
+
+        def bound(inputs: Any, both: Any) -> Any:
+            data, rows, noise = inputs
+            points = both[:size] + jnp.exp(both[size:]) * noise
+            return jax.vmap(lambda u: density(data, rows, u))(points).mean() + both[size:].sum()
+
+        both = np.concatenate([start, np.full(size, -4, start.dtype)])
+        both = climb(
+            stage(jax.value_and_grad(bound, 1), (model.data, rows, noise), both), both, 500
+        )
+        self.inputs = model.data, both[:size], np.exp(both[size:])
+
+    def estimate(self, inputs: Any, params: Any, key: Any, count: int) -> Any:
+        """The bound, from mirrored pairs of draws: their noise, a batch's too, largely cancels."""
+        key, for_rows = jax.random.split(key)
+        data = self.batches.draw(inputs[0], for_rows) if self.batches else inputs[0]
+        noise = jax.random.normal(key, (-(-count // 2), len(inputs[1])))
+        noise = jnp.concatenate([noise, -noise])
+        return jax.vmap(lambda z: self._one((data, *inputs[1:]), params, z)[1])(noise).mean()
+
+    def sample(self, given: Any, seed: Any) -> tuple[Any, Any]:
+        (data, center, scale), params = given
+        key, for_rows = jax.random.split(as_key(seed))
+        data = self.batches.draw(data, for_rows) if self.batches else data
+        return self._one((data, center, scale), params, jax.random.normal(key, center.shape))
+
+    def _one(self, inputs: Any, params: Any, noise: Any) -> tuple[Any, Any]:
+        data, center, scale = inputs
+        standard, density = self.guide.push(params, noise)
+        u = center + scale * standard
+        return u, (self.batches or self.target).log_density(data, u) - density + jnp.log(
+            scale
+        ).sum()
+
+
+class _Values:
+    """A guide program, which draws the latents' own values."""
+
+    def __init__(self, target: Target, batches: Minibatches | None, guide: GuideProgram) -> None:
+        self.model, self.batches, self.guide = target.model, batches, guide
+        self.inputs = target.model.data
+        if target.is_derived or target.options:
+            raise NotImplementedError(
+                "The model has draws that are summed out, which a guide program can't be scored "
+                'against. Use guide="meanfield", or write them with MixtureSameFamily.'
+            )
+
+    def prepare(self, start: np.ndarray, rng: np.random.Generator) -> None:
+        if self.batches:
+            self.batches.check_additive(start, rng)
+
+    def estimate(self, data: Data, params: Any, key: Any, count: int) -> Any:
+        key, for_rows = jax.random.split(key)
+        keys = jax.random.split(key, count)
+        return jax.vmap(lambda key: self._one(data, params, key, for_rows)[1])(keys).mean()
+
+    def sample(self, given: Any, seed: Any) -> tuple[Any, Any]:
+        key, for_rows = jax.random.split(as_key(seed))
+        values, bound = self._one(given[0], given[1], key, for_rows)
+        return locate(
+            self.model, Task.LOCATE, given[0], key, jnp.zeros(self.model.size), values
+        ), bound
+
+    def _one(self, data: Data, params: Any, key: Any, for_rows: Any) -> tuple[Any, Any]:
+        values, density = self.guide.draw(params, data, key)
+        if self.batches is None:
+            return values, sum(
+                self.model.terms(Task.NATURAL, data, given=values).values()
+            ) - density
+        batch = self.batches.draw(data, for_rows)
+        terms = self.batches.model.terms(Task.NATURAL, batch, given=values)
+        return values, self.batches.total(terms) - density
+
+
+def _train(
+    problem: Any, optimizer: Any, num_steps: int, num_particles: int, rng: Any, progress: bool
+) -> tuple[Any, np.ndarray]:
+    """The parameters averaged over the last quarter of the steps, and the bound at each step."""
+    averaged_from = num_steps - max(num_steps // 4, 1)
+
+    def advance(inputs: Any, state: Any, seed: Any, first: Any, count: Any) -> Any:
+        def step(offset: Any, carry: Any) -> Any:
+            (params, memory, mean), bounds = carry
+            index = first + offset
+            key = jax.random.fold_in(as_key(seed), index)
+            loss, slope = jax.value_and_grad(
+                lambda params: -problem.estimate(inputs, params, key, num_particles)
+            )(params)
+            updates, new_memory = optimizer.update(slope, memory, params)
+            is_fine = jnp.isfinite(loss + optax.tree.norm(slope, squared=True))
+            new = optax.apply_updates(params, updates), new_memory
+            params, memory = optax.tree.where(is_fine, new, (params, memory))
+            weight = 1 / jnp.maximum(index - averaged_from + 1, 1).astype(loss.dtype)
+            mean = jax.tree.map(lambda m, p: m + weight * (p - m), mean, params)
+            return (params, memory, mean), bounds.at[offset].set(jnp.where(is_fine, -loss, jnp.nan))
+
+        return lax.fori_loop(0, count, step, (state, jnp.zeros(_STEPS_A_CALL)))
+
+    start, seed, bounds = problem.guide.start, seeds(rng), []
+    state = jax.device_get((start, optimizer.init(start), start))
+    staged = stage(advance, problem.inputs, state, seed, np.int32(0), np.int32(0))
+    with progress_bar(num_steps, progress, "Fitting") as bar:
+        for first in range(0, num_steps, _STEPS_A_CALL):
+            count = min(_STEPS_A_CALL, num_steps - first)
+            state, some = staged.run(state, seed, np.int32(first), np.int32(count))
+            bounds.append(some[:count])
+            if np.isnan(some[:count]).mean() > 0.5:
+                raise _not_finite()
+            bar.update(count)
+    return state[2], np.concatenate(bounds)
+
+
+def _not_finite() -> ValueError:
+    return ValueError(
+        "The bound on the evidence or its gradient is not finite. A guide's draws must lie in the "
+        "support of the model's latents (LogNormal for a positive one, say), its scales must stay "
+        "positive (fit their logs), and a flow must stay invertible. Or lower the learning rate."
+    )
+
+
+def _check_settled(bounds: np.ndarray) -> None:
+    if (share := np.isnan(bounds).mean()) > 0.01:
+        warn(
+            f"{share:.0%} of the steps were skipped because the bound wasn't finite, which biases "
+            "the fit. Keep the guide's draws in the support of the model's latents."
+        )
+    quarter = len(bounds) // 4
+    earlier, later = (
+        x[np.isfinite(x)] for x in (bounds[-2 * quarter : -quarter], bounds[-quarter:])
+    )
+    if min(len(earlier), len(later)) < 10:
+        return warn("There were too few steps to tell whether the fit settled. Raise num_steps.")
+    rise = later.mean() - earlier.mean()
+    error = np.hypot(*(np.diff(x).std() / np.sqrt(2 * len(x)) for x in (earlier, later)))
+    if rise > max(4 * error, 1.0):
+        warn(
+            f"The bound on the evidence rose by {rise:.3g} in the last quarter of the steps, so "
+            "the fit hasn't settled. Raise num_steps, or start nearer the posterior."
+        )

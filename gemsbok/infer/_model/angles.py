@@ -1,0 +1,51 @@
+"""Move the cut of each angle's chart to the far side of its posterior.
+
+A chart opens a circle into an interval. No fit can cross the cut, so a posterior that straddles it
+would look like two modes at opposite ends. Any position of the cut gives the same posterior, so a
+poor choice here costs only efficiency.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gemsbok.infer._methods.modes.lbfgs import climb
+from gemsbok.infer._model.initialise import Starts
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import Model
+from gemsbok.infer._runtime.staging import Staged
+
+_MOST_GROUPS = 32  # of angles, whose cuts are looked at together
+_NEAR_THE_CUT = 8.0  # a coordinate that is 0.002 radians from it
+_STEPS = 200
+
+
+def centre_angles(model: Model, init: Any, rng: np.random.Generator) -> None:
+    """Turn the model's charts so that each angle's mode is in the middle of its interval."""
+    if not model.angles.any():
+        return
+    gradient = Target(model).gradient
+    u = climb(gradient, Starts(model, init).find(gradient.run, rng)[0], _STEPS)
+    circles, turns = _circles(gradient, u, model.angles), np.zeros(model.size)
+    # A climb may have ended against the cut. Once that has moved, the next one goes on to the mode.
+    for _ in range(2 if circles.any() else 0):
+        turns = np.where(circles, (turns + np.tanh(u / 2) / 2 + 0.5) % 1 - 0.5, 0)
+        model.turn(turns)
+        u = climb(Target(model).gradient, np.where(circles, 0, u), _STEPS)
+
+
+def _circles(gradient: Staged, u: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """The angles at whose cut the density is continuous. The others are plain intervals."""
+    places, circles = np.flatnonzero(angles), np.zeros_like(angles)
+
+    def limit(group: np.ndarray, side: int) -> float:
+        near = u.copy()
+        near[group] = side * _NEAR_THE_CUT
+        value, slope = gradient.run(near)
+        # The gap shrinks as exp(-|u|), so one more unit along the tangent lands on the cut.
+        return float(value) + side * float(slope[group].sum())
+
+    for group in (places[i::_MOST_GROUPS] for i in range(min(len(places), _MOST_GROUPS))):
+        above, below = limit(group, 1), limit(group, -1)
+        circles[group] = abs(above - below) < 0.01 + 100 * np.finfo(u.dtype).eps * abs(above)
+    return circles

@@ -1,0 +1,154 @@
+"""The handler that gives sites their values from data and from unconstrained coordinates."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from gemsbok._errors import NonInvertibleError
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Shards
+from gemsbok.effects._core.scopes import Path
+from gemsbok.effects._core.summary import Summary
+from gemsbok.infer._model.site_info import Facts
+from gemsbok.infer._model.site_transforms import chart_for, support_for
+from gemsbok.infer._model.support_maps import box
+from gemsbok.ppl._handlers.score import Scorer, weight_of
+from gemsbok.ppl._sites.draws import DistributionSource, weighted
+from gemsbok.ppl._sites.handler import SiteRun
+from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite
+from gemsbok.ppl._tfp.pointwise import finest_terms
+
+
+class Task(enum.Enum):
+    DENSITY = "the density of the coordinates"
+    NATURAL = "the density of the values, without Jacobians"
+    TERMS = "the same, with each site's terms apart"
+    LOCATE = "the coordinates of the values given"
+    DRAW = "the same, with the other latents drawn from the prior"
+
+
+class Reading(NamedTuple):
+    """What a site is given. One that is given nothing is drawn from its key."""
+
+    values: Any = None
+    free: Any = None  # coordinates, for a latent or for the missing entries
+    missing: Any = None
+    probe: Any = None  # marks what depends on the missing entries
+    turn: Any = None  # how far the chart of each angle is turned
+
+
+class Entry(NamedTuple):
+    """What a site writes."""
+
+    values: Any
+    term: Any = None
+    prior: Any = None  # the part of a latent's term that the prior draws from
+    free: Any = None
+    ran: Any = None
+
+
+@dataclass(frozen=True)
+class Placer(Scorer):
+    task: Task = Task.DENSITY
+    facts: Mapping[Path, Facts] = field(default_factory=dict, compare=False)
+
+    is_pure = False
+
+    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Entry:
+        if isinstance(site, DeterministicSite):
+            return Entry(list(map(jnp.asarray, operands)))
+        is_placed = read is not None and read.free is not None and not site.weighted
+        weight = None if is_placed else weight_of(site, operands, live)
+        entry = self.enter(site, operands, read, weight)
+        term = jnp.zeros(()) if entry.term is None else entry.term.astype(float)
+        return Entry(
+            entry.values,
+            term if self.task is Task.TERMS else term.sum(),
+            jnp.zeros(()) if entry.prior is None else entry.prior.astype(float),
+            None if entry.free is None else entry.free.astype(float),
+            jnp.ones((), bool),
+        )
+
+    def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
+        return record  # a fit stands inside no vmap or shard_map
+
+    def enter(self, site: Any, operands: Sequence[Any], read: Any, weight: Any) -> Entry:
+        if isinstance(site, FactorSite):
+            return Entry([], operands[0] if weight is None else weighted(operands[0], weight))
+        key, params = operands[0], site.params(operands)
+        if read is None:
+            return Entry(site.source.sample(key, params, site.name))
+        if read.missing is not None:
+            return self.with_gaps(site, params, read, weight)
+        if read.free is not None:
+            return self.latent(site, key, params, read, weight)
+        return Entry(read.values, self.terms(site, params, read.values, weight))
+
+    def terms(self, site: RandomSite, params: Any, values: Any, weight: Any) -> Any:
+        source: Any = site.source
+        if self.task in (Task.LOCATE, Task.DRAW):
+            return None
+        if self.task is not Task.TERMS:
+            return source.log_prob(values, params, weight)
+        if not isinstance(source, DistributionSource):
+            if weight is None:
+                return source.pointwise_log_prob(values, params)
+            return source.log_prob(values, params, weight)
+        d = source.distribution(params)
+        if len(values) == 1 and not len(d.batch_shape) and weight is None:
+            return finest_terms(d, values[0])  # one term for all the data would be of no use
+        return source.log_prob(values, params, weight)
+
+    def latent(self, site: RandomSite, key: Any, params: Any, read: Reading, weight: Any) -> Entry:
+        chart = chart_for(site.source, params, read.turn)
+        if read.values is not None:
+            try:
+                return Entry(read.values, free=chart.locate(read.values))
+            except NonInvertibleError as error:
+                raise ValueError(
+                    f"{site} can't start from a value, since its draws can't be recovered from "
+                    "one. Leave it out of init."
+                ) from error
+        free = chart.draw(key) if self.task is Task.DRAW else read.free
+        values, density = chart.place(free)
+        if self.task is not Task.DENSITY:
+            terms = self.terms(site, params, values, weight)
+            return Entry(values, terms, None if terms is None else terms.sum(), free)
+        term = density
+        if weight is not None:  # the Jacobian is not weighted
+            plain, scaled = (site.source.log_prob(values, params, w).sum() for w in (None, weight))
+            term = density + (scaled - plain)
+        return Entry(values, term, density, free)
+
+    def with_gaps(self, site: RandomSite, params: Any, read: Reading, weight: Any) -> Entry:
+        source, (value,), missing = site.source, read.values, read.missing
+        if read.free is not None:
+            mapping = box(support_for(source, params), value.shape)
+            filled, log_det = mapping.forward(read.free.astype(value.dtype))
+            values = [jnp.where(missing, filled, value)]
+            terms = self.terms(site, params, values, weight)
+            if self.task is Task.DENSITY:
+                terms = terms.sum() + jnp.where(missing, log_det, 0).sum()
+            return Entry(values, terms)
+        keep = ~missing.any(tuple(range(-self.facts[site.path].joint_rank, 0)))
+        if weight is not None:
+            keep = keep & (weighted(jnp.ones(keep.shape), weight) != 0)
+        if isinstance(source, DistributionSource):
+            terms = finest_terms(source.distribution(params), value, keep)
+        else:
+            terms = source.log_prob([value], params, keep)
+        if read.probe is not None:
+            value = jnp.where(missing, read.probe.astype(value.dtype), value)
+        return Entry([value], terms if weight is None else weighted(terms, weight))
+
+
+class PlacerRun(SiteRun):
+    def __init__(self, task: Task, facts: Mapping[Path, Facts], readings: Mapping[Path, Reading]):
+        super().__init__(Placer(frozenset([()]), task=task, facts=facts))
+        self.readings = readings
+
+    def read(self, name: Any, summary: Summary) -> Reading | None:
+        return self.readings.get(name)

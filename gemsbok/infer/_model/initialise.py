@@ -1,0 +1,185 @@
+"""Find points where the density and its gradient are finite, or say why there are none."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.effects._core.scopes import Path
+from gemsbok.infer._data.read import at, check_fits, first_where, read_array
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.model import ByPath, Data, Model, as_key, named_values, seeds
+from gemsbok.infer._runtime.processes import fetch
+from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.ppl._sites.operations import DeterministicSite
+
+# Tries are uniform within these distances of the origin. None is a draw from the prior.
+_RADII = [2.0] * 10 + [0.5, 0.1, 5.0, 10.0] * 5 + [None] * 70
+
+
+def locate(model: Model, task: Task, data: Data, key: Any, u: Any, given: Any = None) -> Any:
+    """`u`, with the coordinates of the latents that are given or, for `Task.DRAW`, drawn."""
+    frees = dict(model.split(u))
+    written = model.run(task, data, key, frees, given)
+    for path in model.latents:
+        free, ran = written[path].free, written[path].ran
+        if ran is not None:
+            ran = ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim))
+            free = jnp.where(ran, free, frees[path])
+        frees[path] = free
+    return jnp.concatenate([free.ravel() for free in frees.values()])
+
+
+class Starts:
+    def __init__(self, model: Model, init: Any) -> None:
+        if not model.size:
+            raise ValueError(
+                "The program has no continuous latent to fit: every site is observed or discrete. "
+                "Leave the unknowns out of observed."
+            )
+        self.model, self.given = model, _read_init(model, init)
+        self.dtype = model.example.dtype
+
+    def find(self, evaluate: Callable[[Any], Any], rng: np.random.Generator) -> tuple[Any, Any]:
+        """A point, and the log-density and gradient that `evaluate` gives there."""
+        tried = []
+        for u in self._tries(rng):
+            result = evaluate(u)
+            if all(np.isfinite(x).all() for x in (u, *result)):
+                _check_room_to_move(self.model, evaluate, u)
+                return u, result
+            tried.append((u, result))
+        raise _diagnose(self.model, tried)
+
+    def _tries(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        for radius in _RADII:
+            u = (rng.uniform(-1, 1, self.model.size) * (radius or 1)).astype(self.dtype)
+            if radius is None:
+                yield self._from_prior.run(seeds(rng), u)
+            else:
+                yield self._from_init.run(seeds(rng), u) if self.given else u
+
+    @cached_property
+    def _from_init(self) -> Staged:
+        return self._stage(Task.LOCATE)
+
+    @cached_property
+    def _from_prior(self) -> Staged:
+        return self._stage(Task.DRAW)
+
+    def _stage(self, task: Task) -> Staged:
+        def start(inputs: Any, seed: Any, u: Any) -> Any:
+            return locate(self.model, task, inputs[0], as_key(seed), u, inputs[1])
+
+        model, seed = self.model, np.zeros(2, np.uint32)
+        return model.memo.stage(task, start, (model.data, self.given), seed, model.example)
+
+
+def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndarray) -> None:
+    """Refuse a latent whose support is only a surface in its coordinates, where none can move."""
+    for path in (path for path in model.latents if model.facts[path].is_loose):
+        block = model.blocks[path]
+        largest = block.start + np.argsort(-np.abs(u[block.where]))[:8]
+        factors = [np.where(np.arange(len(u)) == i, f, 1) for i in largest for f in (0.99, 1.01)]
+        if factors and not any(np.isfinite(evaluate((u * f).astype(u.dtype))[0]) for f in factors):
+            raise NotImplementedError(
+                f"{model.site(path)} can't be a latent: its values lie on a surface, such as a "
+                "sphere, for which its distribution gives no coordinates. Give each part or step "
+                "a site of its own, as with ppl.sample in a lax.scan."
+            )
+
+
+def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:
+    given = named_values(init, "init")
+    if given.keys() >= set(model.latents):  # a whole draw from an earlier fit
+        extra = {*model.paths(DeterministicSite), *model.discrete}
+        given = {
+            path: value
+            for path, value in given.items()
+            if not any(path[: n + 1] in extra for n in range(len(path)))
+        }
+    values = ByPath[Path, list[Any]]()
+    for path in model.match(given, "init"):
+        what = f"The init for {model.site(path)}"
+        if path not in model.latents:
+            state = "observed" if path in model.data.observed else "discrete, and is summed out"
+            raise ValueError(f"{what} can't be used: the site is {state}. Leave it out of init.")
+        values[path] = []
+        for part, wanted in zip(
+            model.leaves(path, given[path], what), model.types(path), strict=True
+        ):
+            array, missing = read_array(part, what)
+            if missing is not None:
+                raise ValueError(f"{what} is missing{at(np.argwhere(missing)[0])}. Give it whole.")
+            array = np.asarray(array) if array.ndim else np.broadcast_to(array, wanted.shape)
+            check_fits(array, wanted, what)
+            values[path].append(array.astype(wanted.dtype))
+    return values
+
+
+def _diagnose(model: Model, tried: list[Any]) -> ValueError:
+    """Blame the first term that is not finite at any of the points tried."""
+    opening = f"No starting point with a finite log-density was found in {len(tried)} tries"
+    points = np.stack([u for u, _ in tried])
+    if len(lost := np.flatnonzero(~np.isfinite(points).any(0))):
+        path = next(p for p, block in model.blocks.items() if lost[0] < block.where.stop)
+        block = model.blocks[path]
+        index = np.unravel_index(lost[0] - block.start, block.shape)
+        return ValueError(
+            f"The init for {model.site(path)} is outside its support, or on its edge,"
+            f"{at(index)}. Give a value strictly inside, or leave it out of init."
+        )
+    if finite := [gradient for _, (value, gradient) in tried if np.isfinite(value)]:
+        index = np.flatnonzero(~np.isfinite(finite[0]))[0]
+        return ValueError(
+            f"The gradient of the log-density for {model.describe(index)} was not finite at any of "
+            f"{len(tried)} starting points. Look for sqrt, log or a division at 0, also in the "
+            f"side of a jnp.where that isn't chosen.{_nan_in_arguments(model)}"
+        )
+
+    def finite_terms(data: Data, u: Any) -> Any:
+        written = model.run(Task.TERMS, data, jax.random.key(0), u)
+        return ByPath((p, e.term) for p, e in written.items() if e.term is not None)
+
+    terms = stage(finite_terms, model.data, model.example)
+    first = terms.run(points[0])
+    never = jax.tree.map(lambda x: ~np.isfinite(x), first)
+    for u in points[1:]:
+        never = jax.tree.map(lambda old, x: old & ~np.isfinite(x), never, terms.run(u))
+    at_first = jax.tree.map(lambda x: ~np.isfinite(x), first)
+    for bad, when in ((never, "every time"), (at_first, "at the first")):
+        for path in (path for path in bad if bad[path].any()):
+            index = tuple(np.argwhere(bad[path])[0])
+            return ValueError(
+                f"{opening}: {model.site(path)} scored {first[path][index]}{at(index)} {when}. "
+                f"{_advice(model, path, index, first[path][index])}{_nan_in_arguments(model)}"
+            )
+    return ValueError(f"{opening}. Give init values at which the model is plausible.")
+
+
+def _advice(model: Model, path: Path, index: tuple[int, ...], term: float) -> str:
+    if np.isnan(term):
+        return "A parameter of it may be NaN or invalid, such as a negative scale."
+    if path not in model.data.observed:
+        return "Check its parameters, or give init values at which the model is plausible."
+    value = fetch(model.data.observed[path][0][index])
+    where = "where the density is infinite" if term > 0 else "outside the support"
+    return (
+        f"The data there is {np.array2string(value, threshold=8)}, which is {where}. Correct or "
+        "mask it, or give init values that allow it."
+    )
+
+
+def _nan_in_arguments(model: Model) -> str:
+    for number, arg in enumerate(model.bound.skeleton.fill(model.data.args), 1):
+        for keys, leaf in jax.tree.leaves_with_path(arg):
+            is_array = isinstance(leaf, jax.Array)
+            if is_array and (bad := first_where(leaf, lambda x, _: np.isnan(x))):
+                return (
+                    f" Argument {number}{jax.tree_util.keystr(keys)} is NaN{at(bad[0])}: drop that "
+                    "row, or give the variable a site of its own so that it is imputed."
+                )
+    return ""

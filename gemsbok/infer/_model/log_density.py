@@ -1,0 +1,282 @@
+"""A model's density over its coordinates, with whatever is discrete or unnamed summed out."""
+
+import itertools
+import math
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import logsumexp
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.dependence import any_marked, marks, reached, union
+from gemsbok._jaxpr.tracing import Traced, trace
+from gemsbok.effects._core.scopes import Path, nested
+from gemsbok.infer._data.copies import Copier
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.forward_mode import needs_forward_mode, with_forward_gradient
+from gemsbok.infer._model.model import ByPath, Data, Model
+from gemsbok.infer._model.site_transforms import pseudo_prior
+from gemsbok.infer._model.traced_program import KEY_TYPE
+from gemsbok.infer._runtime.staging import Staged
+from gemsbok.ppl._handlers.intervene import block
+from gemsbok.ppl._handlers.mask_and_scale import mask
+from gemsbok.ppl._joint import joint_log_prob
+
+# Discrete latents with this many joint values or fewer are tried one by one, and then drawn.
+MAX_COMBINATIONS = 4096
+# Beyond this, a sum that follows the program's structure is tried first.
+_FEW = 256
+_TERMS_AT_ONCE = 2**22
+
+
+class Point(NamedTuple):
+    """The program at one point. The likelihood is all of the density that isn't the prior."""
+
+    prior: Any
+    likelihood: Any
+    values: ByPath[Path, list[Any]]
+
+
+class Target:
+    """With `Task.NATURAL` the density has no Jacobians, for a mode in the model's own units."""
+
+    def __init__(self, model: Model, task: Task = Task.DENSITY) -> None:
+        self.model, self.task = model, task
+        self.options, self.is_derived, self.has_prior, self._traced = model.memo.get(
+            task, self._work_out
+        )
+
+    def _work_out(self) -> tuple[Any, bool, bool, Traced]:
+        model = self.model
+        self.options = ByPath[Path, np.ndarray]()
+        self.is_derived = False  # some draws are summed out that can't be recovered
+        self.has_prior = True  # `parts` gives the prior apart
+        self._traced = self._trace(self._direct)
+        by_key = self._by_key()
+        hidden = by_key.prior or by_key.likelihood
+        if hidden and not self._enumerate(_FEW):
+            try:
+                self._derive(by_key)
+            except (NoDensityError, NotImplementedError) as error:
+                if not self._enumerate(MAX_COMBINATIONS):
+                    raise self._refusal(error) from error
+        if model.survey.may_misuse_keys and not self.is_derived:
+            jax.eval_shape(self._audit, model.data, model.example)
+        if needs_forward_mode(self._traced, self.log_density, model):
+            self._traced = self._trace(partial(self._by_forward_mode, self._traced))
+        return self.options, self.is_derived, self.has_prior, self._traced
+
+    def parts(self, data: Data, u: Any) -> tuple[Any, Any]:
+        """The log prior and the log likelihood."""
+        return self._traced.part(lambda point: point[:2], data, jax.random.key(0), u)
+
+    def log_density(self, data: Data, u: Any) -> Any:
+        prior, likelihood = self.parts(data, u)
+        return prior + likelihood
+
+    def values(self, data: Data, key: Any, u: Any, skip: Any = ()) -> ByPath[Path, list[Any]]:
+        def select(point: Point) -> Any:
+            return ByPath((path, v) for path, v in point.values.items() if path not in skip)
+
+        return self._traced.part(select, data, key, u)
+
+    @property
+    def value_types(self) -> ByPath[Path, list[Any]]:
+        return self._traced.out_types.values
+
+    @property
+    def draws_values(self) -> bool:
+        """Whether `values` uses its key."""
+        return any_marked(self._by_key().values)
+
+    @cached_property
+    def gradient(self) -> Staged:
+        """The log-density and its gradient."""
+        model, both = self.model, jax.value_and_grad(self.log_density, 1)
+        return model.memo.stage(("gradient", self.task), both, model.data, model.example)
+
+    def _trace(self, function: Any) -> Traced:
+        traced = trace(function, self.model.data, KEY_TYPE, self.model.example)
+        return Copier()(traced) if self.model.bound.holds_objects else traced
+
+    def _by_key(self) -> Point:
+        return reached(self._traced, (marks(self.model.data, False), True, False))
+
+    def _direct(self, data: Data, key: Any, u: Any, given: Any = None, task: Any = None) -> Point:
+        model, task = self.model, task or self.task
+        frees = model.split(u)
+        written = model.run(task, data, key, frees, given)
+        prior, likelihood = [], []
+        for path, entry in written.items():
+            if entry.term is None:
+                continue
+            if path in model.latents:
+                prior += [entry.prior.sum(), pseudo_prior(frees[path], entry.ran)]
+                if model.site(path).weighted:
+                    likelihood.append((entry.term - entry.prior).sum())
+            elif path in model.imputed and task is Task.DENSITY:
+                # The prior can't draw these, so a normal density moves there from the likelihood.
+                stand_in = jax.scipy.stats.norm.logpdf(frees[path])
+                ran = True if entry.ran is None else _at_gaps(model, path, entry.ran)
+                prior.append(stand_in.sum())
+                likelihood += [entry.term.sum(), -jnp.where(ran, stand_in, 0).sum()]
+            else:
+                (prior if path in model.discrete else likelihood).append(entry.term.sum())
+        return Point(_total(prior), _total(likelihood), model.recorded(written))
+
+    def _by_forward_mode(self, traced: Traced, data: Data, key: Any, u: Any) -> Point:
+        def parts(data: Data, u: Any) -> Any:
+            return traced.part(lambda point: point[:2], data, jax.random.key(0), u)
+
+        values = traced.part(lambda point: point.values, data, key, u)
+        prior, likelihood = with_forward_gradient(parts)(data, u)
+        return Point(prior, likelihood, values)
+
+    def _enumerate(self, limit: int) -> bool:
+        """Sum over every joint value of the discrete latents, if there are few enough."""
+        model = self.model
+        options = _combinations(model, self._bearing(), limit)
+        if not options:
+            return False
+        first = jax.tree.map(lambda x: x[0], options)
+        one = trace(self._direct, model.data, KEY_TYPE, model.example, first)
+        by_key = reached(one, (marks(model.data, False), True, False, marks(first, False)))
+        if by_key.prior or by_key.likelihood:
+            return False
+        by_option = reached(one, (marks(model.data, False), False, False, marks(first, True)))
+        if self.task is Task.NATURAL:
+            self._check_fixed(by_option)
+
+        sizes = [getattr(v.aval, "size", 1) for eqn in one.jaxpr.eqns for v in eqn.outvars]
+        at_once = max(1, _TERMS_AT_ONCE // max([1, *sizes]))
+
+        def summed(data: Data, key: Any, u: Any) -> Point:
+            def score(given: Any) -> Any:
+                return one.part(lambda p: p[:2], data, key, u, given)
+
+            key, pick = jax.random.split(key)
+            if len(jax.tree.leaves(options)[0]) <= at_once:
+                each = jax.vmap(score)(options)
+            else:  # memory then doesn't grow with values times rows
+                each = jax.lax.map(jax.checkpoint(score), options, batch_size=at_once)
+            total, prior = logsumexp(each[0] + each[1]), logsumexp(each[0])
+            index = jax.random.categorical(pick, each[0] + each[1])
+            if self.task is Task.NATURAL:
+                index = jnp.argmax(each[0] + each[1])
+            chosen = jax.tree.map(lambda x: jnp.asarray(x)[index], options)
+            return Point(prior, total - prior, one.part(lambda p: p.values, data, key, u, chosen))
+
+        self.options, self._traced = options, self._trace(summed)
+        return True
+
+    def _bearing(self) -> list[Path]:
+        """The discrete latents that the density of anything else may depend on."""
+        model = self.model
+        given = ByPath((path, model.types(path)) for path in model.discrete)
+
+        def others(data: Data, key: Any, u: Any, given: Any) -> Any:
+            written = model.run(self.task, data, key, u, given)
+            return ByPath((path, entry.term) for path, entry in written.items())
+
+        traced = trace(others, model.data, KEY_TYPE, model.example, given)
+        rest = marks((model.data, KEY_TYPE, model.example), False)
+        bits = {path: 1 << place for place, path in enumerate(model.discrete)}
+        found = reached(traced, (rest, ByPath((p, marks(given[p], bits[p])) for p in given)))
+        bearing = union(mark for path, mark in found.items() if mark and path not in bits)
+        for path in reversed(model.discrete):
+            if bearing & bits[path]:
+                bearing |= found[path] or 0
+        return [path for path in model.discrete if bearing & bits[path]]
+
+    def _derive(self, by_key: Point) -> None:
+        """Sum the hidden draws out by the program's structure, as joint_log_prob does."""
+        model, direct = self.model, self._traced
+        self._check_fixed(by_key)
+        if model.imputed:
+            raise NotImplementedError(f"{model.site(model.imputed[0])} needs imputing too.")
+
+        def derived(data: Data, key: Any, u: Any) -> Point:
+            prior, values = direct.part(lambda point: (point.prior, point.values), data, key, u)
+            total = self._joint(data, {p: values[p] for p in model.latents}, model.discrete)
+            if self.task is Task.DENSITY:
+                total += prior - self._direct(data, key, u, task=Task.NATURAL).prior
+            if by_key.prior:
+                prior = jnp.zeros(())
+            kept = ByPath((p, v) for p, v in values.items() if not any_marked(by_key.values[p]))
+            return Point(prior, total - prior, kept)
+
+        self._traced, self.is_derived = self._trace(derived), True
+        self.has_prior = not by_key.prior
+
+    def _joint(self, data: Data, latents: Any, hidden: list[Path] | None) -> Any:
+        model, program = self.model, self.model.bound.program
+        if data.missing and hidden is not None:
+            program = mask(program, nested(_kept(data)))
+        if hidden:
+            program = block(program, hidden)
+        values = {
+            p: model.site(p).skeleton.fill(v) for p, v in {**latents, **data.observed}.items()
+        }
+        return joint_log_prob(program)(nested(values), *model.bound.skeleton.fill(data.args))
+
+    def _audit(self, data: Data, u: Any) -> Any:
+        """joint_log_prob refuses a program that uses one key twice."""
+        values = self.values(data, jax.random.key(0), u)
+        return self._joint(
+            data, {p: values[p] for p in (*self.model.latents, *self.model.discrete)}, None
+        )
+
+    def _check_fixed(self, varies: Point) -> None:
+        for path in self.model.latents:
+            if any_marked(varies.values[path]):
+                raise NotImplementedError(
+                    f"The support of {self.model.site(path)} depends on a draw that is summed out. "
+                    "Draw it on a fixed support, and shift or scale it afterwards."
+                )
+
+    def _refusal(self, error: Exception) -> Exception:
+        model = self.model
+        if not (bearing := self._bearing()):
+            return type(error)(
+                "The model's density depends on a draw without a name, which can't be summed out. "
+                f"Name it with ppl.sample, so that it is a latent. The reason: {error}"
+            )
+        return NotImplementedError(
+            f"{' and '.join(str(model.site(p)) for p in bearing)} is a discrete latent, which "
+            "gradients can't move, and it can't be summed out here. Give it a few values known in "
+            "advance (a Categorical), use a continuous distribution, sum it out yourself with "
+            f"ppl.factor, or pass its data in observed. The reason: {error}"
+        )
+
+
+def _total(terms: list[Any]) -> Any:
+    return sum(terms[1:], terms[0]) if terms else jnp.zeros(())
+
+
+def _at_gaps(model: Model, path: Path, ran: Any) -> Any:
+    return ran[np.nonzero(model.gaps[path])[: ran.ndim]] if ran.ndim else ran
+
+
+def _kept(data: Data) -> dict[Path, Any]:
+    return {path: ~missing for path, missing in data.missing.items()}
+
+
+def _combinations(model: Model, paths: list[Path], limit: int) -> ByPath[Path, Any]:
+    """Each site's value in every combination of them, or nothing if there are too many."""
+    choices, count = [], 1
+    for path in paths:
+        options, types = model.facts[path].options, model.types(path)
+        if options is None or len(types) != 1 or not model.uses[path].certain:
+            return ByPath()
+        shape = types[0].shape
+        cells = math.prod(shape[: len(shape) - options.ndim + 1])
+        count *= len(options) ** min(cells, 64)
+        if count > limit:
+            return ByPath()
+        values = np.array(list(itertools.product(options, repeat=cells)), types[0].dtype)
+        choices.append(values.reshape(-1, *shape))
+    picks = np.indices([len(values) for values in choices]).reshape(len(choices), count)
+    return ByPath((p, [values[i]]) for p, values, i in zip(paths, choices, picks, strict=True))

@@ -1,0 +1,119 @@
+"""Estimate a model's density from a few rows of its data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemsbok._jaxpr.dependence import marks, reached
+from gemsbok._jaxpr.tracing import trace
+from gemsbok.effects._core.scopes import Path, nested
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import ByPath, Data, Model, check_counts
+from gemsbok.infer._runtime.staging import stage
+
+
+class Minibatches:
+    """Rows run along the first axis of the longest observed arrays, and of arguments as long."""
+
+    def __init__(self, target: Target, size: int) -> None:
+        check_counts(batch_size=size)
+        self.whole = whole = target.model
+        lengths = [len(x) for x in jax.tree.leaves(whole.data.observed) if x.ndim]
+        lengths = lengths or [len(x) for x in whole.data.args if x.ndim]
+        if not lengths:
+            raise _refusal("no observed value or argument has rows", "Pass the data as arrays.")
+        self.size, self.num_rows = size, max(lengths)
+        if size > self.num_rows:
+            raise ValueError(f"batch_size is {size}, but the data has only {self.num_rows} rows.")
+        if whole.imputed:
+            raise _refusal(f"{whole.site(whole.imputed[0])} is imputed", "Drop its missing rows.")
+        if target.is_derived or target.options:
+            raise _refusal("a discrete latent is summed out", "Use MixtureSameFamily instead.")
+        has_rows = jax.tree.map(lambda x: x.shape[:1] == (self.num_rows,), whole.data)
+        self.has_rows = has_rows._replace(turns=marks(has_rows.turns, False))
+        self.model = self._on(size)
+        self.scaled = self._reading_rows()
+
+    def take(self, data: Data, rows: Any) -> Data:
+        return jax.tree.map(lambda x, cut: x[rows] if cut else x, data, self.has_rows)
+
+    def draw(self, data: Data, key: Any) -> Data:
+        return self.take(data, jax.random.randint(key, (self.size,), 0, self.num_rows))
+
+    def total(self, terms: ByPath[Path, Any]) -> Any:
+        """An unbiased estimate of the whole density, from a batch's terms."""
+        factor = self.num_rows / self.size
+        return sum(factor * term if path in self.scaled else term for path, term in terms.items())
+
+    def log_density(self, batch: Data, u: Any) -> Any:
+        return self.total(self.model.terms(Task.DENSITY, batch, u))
+
+    def check_additive(self, u: np.ndarray, rng: np.random.Generator) -> None:
+        """Refuse a model in which some rows' terms aren't the sum of their two halves' terms."""
+        if not (half := min(self.size, self.num_rows // 2)):
+            return
+        rows = rng.choice(self.num_rows, 2 * half, replace=False)
+        small = self._scorer(self.model if half == self.size else self._on(half), rows[:half])
+        first, second = small(rows[:half], u), small(rows[half:], u)
+        both = self._scorer(self._on(2 * half), rows)(rows, u)
+        for path in both:
+            is_scaled, pair = path in self.scaled, (float(first[path]), float(second[path]))
+            slack = 100 * np.finfo(u.dtype).eps * (abs(pair[0]) + abs(pair[1]) + half)
+            if not abs(both[path] - (sum(pair) if is_scaled else pair[0])) <= slack:
+                raise _refusal(
+                    f"the density of {self.whole.site(path)} isn't a sum over separate rows",
+                    "Rows may not depend on each other or on how many there are: centre the data "
+                    "and make lagged columns before the fit, and don't apply ppl.scale yourself.",
+                )
+
+    def _scorer(self, model: Model, example: np.ndarray) -> Callable[..., Any]:
+        def terms(data: Data, rows: Any, u: Any) -> Any:
+            return model.terms(Task.DENSITY, self.take(data, rows), u)
+
+        return stage(terms, self.whole.data, example, model.example).run
+
+    def _on(self, size: int) -> Model:
+        whole = self.whole
+        data = self.take(whole.data, slice(size))
+        observed = {}
+        for path, arrays in data.observed.items():
+            if path in data.missing:
+                arrays = [np.ma.array(arrays[0], mask=np.asarray(data.missing[path]))]
+            observed[path] = whole.site(path).skeleton.fill(arrays)
+        try:
+            model = Model(
+                whole.bound.program, whole.bound.skeleton.fill(data.args), nested(observed)
+            )
+        except (TypeError, ValueError, IndexError) as error:
+            raise _refusal(
+                f"the program doesn't run on {size} of the {self.num_rows} rows",
+                "Pass every array that has rows as an argument, and take sizes from its shape. "
+                f"The reason: {error}",
+            ) from error
+        if len(model.bound.args) != len(whole.bound.args) or whole.bound.reads_values:
+            raise _refusal("the program reads its arguments' values", "Pass sizes as integers.")
+        for path, block in whole.blocks.items():
+            if model.blocks.get(path) != block:
+                raise _refusal(
+                    f"{whole.site(path)} has a value for each row", "Fit without batch_size."
+                )
+        model.facts = whole.facts  # the first rows may have no gaps, where others do
+        return model
+
+    def _reading_rows(self) -> set[Path]:
+        model, data = self.model, self.take(self.whole.data, slice(self.size))
+        traced = trace(lambda data, u: model.terms(Task.DENSITY, data, u), data, model.example)
+        hits = reached(traced, (self.has_rows, False))
+        for path in (path for path in model.latents if hits[path]):
+            raise _refusal(
+                f"the prior of {model.site(path)} depends on the rows",
+                "Compute what it needs before the fit, and pass that as an argument.",
+            )
+        return {path for path, hit in hits.items() if hit}
+
+
+def _refusal(reason: str, advice: str) -> ValueError:
+    return ValueError(f"batch_size can't be used, since {reason}. {advice}")

@@ -1,0 +1,336 @@
+"""A program bound to its data: checked, traced once, with its latents laid out in one vector."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.dependence import bits_of, marks, reached, union
+from gemsbok._jaxpr.tracing import trace
+from gemsbok.effects._core.scopes import Path, entries, show, suggest_path, unmatched
+from gemsbok.infer._data.copies import on_device
+from gemsbok.infer._data.read import (
+    as_site_array,
+    at,
+    check_aligned,
+    check_fits,
+    check_resolution,
+    check_whole,
+    read_array,
+)
+from gemsbok.infer._model.constrain import Entry, PlacerRun, Reading, Task
+from gemsbok.infer._model.site_info import check_support, survey
+from gemsbok.infer._model.site_transforms import pseudo_prior
+from gemsbok.infer._model.support_maps import Shape
+from gemsbok.infer._model.traced_program import KEY_TYPE, Bound, Program
+from gemsbok.infer._runtime.cache import Memo, types_of
+from gemsbok.infer._warning import warn
+from gemsbok.ppl._sites.draws import typed_key
+from gemsbok.ppl._sites.handler import site_types
+from gemsbok.ppl._sites.operations import FactorSite
+from gemsbok.ppl._tfp.support import Measure
+
+# Names may not be sortable, which the keys of a plain dict in a pytree must be.
+ByPath = OrderedDict
+
+
+class Data(NamedTuple):
+    """Everything that a compiled fit takes as arguments."""
+
+    args: list[Any]
+    observed: ByPath[Path, list[Any]]
+    missing: ByPath[Path, Any]
+    turns: Any = None  # if there are angles: for each coordinate, how far its chart is turned
+
+
+class Block(NamedTuple):
+    """A latent's place in the vector of coordinates."""
+
+    start: int
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def where(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+
+class Model:
+    def __init__(self, program: Program, args: tuple[Any, ...], observed: Any) -> None:
+        given = named_values(observed, "observed")
+        self.bound = bound = Bound(program, args)
+        masked = frozenset(path for path, value in given.items() if _has_gaps(value))
+        roles = frozenset(given), masked
+        self.survey = bound.memo.get(
+            roles, lambda: survey(bound.replay, (KEY_TYPE, bound.args), *roles)
+        )
+        self.uses, self.facts = self.survey.uses, self.survey.facts
+        self.data = Data(bound.args, ByPath(), ByPath())
+        self.gaps: dict[Path, np.ndarray] = {}
+        for path in self.match(given, "observed"):
+            self._observe(path, given[path])
+        check_aligned([*args, *(given[path] for path in self.data.observed)])
+        if observed is None and bound.args and not self.paths(FactorSite):
+            warn(
+                "Nothing is observed, so this is the prior. Give the data for a site as "
+                "observed={name: values}, or pass observed={} if you want the prior."
+            )
+        # Where entries are missing decides what is traced, so such work isn't shared.
+        self.memo = Memo() if self.gaps else bound.memo.get(types_of(self.data), Memo)
+        latents = {p: f.free_shape for p, f in self.facts.items() if p not in self.data.observed}
+        self.discrete = [path for path, shape in latents.items() if shape is None]
+        self.blocks: dict[Path, Block] = {}
+        self.size = 0
+        for path, shape in latents.items():
+            if shape is not None:
+                self._allot(path, (*self.uses[path].axes, *shape))
+        self.latents = dict.fromkeys(self.blocks).keys()  # in order, and quick to search
+        self.imputed: list[Path] = []
+        for path in self._needed_gaps():
+            self.imputed.append(path)
+            self._allot(path, (int(self.gaps[path].sum()),))
+        self.angles = np.zeros(self.size, bool)
+        for path in self.latents:
+            block = self.blocks[path]
+            self.angles[block.where] = np.broadcast_to(self.facts[path].angles, block.shape).ravel()
+        if self.angles.any():
+            self.turn(np.zeros(self.size))
+
+    def turn(self, turns: np.ndarray) -> None:
+        """Turn the charts of angles by those shares of a circle. What was staged isn't changed."""
+        self.data = self.data._replace(turns=on_device(turns.astype(self.example.dtype)))
+
+    def site(self, path: Path) -> Any:
+        return self.uses[path].operation
+
+    def types(self, path: Path) -> list[jax.ShapeDtypeStruct]:
+        return site_types(self.uses[path])
+
+    def paths(self, sort: type) -> list[Path]:
+        return [path for path in self.uses if isinstance(self.site(path), sort)]
+
+    @property
+    def example(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.size,), jax.dtypes.canonicalize_dtype(float))
+
+    def match(self, given: Mapping[Path, Any], role: str) -> list[Path]:
+        """The random sites that were given values. Any other name is refused."""
+        for path in unmatched(given, self.facts, list(self.uses)):
+            if path in self.uses:
+                raise ValueError(
+                    f"{role} names {self.site(path)}, which isn't random. Name a site made with "
+                    "ppl.sample."
+                )
+            hint = suggest_path(path, list(self.uses))
+            raise ValueError(f"{role} names {show(path)}, but the program has no such site. {hint}")
+        return [path for path in self.facts if path in given]
+
+    def leaves(self, path: Path, value: Any, what: str) -> list[Any]:
+        tree = self.site(path).skeleton.tree
+        try:
+            return tree.flatten_up_to(value)
+        except ValueError:
+            raise ValueError(f"{what} must have the structure {tree}.") from None
+
+    def _observe(self, path: Path, value: Any) -> None:
+        what, types = f"The data for {self.site(path)}", self.types(path)
+        arrays = []
+        for part, wanted in zip(self.leaves(path, value, what), types, strict=True):
+            array, missing = read_array(part, what)
+            check_fits(array, wanted, what)
+            check_support(array, missing, self.facts[path].support, what)
+            if self.facts[path].support.is_whole:
+                check_whole(array, wanted.dtype, what)
+            elif jnp.issubdtype(wanted.dtype, jnp.floating):
+                check_resolution(array if missing is None else array[~missing], what)
+            arrays.append(as_site_array(array, wanted.dtype))
+            if missing is not None:
+                if len(types) > 1:
+                    raise NotImplementedError(
+                        f"{what} is missing{at(np.argwhere(missing)[0])}, and is several arrays. "
+                        "Give each a site of its own."
+                    )
+                self.gaps[path], self.data.missing[path] = missing, on_device(missing)
+        self.data.observed[path] = arrays
+
+    def _allot(self, path: Path, shape: Shape) -> None:
+        self.blocks[path] = Block(self.size, shape)
+        self.size += math.prod(shape)
+
+    def _needed_gaps(self) -> list[Path]:
+        """The sites whose missing entries can't just be left out."""
+        needed, feeding = [], self._feeding_others()
+        for path, gaps in self.gaps.items():
+            event = tuple(range(-self.facts[path].joint_rank, 0))
+            if (gaps.any(event) != gaps.all(event)).any():
+                reason = "its density ties that entry to others"
+            elif path in feeding:
+                reason = "other values depend on that entry"
+            else:
+                continue
+            facts = self.facts[path]
+            if facts.support.measure is not Measure.CONTINUOUS or not facts.is_box:
+                raise ValueError(
+                    f"The data for {self.site(path)} is missing{at(np.argwhere(gaps)[0])}, and "
+                    f"{reason}. Only a continuous value between bounds can be imputed. Split the "
+                    "data at the gap, drop its row, or give the missing value a site of its own."
+                )
+            needed.append(path)
+        return needed
+
+    def _feeding_others(self) -> set[Path]:
+        """The sites whose missing entries some term or other value depends on."""
+        if not (paths := list(self.gaps)):
+            return set()
+
+        def others(data: Data, key: Any, u: Any, probes: list[Any]) -> Any:
+            probed = dict(zip(paths, probes, strict=True))
+            written = self.run(Task.DENSITY, data, key, u, probes=probed)
+            return [(e.term, None if p in self.gaps else e.values) for p, e in written.items()]
+
+        examples = (self.data, KEY_TYPE, self.example)
+        traced = trace(others, *examples, [0.0] * len(paths))
+        found = reached(traced, (marks(examples, False), [1 << i for i in range(len(paths))]))
+        return {paths[i] for i in bits_of(union(jax.tree.leaves(found)))}
+
+    def run(
+        self,
+        task: Task,
+        data: Data,
+        key: Any,
+        u: Any = None,
+        given: Mapping[Path, Any] | None = None,
+        probes: Mapping[Path, Any] | None = None,
+    ) -> ByPath[Path, Entry]:
+        """Run the program at coordinates `u`, or at `given` values, and return what sites wrote."""
+        given, readings = given or {}, {}
+        frees, turns = self.split(u), self.split(data.turns)
+        for path in self.facts:
+            values = data.observed.get(path, given.get(path))
+            if values is not None:
+                pairs = zip(values, self.types(path), strict=True)
+                values = [jnp.asarray(x).astype(t.dtype) for x, t in pairs]
+            free, missing, probe = frees.get(path), data.missing.get(path), (probes or {}).get(path)
+            if missing is not None and free is not None:
+                free = self.spread(path, free, jnp.zeros(missing.shape))
+            elif missing is not None and path in self.imputed:
+                values, missing = [self.spread(path, given[path][0], values[0])], None  # type: ignore[index]
+            if probe is not None:
+                probe = jnp.broadcast_to(probe, self.uses[path].axes)
+            if values is not None or free is not None:
+                turn = turns.get(path) if np.any(self.facts[path].angles) else None
+                readings[path] = Reading(values, free, missing, probe, turn)
+        run = PlacerRun(task, self.facts, readings)
+        run.call(lambda: self.bound.replay(key, data.args))
+        written = ByPath((site.path, entry) for site, entry in run.written().items())
+        for path in written:
+            if run.writes[path].ran is None:
+                written[path] = written[path]._replace(ran=None)
+        return written
+
+    def terms(self, task: Task, data: Data, u: Any = None, given: Any = None) -> ByPath[Path, Any]:
+        """Each site's share of the density, for a model that has nothing to sum out."""
+        terms, frees = ByPath(), self.split(u)
+        for path, entry in self.run(task, data, jax.random.key(0), frees, given).items():
+            if entry.term is not None:
+                terms[path] = entry.term.sum()
+                if u is not None and path in self.latents:
+                    terms[path] += pseudo_prior(frees[path], entry.ran)
+        return terms
+
+    def split(self, u: Any) -> Mapping[Path, Any]:
+        """Each site's coordinates, from their vector. They may be split already, or be None."""
+        if isinstance(u, Mapping):
+            return u
+        if u is None or not self.blocks:
+            return {}
+        # The gradient of a slice is as long as the vector, so slices would cost sites squared.
+        parts = jax.lax.split(u, [block.size for block in self.blocks.values()])
+        pairs = zip(self.blocks.items(), parts, strict=True)
+        return ByPath((path, part.reshape(block.shape)) for (path, block), part in pairs)
+
+    def spread(self, path: Path, imputed: Any, whole: Any) -> Any:
+        """An array with its missing entries set, in row-major order."""
+        flat = whole.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(whole.dtype))
+        return flat.reshape(whole.shape)
+
+    def recorded(self, written: Mapping[Path, Entry]) -> ByPath[Path, list[Any]]:
+        """The values that belong in a posterior: never the data, and only the imputed entries."""
+        values = ByPath()
+        for path, entry in written.items():
+            if path in self.imputed:
+                values[path] = [entry.values[0].ravel()[np.flatnonzero(self.gaps[path])]]
+            elif path not in self.data.observed and not isinstance(self.site(path), FactorSite):
+                values[path] = entry.values
+        return values
+
+    def filled(self, values: Mapping[Path, list[Any]]) -> dict[Path, Any]:
+        """Recorded values under their public names, each in the structure that its site has."""
+        named = {}
+        for path, arrays in values.items():
+            if path not in self.imputed:
+                named[path] = self.site(path).skeleton.fill(arrays)
+                continue
+            if (name := imputed_name(path)) in self.uses:
+                raise ValueError(f"{self.site(name)} has the name of imputed values. Rename it.")
+            named[name] = arrays[0]
+        return named
+
+    def describe(self, index: int) -> str:
+        """The site that a coordinate belongs to."""
+        return next(str(self.site(p)) for p, b in self.blocks.items() if index < b.where.stop)
+
+
+def imputed_name(path: Path) -> Path:
+    return (*path[:-1], f"{path[-1]}_imputed")
+
+
+def named_values(values: Any, role: str) -> dict[Path, Any]:
+    """Every path into a dict of dicts, or into a data frame's columns."""
+    if hasattr(values, "columns"):
+        values = dict(values.items())
+    if not isinstance(values, Mapping | None):
+        raise TypeError(f'{role} is a dict by site, as in {{"y": y}}, not {type(values).__name__}.')
+    return dict(entries(values or {}))
+
+
+def host_rng(key: Any) -> np.random.Generator:
+    """A NumPy generator seeded by a key: choices made on the host compile nothing."""
+    if isinstance(key, jax.core.Tracer):
+        raise TypeError("The key is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
+    try:
+        return np.random.default_rng(np.asarray(jax.random.key_data(typed_key(key))))
+    except TypeError:
+        raise TypeError(
+            "After the program comes one random key, such as jax.random.key(0), and then the "
+            f"program's arguments, but got {type(key).__name__}."
+        ) from None
+
+
+def seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Raw keys, for `as_key` inside compiled code."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def as_key(seed: Any) -> Any:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def check_counts(minimum: int = 1, **counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < minimum:
+            raise ValueError(f"{name} must be a whole number, at least {minimum}: got {count!r}.")
+
+
+def _has_gaps(value: Any) -> bool:
+    try:
+        return not isinstance(value, Mapping) and read_array(value, "")[1] is not None
+    except (TypeError, ValueError):  # it is read again, when its site is known
+        return False

@@ -1,0 +1,169 @@
+"""Charts for sites, whether they are given as distributions or as simulators."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Layout, Outcome, Shards, Slot, Written
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import Interest
+from gemsbok.effects._core.summary import Summary
+from gemsbok.effects._core.writes import finished
+from gemsbok.infer._model.support_maps import box
+from gemsbok.infer._model.transforms import Chart, NoChartError, chart_of, scored
+from gemsbok.inverse import inverse
+from gemsbok.ppl._sites.draws import DistributionSource, Draw
+from gemsbok.ppl._tfp.load import tfd
+from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support_table import support_of
+
+
+def support_for(source: Any, params: Sequence[Any]) -> Support:
+    if isinstance(source, DistributionSource):
+        return support_of(source.distribution(params))
+    return source.support(params)
+
+
+def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
+    """A chart whose values are lists of arrays, as a site's are."""
+    if not isinstance(source, DistributionSource):
+        try:
+            return noise_chart(source, params, turn)
+        except NoChartError:
+            pass
+    if len(source.out_types) != 1:
+        raise NoChartError("its value is several arrays. Give each a site of its own")
+    (aval,) = source.out_types
+    is_smooth = False
+    if isinstance(source, DistributionSource):
+        d = source.distribution(params)
+        chart = chart_of(d, aval.shape, turn)
+        is_smooth = getattr(d, "reparameterization_type", None) != tfd.NOT_REPARAMETERIZED
+    elif (support := source.support(params)).measure is Measure.CONTINUOUS:
+        chart = scored(
+            box(support, aval.shape, turn),
+            lambda x: source.log_prob([x], params),
+            lambda key: source.sample(key, params)[0],
+        )
+        chart = replace(chart, is_loose=support.shape is not None)
+    else:
+        raise NoChartError(
+            "it has point masses and draws a discrete value. Give its draws sites of their own"
+        )
+
+    def place(u: Any) -> tuple[Any, Any]:
+        value, density = chart.place(u.astype(aval.dtype))
+        return [value], density
+
+    def locate(values: Any) -> Any:
+        return chart.locate(values[0])
+
+    return replace(chart, place=place, locate=locate, is_reparameterised=is_smooth)
+
+
+def noise_chart(source: Any, params: Sequence[Any], turn: Any) -> Chart:
+    """A simulator's coordinates are those of its draws, so it needs no inverse and no density."""
+    blank = _NoiseRun(None)
+    jax.eval_shape(lambda: blank.call(lambda: source.sample(jax.random.key(0), params)))
+    size = blank.used
+
+    def place(u: Any) -> tuple[Any, Any]:
+        run = _NoiseRun(u, turn)
+        values = run.call(lambda: source.sample(jax.random.key(0), params))
+        terms = [jnp.sum(term) + pseudo_prior(free, ran) for term, ran, free in run.entries()]
+        return list(values), sum(terms, jnp.zeros(()))
+
+    def draw(key: Any) -> Any:
+        key, other = jax.random.split(key)
+        run = _NoiseRun(jax.random.normal(other, (size,)), turn, draws=True)
+        run.call(lambda: source.sample(key, params))
+        return jnp.concatenate([jnp.zeros(0), *(free.ravel() for _, _, free in run.entries())])
+
+    def locate(values: Any) -> Any:
+        return inverse(lambda u: place(u)[0], jnp.zeros(size))(list(values))
+
+    chart = Chart((size,), place, locate, draw, is_reparameterised=True)
+    return replace(chart, angles=np.concatenate(blank.angles), is_loose=blank.is_loose)
+
+
+def pseudo_prior(free: Any, ran: Any) -> Any:
+    """A standard normal density for the coordinates of draws in a branch that wasn't taken."""
+    if ran is None:
+        return 0.0
+    terms = jax.scipy.stats.norm.logpdf(free).sum(tuple(range(ran.ndim, free.ndim)))
+    return jnp.sum(jnp.where(ran, 0, terms))
+
+
+def _draw_chart(draw: Any, operands: Sequence[Any], turn: Any = None) -> Chart:
+    return chart_for(draw.source, operands[1:], turn)
+
+
+@dataclass(frozen=True)
+class _NoisePlacer(Handler):
+    draws: bool  # take the coordinates from the key, and not from what is read
+
+    @property
+    def interest(self) -> Interest:
+        return Interest(frozenset([Draw]), frozenset([Draw]))
+
+    def slot(self, operation: Any) -> Slot:
+        return Slot(operation, Layout.APPEND)
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        def one_lane(*inputs: Any) -> Any:
+            given, turn = inputs[-1]
+            chart = _draw_chart(call.operation, inputs[:-1], turn)
+            free = chart.draw(inputs[0]) if self.draws else given
+            values, term = chart.place(free)
+            return values, (term.astype(float), jnp.ones((), bool), free.astype(float))
+
+        own, live = call.split(operands)
+        values, entry = call.vmap(one_lane, 1)(*own, read)
+        return Outcome(values, written=Written(entry, live, jax.tree.map(jnp.zeros_like, entry)))
+
+    def advice(self, problem: str, operation: Any) -> str:
+        return "A latent simulator needs a fixed number of draws: use lax.scan."
+
+
+class _NoiseRun(Run):
+    """Hands each draw the next stretch of one vector."""
+
+    def __init__(self, vector: Any, turn: Any = None, draws: bool = False) -> None:
+        super().__init__(_NoisePlacer(draws))
+        self.vector, self.turn, self.used = vector, turn, 0
+        self.angles, self.is_loose = [np.zeros(0, bool)], False
+        self.given: list[tuple[Any, int, Any]] = []
+
+    def read(self, name: Any, summary: Summary) -> Any:
+        use = summary.uses[name]
+        call, charts = use.call, []
+        note = call.vmap(lambda *lane: charts.append(_draw_chart(name, lane)))
+        jax.eval_shape(note, *call.split(call.in_types)[0])
+        shape = (use.count, *use.axes, *charts[0].shape)
+        self.angles.append(np.broadcast_to(charts[0].angles, shape).ravel())
+        self.is_loose |= charts[0].is_loose
+        start, self.used = self.used, self.used + math.prod(shape)
+        part = jnp.zeros(shape) if self.vector is None else self.vector[start : self.used]
+        self.given.append((name, self.done.uses[name].count - use.count, part.reshape(shape)))
+        turn = None if self.turn is None else self.turn[start : self.used].reshape(shape)
+        return part.reshape(shape), turn
+
+    def entries(self) -> list[tuple[Any, Any, Any]]:
+        """For each stretch in order: its terms, where it ran, and its coordinates."""
+        entries = []
+        for name, first, given in self.given:
+            term, ran, free = (x[first : first + len(given)] for x in finished(self.writes[name]))
+            if self.writes[name].ran is None:
+                entries.append((term, None, free))
+            else:
+                spread = ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim))
+                entries.append((term, ran, jnp.where(spread, free, given)))
+        return entries

@@ -1,0 +1,211 @@
+"""Maps from unconstrained coordinates onto each kind of support, with their log-determinants."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import log_sigmoid
+
+from gemsbok.ppl._tfp.support import Support
+
+Shape = tuple[int, ...]
+
+LOG_LENGTH_SD = 0.25  # of the vector that stands for a direction
+
+
+@dataclass(frozen=True)
+class Map:
+    """A smooth map onto a set. Summed, the log-det turns a density there into one here."""
+
+    shape: Shape
+    forward: Callable[[Any], tuple[Any, Any]]
+    inverse: Callable[[Any], Any]
+    spread: Callable[[Any, Any], Any] | None = None  # draws coordinates that the value ignores
+    angles: Any = False  # marks the coordinates whose interval is as long as a circle
+    is_direction: bool = False  # the value ignores the length of the coordinates' last axis
+
+
+def box(support: Support, shape: Shape, turn: Any = None) -> Map:
+    """Onto elementwise bounds, which may be traced, and infinite in places.
+
+    An interval of length 2 pi may be a circle that was cut open. `turn` moves the cut by that share
+    of the circle, between -1/2 and 1/2. The map stays one-to-one, with the same log-det.
+    """
+    has_low, low = _bound(support.low)
+    has_high, high = _bound(support.high)
+    angles: Any = False
+    if not any(isinstance(bound, jax.core.Tracer) for bound in (low, high)):
+        angles = has_low & has_high & np.isclose(np.subtract(high, low), 2 * np.pi, rtol=1e-3)
+    is_turned = turn is not None and bool(np.any(angles))
+
+    def by_case(both: Any, above: Any, below: Any, free: Any) -> Any:
+        return _pick(
+            has_low, lambda: _pick(has_high, both, above), lambda: _pick(has_high, below, free)
+        )
+
+    def width() -> Any:
+        return _pick(has_low & has_high, lambda: high - low, lambda: 1.0)
+
+    def turned(share: Any, sign: int) -> Any:
+        if not is_turned:
+            return share
+        share += sign * turn.astype(share.dtype)
+        return jnp.where(share > 1, share - 1, jnp.where(share < 0, share + 1, share))
+
+    def between_inverse(x: Any) -> Any:
+        plain = jnp.log(x - low) - jnp.log(high - x)
+        if not is_turned:
+            return plain
+        share = turned((x - low) / width(), -1)
+        return jnp.where((turn == 0) | jnp.isnan(plain), plain, jax.scipy.special.logit(share))
+
+    def forward(u: Any) -> tuple[Any, Any]:
+        def gap() -> Any:  # a case that isn't chosen must not overflow, or gradients go NaN
+            return jnp.exp(_pick(has_low ^ has_high, lambda: u, lambda: 0.0))
+
+        x = by_case(
+            lambda: low + width() * turned(jax.nn.sigmoid(u), 1),
+            lambda: low + gap(),
+            lambda: high - gap(),
+            lambda: u,
+        )
+        log_det = by_case(
+            lambda: jnp.log(width()) + 2 * log_sigmoid(u) - u,
+            lambda: u,
+            lambda: u,
+            lambda: jnp.zeros_like(u),
+        )
+        return x, log_det
+
+    def inverse(x: Any) -> Any:
+        return by_case(
+            lambda: between_inverse(x),
+            lambda: jnp.log(x - low),
+            lambda: jnp.log(high - x),
+            lambda: x,
+        )
+
+    return Map(shape, forward, inverse, angles=angles)
+
+
+def _bound(bound: Any) -> tuple[Any, Any]:
+    """Where a bound is finite, and the bound with zeros elsewhere."""
+    if bound is None:
+        return False, 0.0
+    if isinstance(bound, jax.core.Tracer):
+        return jnp.isfinite(bound), jnp.where(jnp.isfinite(bound), bound, 0)
+    finite = np.isfinite(np.asarray(bound))
+    if finite.all():
+        return True, bound
+    return (finite, np.where(finite, bound, 0)) if finite.any() else (False, 0.0)
+
+
+def _pick(test: Any, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
+    if isinstance(test, bool):
+        return chosen() if test else other()
+    return jnp.where(test, chosen(), other())
+
+
+def _pad(x: Any, before: int, after: int) -> Any:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)])
+
+
+def _simplex(shape: Shape) -> Map:
+    """Stick breaking, which makes a Dirichlet's coordinates independent."""
+    offsets = np.log(np.arange(shape[-1] - 1, 0, -1))
+
+    def forward(u: Any) -> tuple[Any, Any]:
+        z = u - offsets.astype(u.dtype)
+        log_x = _pad(log_sigmoid(z), 0, 1) + _pad(jnp.cumsum(log_sigmoid(-z), -1), 1, 0)
+        return jnp.exp(log_x), log_x
+
+    def inverse(x: Any) -> Any:
+        rest = jnp.cumsum(x[..., ::-1], -1)[..., ::-1]
+        u = jnp.log(x[..., :-1]) - jnp.log(rest[..., 1:]) + offsets.astype(x.dtype)
+        return jnp.where(jnp.abs(rest[..., :1] - 1) < 1e-4, u, jnp.nan)
+
+    return Map((*shape[:-1], shape[-1] - 1), forward, inverse)
+
+
+def _sphere(shape: Shape) -> Map:
+    """A direction. Its length gets a log-normal density, which keeps it off the origin."""
+    sd = LOG_LENGTH_SD
+
+    def forward(u: Any) -> tuple[Any, Any]:
+        log_r = 0.5 * jnp.log(jnp.sum(u * u, -1, keepdims=True))
+        return u * jnp.exp(-log_r), jax.scipy.stats.norm.logpdf(log_r, 0, sd) - shape[-1] * log_r
+
+    def spread(key: Any, u: Any) -> Any:
+        return u * jnp.exp(sd * jax.random.normal(key, (*shape[:-1], 1), u.dtype))
+
+    return Map(shape, forward, lambda x: x, spread, is_direction=True)
+
+
+def _lower(u: Any, size: int, diagonal: int) -> Any:
+    rows, columns = np.tril_indices(size, diagonal)
+    return jnp.zeros((*u.shape[:-1], size, size), u.dtype).at[..., rows, columns].set(u)
+
+
+def _correlation_cholesky(shape: Shape) -> Map:
+    """Each coordinate is the inverse tanh of a partial correlation."""
+    size = shape[-1]
+    below, eye = np.tri(size, k=-1, dtype=bool), np.eye(size, dtype=bool)
+
+    def forward(u: Any) -> tuple[Any, Any]:
+        full = _lower(u, size, -1)
+        shrink = jnp.where(below, np.log(4).item() + 2 * (log_sigmoid(2 * full) - full), 0)
+        log_left = 0.5 * (jnp.cumsum(shrink, -1) - shrink)
+        factor = jnp.where(eye, 1, jnp.tanh(full)) * jnp.exp(log_left)
+        return factor, jnp.where(below, shrink + log_left, 0)
+
+    def inverse(factor: Any) -> Any:
+        left = jnp.cumsum(factor[..., ::-1] ** 2, -1)[..., ::-1]
+        rows, columns = np.tril_indices(size, -1)
+        return jnp.arctanh(factor[..., rows, columns] / jnp.sqrt(left[..., rows, columns]))
+
+    return Map((*shape[:-2], size * (size - 1) // 2), forward, inverse)
+
+
+def _covariance_cholesky(shape: Shape) -> Map:
+    """Each row is scaled by its diagonal element, so that the variables' units don't matter."""
+    size = shape[-1]
+    eye = np.eye(size, dtype=bool)
+
+    def forward(u: Any) -> tuple[Any, Any]:
+        full = _lower(u, size, 0)
+        logs = jnp.linalg.diagonal(full)
+        factor = jnp.where(eye, 1, full) * jnp.exp(logs)[..., None]
+        return factor, logs * jnp.arange(1, size + 1)
+
+    def inverse(factor: Any) -> Any:
+        diagonal = jnp.linalg.diagonal(factor)[..., None]
+        return jnp.where(eye, jnp.log(diagonal), factor / diagonal)[..., *np.tril_indices(size)]
+
+    return Map((*shape[:-2], size * (size + 1) // 2), forward, inverse)
+
+
+def _squared(of_factor: Map, size: int, is_correlation: bool) -> Map:
+    """From a map onto Cholesky factors, one onto the matrices."""
+
+    def forward(u: Any) -> tuple[Any, Any]:
+        factor, log_det = of_factor.forward(u)
+        logs = jnp.log(jnp.linalg.diagonal(factor))
+        powers = size - jnp.arange(size) - is_correlation
+        extra = logs * powers + (not is_correlation) * np.log(2).item()
+        return factor @ factor.mT, jnp.sum(log_det) + jnp.sum(extra)
+
+    return Map(of_factor.shape, forward, lambda x: of_factor.inverse(jnp.linalg.cholesky(x)))
+
+
+# The maps onto the supports that aren't boxes, by `Support.shape`.
+SURFACES: dict[str | None, Callable[[Shape], Map]] = {
+    "simplex": _simplex,
+    "sphere": _sphere,
+    "correlation_cholesky": _correlation_cholesky,
+    "covariance_cholesky": _covariance_cholesky,
+    "correlation": lambda shape: _squared(_correlation_cholesky(shape), shape[-1], True),
+    "covariance": lambda shape: _squared(_covariance_cholesky(shape), shape[-1], False),
+}

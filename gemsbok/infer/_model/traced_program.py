@@ -1,0 +1,86 @@
+"""A program with its arguments, traced once, and advice for a program that fails to trace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from gemsbok._jaxpr.intercept import NEEDS_VALUES
+from gemsbok._jaxpr.refs.discharge import discharged
+from gemsbok._jaxpr.settings import under_users_settings
+from gemsbok._jaxpr.source import line_in
+from gemsbok._jaxpr.tracing import Skeleton, trace
+from gemsbok.effects._core.operation import interested
+from gemsbok.infer._data.copies import Copier, on_device
+from gemsbok.infer._data.index_checks import check_data
+from gemsbok.infer._data.read import is_data, read_arguments, tables
+from gemsbok.infer._model.constrain import Placer
+from gemsbok.infer._runtime.cache import Memo
+from gemsbok.ppl._sites.seed import accepts
+
+Program = Callable[..., Any]
+
+KEY_TYPE = jax.eval_shape(jax.random.key, 0)
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)
+
+
+class Bound:
+    """A program with its arguments, traced once. Later changes to its data can't reach it."""
+
+    def __init__(self, program: Program, args: tuple[Any, ...]) -> None:
+        if not callable(program):
+            raise TypeError(f"Expected a program, a function of a key, but got {program!r}.")
+        self.program, given = program, read_arguments(args)
+        self.reads_values = False
+        self.columns = tuple(tuple(map(str, table.columns)) for table in tables(given))
+        try:
+            self._trace_somehow(given)
+        except Exception as error:
+            if advice := _advice(error, program, len(args)):
+                error.add_note(advice)
+            raise
+        self.memo = Memo.of(self._jaxpr)
+        check_data(self._jaxpr, self.args, self.memo)
+
+    def _trace_somehow(self, given: tuple[Any, ...]) -> None:
+        try:
+            self._trace(*Skeleton.split(given, is_data))
+        except _NEEDS_VALUES:
+            # The program reads an argument's value, as for a shape. It is still passed as data.
+            if not any(map(is_data, jax.tree.leaves(given))):
+                raise
+            self.reads_values = True
+            self._trace(*Skeleton.split(given, lambda _: False))
+
+    def _trace(self, arrays: list[Any], skeleton: Skeleton) -> None:
+        self.args, self.skeleton = list(map(on_device, arrays)), skeleton
+
+        def sites_only(key: Any, arrays: Any) -> None:
+            under_users_settings(self.program)(key, *skeleton.fill(arrays))
+
+        with interested(Placer().interest):
+            jaxpr = discharged(trace(sites_only, KEY_TYPE, self.args).jaxpr)
+        copier = Copier()
+        self._jaxpr = copier(jaxpr)
+        self.holds_objects = copier.met_objects
+        # Then its gradient may not be the slope of its density.
+        self.may_alter_slopes = copier.met_objects or copier.met_own_slopes
+        self.constants = list(map(on_device, self._jaxpr.consts))
+
+    def replay(self, key: Any, arrays: list[Any]) -> None:
+        """Run the program's sites again, for the handler that is at work."""
+        jax.core.eval_jaxpr(self._jaxpr.jaxpr, self.constants, key, *arrays)
+
+
+def _advice(error: Exception, program: Any, num_args: int) -> str | None:
+    if isinstance(error, NEEDS_VALUES):
+        return (
+            f"The model needs the value of a random or traced array at {line_in(error)}. Use "
+            "jnp.where or lax.cond in place of `if`, and jax.numpy in place of NumPy or math."
+        )
+    if isinstance(error, TypeError) and not accepts(program, range(1 + num_args), {}):
+        return (
+            f"The program is called with a key and then {num_args} more. If it takes no key, "
+            "decorate it with @ppl.seed. Data for a site goes in observed={name: values}."
+        )
+    return None

@@ -1,0 +1,160 @@
+"""Turn a method's points into a Posterior."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemsbok.effects._core.scopes import Path, nested
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.model import ByPath, Data, Model, as_key, seeds
+from gemsbok.infer._results.posterior import Origin, Posterior
+from gemsbok.infer._runtime.devices import Placement
+from gemsbok.infer._runtime.map_draws import bytes_of, check_room, over_draws
+from gemsbok.infer._runtime.processes import is_global
+from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._warning import warn
+from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, covers
+from gemsbok.ppl._sites.operations import DeterministicSite
+
+MAX_UNASKED_BYTES = 2**28  # of deterministic sites, in all
+
+
+class Results:
+    """`record` names the deterministic sites to keep. By default they are those that are small."""
+
+    def __init__(self, target: Target, num_draws: int, record: Names | None = None) -> None:
+        self.target, self.model, self.placement = target, target.model, Placement.now()
+        derived = [p for p in self.model.paths(DeterministicSite) if p in target.value_types]
+        if record is None:
+            self.skipped = self._too_large(derived, num_draws)
+        else:
+            check_exist(as_paths(record), list(self.model.uses))
+            self.skipped = [path for path in derived if not covers(as_paths(record), path)]
+        self.check_room(num_draws)
+
+    def _too_large(self, paths: list[Path], num_draws: int) -> list[Path]:
+        sizes = {path: num_draws * bytes_of(self.target.value_types[path]) for path in paths}
+        skipped = []
+        while sum(sizes.values()) > MAX_UNASKED_BYTES:
+            skipped.append(path := max(sizes, key=sizes.__getitem__))
+            warn(
+                f"{num_draws} draws of {self.model.site(path)} would take "
+                f"{sizes.pop(path) / 2**20:,.0f} MiB, so it is left out of the samples. Name the "
+                "deterministic sites to keep with record=[...], or compute it for a few draws "
+                "afterwards with infer.predict(..., names=..., num_samples=...)."
+            )
+        return skipped
+
+    def check_room(self, num_draws: int) -> None:
+        types = {p: each for p, each in self.target.value_types.items() if p not in self.skipped}
+        check_room(
+            {str(self.model.site(path)): each for path, each in types.items()},
+            num_draws,
+            "Make fewer draws. Leave a deterministic site out of record, or hide it with "
+            "ppl.block(program, name).",
+        )
+
+    def posterior(
+        self,
+        method: str,
+        points: np.ndarray,
+        rng: np.random.Generator,
+        stats: Any = None,
+        **more: Any,
+    ) -> Posterior:
+        """`points` has the shape (chains, draws, coordinates)."""
+        # Draws come first, so that a longer run begins with the same keys.
+        keys = seeds(rng, *points.shape[1::-1]).swapaxes(0, 1)
+        return self.from_values(method, self._values(keys, points), stats, **more)
+
+    def compile(self, point: np.ndarray) -> None:
+        """Do now what would delay `posterior`."""
+        self._values(np.zeros((1, 1, 2), np.uint32), point[None, None])
+
+    def _values(self, keys: np.ndarray, points: np.ndarray) -> Any:
+        constrain = self.model.memo.stage(
+            ("values", self.target.task, *self.skipped),
+            lambda data, seed, u: self.target.values(data, as_key(seed), u, self.skipped),
+            self.model.data,
+            keys[0, 0],
+            self.model.example,
+        )
+        return over_draws(constrain, keys, points)
+
+    def from_values(
+        self, method: str, values: Mapping[Path, list[Any]], stats: Any = None, **more: Any
+    ) -> Posterior:
+        model = self.model
+        origin = Origin(
+            latents=tuple(
+                path for path in model.facts if path in values and path not in model.imputed
+            ),
+            summed_out=tuple(path for path in model.discrete if path not in values),
+            observed=tuple(model.data.observed),
+            columns=model.bound.columns,
+        )
+        likelihood = _Likelihood(model, values, self.target.is_derived)
+        return Posterior(
+            method, nested(model.filled(values)), stats or {}, origin, likelihood, **more
+        )
+
+
+class _Likelihood:
+    """The observed data, and the log-density of each of its parts at each draw."""
+
+    def __init__(self, model: Model, values: Mapping[Path, list[Any]], is_derived: bool) -> None:
+        self.model, self.is_derived, self.placement = model, is_derived, Placement.now()
+        self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.bound.constants))))
+        # Unasked, nothing may wait for other processes: perhaps only one of them is saving.
+        self.is_available = not is_derived and not self.is_global
+        # A copy, since the user may change the samples in place.
+        self.given = ByPath((p, list(map(np.array, values[p]))) for p in model.facts if p in values)
+        if model.bound.holds_objects and not is_derived:
+            _ = self._staged  # now, while the user's objects are as they were in the fit
+
+    @property
+    def size(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self.model.data.observed))
+
+    def observed(self) -> dict[Any, Any]:
+        values = {}
+        for path, arrays in self.model.data.observed.items():
+            if all(x.is_fully_addressable or x.is_fully_replicated for x in arrays):
+                arrays = list(map(np.asarray, arrays))
+                if path in self.model.gaps:
+                    arrays = [np.where(self.model.gaps[path], np.nan, arrays[0])]
+                values[path] = self.model.site(path).skeleton.fill(arrays)
+        return nested(values)
+
+    def pointwise(self, picks: Any) -> dict[Any, Any]:
+        with self.placement.resumed(alone=not self.is_global):
+            return self._terms(jax.tree.map(lambda x: x[:, picks], self.given))
+
+    @cached_property
+    def _staged(self) -> Staged:
+        def terms(data: Data, given: Any) -> Any:
+            written = self.model.run(Task.TERMS, data, jax.random.key(0), given=given)
+            return ByPath((path, written[path].term) for path in data.observed)
+
+        return stage(terms, self.model.data, jax.tree.map(lambda x: x[0, 0], self.given))
+
+    def _terms(self, given: Any) -> dict[Any, Any]:
+        model = self.model
+        if self.is_derived:
+            raise NotImplementedError(
+                "Some draws were summed out over all the data at once, so the likelihood has no "
+                "term for each observation. Make those draws inside the observed site's simulator, "
+                "or use MixtureSameFamily."
+            )
+        count = jax.tree.leaves(given)[0].shape[:2]
+        types = {str(model.site(path)): model.types(path) for path in model.data.observed}
+        check_room(types, count[0] * count[1], "Use fewer, with log_likelihood(num_samples=...).")
+        result = over_draws(self._staged, given)
+        for path, gaps in model.gaps.items():
+            is_missing = gaps.all(tuple(range(result[path].ndim - 2, gaps.ndim)))
+            result[path] = result[path][:, :, ~is_missing]
+        return nested(result)

@@ -1,0 +1,186 @@
+"""The result of every method."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn, Protocol
+
+import jax
+import numpy as np
+
+from gemsbok.effects._core.scopes import Path
+from gemsbok.infer._model.model import check_counts
+from gemsbok.infer._results import arviz as _arviz
+from gemsbok.infer._runtime.map_draws import evenly
+
+# Without being asked, `to_arviz` includes a pointwise log-likelihood of up to this many numbers.
+_SMALL_LIKELIHOOD = 25_000_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the fitted model's random sites were."""
+
+    latents: tuple[Path, ...]
+    summed_out: tuple[Path, ...]
+    observed: tuple[Path, ...]
+    columns: tuple[tuple[str, ...], ...]  # of each data frame among its arguments
+
+
+class Likelihood(Protocol):
+    is_available: bool
+
+    @property
+    def size(self) -> int: ...
+    def observed(self) -> dict[Any, Any]: ...
+    def pointwise(self, picks: Any) -> dict[Any, Any]: ...
+
+
+class Posterior:
+    """Draws from a fit, whichever method made them.
+
+    Attributes:
+        method: The name of the function that made it, such as "nuts".
+        samples: NumPy arrays of shape (chains, draws, ...) by name, for the latent and the
+            deterministic sites. A scope is a dict.
+        stats: What the method recorded for each draw, under ArviZ's names.
+        log_evidence: The log of the marginal likelihood: estimated by `smc`, approximated by
+            `laplace`, bounded from below by `vi`, and otherwise None.
+        info: Further results of the method, such as a guide's parameters. They aren't saved.
+    """
+
+    def __init__(
+        self,
+        method: str,
+        samples: dict[Any, Any],
+        stats: dict[str, np.ndarray],
+        origin: Origin,
+        likelihood: Likelihood,
+        *,
+        log_evidence: float | None = None,
+        info: dict[str, Any] | None = None,
+        extend: Callable[[int, bool], "Posterior"] | None = None,
+        labels: _arviz.Labels | None = None,
+    ) -> None:
+        self.method, self.samples, self.stats = method, samples, stats
+        self.log_evidence, self.info = log_evidence, info or {}
+        self._origin, self._likelihood, self._extend = origin, likelihood, extend
+        self._labels = labels or _arviz.Labels({}, {})
+
+    def __repr__(self) -> str:
+        chains, draws = self._shape
+        names = ", ".join(_arviz.flatten(self.samples))
+        return f"<Posterior from {self.method}: {chains} x {draws} draws of {names}>"
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return next(iter(_arviz.flatten(self.samples).values()))[1].shape[:2]
+
+    def __getitem__(self, name: Any) -> NoReturn:
+        raise TypeError(f"A posterior's draws are in its samples: posterior.samples[{name!r}].")
+
+    def extend(self, num_samples: int, *, progress: bool = True) -> "Posterior":
+        """A new posterior with that many more draws in each NUTS chain, and no new warm-up."""
+        check_counts(num_samples=num_samples)
+        if self._extend is None:
+            raise ValueError("Only a run of nuts made in this process can be extended. Fit again.")
+        return self._extend(num_samples, progress)
+
+    def log_likelihood(self, num_samples: int | None = None) -> dict[Any, Any]:
+        """The log-density of each observation at each draw, by site.
+
+        The terms of a site with missing entries are those of the others, along one axis.
+        `num_samples` takes only that many of each chain's draws, evenly spaced.
+        """
+        if num_samples is None:
+            return self._likelihood.pointwise(slice(None))
+        check_counts(num_samples=num_samples)
+        return self._likelihood.pointwise(evenly(min(num_samples, self._shape[1]), self._shape[1]))
+
+    def summary(
+        self,
+        names: str | Sequence[str] | None = None,
+        *,
+        prob: float = 0.9,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """A data frame of each element's mean, sd, central interval, ESS and R-hat."""
+        if not 0 < prob < 1:
+            raise ValueError(f"prob must lie between 0 and 1, but is {prob!r}.")
+        labels = self._labels.updated(dims, coords)
+        is_chain = self.method in ("nuts", "smc", "unconstrain")
+        return _arviz.summary(self.samples, labels, names, prob, is_chain)
+
+    def to_arviz(
+        self,
+        *,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        log_likelihood: bool | None = None,
+        posterior_predictive: Mapping[Any, Any] | None = None,
+        prior: Mapping[Any, Any] | None = None,
+    ) -> Any:
+        """The fit as the installed ArviZ holds one: an InferenceData, or from 1.0 a DataTree.
+
+        `dims` names each site's axes, and `coords` labels them. The pointwise log-likelihood is
+        included by default if it has up to 25 million numbers. `posterior_predictive` and `prior`
+        take what `predict` returned.
+        """
+        if log_likelihood is None:
+            size = self._likelihood.size * self._shape[0] * self._shape[1]
+            log_likelihood = self._likelihood.is_available and 0 < size <= _SMALL_LIKELIHOOD
+        observed = {path[0] for path in self._origin.observed}
+        groups = {
+            "posterior": self.samples,
+            "sample_stats": self.stats,
+            "observed_data": self._likelihood.observed(),
+            "log_likelihood": self.log_likelihood() if log_likelihood else {},
+            "posterior_predictive": posterior_predictive or {},
+            "prior": {k: v for k, v in (prior or {}).items() if k not in observed},
+            "prior_predictive": {k: v for k, v in (prior or {}).items() if k in observed},
+        }
+        about = {"method": self.method, "log_evidence": self.log_evidence, **vars(self._origin)}
+        return _arviz.convert(groups, self._labels.updated(dims, coords), about)
+
+    def save(self, path: str | os.PathLike[str], **options: Any) -> None:
+        """Write `to_arviz(**options)` to a netCDF file, for `infer.load` or `az.from_netcdf`.
+
+        If writing fails, as on a full disk, it raises OSError and an older file stays whole.
+        """
+        _arviz.write(self.to_arviz(**options), path)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    data: dict[Any, Any]
+    terms: dict[Any, Any] = field(default_factory=dict)
+    size: int = 1
+
+    @property
+    def is_available(self) -> bool:
+        return bool(self.terms)
+
+    def observed(self) -> dict[Any, Any]:
+        return jax.tree.map(np.array, self.data)
+
+    def pointwise(self, picks: Any) -> dict[Any, Any]:
+        if not self.terms:
+            raise ValueError("The file has no log-likelihood. Save with log_likelihood=True.")
+        return jax.tree.map(lambda x: np.array(x[:, picks]), self.terms)
+
+
+def load(path: str | os.PathLike[str]) -> Posterior:
+    """Read a posterior that `Posterior.save` wrote, with either version of ArviZ."""
+    groups, labels, about = _arviz.read(path)
+    origin = Origin(*(tuple(map(tuple, about[each.name])) for each in fields(Origin)))
+    stored: Any = _Stored(groups.get("observed_data", {}), groups.get("log_likelihood", {}))
+    return Posterior(
+        about["method"],
+        groups["posterior"],
+        groups.get("sample_stats", {}),
+        origin,
+        stored,
+        log_evidence=about["log_evidence"],
+        labels=labels,
+    )

@@ -1,0 +1,169 @@
+"""Decide under which mesh, in which processes and on which devices a fit runs."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from gemsbok._errors import suggest
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.sharding import explicit_mesh, is_about_meshes
+from gemsbok.infer._runtime.processes import (
+    OutOfStepError,
+    check_same,
+    is_global,
+    is_together,
+    together,
+)
+from gemsbok.infer._runtime.staging import Staged
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a fit ran, so that its posterior can do more work in the same way."""
+
+    mesh: Any
+    is_shared: bool
+    x64: bool
+
+    @classmethod
+    def now(cls) -> "Placement":
+        return cls(_current_mesh(), is_together(), jax.config.jax_enable_x64)
+
+    @contextmanager
+    def resumed(self, *, alone: bool = False) -> Iterator[None]:
+        sharing, precision = together(self.is_shared and not alone), jax.enable_x64(self.x64)
+        with sharing, _using(self.mesh), precision, own_settings():
+            yield
+
+
+def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Method], Method]:
+    """Make a method work on sharded data, and in step with the processes that hold the rest.
+
+    It runs under no mesh, where data on Explicit axes is read as on Auto ones. A program that
+    needs its mesh is given it at a second attempt. One that `spreads` takes `devices`, and shares
+    its work between processes whatever the data is.
+    """
+
+    def decorate(method: Any) -> Any:
+        @functools.wraps(method)
+        def wrapped(program: Any, key: Any, /, *args: Any, **options: Any) -> Any:
+            _check_keywords(method, options)
+            arrays = list(_arrays([*args, options.get("observed")]))
+            is_shared = _check_spans_all(arrays) or (spreads and _is_spread(options.get("devices")))
+            current = _current_mesh()
+            meshes = [current] if current else [x.sharding.mesh for x in arrays if explicit_mesh(x)]
+            with together(is_shared), own_settings():
+                if is_together():
+                    _check_call(method.__name__, key, options)
+                try:
+                    with _using(current if keeps_mesh else None):
+                        return method(program, key, *args, **options)
+                except Exception as error:
+                    if isinstance(error, OutOfStepError) or not (meshes and is_about_meshes(error)):
+                        raise
+                with _using(meshes[0]):
+                    return method(program, key, *args, **options)
+
+        return wrapped
+
+    return decorate
+
+
+def _check_keywords(method: Any, options: Mapping[str, Any]) -> None:
+    known = method.__kwdefaults__
+    for name in options.keys() - known.keys():
+        raise TypeError(
+            f"{method.__name__} has no option {name!r}. {suggest(name, known)} The program's own "
+            "arguments go by position, after the key, and data for sites in observed."
+        )
+
+
+def _current_mesh() -> Any:
+    return None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
+
+
+def _using(mesh: Any) -> Any:
+    return nullcontext() if mesh is _current_mesh() else jax.set_mesh(mesh)
+
+
+def _arrays(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, Mapping):  # whose names may not be sortable
+            yield from _arrays(list(value.values()))
+            continue
+        for leaf in jax.tree.leaves(value):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                yield leaf
+
+
+def _check_spans_all(arrays: list[Any]) -> bool:
+    """Whether any array is global. Messages pass between all processes, so each must be in it."""
+    spanning = list(filter(is_global, arrays))
+    for array in spanning:
+        if len(held := {d.process_index for d in array.sharding.device_set}) < jax.process_count():
+            raise NotImplementedError(
+                f"The data is on the devices of processes {sorted(held)} only. Shard it over all "
+                f"{jax.process_count()} processes, or keep it within one."
+            )
+    return bool(spanning)
+
+
+def _is_spread(devices: Sequence[Any] | None) -> bool:
+    if devices is None:
+        return jax.process_count() > 1
+    if not np.size(devices) or any(device not in jax.devices() for device in devices):
+        raise ValueError(f"devices must be some of jax.devices(), but got {devices!r}.")
+    owners = {device.process_index for device in devices}
+    if owners != {jax.process_index()} and len(owners) < jax.process_count():
+        raise ValueError(
+            "devices must all be this process's own, or include one of every process, but they "
+            f"are those of processes {sorted(owners)}, and this is process {jax.process_index()}."
+        )
+    return len(owners) > 1
+
+
+def _check_call(name: str, key: Any, options: dict[str, Any]) -> None:
+    plain = {k: v for k, v in options.items() if isinstance(v, int | float | str | np.number)}
+    plain.pop("progress", None)
+    if (devices := options.get("devices")) is not None:
+        plain["devices"] = str([device.id for device in devices])
+    check_same(
+        f"starting {name}",
+        {"keys": key, "options": sorted(plain.items())},
+        "All make one fit together, so give each the same. For a separate fit in each process, "
+        "use local data and pass devices=jax.local_devices() to nuts.",
+    )
+
+
+def spread(
+    density: Staged, devices: Sequence[Any] | None, num_chains: int
+) -> list[tuple[Staged, bool]]:
+    """For each chain, the density with its data where the chain runs, and whether that is here."""
+    if density.is_sharded and devices is not None:
+        raise ValueError("The data is sharded, so each chain uses its devices: omit devices.")
+    if density.is_global:
+        return [(density, True)] * num_chains
+    if is_together():
+        density.check_same()
+    # Threads already spread over a CPU's cores, and each further device compiles again.
+    is_single = jax.default_backend() == "cpu" or jax.local_device_count() == 1
+    if devices is None and (is_single or density.is_sharded):
+        own, count = jax.process_index(), jax.process_count()
+        return [(density, index % count == own) for index in range(num_chains)]
+    if devices is None:  # every process gets a chain before any gets a second
+        lists = [jax.local_devices(process) for process in range(jax.process_count())]
+        devices = [device for row in zip(*lists, strict=False) for device in row]
+    copies = [
+        (jax.device_put(density, device), True)
+        if device.process_index == jax.process_index()
+        else (density, False)
+        for device in list(devices)[:num_chains]
+    ]
+    return [copies[index % len(copies)] for index in range(num_chains)]

@@ -1,0 +1,60 @@
+"""Map a staged function over draws, a bounded number at a time."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemsbok.infer._runtime.processes import fetch
+from gemsbok.infer._runtime.staging import Staged
+
+MAX_RESULT_BYTES = 2**32
+_ELEMENTS_AT_ONCE = 2**22
+
+
+def batch_size(staged: Staged, most: int = 500) -> int:
+    return max(1, min(most, _ELEMENTS_AT_ONCE // max(staged.width, 1)))
+
+
+def over_draws(staged: Staged, *inputs: Any) -> Any:
+    """Results for inputs whose first axes are (chains, draws). One size compiles for any count."""
+    lead = jax.tree.leaves(inputs)[0].shape[:2]
+    count, size = math.prod(lead), batch_size(staged)
+    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), inputs)
+    results: Any = None
+    tree: Any
+    for start in range(0, max(count, 1), size):
+        rows = np.minimum(np.arange(start, start + size), count - 1)
+        batch = jax.tree.map(lambda x, rows=rows: x[rows], flat)
+        leaves, tree = jax.tree.flatten(fetch(_mapped(staged, staged.in_step(batch))))
+        if results is None:
+            results = [np.empty((count, *x.shape[1:]), x.dtype) for x in leaves]
+        for whole, part in zip(results, leaves, strict=True):
+            whole[start : start + size] = part[: count - start]
+    return tree.unflatten([x.reshape(*lead, *x.shape[1:]) for x in results])
+
+
+@jax.jit
+def _mapped(staged: Staged, batch: Any) -> Any:
+    return jax.vmap(staged)(*batch)
+
+
+def bytes_of(types: Any) -> int:
+    return sum(t.size * t.dtype.itemsize for t in jax.tree.leaves(types))
+
+
+def evenly(count: int, total: int) -> np.ndarray:
+    """That many places among a chain's draws."""
+    return np.arange(count) * total // count
+
+
+def check_room(types: dict[str, Any], num_draws: int, advice: str) -> None:
+    """Refuse results that would take more than `MAX_RESULT_BYTES`, and name the largest."""
+    sizes = {name: num_draws * bytes_of(each) for name, each in types.items()}
+    if sum(sizes.values()) > MAX_RESULT_BYTES:
+        name = max(sizes, key=sizes.__getitem__)
+        raise ValueError(
+            f"{num_draws} draws of {name} would take {sizes[name] / 2**30:.1f} GiB, and a result "
+            f"may take {MAX_RESULT_BYTES // 2**30} GiB in all. {advice}"
+        )

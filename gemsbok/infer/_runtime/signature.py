@@ -1,0 +1,163 @@
+"""Describe traced code so that two descriptions are equal only if they compute the same."""
+
+import dataclasses
+import hashlib
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from gemsbok._jaxpr.equations import call_body, closed
+from gemsbok._jaxpr.primal import has_library_rule
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.tracing import Skeleton, Traced, trace_rules
+from gemsbok._jaxpr.types import is_key
+from gemsbok.effects._core.call import Call
+from gemsbok.ppl._sites.draws import Draw, Source
+from gemsbok.ppl._sites.operations import Site
+from gemsbok.ppl._tfp.templates import Hole, Made, Maker, Recipe
+
+# Work that is kept for a program keeps its constants alive.
+_MOST_KEPT_BYTES = 2**24
+_TYPES = type | jax.core.ShapedArray
+_PLAIN = bool | int | str | type | np.dtype | None
+
+
+class Signature:
+    """A large tuple that is hashed once."""
+
+    def __init__(self, parts: Hashable) -> None:
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Signature) and self.parts == other.parts)
+
+
+def of_code(jaxpr: ClosedJaxpr) -> Signature:
+    """For code that won't be differentiated again."""
+    return _interned(Signature(_Code().describe(jaxpr)))
+
+
+@lru_cache(maxsize=64)
+def _interned(signature: Signature) -> Signature:
+    """A jit compares its static arguments at each call, which is quick for one object."""
+    return signature
+
+
+def of_program(jaxpr: ClosedJaxpr) -> Signature | None:
+    """For a program with its sites and constants. None if it holds what can't be compared."""
+    try:
+        return Signature(_Program().describe(jaxpr))
+    except _IncomparableError:
+        return None
+
+
+class _IncomparableError(Exception):
+    pass
+
+
+class _Code:
+    def describe(self, value: Any) -> Hashable:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return self.jaxpr(closed(value))
+        if isinstance(value, tuple | list):
+            return tuple(map(self.describe, value))
+        is_array = hasattr(value, "shape") and hasattr(value, "item")
+        if isinstance(value, float | complex) or (is_array and not isinstance(value, _TYPES)):
+            return self.array(value)
+        try:
+            hash(value)
+        except TypeError:
+            return object()
+        return type(value), value  # type: ignore[return-value]
+
+    def array(self, value: Any) -> Hashable:
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+    def params(self, eqn: JaxprEqn) -> Hashable:
+        is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        if is_custom and (body := call_body(eqn.primitive, eqn.params)) is not None:
+            return self.custom(eqn, body)
+        return self.describe(list(eqn.params.items()))
+
+    def custom(self, eqn: JaxprEqn, body: ClosedJaxpr) -> Hashable:
+        # The rule is a new function each time, and will never be called.
+        return self.describe(body)
+
+    def jaxpr(self, body: ClosedJaxpr) -> Hashable:
+        numbers: dict[Var, int] = {}
+
+        def atom(x: Any) -> Hashable:
+            if isinstance(x, Literal):
+                return self.describe(x.val), x.aval
+            return numbers.setdefault(x, len(numbers)), x.aval
+
+        def equation(eqn: JaxprEqn) -> Hashable:
+            return eqn.primitive, self.params(eqn), *map(atom, [*eqn.invars, *eqn.outvars])
+
+        inputs = tuple(map(atom, [*body.jaxpr.constvars, *body.jaxpr.invars]))
+        equations = tuple(map(equation, body.eqns))
+        return inputs, self.describe(body.consts), equations, tuple(map(atom, body.jaxpr.outvars))
+
+
+class _Program(_Code):
+    """It will be differentiated, so a custom rule counts, by the code that it runs."""
+
+    def __init__(self) -> None:
+        self.bytes = self.rules_around = 0
+
+    def describe(self, value: Any) -> Hashable:
+        if isinstance(value, Location):
+            return str(value)
+        if isinstance(value, dict):
+            return self.describe(list(value.items()))
+        if isinstance(value, Call) and not isinstance(value.operation, Site | Draw):
+            raise _IncomparableError  # its Python body hasn't run yet
+        if isinstance(value, Recipe):
+            return self.template(value.template)
+        if isinstance(value, Call | Site | Draw | Skeleton | Traced):
+            fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+            return self.describe([type(value), *fields])
+        if isinstance(value, Source | Maker):
+            return self.describe([type(value), vars(value)])
+        return super().describe(value)
+
+    def template(self, part: Any) -> Hashable:
+        if isinstance(part, Made):
+            return part.cls, *((k, self.template(v)) for k, v in part.arguments.items())
+        if type(part) in (list, tuple):
+            return tuple(map(self.template, part))
+        if isinstance(part, Hole):
+            return Hole
+        if not isinstance(part, _PLAIN | float | np.ndarray | np.generic | jax.Array):
+            raise _IncomparableError  # a user's object, which may have changed
+        return self.describe(part)
+
+    def array(self, value: Any) -> Hashable:
+        if isinstance(value, jax.core.Tracer):  # which a site's operand replaces
+            return jax.core.Tracer, jax.typeof(value)
+        self.bytes += getattr(value, "nbytes", 0)
+        is_split = isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
+        if is_split or self.bytes > _MOST_KEPT_BYTES:
+            raise _IncomparableError
+        is_placed = isinstance(value, jax.Array) and value.committed
+        return super().array(value), is_placed and value.sharding
+
+    def custom(self, eqn: JaxprEqn, body: ClosedJaxpr) -> Hashable:
+        if eqn.primitive.name != "custom_jvp_call" or not has_library_rule(eqn):
+            raise _IncomparableError  # its rule is Python that runs later, on what may have changed
+        if self.rules_around == 2:  # no method takes a third derivative
+            return self.describe(body)
+        if (derivative := trace_rules(eqn.primitive, eqn.params, body)) is None:
+            raise _IncomparableError
+        self.rules_around += 1
+        parts = self.describe(derivative)
+        self.rules_around -= 1
+        return self.describe(body), parts

@@ -1,0 +1,135 @@
+"""Functions whose inverse the user supplies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from gemsbok._analysis.limits import MOST_UNKNOWNS
+from gemsbok._analysis.numerics import pick, xp
+from gemsbok._analysis.primitives import is_elementwise
+from gemsbok._analysis.root_finding import value_and_slope
+from gemsbok._jaxpr.graph import Graph
+from gemsbok.inverse._api import inverse
+from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.registry import fit_term, guarded
+from gemsbok.inverse._custom.slopes import Differentiable
+from gemsbok.inverse._custom.traced_call import (
+    Ruled,
+    checked_leaves,
+    name_of,
+    replaced,
+    traced_call,
+)
+
+
+class custom_inverse(Ruled):
+    """A function with an inverse of your own for its first argument. The others must be known.
+
+    >>> angle = custom_inverse(jnp.tan)
+    >>> _ = angle.def_inverse_unary(jnp.arctan)
+    >>> inverse(lambda x: 2 * angle(x))(0.0).item()
+    0.0
+    """
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__(f)
+        self._inverse: Callable[..., Any] | None = None
+        self._ildj: Callable[..., Any] | None = None
+        self._both: Callable[..., Any] | None = None
+
+    def def_inverse_unary(
+        self, f_inv: Callable[..., Any] | None = None, f_ildj: Callable[..., Any] | None = None
+    ) -> Callable[..., Any] | None:
+        """Give `f_inv(y, *other_args)`, `f_ildj(y, *other_args)` or both. One left out is derived.
+
+        `f_ildj` returns a scalar for the whole input, or one term for each element or each row.
+        """
+        if f_inv is None and f_ildj is None:
+            raise ValueError("def_inverse_unary needs f_inv, f_ildj or both.")
+        self._inverse, self._ildj, self._both = f_inv, f_ildj, None
+        return f_inv
+
+    def def_inverse_and_ildj(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Give one `rule(y, *other_args) -> (x, ildj)`, for when the two share work."""
+        self._inverse, self._ildj, self._both = None, None, rule
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        has_rule = self._inverse or self._ildj or self._both
+        if not has_rule or (call := traced_call(self, self._f, args, kwargs)) is None:
+            return self._f(*args, **kwargs)
+        name, first, count = name_of(self._f), call.first, len(call.first)
+        gives_x, gives_terms = bool(self._inverse or self._both), bool(self._ildj or self._both)
+        avals = [jax.typeof(call.operands[i]) for i in first]
+
+        def flat(ys: list[Any], args: tuple[Any, ...]) -> list[Any]:
+            y, like, rest = call.out_structure.unflatten(ys), args[0], args[1:]
+            if self._both:
+                x, term = self._both(y, *rest, **kwargs)
+            else:
+                x, term = (f and f(y, *rest, **kwargs) for f in (self._inverse, self._ildj))
+            xs = checked_leaves(x, like, "an input", name) if gives_x else []
+            xs = [xs[call.places[i]] for i in first] if gives_x else []
+            return xs + (_terms(term, avals, name) if gives_terms else [])
+
+        part, forward_part = call.rule(flat, call.out_avals), call.forward
+
+        def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+            def forward(xs: list[Any]) -> list[Any]:
+                xs = [jnp.asarray(x, aval.dtype) for x, aval in zip(xs, avals, strict=True)]
+                return forward_part([], replaced(operands, first, xs))
+
+            def recover(ys: list[Any]) -> list[Any]:
+                return part(ys, operands, range(count)) if gives_x else inverse(forward, avals)(ys)
+
+            def with_terms(ys: list[Any]) -> Recovered:
+                if not request.mode.log_det:
+                    return Recovered(recover(ys))
+                if not gives_terms:
+                    return Recovered(recover(ys), autodiff_terms(recover, ys, avals, name))
+                found = part(ys, operands)
+                terms = list(map(jnp.asarray, found[-count:]))  # a constant comes as a number
+                return Recovered(found[:count] if gives_x else recover(ys), terms)
+
+            return guarded(with_terms, forward, results, request.mode)
+
+        return call.finish(Rule(name, len(call.out_avals), first.__eq__, undo, resizes=gives_terms))
+
+
+def _terms(term: Any, avals: Sequence[Any], name: str) -> list[Any]:
+    leaves = jax.tree.leaves(term)
+    if len(leaves) == len(avals):
+        return [fit_term(t, aval.shape, name) for t, aval in zip(leaves, avals, strict=True)]
+    total = sum(jnp.sum(leaf) for leaf in leaves)
+    return [total * (aval.size / sum(a.size for a in avals)) for aval in avals]
+
+
+def autodiff_terms(
+    recover: Callable[[list[Any]], list[Any]], ys: list[Any], avals: Sequence[Any], name: str
+) -> list[Any]:
+    """The log-det of an inverse, from its slopes if it is elementwise, or else its Jacobian."""
+    if len(ys) == len(avals) == 1 and _acts_elementwise(
+        Graph.of(jax.make_jaxpr(recover)(ys), lambda _: True)
+    ):
+        each = Differentiable.of(lambda y: recover([y])[0], ys[0])
+        _, slope = value_and_slope(each.function, ys[0])
+        return [pick(each.is_true_at(ys[0]), jnp.log(jnp.abs(slope)), jnp.nan)]
+    flat, unravel = ravel_pytree(ys)
+    if flat.size > MOST_UNKNOWNS:
+        raise NotImplementedError(
+            f"The log-det of `{name}` needs a dense Jacobian of {flat.size} elements, and the "
+            f"limit is {MOST_UNKNOWNS}. Supply f_ildj, or use jax.vmap over rows."
+        )
+    whole = Differentiable.of(lambda v: ravel_pytree(recover(unravel(v)))[0], flat)
+    total = jnp.linalg.slogdet(jax.jacfwd(whole.function)(flat))[1]
+    total = pick(xp.all(whole.is_true_at(flat)), total, jnp.nan)
+    return [total * (aval.size / flat.size) for aval in avals]
+
+
+def _acts_elementwise(graph: Graph) -> bool:
+    reached, shape = graph.downstream(graph.inputs), graph.inputs[0].shape
+    nodes = [node for node in graph.pruned().nodes if not reached.isdisjoint(node.outputs)]
+    return all(is_elementwise(node) and node.outputs[0].shape == shape for node in nodes)

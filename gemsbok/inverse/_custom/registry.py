@@ -1,0 +1,176 @@
+"""Steps that run a rule which a user supplied, for a function or for a primitive."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+
+from gemsbok._analysis.numerics import both
+from gemsbok._analysis.primitives import MARKER
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._execution.run import Marks, Mode, Run, Undone
+from gemsbok.inverse._planning.plan import Step, whole
+from gemsbok.inverse._planning.state import Board
+
+_REGISTERED: dict[Any, dict[int, Callable[..., tuple[Any, Any]]]] = {}
+
+
+def register_inverse(
+    primitive: Primitive, rule: Callable[..., tuple[Any, Any]], *, operand: int = 0
+) -> None:
+    """Teach `inverse` to recover one operand of a primitive from its result and its other operands.
+
+    `rule(result, *other_operands, **params)` returns the operand and log|det d operand/d result|:
+    a scalar for the whole array, or one term for each element. It should give NaN for a result
+    that no operand produces. A primitive with several results gets them as a list.
+    """
+    if not isinstance(primitive, Primitive):
+        raise TypeError(
+            f"register_inverse takes a JAX primitive, not {primitive!r}. "
+            "For a Python function, use custom_inverse."
+        )
+    _REGISTERED.setdefault(primitive, {})[operand] = rule
+
+
+def has_rule(node: Node) -> bool:
+    return node.name == MARKER or node.primitive in _REGISTERED
+
+
+def _rule_for_primitive(node: Node) -> Rule:
+    rules = _REGISTERED[node.primitive]
+
+    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+        (slot,) = request.unknown
+        before, after = operands[:slot], operands[slot + 1 :]
+
+        def inverse(ys: list[Any]) -> Recovered:
+            y = ys if getattr(node.primitive, "multiple_results", False) else ys[0]
+            x, term = rules[slot](y, *before, *after, **node.params)
+            if jnp.shape(x) != (shape := node.inputs[slot].shape):
+                raise ValueError(
+                    f"The inverse rule for `{node.name}` returned shape {jnp.shape(x)}, but the "
+                    f"operand has shape {shape}."
+                )
+            return Recovered([x], [fit_term(term, shape, node.name)])
+
+        def forward(xs: list[Any]) -> list[Any]:
+            return node.apply([*before, jnp.asarray(xs[0], node.inputs[slot].dtype), *after])
+
+        return guarded(inverse, forward, results, request.mode)
+
+    return Rule(node.name, 0, lambda unknown: len(unknown) == 1 and unknown[0] in rules, undo)
+
+
+def fit_term(term: Any, shape: tuple[int, ...], name: str) -> Any:
+    """A log-det that a rule returned, as an array over some leading axes of the input."""
+    term = jnp.asarray(term, float) if isinstance(term, int) else jnp.asarray(term)
+    if term.shape != shape[: term.ndim]:
+        raise ValueError(
+            f"The log-det from the rule for `{name}` has shape {term.shape}, but the input has "
+            f"shape {shape}. Return a scalar, or one term for each element or each row."
+        )
+    return term
+
+
+def guarded(
+    inverse: Callable[[list[Any]], Recovered],
+    forward: Callable[[list[Any]], list[Any]],
+    ys: list[Any],
+    mode: Mode,
+) -> Recovered:
+    """Run a rule whose range we don't know. In safe mode, a dry run finds what lies outside."""
+    if not mode.safe:
+        return inverse(ys)
+    xs, terms, _ = lax.stop_gradient(inverse(lax.stop_gradient(ys)))
+    assert terms is not None
+    rank = _shared_rank([*xs, *ys], terms)
+    checks = [jnp.isfinite(array) for array in (*xs, *terms)]
+    for y, again in zip(ys, forward(xs), strict=True):
+        inexact = jnp.issubdtype(y.dtype, jnp.inexact)
+        checks.append(
+            jnp.isclose(again, y, *[jnp.finfo(y.dtype).eps ** (1 / 3)] * 2)
+            if inexact
+            else again == y
+        )
+    inside: Any = True
+    for check in checks:
+        inside = both(inside, jnp.all(check, tuple(range(rank, check.ndim))))
+    stand_ins = lax.stop_gradient(forward([jnp.full_like(x, 0.5) for x in xs]))
+    ys = [
+        jnp.where(_trail(inside, y.ndim), y, other) for y, other in zip(ys, stand_ins, strict=True)
+    ]
+    return inverse(ys)._replace(inside=[inside] * len(xs))
+
+
+def _shared_rank(arrays: Sequence[Any], terms: Sequence[Any]) -> int:
+    """How many leading axes the log-det keeps apart, in every array."""
+    rank = min(term.ndim for term in terms)
+    while any(array.shape[:rank] != terms[0].shape[:rank] for array in arrays):
+        rank -= 1
+    return rank
+
+
+def _trail(array: Any, rank: int) -> Any:
+    return jnp.expand_dims(array, range(array.ndim, rank))
+
+
+def parts_of(node: Node) -> tuple[Rule, list[Value]]:
+    rule = node.params["rule"] if node.name == MARKER else _rule_for_primitive(node)
+    return rule, node.inputs[rule.num_results :]
+
+
+def backward(board: Board, node: Node, partial: bool) -> None:
+    if not all(map(board.offers, node.outputs)):
+        return
+    rule, operands = parts_of(node)
+    unknown = tuple(i for i, x in enumerate(operands) if not board.has(x))
+    xs = [operands[i] for i in unknown]
+    if not xs or not all(map(board.lacks, xs)) or len(set(xs)) < len(xs):
+        return
+    if not rule.can_recover(unknown):
+        why = "its rule needs arguments that are unknown"
+        return board.blame(node, why, "Make the other arguments outputs too, or constants.")
+    sizes = [sum(value.size for value in side) for side in (xs, node.outputs)]
+    if sizes[0] != sizes[1] and not (rule.resizes or board.settings.rebuilding):
+        return board.blame(node, f"it maps {sizes[0]} unknown numbers to {sizes[1]}")
+    bounds = tuple(map(board.facts.range, xs))
+
+    def action(run: Run) -> None:
+        known = [None if i in unknown else jnp.asarray(run.read(x)) for i, x in enumerate(operands)]
+        found = rule.undo(
+            Request(unknown, bounds, run.mode), [run.read(y) for y in node.outputs], known
+        )
+        if found.terms is None:
+            for i, x in enumerate(xs):
+                inside = True if found.inside is None else _trail(found.inside[i], len(x.shape))
+                run.settle_whole(x, Undone(found.xs[i], inside=inside), Marks())
+            return
+        rank = _shared_rank([*xs, *node.outputs], found.terms)
+        arriving = _gathered([run.marks(y) for y in node.outputs], rank)
+        lanes = math.prod(found.terms[0].shape[:rank])
+        for i, (x, term) in enumerate(zip(xs, found.terms, strict=True)):
+            trail = len(x.shape)
+            shared = x.size // max(term.size, 1)
+            if shared > 1 or (arriving.terms is not None and sizes[0] > lanes):
+                step.spreads = True
+            inside = True if found.inside is None else _trail(found.inside[i], trail)
+            marks = arriving.map(lambda mark, trail=trail: _trail(mark, trail))
+            if marks.terms is not None:
+                marks = marks._replace(terms=marks.terms * (lanes / sizes[0]))
+            term = _trail(term if shared == 1 else term / shared, trail)
+            run.settle_whole(x, Undone(found.xs[i], term, inside), marks)
+
+    reads = whole([*node.outputs, *(x for x in operands if board.has(x))])
+    step = Step(node, "undo by its own rule", action, whole(xs), reads, whole(node.outputs))
+    step.detail = unknown
+    board.add(step)
+
+
+def _gathered(marks: Sequence[Marks], rank: int) -> Marks:
+    terms = [jnp.sum(t, tuple(range(rank, t.ndim))) for t, _ in marks if t is not None]
+    flags = [jnp.all(f, tuple(range(rank, f.ndim))) for _, f in marks if f is not None]
+    return Marks(sum(terms) if terms else None, jnp.all(jnp.stack(flags), 0) if flags else None)

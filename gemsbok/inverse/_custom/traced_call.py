@@ -1,0 +1,193 @@
+"""Trace one call of a user's function, and its rules, so that they close over no tracer."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.graph import Graph, ancestors, evaluate, hoist_tracers
+from gemsbok._jaxpr.pruning import is_ref
+from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
+from gemsbok._jaxpr.refs.write_back import write_refs
+from gemsbok.inverse._custom.primitive import Rule, mark
+
+_TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
+
+
+def is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
+
+
+def needs_rule(owner: object, args: Any) -> bool:
+    """Only a traced call can be inverted. A rule that calls its own function gets the plain one."""
+    active = _TRACING_RULES_OF.get()
+    return owner not in active and len(active) < 2 and any(map(is_tracer, jax.tree.leaves(args)))
+
+
+class _Unfollowed(NonInvertibleError):
+    """A function uses a ref in a way that can't be turned into plain values."""
+
+
+def _uses_refs(graph: Graph) -> bool:
+    return any(
+        any(is_ref(x.aval) for x in node.inputs) or any(map(holds_refs, bodies(node.params)))
+        for node in graph.nodes
+    )
+
+
+class Part:
+    """A traced function of some arrays of its own, and of a call's operands."""
+
+    def __init__(self, graph: Graph | Exception, own: int = 0, slots: Sequence[int] = ()) -> None:
+        self._graph, self.own, self.slots = graph, own, slots
+
+    @property
+    def graph(self) -> Graph:
+        # A faulty rule mustn't break a program that only calls the function.
+        if isinstance(self._graph, Exception):
+            raise self._graph
+        return self._graph
+
+    def __call__(self, own: Sequence[Any], operands: Sequence[Any], only: Any = None) -> list[Any]:
+        """The outputs at positions `only`, or all. What they don't need may be None."""
+        graph = self.graph
+        env = dict(zip(graph.inputs, [*own, *(operands[i] for i in self.slots)], strict=True))
+        return evaluate(graph.outputs if only is None else [graph.outputs[i] for i in only], env)
+
+    def of_first(self, operands: Sequence[Any]) -> Callable[[Any], Any]:
+        """The one output as a function of the first operand. What the others give is run once."""
+        graph = self.graph
+        env = dict(zip(graph.inputs[1:], (operands[i] for i in self.slots[1:]), strict=True))
+        moving = graph.downstream(graph.inputs[:1])
+        evaluate([x for n in ancestors(graph.outputs) for x in n.inputs if x not in moving], env)
+        return lambda x: evaluate(graph.outputs, env | {graph.inputs[0]: x})[0]
+
+    def reads(self, operands: Sequence[int], only: Sequence[int]) -> bool:
+        """Whether any of these outputs depends on any of these operands."""
+        inputs = self.graph.inputs[self.own :]
+        reached = self.graph.downstream(
+            x for x, i in zip(inputs, self.slots, strict=True) if i in operands
+        )
+        return any(self.graph.outputs[i] in reached for i in only)
+
+
+class Call:
+    """`operands` holds the traced leaves of the arguments, then every tracer closed over."""
+
+    def __init__(self, owner: object, f: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.owner = owner
+        self.structure: Any
+        self.out_structure: Any
+        self.leaves, self.structure = jax.tree.flatten(args)
+        first = len(jax.tree.leaves(args[0]))
+        self.places = [
+            i
+            for i, leaf in enumerate(self.leaves)
+            if is_tracer(leaf) or (i < first and is_array(leaf))
+        ]
+        self.operands = [self.leaves[i] for i in self.places]
+        self.first = tuple(n for n, i in enumerate(self.places) if i < first)
+
+        def flat(own: list[Any], args: tuple[Any, ...]) -> list[Any]:
+            results, self.out_structure = jax.tree.flatten(f(*args))
+            return results
+
+        self.forward = self._trace(flat, [], is_forward=True)
+        self.out_avals = [y.aval for y in self.forward.graph.outputs]
+
+    def _trace(
+        self, f: Callable[..., list[Any]], own: Sequence[Any], is_forward: bool = False
+    ) -> Part:
+        count = len(self.places)
+
+        def flat(*arrays: Any) -> list[Any]:
+            given = dict(zip(self.places, arrays[len(own) :], strict=True))
+            args = self.structure.unflatten(
+                given.get(i, leaf) for i, leaf in enumerate(self.leaves)
+            )
+            return f(list(arrays[: len(own)]), args)
+
+        arrays = [*own, *self.operands[:count]]
+        graph, tracers = hoist_tracers(flat, *arrays)
+        if _uses_refs(graph):
+            # A part runs only what its outputs need, which would leave out a write to a ref.
+            pure = Discharged.of(jax.make_jaxpr(flat)(*arrays), _Unfollowed)
+            values = pure.read_refs()
+            graph, tracers = hoist_tracers(lambda *xs: pure(values, xs)[0], *arrays)
+            if is_forward and pure.writes:
+                write_refs(pure, pure(values, arrays)[1], values, arrays)
+        slots = [*range(count), *range(len(self.operands), len(self.operands) + len(tracers))]
+        self.operands += tracers
+        return Part(graph, len(own), slots)
+
+    def rule(self, f: Callable[..., list[Any]], own: Sequence[Any]) -> Part:
+        """Trace `f(own arrays, arguments)` now, while what it closes over is still alive."""
+        token = _TRACING_RULES_OF.set((*_TRACING_RULES_OF.get(), self.owner))
+        try:
+            return self._trace(f, own)
+        except Exception as error:
+            return Part(error)
+        finally:
+            _TRACING_RULES_OF.reset(token)
+
+    def finish(self, rule: Rule) -> Any:
+        results = self.forward.graph(*(self.operands[i] for i in self.forward.slots))
+        return self.out_structure.unflatten(mark(rule, results, self.operands))
+
+
+def name_of(f: Callable[..., Any]) -> str:
+    return getattr(f, "__name__", type(f).__name__)
+
+
+def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+    """None if the call should simply run."""
+    if not args or not needs_rule(owner, args):
+        return None
+    try:
+        return Call(owner, functools.partial(f, **kwargs), args)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError, _Unfollowed):
+        # Python control flow on a value works under grad, where no jaxpr needs the rule.
+        return None
+
+
+class Ruled:
+    """A function, or a method, to which a user attaches rules."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f, updated=())  # type: ignore[arg-type]
+        self._f = f
+
+    def __get__(self: Any, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+def replaced(operands: Sequence[Any], places: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
+    new = dict(zip(places, arrays, strict=True))
+    return [new.get(i, operand) for i, operand in enumerate(operands)]
+
+
+def checked_leaves(returned: Any, expected: Any, what: str, name: str) -> list[Any]:
+    """The leaves of what a rule returned, once they are seen to match those expected."""
+
+    def shapes(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)
+
+    structure: Any
+    leaves, structure = jax.tree.flatten(returned)
+    wanted, wanted_structure = jax.tree.flatten(expected)
+    if structure != wanted_structure or list(map(np.shape, leaves)) != list(map(np.shape, wanted)):
+        raise ValueError(
+            f"The rule for `{name}` returned {what} with structure {structure} and shapes "
+            f"{shapes(returned)}, but it should have structure {wanted_structure} and shapes "
+            f"{shapes(expected)}."
+        )
+    return leaves

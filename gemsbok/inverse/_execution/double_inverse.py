@@ -1,0 +1,65 @@
+"""Let an inverse that takes a loop be undone by the one forward pass that it came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from gemsbok._analysis.primitives import is_float
+from gemsbok._jaxpr.graph import Value
+from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.registry import guarded
+from gemsbok.inverse._custom.traced_call import Call, needs_rule, replaced
+from gemsbok.inverse._execution.run import Marks, Mode, Run
+from gemsbok.inverse._planning.plan import Outcome, Plan
+
+
+def run_undoably(
+    plan: Plan, mode: Mode, given: Mapping[int, Any], ys: Sequence[Any], marks: Sequence[Marks] = ()
+) -> Outcome:
+    """`plan.run`, whose results carry a rule if the planner couldn't go back through them."""
+    graph, problem = plan.program.graph, plan.problem
+    xs = [graph.inputs[i] for i in problem.unknown]
+    outputs = [graph.outputs[i] for i in problem.observed]
+    if (
+        any((mode.log_det, mode.safe, problem.ignored, problem.wanted, plan.settings.rebuilding))
+        # On a principal branch, the forward pass also takes values that the inverse never gives.
+        or plan.settings.principal
+        or not any(step.account for step in plan.steps)
+        or not all(map(is_float, xs + outputs))
+        or not needs_rule(plan, ys)
+    ):
+        return plan.run(mode, given, ys, marks)
+    call = Call(plan, lambda ys: plan.run(mode, given, ys).unknowns, (list(ys),))
+
+    def flat(arrays: list[Any], args: Any) -> list[Any]:
+        env = {graph.inputs[i]: array for i, array in given.items()}
+        return _forward(plan, mode, env | dict(zip(xs, arrays, strict=True)), outputs)
+
+    part, backward, first = call.rule(flat, call.out_avals), call.forward, call.first
+    shares = [y.size / sum(y.size for y in outputs) for y in outputs]
+
+    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+        def with_terms(arrays: list[Any]) -> Recovered:
+            *found, total = part(arrays, operands)
+            return Recovered(found, [total * s for s in shares] if request.mode.log_det else None)
+
+        def again(found: list[Any]) -> list[Any]:
+            return backward([], replaced(operands, first, found))
+
+        return guarded(with_terms, again, results, request.mode)
+
+    unknowns = call.finish(Rule("inverse", len(xs), first.__eq__, undo))
+    return Outcome(unknowns, [Marks()] * len(xs), None, [])
+
+
+def _forward(plan: Plan, mode: Mode, env: dict[Value, Any], outputs: list[Value]) -> list[Any]:
+    """The outputs, and then the log-det of the forward pass."""
+    # With nothing varying, each step reads values computed forward, and adds only its term.
+    run = Run(replace(plan.program, varying=set()), replace(mode, log_det="total"), env)
+    run.book(0.0)
+    for step in plan.steps:
+        if step.consumes:
+            (step.account or step.run)(run)
+    return [*(jnp.asarray(run.read(y)) for y in outputs), -run.total]

@@ -1,0 +1,133 @@
+"""Arrays that are written a piece at a time, and read back with slices and concatenation."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._analysis.elements.index_maps import cut, place
+from gemsbok._analysis.elements.ndslice import NDSlice, within
+from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr.graph_parts import typed_like
+
+
+class Region(Protocol):
+    """Some elements: those of the block `frame` at which `pattern`, if there is one, is true."""
+
+    @property
+    def frame(self) -> NDSlice: ...
+    @property
+    def pattern(self) -> Any: ...
+
+
+class _Piece(NamedTuple):
+    frame: NDSlice
+    pattern: Any
+    array: Any
+
+
+class Store:
+    """Elements that were never written read as `filler`."""
+
+    def __init__(self, filler: float) -> None:
+        self.filler = filler
+        self._pieces: dict[Value, list[_Piece]] = {}
+        self._exact: dict[tuple[Value, NDSlice], Any] = {}
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._pieces
+
+    def write(self, value: Value, region: Region, array: Any) -> None:
+        frame, pattern = region.frame, region.pattern
+        if jnp.shape(array) != frame.shape:
+            array = jnp.broadcast_to(array, frame.shape)
+        array = typed_like(array, value.aval)
+        self._pieces.setdefault(value, []).append(_Piece(frame, pattern, array))
+        self._exact.pop((value, NDSlice.whole(value.shape)), None)
+        if pattern is None:
+            self._exact[value, frame] = array
+
+    def replace(self, value: Value, array: Any) -> None:
+        """Forget the pieces in favour of a whole array that holds them."""
+        for piece in self._pieces.get(value, ()):
+            self._exact.pop((value, piece.frame), None)
+        whole = NDSlice.whole(value.shape)
+        self._pieces[value], self._exact[value, whole] = [_Piece(whole, None, array)], array
+
+    def read(self, value: Value, frame: NDSlice) -> Any:
+        """A block of the array. None if no piece touches it."""
+        if (value, frame) in self._exact:
+            return self._exact[value, frame]
+        pieces = []
+        for piece in self._pieces.get(value, ()):
+            if (shared := piece.frame & frame).size:
+                local = within(shared, piece.frame)
+                pattern = None if piece.pattern is None else cut(piece.pattern, local)
+                if isinstance(pattern, np.ndarray) and (pattern.all() or not pattern.any()):
+                    if not pattern.any():
+                        continue
+                    pattern = None
+                pieces.append(_Piece(within(shared, frame), pattern, cut(piece.array, local)))
+        if not pieces:
+            return None
+        array = self._assemble(pieces, frame.shape)
+        if frame.shape == value.shape:
+            self._exact[value, frame] = array
+        return array
+
+    def fill(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        if jnp.issubdtype(dtype, jax.dtypes.extended):
+            return jnp.zeros(shape, dtype)
+        return jnp.full(shape, np.asarray(self.filler).astype(dtype))
+
+    def _assemble(self, pieces: list[_Piece], shape: tuple[int, ...]) -> Any:
+        if all(piece.pattern is None for piece in pieces):
+            tiled = self._tile(pieces, NDSlice.whole(shape))
+            if tiled is not None:
+                return tiled
+        array = None
+        for frame, pattern, part in pieces:
+            if pattern is None and frame.shape == shape:
+                array = part
+                continue
+            if frame.shape != shape:
+                covered = jnp.broadcast_to(True if pattern is None else pattern, frame.shape)
+                pattern = place(typed_like(covered, jax.typeof(part)), frame, shape)
+            below = self.fill((), part.dtype) if array is None else array
+            array = jnp.where(pattern, place(part, frame, shape), below)
+        return array
+
+    def _tile(self, pieces: list[_Piece], frame: NDSlice) -> Any:
+        """Join contiguous pieces by concatenation alone, if straight cuts separate them."""
+        if len(pieces) == 1 and pieces[0].frame == frame:
+            return pieces[0].array
+        if any(span.step > 1 for piece in pieces for span in piece.frame.ranges):
+            return None
+        for axis, whole in enumerate(frame.ranges):
+            runs: list[tuple[range, list[_Piece]]] = []
+            end = whole.start
+            for piece in sorted(pieces, key=lambda piece: piece.frame.ranges[axis].start):
+                span = piece.frame.ranges[axis]
+                if span.start > end:
+                    runs.append((range(end, span.start), []))
+                if span.start >= end:
+                    runs.append((span, []))
+                end = max(end, span.stop)
+                runs[-1][1].append(piece)
+                runs[-1] = range(runs[-1][0].start, end), runs[-1][1]
+            if end < whole.stop:
+                runs.append((range(end, whole.stop), []))
+            if len(runs) > 1:
+                parts = []
+                for span, members in runs:
+                    block = NDSlice(*frame.ranges[:axis], span, *frame.ranges[axis + 1 :])
+                    like = jax.typeof(pieces[0].array)
+                    parts.append(
+                        self._tile(members, block)
+                        if members
+                        else typed_like(self.fill(block.shape, like.dtype), like)
+                    )
+                return None if any(p is None for p in parts) else lax.concatenate(parts, axis)
+        return None

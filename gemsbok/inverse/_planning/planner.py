@@ -1,0 +1,260 @@
+"""Spread knowledge of elements from the outputs until it covers the unknown inputs.
+
+Steps on whole arrays go first, since they compile best. Steps on parts go one at a time, nearest
+the outputs first. Rules that solve several operations together are the last resort.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._analysis.elements.movement import Move
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.limits import LONGEST_UNROLLED, MOST_ROUNDS, MOST_UNROLLED
+from gemsbok._analysis.normalise import Program, Seed, prepare
+from gemsbok._analysis.primitives import MARKER, Opened, is_elementwise
+from gemsbok._jaxpr.equations import Scan
+from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.source import Location
+from gemsbok.inverse._custom import registry as _supplied
+from gemsbok.inverse._planning.errors import diagnose
+from gemsbok.inverse._planning.plan import Plan, Problem, Settings, Step, Uses, whole
+from gemsbok.inverse._planning.roll_loops import roll
+from gemsbok.inverse._planning.state import Blame, Board, Stuck
+from gemsbok.inverse._rules import cond_while as _control
+from gemsbok.inverse._rules import data_movement as _moving
+from gemsbok.inverse._rules import elementwise as _elementwise
+from gemsbok.inverse._rules import forward as _forward
+from gemsbok.inverse._rules import linear as _linear
+from gemsbok.inverse._rules import linear_systems as _systems
+from gemsbok.inverse._rules import piecewise as _groups
+from gemsbok.inverse._rules import scan as _scans
+from gemsbok.inverse._rules import select as _choices
+from gemsbok.inverse._rules import solve_and_shard_map as _nested
+from gemsbok.inverse._rules import traced_indices as _permutations
+
+# After every so many rounds, the pace says whether the rest can be done within the limit.
+_LAP = 128
+
+_RULES = {**_control.RULES, **_scans.RULES, **_linear.RULES, **_nested.RULES, **_permutations.RULES}
+
+
+def make_plan(
+    jaxpr: ClosedJaxpr,
+    problem: Problem,
+    settings: Settings,
+    seed: Seed | None = None,
+    caller: Location | None = None,
+) -> Plan:
+    """Raises `Stuck`."""
+    return _plan_or_unroll(
+        jaxpr, problem, replace(settings, unrolled=[], failures=[]), seed, caller
+    )
+
+
+def _plan_or_unroll(
+    jaxpr: ClosedJaxpr,
+    problem: Problem,
+    settings: Settings,
+    seed: Seed | None,
+    caller: Location | None,
+) -> Plan:
+    """Control flow that can't be inverted as such is tried written out."""
+    spell_out: set[int] = set()
+    first: Stuck | None = None
+    while True:
+        program = prepare(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
+        try:
+            return _Planner(program, problem, settings).plan()
+        except Stuck as stuck:
+            more = {id(node.eqn) for node in stuck.loops if _can_spell_out(node)} - spell_out
+            first = first or stuck
+            if not more:
+                # Blaming a loop as a whole says less than what was found inside it.
+                raise (first if isinstance(stuck.blame.node, Opened) else stuck) from None
+            scans = [n for n in program.graph.nodes if n.name == "scan" and id(n.eqn) in more]
+            settings.unrolled.extend(map(_unrolled_size, scans))
+            if scans and sum(settings.unrolled) > MOST_UNROLLED:
+                note = f"Writing its loops out would pass the limit of {MOST_UNROLLED} operations."
+                if note not in first.blame.remedy:
+                    first.blame = replace(first.blame, remedy=f"{first.blame.remedy} {note}")
+                raise first from None
+            spell_out |= more
+
+
+def _unrolled_size(node: Node) -> int:
+    scan = Scan.of(node.params)
+    return scan.length * len(Graph.of(scan.body).nodes)
+
+
+def _can_spell_out(node: Node) -> bool:
+    if node.name == "scan":
+        return 0 < Scan.of(node.params).length <= LONGEST_UNROLLED
+    return node.name in ("cond", MARKER)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.heap: list[int] = []
+        self.members: set[int] = set()
+
+    def push(self, task: int) -> None:
+        if task not in self.members:
+            self.members.add(task)
+            heapq.heappush(self.heap, task)
+
+    def pop(self) -> int:
+        self.members.remove(self.heap[0])
+        return heapq.heappop(self.heap)
+
+
+class _Planner:
+    def __init__(self, program: Program, problem: Problem, settings: Settings) -> None:
+        self.program, self.problem = program, problem
+        self.board = Board(program, settings, _plan_or_unroll)
+        self.whole_first, self.then_parts = _Queue(), _Queue()
+        # A task is a node, or one link of a node that moves data. Lower numbers go first.
+        self.tasks: list[tuple[Node, Move | None]] = []
+        self.on_any: dict[Value, list[int]] = defaultdict(list)
+        self.on_whole: dict[Value, list[int]] = defaultdict(list)
+        self.on_overlap: dict[Value, list[int]] = defaultdict(list)
+        self.extents: dict[Value, np.ndarray] = {}
+        self.left_after_rounds: dict[int, list[int]] = defaultdict(list)
+        for node in reversed(program.graph.nodes):
+            if not program.varying.isdisjoint(node.outputs):
+                self.enlist(node)
+
+    def enlist(self, node: Node) -> None:
+        moves = self.board.facts.moves(node)
+        watchers = self.on_any if moves is None or node.name == MARKER else self.on_whole
+        for value in {*node.inputs, *node.outputs} & self.program.varying:
+            watchers[value].append(len(self.tasks))
+        self.tasks.append((node, None))
+        for move in moves or ():
+            self.on_overlap[move.source].append(len(self.tasks))
+            self.on_any[move.target].append(len(self.tasks))
+            self.tasks.append((node, move))
+
+    def woken(self, value: Value, new: Elements) -> Iterator[int]:
+        yield from self.on_any.get(value, ())
+        if self.board.has(value):
+            yield from self.on_whole.get(value, ())
+        readers = self.on_overlap.get(value, [])
+        if len(readers) <= 8:
+            yield from readers
+            return
+        # Waking every slice of a vector for each write to it would take quadratic time.
+        if value not in self.extents:
+            moves = filter(None, (self.tasks[task][1] for task in readers))
+            self.extents[value] = np.array([_extent(move.link.footprint) for move in moves])
+        (starts, stops), extents = _extent(new), self.extents[value]
+        touched = ((extents[:, 0] < stops) & (extents[:, 1] > starts)).all(1)
+        yield from (readers[i] for i in np.flatnonzero(touched))
+
+    def plan(self) -> Plan:
+        board, graph, problem = self.board, self.program.graph, self.problem
+        # In graph order, so that finding static zeros never recurses.
+        for node in graph.nodes:
+            for value in self.program.varying.intersection(node.outputs):
+                board.known(value)
+        spare: list[Value] = []
+        for y in (graph.outputs[i] for i in problem.observed):
+            if y in board.solved or y not in self.program.varying:
+                spare += [y] if y.size else []
+            else:
+                board.learn(y, Elements.whole(y.shape), backward=True)
+        for task in range(len(self.tasks)):
+            self.whole_first.push(task)
+            self.then_parts.push(task)
+        goals = [graph.inputs[i] for i in problem.unknown]
+        goals += [graph.outputs[i] for i in problem.wanted]
+        self.spread(list(goals))
+        if not all(map(board.has, goals)) or (
+            (board.pending or spare) and not board.settings.rebuilding
+        ):
+            raise diagnose(board, graph, problem, spare)
+        steps = board.steps if board.settings.rebuilding else _needed(board.steps, whole(goals))
+        lost = {value for value in self.program.varying if not board.has(value)}
+        return Plan(self.program, problem, board.settings, roll(steps, self.program), lost)
+
+    def spread(self, goals: list[Value]) -> None:
+        board = self.board
+        while True:
+            while board.news:
+                for task in self.woken(*board.news.pop()):
+                    self.whole_first.push(task)
+                    self.then_parts.push(task)
+            while goals and board.has(goals[-1]):
+                goals.pop()
+            if not goals and not board.settings.rebuilding:
+                return
+            if self.whole_first.heap:
+                self.attempt(*self.tasks[self.whole_first.pop()], partial=False)
+            elif self.then_parts.heap:
+                task = self.then_parts.pop()
+                self.attempt(*self.tasks[task], partial=True)
+                if board.news:
+                    self.count_round(task)
+            elif not goals or not self.solve_together():
+                return
+
+    def count_round(self, task: int) -> None:
+        (node, move), left = self.tasks[task], self.left_after_rounds[task]
+        pending = self.board.pending.get(node.outputs[0]) if move is None else None
+        left.append(pending.size if pending else 0)
+        rounds: float = len(left)
+        if len(left) % _LAP == 1 and len(left) > 2 * _LAP:
+            earlier, lately = (left[-1 - n * _LAP] - left[-1 - (n - 1) * _LAP] for n in (2, 1))
+            rounds += _LAP * left[-1] / lately if 0 < lately <= earlier else 0
+        if rounds > MOST_ROUNDS:
+            why = f"its elements unravel a few at a time, and the limit is {MOST_ROUNDS} rounds"
+            missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
+            raise Stuck(Blame(node, why, "Write the recurrence with jax.lax.scan."), missing, [])
+
+    def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:
+        board = self.board
+        if move is not None:
+            if node.name != MARKER:
+                _moving.backward(board, node, move, partial)
+            _moving.forward(board, node, move, partial)
+            return
+        moves_data = board.facts.moves(node) is not None
+        if _supplied.has_rule(node):
+            _supplied.backward(board, node, partial)
+        elif not moves_data and any(y in board.pending for y in node.outputs):
+            if is_elementwise(node):
+                _elementwise.backward(board, node, partial)
+            elif node.name in _RULES:
+                _RULES[node.name](board, node, partial)
+        _forward.forward(board, node, partial and not moves_data)
+
+    def solve_together(self) -> bool:
+        board = self.board
+        stuck = sorted({y.node for y in board.pending if y.node}, key=board.order.__getitem__)
+        for node in reversed(stuck):
+            _groups.backward(board, node)
+            _choices.backward(board, node)
+        if not board.news:
+            _systems.backward(board, stuck)
+        return bool(board.news)
+
+
+def _extent(elements: Elements) -> np.ndarray:
+    frame = elements.frame.ranges
+    return np.array([[span.start for span in frame], [span.stop for span in frame]])
+
+
+def _needed(steps: Sequence[Step], goals: Uses) -> list[Step]:
+    """Leave out the forward steps whose results nothing reads."""
+    read: dict[Value, Elements] = dict(goals)
+    kept = []
+    for step in reversed(steps):
+        if step.consumes or any(y in read and read[y] & part for y, part in step.writes):
+            kept.append(step)
+            for x, part in step.reads:
+                read[x] = read[x] | part if x in read else part
+    return kept[::-1]

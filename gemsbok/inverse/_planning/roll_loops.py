@@ -1,0 +1,191 @@
+"""Turn steps that repeat on one set of elements after another into a single loop.
+
+An autoregressive map is undone an element at a time, by the same operations each time. The loop
+runs them on whole arrays, and keeps from each round only the elements that are due. It carries only
+the values that one round hands to the next. The others, and the log-det, come from one more sweep.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._analysis.elements.ndslice import NDSlice
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.normalise import Program
+from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok.inverse._execution.fixed_point import fixed_point
+from gemsbok.inverse._execution.partial_arrays import Region, Store
+from gemsbok.inverse._execution.run import Run
+from gemsbok.inverse._planning.plan import Step, Uses
+
+_FEWEST_ROUNDS = 6
+_NEVER = np.int32(2**31 - 1)
+
+# Which elements a step computes, from the rounds in which they are due. None stands for all.
+_Pattern = Callable[[Step, np.ndarray], Any]
+
+
+class _Due(NamedTuple):
+    frame: NDSlice
+    pattern: Any
+
+
+class _WholeStore(Store):
+    """Holds whole arrays. Those that are `final` ignore writes."""
+
+    def __init__(self, arrays: dict[Value, Any], final: Collection[Value] = ()) -> None:
+        super().__init__(0.5)
+        self.final = final
+        for value, array in arrays.items():
+            self.replace(value, array)
+
+    def write(self, value: Value, region: Region, array: Any) -> None:
+        if value in self.final:
+            return
+        if region.pattern is not None:
+            array = jnp.where(region.pattern, array, self.read(value, region.frame))
+        self.replace(value, typed_like(jnp.broadcast_to(array, value.shape), value.aval))
+
+
+def roll(steps: list[Step], program: Program) -> list[Step]:
+    counts = Counter(step.kind for step in steps if step.kind is not None)
+    last = {step.kind: i for i, step in enumerate(steps) if counts[step.kind] >= _FEWEST_ROUNDS}
+    rolled, start = [], 0
+    while start < len(steps):
+        end = i = start
+        while i <= end:
+            end, i = max(end, last.get(steps[i].kind, i)), i + 1
+        span, start = steps[start : end + 1], end + 1
+        loop = _loop(span, program) if len(span) > 1 else None
+        rolled += span if loop is None else [loop]
+    return rolled
+
+
+def _slots(steps: Sequence[Step]) -> list[Hashable]:
+    """The kinds of step, in the order of the fullest round."""
+    best, start, seen = range(0), 0, dict[Hashable, int]()
+    for i, step in enumerate(steps):
+        start, seen[step.kind] = max(start, seen.get(step.kind, -1) + 1), i
+        best = max(best, range(start, i + 1), key=len)
+    order = [steps[i].kind for i in best]
+    for i, step in enumerate(steps):
+        if step.kind not in order:
+            order.insert(order.index(steps[i - 1].kind) + 1 if i else 0, step.kind)
+    return order
+
+
+def _carried(body: Sequence[Step]) -> list[Value]:
+    """What a round reads before it has finished writing it, and what the loop solves for."""
+    last_write = {x: i for i, step in enumerate(body) for x, _ in step.writes}
+    early = {x for i, step in enumerate(body) for x, _ in step.reads if last_write.get(x, -1) >= i}
+    solved = {x for step in body if step.consumes for x, _ in step.writes}
+    solved -= {y for step in body for y, _ in step.consumes}
+    return [x for x in last_write if x in early | solved]
+
+
+def _loop(steps: list[Step], program: Program) -> Step | None:
+    models = {step.kind: step for step in steps}
+    if None in models or 3 * len(models) > len(steps):
+        return None
+    body = [models[kind] for kind in _slots(steps)]
+    # A round may start at any of its steps, so it starts where the least is carried.
+    body = min(
+        (body[i:] + body[:i] for i in range(len(body))),
+        key=lambda turned: sum(x.size for x in _carried(turned)),
+    )
+    slots = {step.kind: i for i, step in enumerate(body)}
+    # For each region of each kind of step, the round in which each element is due.
+    due = [[np.full((1,) * len(r.shape), _NEVER) for r in step.regions] for step in body]
+    rounds, slot = 1, -1
+    for step in steps:
+        rounds, slot = rounds + (slots[step.kind] <= slot), slots[step.kind]
+        pairs = zip(step.regions, due[slot], strict=True)
+        due[slot] = [np.where(region.mask, np.int32(rounds - 1), table) for region, table in pairs]
+    writes, reads, consumes = (
+        _union([use for step in steps for use in getattr(step, name)])
+        for name in ("writes", "reads", "consumes")
+    )
+    loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, dict(writes), dict(reads))
+    text = f"loop over the elements, {rounds} rounds of steps like"
+    uses = writes, reads, consumes
+    return Step(steps[0].node, text, loop.run, *uses, inner=[body], account=loop.account)
+
+
+class _Loop:
+    def __init__(
+        self,
+        program: Program,
+        due: dict[Step, list[np.ndarray]],
+        rounds: int,
+        writes: dict[Value, Elements],
+        reads: dict[Value, Elements],
+    ) -> None:
+        self.program, self.due, self.rounds = program, due, rounds
+        self.writes, self.reads, self.carried = writes, reads, _carried(list(due))
+
+    def run(self, run: Run) -> None:
+        before = {x: run.read(x) for x in self.reads | self.writes}
+
+        def sweep(arrays: Sequence[Any], pattern: _Pattern, final: Collection[Value] = ()) -> Run:
+            inner = Run(self.program, replace(run.mode, log_det=None), dict(run.given))
+            inner.values = _WholeStore(before | dict(zip(self.carried, arrays, strict=True)), final)
+            for step in self.due:
+                self.apply(step, inner, pattern)
+            return inner
+
+        def one_round(arrays: list[Any], number: Any) -> tuple[list[Any], None]:
+            def pattern(step: Step, table: np.ndarray) -> Any:
+                # What is carried is written once, so that a later NaN doesn't reach it.
+                once = all(x in self.carried for x, _ in step.writes)
+                return table == number if once else table <= number
+
+            return list(map(sweep(arrays, pattern).read, self.carried)), None
+
+        def find() -> list[Any]:
+            return lax.scan(one_round, start, jnp.arange(self.rounds, dtype=jnp.int32))[0]
+
+        def again(*arrays: Any) -> list[Any]:
+            own = [
+                array if self.writes[x].is_whole else jnp.where(self.writes[x].mask, array, old)
+                for x, array, old in zip(self.carried, arrays, start, strict=True)
+            ]
+            return list(map(sweep(own, _ever).read, self.carried))
+
+        start = [before[x] for x in self.carried]
+        last = sweep(fixed_point(find, again, start, self.rounds), _ever, self.carried)
+        for x in self.writes:
+            run.values.replace(x, last.read(x))
+        if run.mode.log_det or run.mode.safe:
+            self.account(run)
+
+    def account(self, run: Run) -> None:
+        """Book the log-det and pass on the marks, once every value is known."""
+        ledger = copy.copy(run)
+        ledger.values = _WholeStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
+        order = {node: i for i, node in enumerate(self.program.graph.nodes)}
+        for step in sorted(self.due, key=lambda step: -order[step.node]):
+            if step.consumes:
+                self.apply(step, ledger, _ever)
+        run.total = ledger.total
+
+    def apply(self, step: Step, run: Run, pattern: _Pattern) -> None:
+        pairs = zip(step.regions, self.due[step], strict=True)
+        step.action(run, *(_Due(NDSlice.whole(r.shape), pattern(step, t)) for r, t in pairs))
+
+
+def _ever(step: Step, table: np.ndarray) -> np.ndarray | None:
+    return None if (table < _NEVER).all() else table < _NEVER
+
+
+def _union(uses: Uses) -> Uses:
+    merged: dict[Value, Elements] = {}
+    for value, part in uses:
+        merged[value] = merged[value] | part if value in merged else part
+    return list(merged.items())

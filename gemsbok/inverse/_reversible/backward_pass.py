@@ -1,0 +1,284 @@
+"""Pull cotangents back through a graph, while an inverse plan rebuilds the values on the way."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._analysis.primitives import MARKER, Opened, has_tangent
+from gemsbok._jaxpr.equations import Scan, run
+from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
+from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok._jaxpr.mesh_axes import beside
+from gemsbok.inverse._custom.registry import parts_of
+from gemsbok.inverse._execution.run import Marks, Mode, Undone
+from gemsbok.inverse._planning.errors import refusal
+from gemsbok.inverse._planning.plan import Plan, Step
+from gemsbok.inverse._planning.state import Blame, Stuck
+from gemsbok.inverse._rules.scan import ScanPlan, replay
+
+_MODE = Mode(None, False, jnp.float32)
+# Their derivatives don't depend on their operands' values.
+_LINEAR = {"add", "add_any", "convert_element_type", "cumsum", "neg", "reduce_sum", "sub"}
+
+
+class Pulled(NamedTuple):
+    """The unknowns, cotangents by input position, and the worst error at a kept activation."""
+
+    unknowns: list[Any]
+    cotangents: dict[int, Any]
+    drift: Any
+
+
+def layers(plan: Plan) -> dict[Node, Step]:
+    """The steps that rebuild and differentiate in one go: stacks in a scan, and custom rules."""
+
+    def fuses(step: Step) -> bool:
+        if isinstance(step.detail, ScanPlan):
+            return bool(step.detail.carries) and len(step.detail.body.problem.unknown) == len(
+                step.detail.carries
+            )
+        return (
+            step.detail is not None
+            and step.node.name == MARKER
+            and bool(step.node.params["rule"].pull_back)
+        )
+
+    return {step.node: step for step in plan.steps if fuses(step)}
+
+
+def _stand_ins(node: Node) -> list[Value] | None:
+    """The values that a node merely passes on, as far as derivatives go."""
+    if node.name == MARKER:
+        return node.inputs[: len(node.outputs)]
+    # Spelt out, a select may lose a stop_gradient, and a cond gain NaN from an arm not taken.
+    has_own_derivative = node.name.startswith("custom_") or node.name in ("select_n", "cond")
+    return node.results if isinstance(node, Opened) and not has_own_derivative else None
+
+
+def forward_keeping(
+    plan: Plan, args: Sequence[Any], every: int
+) -> tuple[list[Any], dict[int, Any]]:
+    """The outputs, and exact activations keyed by the position of the step that rebuilds them."""
+    graph, steps = plan.program.graph, layers(plan)
+    env, kept, calls = dict(zip(graph.inputs, args, strict=True)), {}, 0
+    for node in ancestors(graph.outputs, through=lambda node: _stand_ins(node) or node.inputs):
+        results = [lookup(env, x) for x in _stand_ins(node) or node.inputs]
+        if node in steps and node.name == "scan":
+            results, kept[plan.steps.index(steps[node])] = _scan_keeping(
+                node, steps[node].detail, results, every
+            )
+        elif _stand_ins(node) is None:
+            results = node.apply(results)
+        elif node in steps:
+            if calls and calls % every == 0:
+                kept[plan.steps.index(steps[node])] = [env.get(x) for x, _ in steps[node].writes]
+            calls += 1
+        env.update(zip(node.outputs, results, strict=True))
+    return [lookup(env, y) for y in graph.outputs], kept
+
+
+def _positions(scan: Scan) -> Any:
+    return jnp.arange(scan.length)[:: -1 if scan.reverse else 1]
+
+
+def _scan_keeping(node: Node, loop: ScanPlan, args: list[Any], every: int) -> tuple[list[Any], Any]:
+    scan = Scan.of(node.params)
+    consts, start, xs = scan.split_inputs(args)
+    shelves = -(-scan.length // every)
+
+    def step(state: Any, x: Any) -> tuple[Any, Any]:
+        (carry, kept), (t, rows) = state, x
+        kept = [
+            lax.dynamic_update_index_in_dim(
+                shelf, jnp.where(t % every == 0, carry[i], shelf[t // every]), t // every, 0
+            )
+            for i, shelf in zip(loop.carries, kept, strict=True)
+        ]
+        carry, ys = scan.split_outputs(run(scan.body, *consts, *carry, *rows))
+        return (carry, kept), ys
+
+    empty = [jnp.broadcast_to(start[i], (shelves, *jnp.shape(start[i]))) for i in loop.carries]
+    (carry, kept), ys = scan.loop(step, (start, empty), (_positions(scan), xs))
+    return carry + ys, kept
+
+
+def largest_error(rebuilt: Sequence[Any], exact: Sequence[Any]) -> Any:
+    pairs = zip(rebuilt, exact, strict=True)
+    errors = [jnp.max(jnp.abs(a - b), initial=0) for a, b in pairs if has_tangent(a)]
+    return jnp.max(jnp.array([0, *errors], float))
+
+
+class Backprop:
+    """One backward pass. The plan is run only as far as the next derivative needs."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        given: Mapping[int, Any],
+        ys: Sequence[Any],
+        kept: Mapping[int, Any] | None = None,
+        every: int = 1,
+    ) -> None:
+        self.plan, self.kept, self.every = plan, kept or {}, every
+        self.run = plan.start(_MODE, given, ys)
+        self.done, self.drift = 0, jnp.zeros(())
+        self.ready = {x: i + 1 for i, step in enumerate(plan.steps) for x, _ in step.writes}
+        self.cotangents: dict[Value, Any] = {}
+        self.active: set[Value] = set()
+
+    def pull(self, cotangents: Mapping[int, Any], wanted: Collection[int]) -> Pulled:
+        """From cotangents by output position, to those of the inputs at `wanted` positions."""
+        graph, fused = self.plan.program.graph, layers(self.plan)
+        position = {step: i for i, step in enumerate(self.plan.steps)}
+        reached = graph.downstream(graph.inputs[i] for i in wanted)
+        self.active = {value for value in reached if has_tangent(value.aval)}
+        for i, cotangent in cotangents.items():
+            self.give(graph.outputs[i], cotangent)
+        for node in reversed(graph.nodes):
+            cts = {
+                i: self.cotangents.pop(y)
+                for i, y in enumerate(node.outputs)
+                if y in self.cotangents
+            }
+            if node in fused:
+                self.layer(fused[node], position[fused[node]], cts)
+            elif cts and (sources := _stand_ins(node)) is not None:
+                for i, cotangent in cts.items():
+                    self.give(sources[i], cotangent)
+            elif cts:
+                self.differentiate(node, cts)
+        pulled = {i: self.cotangents.get(graph.inputs[i]) for i in wanted}
+        return Pulled(
+            [self.read(graph.inputs[i]) for i in self.plan.problem.unknown],
+            {i: _zeros(graph.inputs[i]) if ct is None else ct for i, ct in pulled.items()},
+            self.drift,
+        )
+
+    def give(self, value: Value, cotangent: Any) -> None:
+        if value in self.active and cotangent is not None:
+            earlier = self.cotangents.get(value)
+            self.cotangents[value] = cotangent if earlier is None else earlier + cotangent
+
+    def advance(self, until: int) -> None:
+        for step in self.plan.steps[self.done : until]:
+            step.run(self.run)
+        self.done = max(self.done, until)
+
+    def read(self, value: Value) -> Any:
+        self.advance(self.ready.get(value, 0))
+        return self.run.read(value)
+
+    def differentiate(self, node: Node, cts: dict[int, Any]) -> None:
+        linear = node.name in _LINEAR or (
+            not isinstance(node, Opened) and self.plan.program.facts.moves(node) is not None
+        )
+        lost = self.plan.lost.intersection(node.inputs)
+        if lost and not linear:
+            why = "its derivative needs a value that can't be rebuilt from the outputs"
+            raise refusal(Stuck(Blame(node, why, "Return that value too."), {}, []), [])
+        args = [_zeros(x) if x in lost else self.read(x) for x in node.inputs]
+        slots = [i for i, x in enumerate(node.inputs) if x in self.active]
+
+        def apply(*active: Any) -> dict[int, Any]:
+            new = dict(zip(slots, active, strict=True))
+            results = node.apply([new.get(i, arg) for i, arg in enumerate(args)])
+            return {i: results[i] for i in cts}
+
+        _, vjp = jax.vjp(apply, *(args[i] for i in slots))
+        for i, cotangent in zip(slots, vjp(cts), strict=True):
+            self.give(node.inputs[i], cotangent)
+
+    def layer(self, step: Step, position: int, cts: dict[int, Any]) -> None:
+        self.advance(position)
+        kept = self.kept.get(position)
+        if step.node.name == MARKER:
+            rebuilt = self.custom(step, cts)
+            if kept is not None:
+                self.drift = jnp.maximum(self.drift, largest_error(list(rebuilt.values()), kept))
+                rebuilt = dict(zip(rebuilt, kept, strict=True))
+        else:
+            rebuilt = self.scan(step, cts, kept)
+        if self.done == position:
+            self.done += 1
+            for x, _ in step.writes:
+                self.run.settle_whole(x, Undone(rebuilt[x]), Marks())
+
+    def custom(self, step: Step, cts: dict[int, Any]) -> dict[Value, Any]:
+        (rule, operands), outputs, unknown = parts_of(step.node), step.node.outputs, step.detail
+        assert rule.pull_back is not None
+        known = [
+            None if i in unknown else jnp.asarray(self.run.read(x)) for i, x in enumerate(operands)
+        ]
+        full = [cts[i] if i in cts else _zeros(y) for i, y in enumerate(outputs)]
+        xs, pulled = rule.pull_back(unknown, [self.run.read(y) for y in outputs], full, known)
+        for x, cotangent in zip(operands, pulled, strict=True):
+            self.give(x, cotangent)
+        return {operands[i]: x for i, x in zip(unknown, xs, strict=True)}
+
+    def scan(self, step: Step, cts: dict[int, Any], kept: Any) -> dict[Value, Any]:
+        node, loop, scan = step.node, step.detail, Scan.of(step.node.params)
+        first, count, read = scan.num_consts, scan.num_carry, self.run.read
+        inputs = {i: read(node.inputs[i]) for i in loop.known}
+        consts = {i: array for i, array in inputs.items() if i < first}
+        stacked = {i: array for i, array in inputs.items() if i >= first + count}
+        stacked |= replay(scan, loop.replayed, inputs) if loop.replayed else {}
+        live = _live_carries(scan, cts)
+        active = [i for i, x in enumerate(node.inputs) if x in self.active]
+        of_consts, of_xs = (
+            [i for i in active if i < first],
+            [i for i in active if i >= first + count],
+        )
+        wanted = [*of_consts, *(first + i for i in live), *of_xs]
+
+        def one_step(state: Any, x: Any) -> tuple[Any, Any]:
+            (carry, carry_cts, sums, drift), (given, ys, y_cts, t) = state, x
+            out = Backprop(loop.body, consts | given, [*carry, *ys]).pull(carry_cts | y_cts, wanted)
+            carry = out.unknowns
+            if kept is not None:
+                exact = [
+                    jnp.where(t % self.every == 0, shelf[t // self.every], x)
+                    for shelf, x in zip(kept, carry, strict=True)
+                ]
+                carry, drift = exact, jnp.maximum(drift, largest_error(carry, exact))
+            sums = {i: total + out.cotangents[i] for i, total in sums.items()}
+            carry_cts = {i: out.cotangents[first + i] for i in live}
+            return (carry, carry_cts, sums, drift), {i: out.cotangents[i] for i in of_xs}
+
+        last = [read(node.outputs[i]) for i in loop.carries]
+        start = (
+            last,
+            {i: cts[i] if i in cts else _zeros(node.outputs[i]) for i in live},
+            {i: _zeros(node.inputs[i]) for i in of_consts},
+            None if kept is None else self.drift,
+        )
+        start = jax.tree.map(lambda array: beside(array, last[0]), start)
+        ys = [read(node.outputs[i]) for i in loop.body.problem.observed[len(loop.carries) :]]
+        y_cts = {i: ct for i, ct in cts.items() if i >= count}
+        per_step = stacked, ys, y_cts, None if kept is None else _positions(scan)
+        (carry, carry_cts, sums, drift), x_cts = scan.loop(
+            one_step, start, per_step, backwards=True
+        )
+        self.drift = self.drift if kept is None else drift
+        for i, cotangent in (sums | x_cts | {first + i: ct for i, ct in carry_cts.items()}).items():
+            self.give(node.inputs[i], cotangent)
+        return {node.inputs[first + i]: x for i, x in zip(loop.carries, carry, strict=True)}
+
+
+def _zeros(value: Value) -> Any:
+    return typed_like(jnp.zeros(value.shape, value.dtype), value.aval)
+
+
+def _live_carries(scan: Scan, outputs: Collection[int]) -> list[int]:
+    """The carries that a cotangent reaches, at some step, from these outputs."""
+    body, live = Graph.of(scan.body), set(outputs)
+    carries = scan.split_inputs(body.inputs)[1]
+    while True:
+        results = [body.outputs[i] for i in live]
+        used = set(results).union(*(node.inputs for node in ancestors(results)))
+        more = {i for i, x in enumerate(carries) if x in used and has_tangent(x.aval)} - live
+        if not more:
+            return sorted(i for i in live if i < scan.num_carry)
+        live |= more

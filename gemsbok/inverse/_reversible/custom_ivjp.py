@@ -1,0 +1,143 @@
+"""Functions with a user's rule that rebuilds their inputs while it pulls a cotangent back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.primitives import has_tangent
+from gemsbok._errors import NonInvertibleError
+from gemsbok.inverse._api import ildj
+from gemsbok.inverse._custom.custom_inverse import autodiff_terms
+from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.registry import guarded
+from gemsbok.inverse._custom.traced_call import (
+    Call,
+    Ruled,
+    checked_leaves,
+    name_of,
+    replaced,
+    traced_call,
+)
+
+
+class custom_ivjp(Ruled):
+    """A function with its own backward rule for `invertible`. Elsewhere it is an ordinary one.
+
+    >>> double = custom_ivjp(lambda x: 2 * x)
+    >>> _ = double.defivjp(lambda inputs, y, cotangent: ((y / 2,), (2 * cotangent,)))
+    """
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__(f)
+        self._rule: Callable[..., Any] | None = None
+
+    def defivjp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Give `rule(inputs, output, cotangent) -> (inputs, input_cotangents)`.
+
+        `inputs` is the tuple of arguments, with placeholders for those to rebuild. Both results
+        are tuples like it. None will do for an argument that is kept, and for a zero cotangent.
+        """
+        self._rule = rule
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._rule is None or (call := traced_call(self, self._f, args, kwargs)) is None:
+            return self._f(*args, **kwargs)
+        return call.finish(_rule_for(call, self._rule, name_of(self._f)))
+
+
+def _per_leaf(returned: Any, args: tuple[Any, ...], what: str, name: str) -> list[Any]:
+    """One entry for each leaf of the arguments, which is None where the rule gave none."""
+    if isinstance(returned, tuple | list) and len(returned) == len(args):
+        gaps = [
+            given is None or not _has_arrays(arg) for given, arg in zip(returned, args, strict=True)
+        ]
+        filled = tuple(
+            arg if gap else given for given, arg, gap in zip(returned, args, gaps, strict=True)
+        )
+        absent = [gap for gap, arg in zip(gaps, args, strict=True) for _ in jax.tree.leaves(arg)]
+        leaves = checked_leaves(filled, args, what, name)
+        return [None if gap else leaf for leaf, gap in zip(leaves, absent, strict=True)]
+    return checked_leaves(returned, args, what, name)
+
+
+def _has_arrays(arg: Any) -> bool:
+    return any(hasattr(leaf, "shape") or isinstance(leaf, float) for leaf in jax.tree.leaves(arg))
+
+
+def _rule_for(call: Call, rule: Callable[..., Any], name: str) -> Rule:
+    avals, places, forward = call.out_avals, call.places, call.forward
+    count, results_end = len(places), len(avals)
+    in_avals = [jax.typeof(x) for x in call.operands[:count]]
+
+    def flat(own: list[Any], args: tuple[Any, ...]) -> list[Any]:
+        cts = [
+            ct if has_tangent(ct) else np.zeros(ct.shape, jax.dtypes.float0)
+            for ct in own[results_end:]
+        ]
+        returned = rule(args, *map(call.out_structure.unflatten, (own[:results_end], cts)))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise ValueError(
+                f"The rule for `{name}` must return a pair (inputs, input_cotangents), each with "
+                f"structure {call.structure}, but it returned {jax.tree.structure(returned)}."
+            )
+        given = jax.tree.leaves(args)
+        xs = _per_leaf(returned[0], args, "inputs", name)
+        pulled = _per_leaf(returned[1], args, "input cotangents", name)
+        return [given[i] if xs[i] is None else xs[i] for i in places] + [
+            jnp.asarray(pulled[i], aval.dtype)
+            if pulled[i] is not None and has_tangent(aval)
+            else jnp.zeros(aval.shape, aval.dtype if has_tangent(aval) else float)
+            for i, aval in zip(places, in_avals, strict=True)
+        ]
+
+    part = call.rule(flat, [*avals, *avals])
+    closed_over = [i for i in forward.slots[count:] if has_tangent(call.operands[i])]
+    pulled_at = range(count, 2 * count)
+
+    def can_recover(unknown: tuple[int, ...]) -> bool:
+        return max(unknown) < count and not part.reads(unknown, [*unknown, *pulled_at])
+
+    def typed(unknown: Sequence[int], xs: Sequence[Any]) -> list[Any]:
+        return [jnp.asarray(x, in_avals[i].dtype) for i, x in zip(unknown, xs, strict=True)]
+
+    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+        unknown = request.unknown
+
+        def recover(ys: list[Any]) -> list[Any]:
+            return typed(unknown, part([*ys, *map(jnp.zeros_like, ys)], operands, unknown))
+
+        def apply(xs: list[Any]) -> list[Any]:
+            return forward([], replaced(operands, unknown, xs))
+
+        def with_terms(ys: list[Any]) -> Recovered:
+            xs = recover(ys)
+            if not request.mode.log_det:
+                return Recovered(xs)
+            try:
+                return Recovered(xs, list(map(jnp.sum, ildj(apply, xs, reduce_ildj=False)(ys))))
+            except NonInvertibleError:
+                return Recovered(xs, autodiff_terms(recover, ys, xs, name))
+
+        return guarded(with_terms, apply, results, request.mode)
+
+    def pull_back(
+        unknown: tuple[int, ...], results: list[Any], cts: list[Any], operands: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        found = part([*results, *cts], operands, [*unknown, *pulled_at])
+        xs = typed(unknown, found[: len(unknown)])
+        pulled = dict(enumerate(found[len(unknown) :]))
+        if closed_over:
+            # The rule can't speak for parameters that the function closes over.
+            def apply(*parameters: Any) -> list[Any]:
+                full = replaced(operands, [*unknown, *closed_over], [*xs, *parameters])
+                return list(filter(has_tangent, forward([], full)))
+
+            _, vjp = jax.vjp(apply, *(operands[i] for i in closed_over))
+            pulled.update(zip(closed_over, vjp(list(filter(has_tangent, cts))), strict=True))
+        return xs, [pulled.get(i) for i in range(len(operands))]
+
+    return Rule(name, len(avals), can_recover, undo, pull_back)

@@ -1,0 +1,249 @@
+"""Backpropagation that rebuilds activations from the output, in place of storing them."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from gemsbok._analysis.primitives import has_tangent
+from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr.equations import closed, equations_in, run
+from gemsbok._jaxpr.graph import Graph, hoist_tracers
+from gemsbok._jaxpr.mesh_axes import beside
+from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
+from gemsbok._jaxpr.refs.write_back import write_refs
+from gemsbok._jaxpr.settings import own_settings, under_users_settings
+from gemsbok._jaxpr.source import Location, user_stack_level
+from gemsbok._jaxpr.tracing import trace
+from gemsbok.effects._core.frame import RULES, Result, Step
+from gemsbok.effects._core.operation import current_interest
+from gemsbok.effects._core.primitive import effect_p
+from gemsbok.effects._core.quiet import quietly
+from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok.inverse._api import leaf_names
+from gemsbok.inverse._planning.errors import refusal
+from gemsbok.inverse._planning.plan import Problem, Settings
+from gemsbok.inverse._planning.planner import make_plan
+from gemsbok.inverse._planning.state import Stuck
+from gemsbok.inverse._reversible.backward_pass import (
+    Backprop,
+    Pulled,
+    forward_keeping,
+    largest_error,
+    layers,
+)
+
+
+def invertible(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
+) -> Callable[..., Any]:
+    """`f`, with a backward pass that rebuilds the activations, and the arguments at `argnums`.
+
+    Only the output, the other arguments and what `f` closes over are kept. Rebuilding adds
+    rounding error, which `keep_every=k` limits by also keeping the input of every k-th layer: a
+    step of a scan, or a call of a `custom_ivjp` function. A function that loses information
+    raises `NonInvertibleError`.
+
+    >>> jax.grad(invertible(lambda x: jnp.exp(2 * x)))(0.0).item()
+    2.0
+    """
+    _check_interval(keep_every)
+
+    @functools.wraps(f, updated=())
+    @own_settings()
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        call, inputs, finish = _prepared(f, argnums, keep_every, args, kwargs)
+        _check_layers(call)
+        return finish(call.apply(*inputs))
+
+    return wrapped
+
+
+def reconstruction_error(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
+) -> Callable[..., Any]:
+    """A function of `f`'s arguments: how far off the activations that `invertible` rebuilds are.
+
+    It gives the largest absolute error where a rebuilt value can be compared with an exact one:
+    at the arguments, and at each activation that `keep_every` keeps.
+    """
+    _check_interval(keep_every)
+
+    @own_settings()
+    def measure(*args: Any, **kwargs: Any) -> Any:
+        call, (xs, kept), _ = _prepared(f, argnums, keep_every, args, kwargs)
+        _check_layers(call)
+        ys, exact = call.forward(xs, kept)
+        # The barrier keeps the compiler from cancelling the forward pass against the backward.
+        pulled = call.backward(jax.lax.optimization_barrier(ys), kept, exact, None)
+        return jnp.maximum(pulled.drift, largest_error(pulled.unknowns, xs))
+
+    return measure
+
+
+def _check_layers(call: "_Reversible") -> None:
+    if call.keep_every is not None and not layers(call.plan):
+        raise ValueError(
+            "keep_every counts the steps of a scan and the calls of custom_ivjp functions, and "
+            "this function has neither. Apply invertible to each group of layers instead, "
+            "which keeps each group's output."
+        )
+
+
+def _check_interval(keep_every: int | None) -> None:
+    if keep_every is not None and (not isinstance(keep_every, int) or keep_every < 1):
+        raise ValueError(f"keep_every must be a positive integer or None, not {keep_every!r}.")
+
+
+def _prepared(
+    f: Callable[..., Any],
+    argnums: int | Sequence[int],
+    keep_every: int | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple["_Reversible", tuple[list[Any], list[Any]], Callable[[list[Any]], Any]]:
+    """One call's plan, its inputs, and the function that makes `f`'s result from its outputs."""
+    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= i < len(args) for i in chosen):
+        raise ValueError(f"argnums is {argnums}, but there are {len(args)} positional arguments.")
+    rebuilt = {i % len(args): args[i] for i in chosen}
+    xs = jax.tree.leaves(rebuilt)
+
+    def of_rebuilt(new: dict[int, Any]) -> Any:
+        return under_users_settings(f)(*(new.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+    traced = trace(of_rebuilt, rebuilt)
+    # What a ref holds has to be rebuilt too. One from outside is read first, and written last.
+    pure = Discharged.of(traced.jaxpr) if holds_refs(traced.jaxpr) else None
+    values, count = pure.read_refs() if pure else [], len(traced.jaxpr.out_avals)
+    jaxpr = pure.jaxpr if pure else traced.jaxpr
+    graph, kept = hoist_tracers(lambda *leaves: run(jaxpr, *values, *leaves), *xs)
+    kept = [beside(array, xs[0]) for array in kept] if xs else kept
+    try:
+        call = _Reversible(graph, xs, kept, keep_every)
+    except Stuck as stuck:
+        names = [name for i in sorted(rebuilt) for name in leaf_names(args[i], f"argument {i}")]
+        raise refusal(stuck, names) from None
+
+    def finish(ys: list[Any]) -> Any:
+        if pure:
+            write_refs(pure, ys[count:], values, xs)
+        return traced.out_tree.unflatten(ys[:count])
+
+    return call, ([jnp.asarray(x) for x in xs], kept), finish
+
+
+class _Reversible:
+    """A graph and the plan that undoes it. Its inputs are the leaves to rebuild, then the kept.
+
+    The rules that use it outlive the trace that made it, so it holds no tracer.
+    """
+
+    def __init__(
+        self, graph: Graph, xs: list[Any], kept: list[Any], keep_every: int | None
+    ) -> None:
+        self.graph, self.count, self.keep_every = graph, len(xs), keep_every
+        self.jaxpr = quiet = jax.make_jaxpr(lambda *inputs: graph(*inputs))(*xs, *kept)
+        if self.jaxpr.effects:  # the backward pass runs the function again, but not its effects
+            quiet = jax.make_jaxpr(lambda *inputs: quietly(lambda: graph(*inputs)))(*xs, *kept)
+        problem = Problem(range(len(xs)), range(len(graph.outputs)))
+        self.plan = make_plan(quiet, problem, Settings(rebuilding=True), caller=Location.here())
+
+    def apply(self, xs: list[Any], kept: list[Any]) -> list[Any]:
+        """The graph's outputs, with the backward pass that suits it."""
+        if _holds(self.jaxpr, _may_be_replaced):
+            return self._for_a_handler(xs, kept)
+        if _holds(self.jaxpr, lambda eqn: eqn.primitive.name == "io_callback"):
+            warnings.warn(
+                "invertible can't run an io_callback again, so this function's activations are "
+                "stored. Move the callback outside it, or use jax.debug.callback.",
+                stacklevel=user_stack_level(),
+            )
+            return self.graph(*xs, *kept)
+
+        @jax.custom_vjp
+        def gemsbok_reversible(xs: list[Any], kept: list[Any]) -> list[Any]:
+            return self.graph(*xs, *kept)
+
+        @own_settings()
+        def forward(xs: list[Any], kept: list[Any]) -> tuple[list[Any], Any]:
+            ys, exact = self.forward(xs, kept)
+            return ys, (ys, kept, exact)
+
+        @own_settings()
+        def backward(saved: Any, cotangents: list[Any]) -> tuple[list[Any], list[Any]]:
+            ys, kept, exact = saved
+            pulled = self.backward(ys, kept, exact, cotangents).cotangents
+            flat = [pulled.get(i) for i in range(len(self.graph.inputs))]
+            return flat[: self.count], flat[self.count :]
+
+        gemsbok_reversible.defvjp(forward, backward)
+        return gemsbok_reversible(xs, kept)
+
+    def _for_a_handler(self, xs: list[Any], kept: list[Any]) -> list[Any]:
+        """A handler will change the function, and plans the new one when it meets this jit."""
+        sizes = self.count, len(self.graph.inputs), len(self.graph.outputs), self.keep_every
+        name = "gemsbok_reversible_" + "_".join(map(str, sizes))
+        RULES.setdefault(name, functools.partial(_changed, *sizes))
+        return named_jit(name, self.graph)(*xs, *kept)
+
+    def forward(self, xs: list[Any], kept: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+        if self.keep_every is None:
+            return self.graph(*xs, *kept), {}
+        ys, exact = forward_keeping(self.plan, [*xs, *kept], self.keep_every)
+        return self.graph(*xs, *kept) if self.jaxpr.effects else ys, exact
+
+    def check_backward(self, xs: list[Any], kept: list[Any]) -> None:
+        """Raise now what the backward pass would raise, if it needs a value that is lost."""
+
+        def both_ways(xs: list[Any], kept: list[Any]) -> None:
+            ys, exact = quietly(lambda: self.forward(xs, kept))
+            self.backward(ys, kept, exact, [y if has_tangent(y) else None for y in ys])
+
+        jax.eval_shape(both_ways, xs, kept)
+
+    def backward(
+        self, ys: list[Any], kept: list[Any], exact: dict[int, Any], cotangents: list[Any] | None
+    ) -> Pulled:
+        given = dict(enumerate(kept, self.count))
+        backprop = Backprop(self.plan, given, ys, exact, self.keep_every or 1)
+        if cotangents is None:
+            return backprop.pull({}, [])
+        wanted = [i for i, x in enumerate(self.graph.inputs) if has_tangent(x.aval)]
+        return backprop.pull(dict(enumerate(cotangents)), wanted)
+
+
+def _holds(jaxpr: ClosedJaxpr, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
+    return any(map(is_wanted, equations_in(jaxpr)))
+
+
+def _may_be_replaced(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is effect_p:
+        return current_interest().replaces(eqn.params["call"].operation)
+    return eqn.primitive in current_interest().replaced
+
+
+def _changed(count: int, inputs: int, outputs: int, keep_every: int | None, step: Step) -> Result:
+    """Carry a handler through an `invertible` function, and make what comes of it invertible.
+
+    The activations are stored if the changed function loses information, as after most plants,
+    or if a grad inside the handler has already taken the function apart.
+    """
+    body = closed(step.params["jaxpr"])
+
+    def handled(xs: Sequence[Any]) -> Result:
+        return step.scope.run(body, [*xs, *step.args[count:]], step.state, step.reads)
+
+    xs = list(step.args[:count])
+    changed = trace(handled, xs)  # once only, since a handler's rules are the user's Python
+    if (len(body.in_avals), len(body.out_avals)) == (inputs, outputs):
+        with contextlib.suppress(NonInvertibleError):
+            call, arrays, finish = _prepared(changed, 0, keep_every, (xs,), {})
+            call.check_backward(*arrays)
+            return finish(call.apply(*arrays))
+    return changed(xs)

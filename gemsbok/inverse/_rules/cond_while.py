@@ -1,0 +1,121 @@
+"""Invert a cond as a cond, and a counted while loop as a loop."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._jaxpr.graph import Graph, Node, evaluate
+from gemsbok._jaxpr.graph_parts import While, vary
+from gemsbok.inverse._execution.run import Marks, Run
+from gemsbok.inverse._planning.plan import Problem
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules.subplans import (
+    add_step,
+    autonomous,
+    inheriting,
+    mesh_axes,
+    no_total,
+    observed,
+    plus,
+    state_of,
+    steady,
+    stride_of,
+    subplan,
+)
+
+
+def _cond(board: Board, node: Node, partial: bool) -> None:
+    if not partial or (state := state_of(board, node)) is None:
+        return
+    unknown, offered = state
+    if unknown[0] == 0:
+        return board.blame(node, "which branch ran can't be told from the outputs")
+
+    seed = inheriting(board, node.inputs[1:])
+    branches, problem = node.params["branches"], Problem([i - 1 for i in unknown], offered)
+    if (index := board.facts.static(node.inputs[0])) is not None:
+        branches = [branches[int(np.clip(index, 0, len(branches) - 1))]]
+    plans = []
+    for branch in branches:
+        if (plan := subplan(board, node, branch, problem, seed)) is None:
+            return
+        plans.append(plan)
+
+    def action(run: Run) -> list[tuple[Any, Marks]]:
+        known = {i - 1: run.read(x) for i, x in enumerate(node.inputs) if i not in unknown}
+        index, ys = known.pop(-1), observed(run, [node.outputs[i] for i in offered])
+        arms = [steady(functools.partial(plan.run, run.mode), node) for plan in plans]
+        out = lax.switch(index, arms, known, *zip(*ys, strict=True))
+        run.book(out.total)
+        return list(zip(out.unknowns, out.marks, strict=True))
+
+    add_step(board, node, "undo the branch that ran, one of", action, plans, unknown)
+
+
+def _while(board: Board, node: Node, partial: bool) -> None:
+    """Count the steps by running the known part of the loop, then go back as many."""
+    if not partial or (state := state_of(board, node)) is None:
+        return
+    (unknown, offered), loop = state, While.of(node)
+    offset, first, count = (
+        len(node.inputs) - len(loop.carry),
+        len(loop.body_consts),
+        len(loop.carry),
+    )
+    body, test = Graph.of(loop.body), Graph.of(loop.test)
+    carries = [i - offset for i in unknown]
+    clocks = autonomous(body, first, count, [first + i for i in carries])
+    test_carry = test.inputs[len(loop.test_consts) :]
+    hidden = test.downstream(x for i, x in enumerate(test_carry) if i not in clocks)
+    if carries[0] < 0 or test.outputs[0] in hidden or test.outputs[0].shape:
+        remedy = "Use jax.lax.scan or jax.lax.fori_loop, with the unknowns in the carry."
+        return board.blame(node, "its number of steps can't be told from the outputs", remedy)
+    if not set(carries) <= set(offered):
+        return board.blame(node, "its last carry isn't among the outputs", "Return it too.")
+
+    seed = inheriting(board, loop.body_consts)
+    ignored = [first + i for i in range(count) if i not in (*clocks, *carries)]
+    problem = Problem([first + i for i in carries], carries, ignored)
+    if (plan := subplan(board, node, loop.body, problem, seed)) is None:
+        return
+    strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in clocks]
+
+    def action(run: Run) -> list[tuple[Any, Marks]]:
+        consts = dict(enumerate(map(run.read, loop.body_consts)))
+        limits = dict(zip(test.inputs, map(run.read, loop.test_consts), strict=False))
+        start = [jnp.asarray(run.read(loop.carry[i])) for i in clocks]
+
+        def tick(now: list[Any]) -> list[Any]:
+            given = consts | {first + i: value for i, value in zip(clocks, now, strict=True)}
+            env = {body.inputs[i]: value for i, value in given.items()}
+            return evaluate([body.outputs[i] for i in clocks], env)
+
+        def running(state: Any) -> Any:
+            now = {test_carry[i]: value for i, value in zip(clocks, state[1], strict=True)}
+            return evaluate(test.outputs, limits | now)[0]
+
+        steps, _ = lax.while_loop(running, lambda s: (s[0] + 1, tick(s[1])), (0, start))
+
+        def step(i: Any, carry: Any) -> Any:
+            t = steps - 1 - i
+            if None in strides:
+                now = lax.fori_loop(0, t, lambda _, now: tick(now), start)
+            else:
+                now = [x + (t * d).astype(x.dtype) for x, d in zip(start, strides, strict=True)]
+            given = consts | {first + i: value for i, value in zip(clocks, now, strict=True)}
+            out = plan.run(run.mode, given, *zip(*carry[0], strict=True))
+            return list(zip(out.unknowns, out.marks, strict=True)), plus(carry[1], out.total)
+
+        ends = [node.outputs[i] for i in carries]
+        last = observed(run, ends), no_total(run, ends[0])
+        solved, total = lax.fori_loop(0, steps, steady(step, node), vary(last, mesh_axes(node)))
+        run.book(total)
+        return solved
+
+    add_step(board, node, "count the steps, then undo each by", action, [plan], unknown)
+
+
+RULES = {"cond": _cond, "while": _while}

@@ -1,0 +1,72 @@
+"""The one rule for data movement: send elements along a link, in either direction."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from gemsbok._analysis.elements.index_maps import Link
+from gemsbok._analysis.elements.movement import Move
+from gemsbok._analysis.elements.ndslice import NDSlice
+from gemsbok._analysis.primitives import Opened
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok.inverse._execution.partial_arrays import Region, Store
+from gemsbok.inverse._execution.run import Marks, Run, Undone
+from gemsbok.inverse._planning.plan import Step
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules.forward import evaluate_part
+
+
+def backward(board: Board, node: Node, move: Move, partial: bool) -> None:
+    x, y, link = move
+    if y not in board.pending or board.has(x):
+        return
+    if not partial and not link.reach <= board.pending[y]:
+        return
+    usable = board.pending[y] & (link.image(~board.known(x)) if board.known(x) else link.reach)
+    if not usable:
+        return
+    back = link.back(usable)
+
+    def action(run: Run, region: Region) -> None:
+        array = back.fetch(lambda frame: run.block(y, frame), region.frame)
+        marks = Marks(*(_carry(store, y, back, region.frame) for store in (run.terms, run.flags)))
+        run.settle(x, region, Undone(array), marks)
+
+    for part in back.image(usable).parts():
+        used = [(y, back.preimage(part))]
+        text = f"recover {part} of an operand of shape {x.shape}"
+        board.add(Step(node, text, action, [(x, part)], used, used, (part,), ("back", back)))
+
+
+def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
+    if y not in store:
+        return None
+
+    def read(block: NDSlice) -> Any:
+        array = store.read(y, block)
+        return jnp.full(block.shape, store.filler) if array is None else array
+
+    return link.fetch(read, frame)
+
+
+def forward(board: Board, node: Node, move: Move, partial: bool) -> None:
+    x, y, link = move
+    if board.has(y) or not board.known(x):
+        return
+    if not partial and (
+        link.reach.size + board.known(y).size < y.size or not link.footprint <= board.known(x)
+    ):
+        return
+    new = link.image(board.known(x)) - board.known(y)
+    if isinstance(node, Opened) and node.name not in ("scan", "cond"):
+        untouched = board.solved.isdisjoint(node.outputs)
+        # Only the call itself has the custom derivative; its body would give the plain one.
+        if untouched and node.body is not None:
+            return evaluate_part(board, node, {y: new})
+
+    def action(run: Run, region: Region) -> None:
+        run.write(y, region, link.fetch(lambda frame: run.block(x, frame), region.frame))
+
+    for part in new.parts():
+        reads = [(x, link.preimage(part))]
+        board.add(Step(node, "compute", action, [(y, part)], reads, [], (part,), ("copy", link)))

@@ -1,0 +1,311 @@
+"""Undo one elementwise operation, in one operand, where the others are known."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.monotone.curves import POWER, Curve, curve_of, power
+from gemsbok._analysis.numerics import both, fits, interior
+from gemsbok._analysis.primitives import is_float
+from gemsbok._analysis.root_finding import find_root
+from gemsbok._analysis.static_info import broadcast
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok.inverse._execution.partial_arrays import Region
+from gemsbok.inverse._execution.run import Run, Undone
+from gemsbok.inverse._planning.plan import Step, Uses
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules.rounding import Chain
+
+# (run, result, *other operands) -> the operand
+Undo = Callable[..., Undone]
+
+_BRANCH = 'Keep its input to one side, or pass branch="principal" to get the principal solution.'
+
+
+def backward(board: Board, node: Node, partial: bool) -> None:
+    (y,) = node.outputs
+    for slot, x in enumerate(node.inputs):
+        if y not in board.pending or board.has(x):
+            continue
+        others = node.inputs[:slot] + node.inputs[slot + 1 :]
+        region = board.pending[y] - board.known(x)
+        for other in board.varying.intersection(others):
+            region &= board.known(other)
+        if node.name in ("mul", "div") and region:
+            region -= broadcast(board.facts.zeros(others[0]), y.shape)
+            if node.name == "div" and board.facts.zeros(node.inputs[1]):
+                board.blame(node, "it divides by zero")
+                board.notes[node, "singular"] = True
+        if not (region.is_whole or (partial and region)):
+            continue
+        if rule := _rule(board, node, slot, others, region):
+            add_steps(
+                board, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
+            )
+            if region.is_whole and is_float(x):
+                board.undone[x] = node, slot
+
+
+def add_steps(
+    board: Board,
+    node: Node,
+    x: Value,
+    elements: Elements,
+    undo: Undo,
+    others: list[Value],
+    *,
+    kind: Any,
+    text: str = "undo",
+) -> None:
+    """Recover `elements` of x from the same elements of the node's result."""
+    y = node.outputs[0]
+
+    def action(run: Run, region: Region) -> None:
+        undone = undo(run, run.read(y, region), *(run.read(other, region) for other in others))
+        marks = run.marks(y, region)
+        if not is_float(x) and marks.terms is not None:
+            # What was booked on the way to a count or a flag is no Jacobian, but a NaN is a fault.
+            terms = lax.stop_gradient(marks.terms)
+            marks = marks._replace(terms=jnp.where(jnp.isnan(terms), terms, 0))
+        run.settle(x, region, undone, marks)
+
+    for part in elements.parts():
+        reads: Uses = [(v, part if v.shape == y.shape else Elements.whole(v.shape)) for v in others]
+        label = text if part.is_whole else f"{text} {part}"
+        uses = [(x, part)], [(y, part), *reads], [(y, part)]
+        board.add(Step(node, label, action, *uses, (part,), kind))
+
+
+def _rule(
+    board: Board, node: Node, slot: int, others: list[Value], region: Elements
+) -> tuple[Undo, list[Value]] | None:
+    x, (y,) = node.inputs[slot], node.outputs
+    if any(jnp.issubdtype(value.dtype, jnp.complexfloating) for value in (x, y)):
+        board.blame(node, "complex numbers aren't supported here")
+        return None
+    undo: Undo | None
+    if node.name == "convert_element_type" and is_float(y) and not is_float(x):
+        return _nearest_integer(board, node)
+    if node.name == "convert_element_type":
+        undo = _cast(board, node)
+    elif node.name in ("add", "add_any", "sub", "mul", "div") and not _finite(
+        board, others, region
+    ):
+        board.blame(node, "its other operand is infinite or NaN")
+        board.notes[node, "singular"] = True
+        undo = None
+    elif node.name in ("add", "add_any", "sub"):
+        undo = _shift(node, slot, region <= broadcast(board.facts.zeros(others[0]), y.shape))
+    elif node.name in ("neg", "not", "xor"):
+        return lambda run, y, *rest: Undone(node.apply([y, *rest])[0]), others
+    elif not is_float(x):
+        undo = _multiple if node.name == "mul" else None
+    elif node.name in ("mul", "div"):
+        return _scale(board, node, slot, others[0], region)
+    else:
+        return _curve(board, node, slot, others, region)
+    return None if undo is None else (undo, others)
+
+
+def _finite(board: Board, others: list[Value], region: Elements) -> bool:
+    number = board.facts.static(others[0])
+    if number is None or all(map(math.isfinite, board.facts.range(others[0]))):
+        return True
+    return _holds(np.isfinite(number), region)
+
+
+def _holds(mask: Any, region: Elements) -> bool:
+    return bool(np.all(mask)) or region <= Elements.where(region.shape, mask)
+
+
+def _same(run: Run, y: Any, *others: Any) -> Undone:
+    return Undone(y)
+
+
+def _shift(node: Node, slot: int, by_zero: bool) -> Undo:
+    if node.name == "sub" and slot == 1:
+        return lambda run, y, other: Undone(other - y)
+    if by_zero:
+        return _same
+    return lambda run, y, other: Undone(y + other if node.name == "sub" else y - other)
+
+
+def _multiple(run: Run, y: Any, factor: Any) -> Undone:
+    return Undone(y // factor, inside=y % factor == 0, valid=factor != 0)
+
+
+def _scale(
+    board: Board, node: Node, slot: int, other: Value, region: Elements
+) -> tuple[Undo, list[Value]] | None:
+    certain = board.facts.never_zero(other)
+    if not certain and (steps := board.facts.at_each_step(other)) is not None:
+        certain = _holds(steps.all(0), region)
+        if not certain:
+            board.blame(node, "at some step of the loop it multiplies by zero")
+            board.notes[node, "singular"] = True
+            return None
+    divides = node.name == "mul"
+    if node.name == "div" and slot == 1:
+
+        def reciprocal(run: Run, y: Any, top: Any) -> Undone:
+            inside = y != 0 if run.mode.safe else True
+            y = jnp.where(inside, y, 1) if run.mode.safe else y
+            term = jnp.log(jnp.abs(top)) - 2 * jnp.log(jnp.abs(y)) if run.mode.log_det else None
+            return Undone(top / y, term, inside, certain or top != 0)
+
+        return reciprocal, [other]
+
+    static = board.facts.static(other) if other.size == 1 else None
+    exponent = _exponent(board, other, region)
+    # The derivative of a needless abs would store its sign.
+    positive = board.facts.range(other)[0] > 0
+    # A mask scales by one wherever it doesn't by zero.
+    is_mask = board.facts.is_static(other) and board.facts.range(other) in ((0, 1), (1, 1))
+    if is_mask and _holds(board.facts.static(other) == 1, region):
+        return _same, []
+
+    def undo(run: Run, y: Any, scale: Any, *log_scale: Any) -> Undone:
+        term: Any = None
+        if run.mode.log_det:
+            if static is not None:
+                term = math.log(abs(static.item()))
+            else:
+                term = log_scale[0] if log_scale else jnp.log(scale if positive else abs(scale))
+            term = -term if divides else term
+        return Undone(y / scale if divides else y * scale, term, valid=certain or scale != 0)
+
+    return undo, [other] if exponent is None else [other, exponent]
+
+
+def _exponent(board: Board, scale: Value, region: Elements) -> Value | None:
+    """The h of a scale exp(h), which is its logarithm with no rounding and no overflow."""
+    if scale.node is None or scale.node.name != "exp":
+        return None
+    (h,) = scale.node.inputs
+    return h if board.has(h) or region <= board.known(h) else None
+
+
+def _cast(board: Board, node: Node) -> Undo | None:
+    (x,), (y,) = node.inputs, node.outputs
+    if is_float(x):
+        if is_float(y) and (y.dtype.itemsize >= 4 or y.dtype.itemsize > x.dtype.itemsize):
+            return _same
+        board.blame(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
+        return None
+    (low, high), (least, most) = _limits(x.dtype), board.facts.range(x)
+    floor, ceiling = _limits(y.dtype)
+    if max(low, least) < floor or min(high, most) > ceiling:
+        board.blame(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
+        return None
+    return lambda run, y: Undone(y, inside=fits(y, x.dtype))
+
+
+def _nearest_integer(board: Board, node: Node) -> tuple[Undo, list[Value]]:
+    chain, limits = Chain.after(board, *node.outputs), _limits(node.inputs[0].dtype)
+    return lambda run, y, *reads: chain.nearest_integer(y, reads, limits), chain.reads
+
+
+def _limits(dtype: Any) -> tuple[int, int]:
+    return (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+
+
+def _curve(
+    board: Board, node: Node, slot: int, others: list[Value], region: Elements
+) -> tuple[Undo, list[Value]] | None:
+    curve, facts = curve_of(node, slot), board.facts
+    if curve is None:
+        return None
+    low, high = facts.range(node.inputs[slot])
+    if curve is POWER:
+        least, most = facts.range(others[0])
+        if least != most or least == 0:
+            return _any_power(board, node, others, region, low >= 0 or board.settings.principal)
+        curve, others = power(least), []
+    static = all(map(facts.is_static, others))
+    if curve.valid and static and not _holds(curve.valid(*map(facts.static, others)), region):
+        board.blame(node, "it isn't strictly monotone for this value of its other operand")
+        return None
+    if curve.inverse is None and static and all(other.size == 1 for other in others):
+        # As literals they are never differentiated, which betainc doesn't allow.
+        numbers, forward = [facts.static(other).item() for other in others], curve.forward
+        curve = replace(curve, forward=lambda x, *_: forward(x, *numbers))
+    undo: Undo = functools.partial(undo_curve, curve)
+    fits_domain = curve.beyond == "undefined" or curve.domain[0] <= low <= high <= curve.domain[1]
+    if curve.beyond == "odd" and not fits_domain:
+        return functools.partial(_undo_odd, undo), others
+    if ends := curve.closed_ends():
+        chain = Chain.after(board, *node.outputs)
+        undo = functools.partial(_undo_with_ends, curve, ends, chain, len(others))
+        others = [*others, *chain.reads]
+    if fits_domain:
+        return undo, others
+    if curve.beyond == "even" and high <= 0:
+        return functools.partial(_undo_negated, undo), others
+    if board.settings.principal:
+        return undo, others
+    board.blame(node, "it gives the same result for more than one input", _BRANCH)
+    return None
+
+
+def _any_power(
+    board: Board, node: Node, others: list[Value], region: Elements, positive: bool
+) -> tuple[Undo, list[Value]] | None:
+    """x ** p, where p varies or is traced. A negative x is possible wherever p is whole."""
+    exponents = board.facts.static(others[0])
+    if exponents is not None and not _holds(
+        exponents != 0 if positive else exponents % 2 != 0, region
+    ):
+        board.blame(node, "an even power gives the same result for more than one input", _BRANCH)
+        return None
+
+    def undo(run: Run, y: Any, p: Any) -> Undone:
+        p = p.astype(y.dtype)
+        sign = jnp.where((p % 2 == 1) & (y < 0), -1, 1).astype(y.dtype)
+        x, term, inside, valid = undo_curve(POWER, run, sign * y, p)
+        return Undone(sign * x, term, inside, both(valid, positive or p % 2 != 0))
+
+    return undo, others
+
+
+def _undo_with_ends(
+    curve: Curve, ends: list[int], chain: Chain, count: int, run: Run, y: Any, *arrays: Any
+) -> Undone:
+    """A result at an end of the curve's image may have been rounded to just beyond it."""
+    others, reads = arrays[:count], arrays[count:]
+    for side in [] if run.mode.safe else ends:
+        end = jnp.zeros_like(y) + curve.image_for(*others)[side]
+        y = jnp.where((y > end if side else y < end) & chain.gives(end, reads), end, y)
+    return undo_curve(curve, run, y, *others)
+
+
+def _undo_odd(undo: Undo, run: Run, y: Any) -> Undone:
+    undone = undo(run, jnp.abs(y))
+    return undone._replace(x=jnp.where(y < 0, -undone.x, undone.x))
+
+
+def _undo_negated(undo: Undo, run: Run, y: Any, *others: Any) -> Undone:
+    undone = undo(run, y, *others)
+    return undone._replace(x=-undone.x)
+
+
+def undo_curve(curve: Curve, run: Run, y: Any, *others: Any) -> Undone:
+    others = tuple(jnp.asarray(other, y.dtype) for other in others)
+    inside, valid = True, True if curve.valid is None else curve.valid(*others)
+    if run.mode.safe or not curve.self_checking:
+        low, high = curve.image_for(*others)
+        y, inside = run.guard(y, low, high, lambda: interior(low, high))
+    if curve.inverse is not None:
+        x = curve.inverse(y, *others)
+    else:
+        rising = curve.rising_for(*others)
+        x, converged = find_root(lambda x: curve.forward(x, *others), y, *curve.domain, rising)
+        valid = both(valid, converged)
+    term = -curve.log_slope(x, y, *others) if run.mode.log_det else None
+    return Undone(x, term, inside, valid)

@@ -1,0 +1,199 @@
+"""Undo one linear operation: a square product, a triangular solve, or a running total."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._analysis.elements.index_maps import BlockLink, cut, spans
+from gemsbok._analysis.elements.ndslice import NDSlice
+from gemsbok._analysis.limits import MOST_ROWS
+from gemsbok._analysis.monotone.curves import LOGADDEXP
+from gemsbok._analysis.primitives import is_float
+from gemsbok._jaxpr.graph import Node
+from gemsbok.inverse._execution.partial_arrays import Region
+from gemsbok.inverse._execution.run import Run, Undone
+from gemsbok.inverse._planning.plan import Step, whole
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules import matrices as _matrices
+from gemsbok.inverse._rules.elementwise import Undo, undo_curve
+
+SINGULAR = "the matrix is singular", "Use a matrix of full rank."
+
+
+class _Layout:
+    """An array's axes gathered into three: batch, rows and columns."""
+
+    def __init__(self, shape: Sequence[int], *groups: Sequence[int]) -> None:
+        self.shape, self.order = tuple(shape), [axis for group in groups for axis in group]
+        self.lengths = tuple(math.prod(shape[axis] for axis in group) for group in groups)
+        self.lengths = self.lengths if groups[0] else self.lengths[1:]
+
+    def pack(self, array: Any) -> Any:
+        module = np if isinstance(array, np.ndarray) else jnp
+        return module.broadcast_to(array, self.shape).transpose(self.order).reshape(self.lengths)
+
+    def unpack(self, array: Any) -> Any:
+        if np.size(array) == 1 and math.prod(self.shape) > 1:
+            return array if array is True else jnp.reshape(array, ())
+        array = jnp.broadcast_to(array, self.lengths).reshape([self.shape[a] for a in self.order])
+        return array.transpose(np.argsort(self.order).tolist())
+
+
+def _product(board: Board, node: Node, partial: bool) -> None:
+    (y,), side = node.outputs, int(board.has(node.inputs[0]))
+    x, matrix = node.inputs[side], node.inputs[1 - side]
+    if not (
+        board.offers(y) and board.lacks(x) and board.has(matrix) and is_float(x) and is_float(y)
+    ):
+        return
+    summed, batch = node.params["dimension_numbers"]
+    free = [
+        [axis for axis in range(len(value.shape)) if axis not in (*summed[i], *batch[i])]
+        for i, value in enumerate(node.inputs)
+    ]
+    ends = np.cumsum([len(batch[0]), len(free[0]), len(free[1])])
+    y_free = [range(ends[0], ends[1]), range(ends[1], ends[2])]
+    of_x = _Layout(x.shape, batch[side], summed[side], free[side])
+    of_y = _Layout(y.shape, range(ends[0]), y_free[1 - side], y_free[side])
+    of_matrix = _Layout(matrix.shape, batch[1 - side], free[1 - side], summed[1 - side])
+    rows, columns = of_matrix.lengths[-2:]
+    if rows != columns:
+        why = f"it maps {columns} numbers to {rows}"
+        return board.blame(node, why, "Only a square matrix has an inverse and a determinant.")
+    if not board.first_try(node, "product"):
+        return
+    lower = triangle(of_matrix.pack(board.facts.zeros(matrix).mask))
+    if lower is None and rows > MOST_ROWS:
+        why = f"it needs a dense solve for {rows} unknowns, and the limit is {MOST_ROWS}"
+        return board.blame(node, why)
+    static = board.facts.static(matrix)
+    steps = board.facts.at_each_step(matrix) if static is None else [static]
+    certain = steps is not None
+    if certain and singular(np.stack([of_matrix.pack(m) for m in steps]), lower, y.dtype):
+        board.notes[node, "singular"] = True
+        return board.blame(node, *SINGULAR)
+
+    def action(run: Run) -> None:
+        given = jnp.asarray(run.read(matrix)) if static is None else static
+        a, b = of_matrix.pack(given.astype(y.dtype)), of_y.pack(run.read(y))
+        marks = run.marks(y).map(of_y.pack)
+        if lower is None:
+            undone = _matrices.solve_dense(a, b, certain=certain)
+            marks = _matrices.mixed(marks)
+        else:
+            undone = _matrices.solve_triangular(a, b, lower=lower, certain=certain)
+        restored = Undone(*(part if part is True else of_x.unpack(part) for part in undone))
+        run.settle_whole(x, restored, marks.map(of_x.unpack))
+
+    text = f"solve a {'dense' if lower is None else 'triangular'} {rows} by {rows} system"
+    uses = whole([x]), whole([y, matrix]), whole([y])
+    board.add(Step(node, text, action, *uses, spreads=lower is None))
+
+
+def triangle(zeros: np.ndarray) -> bool | None:
+    """True for lower triangular matrices, False for upper, and None for neither."""
+    if zeros.shape[-1] > 1 and not (zeros[..., 0, -1].all() or zeros[..., -1, 0].all()):
+        return None  # The corners settle it, with no copy of the matrix.
+    if not np.triu(~zeros, 1).any():
+        return True
+    return None if np.tril(~zeros, -1).any() else False
+
+
+def singular(matrices: np.ndarray, lower: bool | None, dtype: Any) -> bool:
+    if lower is None:
+        return _matrices.is_singular(matrices, dtype)
+    return not (np.isfinite(matrices).all() and np.diagonal(matrices, 0, -2, -1).all())
+
+
+def _triangular_solve(board: Board, node: Node, partial: bool) -> None:
+    (a, b), (y,), params = node.inputs, node.outputs, node.params
+    if not (board.offers(y) and board.has(a) and board.lacks(b) and is_float(b)):
+        return
+    unit, factored = params["unit_diagonal"], a.node is not None and a.node.name == "lu"
+
+    def regular(matrix: Any) -> Any:
+        if factored:
+            return _matrices.pivots_survive(matrix)
+        return (matrix.diagonal(0, -2, -1) != 0).all(-1)
+
+    static = None if unit else board.facts.static(a)
+    if static is not None and not regular(np.broadcast_to(static, a.shape)).all():
+        board.notes[node, "singular"] = True
+        return board.blame(node, *SINGULAR)
+
+    def action(run: Run) -> None:
+        given, solved = jnp.asarray(run.read(a)), run.read(y)
+        matrix = jnp.tril(given, -unit) if params["lower"] else jnp.triu(given, int(unit))
+        matrix = matrix.mT if params["transpose_a"] else matrix
+        pair = (matrix, solved) if params["left_side"] else (solved, matrix)
+        product = jnp.matmul(*pair, precision=lax.Precision.HIGHEST)
+        undone = Undone(product + solved)
+        if not unit:
+            term = jnp.log(jnp.abs(given.diagonal(0, -2, -1)))
+            valid = static is not None or regular(given)[..., None, None]
+            undone = Undone(
+                product, jnp.expand_dims(term, -1 if params["left_side"] else -2), True, valid
+            )
+        run.settle_whole(b, undone, run.marks(y))
+
+    uses = whole([b]), whole([y, a]), whole([y])
+    board.add(Step(node, "multiply by the triangle", action, *uses, spreads=factored))
+
+
+def _undo_running_product(run: Run, y: Any, previous: Any) -> Undone:
+    nonzero = previous != 0
+    previous = jnp.where(nonzero, previous, 1)
+    return Undone(y / previous, -jnp.log(jnp.abs(previous)) if run.mode.log_det else None, nonzero)
+
+
+_RUNNING: dict[str, tuple[float, Undo]] = {
+    "cumsum": (0, lambda run, y, previous: Undone(y - previous)),
+    "cumprod": (1, _undo_running_product),
+    "cumlogsumexp": (-np.inf, functools.partial(undo_curve, LOGADDEXP)),
+}
+
+
+def _running(board: Board, node: Node, partial: bool) -> None:
+    """Each element comes from its own total and the one before."""
+    (x,), (y,), axis = node.inputs, node.outputs, node.params["axis"]
+    if not (partial or board.offers(y)) or not (is_float(x) or node.name == "cumsum"):
+        return
+    neutral, undo = _RUNNING[node.name]
+    early, late = (spans(y.shape, axis, range(i, y.shape[axis] - 1 + i)) for i in (0, 1))
+    take, put = (late, early) if node.params["reverse"] else (early, late)
+    shift = BlockLink.of(y.shape, y.shape, take, put)
+    ready = (board.pending[y] - board.known(x)) - shift.image(~board.known(y))
+    widths = [
+        (span.start, n - span.stop, 0)
+        for span, n in zip(NDSlice(*put).ranges, y.shape, strict=True)
+    ]
+
+    def action(run: Run, region: Region) -> None:
+        first = jnp.asarray(neutral, y.dtype)
+        if y.shape[axis] == 1:
+            previous = jnp.broadcast_to(first, y.shape)
+        else:
+            previous = lax.pad(run.block(y, NDSlice(*take)), first, widths)
+        previous = cut(previous, region.frame)
+        if region.pattern is not None:
+            previous = jnp.where(region.pattern, previous, first)
+        run.settle(x, region, undo(run, run.read(y, region), previous), run.marks(y, region))
+
+    for part in ready.parts():
+        reads = [(y, part | shift.preimage(part))]
+        text = "compare each total with the one before"
+        board.add(
+            Step(node, text, action, [(x, part)], reads, [(y, part)], (part,), ("undo", node))
+        )
+
+
+RULES = {
+    "dot_general": _product,
+    "triangular_solve": _triangular_solve,
+    **dict.fromkeys(_RUNNING, _running),
+}

@@ -1,0 +1,261 @@
+"""Solve several linear operations together, where none can be undone alone.
+
+Walk back from the stuck results until they are an affine function of just as many unknown
+elements. Axes that every operation treats as a batch stay one, so the matrices are small.
+"""
+
+import functools
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._analysis.elements.movement import COPIES
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.limits import MOST_ENTRIES, MOST_UNKNOWNS
+from gemsbok._analysis.normalise import sources_of
+from gemsbok._analysis.primitives import Opened, is_float
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph_parts import is_on_mesh, typed_like
+from gemsbok.inverse._execution.run import Run, Undone
+from gemsbok.inverse._planning.plan import Step
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules import matrices as _matrices
+from gemsbok.inverse._rules.affine import Term, apply_squared, linear_in, passages
+from gemsbok.inverse._rules.linear import SINGULAR, singular, triangle
+
+
+@dataclass(eq=False)
+class _System:
+    terms: dict[Node, Term] = field(default_factory=dict)
+    targets: dict[Value, Elements] = field(default_factory=dict)
+    sources: dict[Value, Elements] = field(default_factory=dict)
+
+
+def backward(board: Board, stuck: Sequence[Node]) -> None:
+    # One result that also holds a nonlinear term mustn't keep the others from being solved.
+    sizes = range(len(stuck), 0, -1) if len(stuck) <= 6 else [len(stuck)]
+    for seeds in (seeds for size in sizes for seeds in itertools.combinations(stuck, size)):
+        if any(_add(board, system) for system in _square_systems(board, seeds)):
+            return
+
+
+def _square_systems(board: Board, seeds: Sequence[Node]) -> Iterator[_System]:
+    heap = sorted((-board.order[node], node) for node in seeds)
+    queued, owner = set(seeds), dict[Value, _System]()
+    while heap:
+        _, node = heapq.heappop(heap)
+        targets = {
+            y: board.pending[y] - board.facts.zeros(y)
+            for y in node.outputs
+            if y in board.pending and node in seeds
+        }
+        targets = {y: part for y, part in targets.items() if part}
+        wanted = {y: owner[y].sources[y] for y in node.outputs if y in owner}
+        wanted |= {y: part | wanted.get(y, part) for y, part in targets.items()}
+        if not wanted or (term := linear_in(board, node, wanted)) is None or not term.needs:
+            continue
+        system = _System({node: term}, targets)
+        for other in {owner[v]: None for v in (*node.outputs, *term.needs) if v in owner}:
+            system.terms |= other.terms
+            system.targets |= other.targets
+            system.sources |= other.sources
+        for y in node.outputs:
+            system.sources.pop(y, None)
+            owner.pop(y, None)
+        for x, part in term.needs.items():
+            system.sources[x] = part | system.sources.get(x, part)
+            if x.node is not None and x.node not in queued:
+                queued.add(x.node)
+                heapq.heappush(heap, (-board.order[x.node], x.node))
+        owner.update(dict.fromkeys(system.sources, system))
+        sizes = [
+            sum(part.size for part in side.values()) for side in (system.targets, system.sources)
+        ]
+        if sizes[0] == sizes[1] and all(map(is_float, (*system.targets, *system.sources))):
+            yield system
+
+
+def _batch_axes(board: Board, system: _System) -> list[tuple[dict[Value, int], bool]]:
+    """Each batch axis: its position in every value, and whether one matrix serves all of it."""
+    inside = {x for term in system.terms.values() for x in term.needs} | system.targets.keys()
+    links = [
+        passage
+        for node, term in system.terms.items()
+        for passage in passages(board, node, term)
+        if passage.source in term.needs and passage.target in inside
+    ]
+    first, found = next(iter(system.targets)), []
+    for axis in range(len(first.shape)):
+        where, count = {first: axis}, 0
+        while len(where) > count:
+            count = len(where)
+            for x, y, axes, _ in links:
+                for a, b in axes.items():
+                    if where.get(x) == a or where.get(y) == b:
+                        where.setdefault(x, a)
+                        where.setdefault(y, b)
+        ends = (*system.targets.items(), *system.sources.items())
+        if (
+            where.keys() == inside
+            and all(axes.get(where[x]) == where[y] for x, y, axes, _ in links)
+            and all(part.mask.shape[where[value]] == 1 for value, part in ends)
+        ):
+            found.append((where, not any(where[y] in uneven for _, y, _, uneven in links)))
+    return found
+
+
+class _Vector:
+    """Packs chosen elements of several arrays as (*batch, n, columns), and unpacks them."""
+
+    def __init__(
+        self, parts: dict[Value, Elements], axes: list[tuple[dict[Value, int], bool]]
+    ) -> None:
+        self.parts, self.orders, self.picks = parts, {}, {}
+        for value, part in parts.items():
+            own, shared = ([w[value] for w, flag in axes if flag is kind] for kind in (False, True))
+            rest = [axis for axis in range(len(value.shape)) if axis not in own + shared]
+            self.orders[value] = own + rest + shared
+            self.batch = tuple(value.shape[axis] for axis in own)
+            self.columns = math.prod(value.shape[axis] for axis in shared)
+            lengths = [n if axis in rest else 1 for axis, n in enumerate(value.shape)]
+            self.picks[value] = np.broadcast_to(part.mask, lengths).ravel()
+        self.length = sum(int(pick.sum()) for pick in self.picks.values())
+        self.shape = (*self.batch, self.length, self.columns)
+
+    def pack(self, arrays: Sequence[Any]) -> Any:
+        rows = []
+        for (value, pick), array in zip(self.picks.items(), arrays, strict=True):
+            array = array.transpose(self.orders[value]).reshape(
+                *self.batch, len(pick), self.columns
+            )
+            rows.append(array if pick.all() else array[..., np.flatnonzero(pick), :])
+        return jnp.concatenate(rows, -2)
+
+    def unpack(self, vector: Any) -> list[Any]:
+        """Whole arrays, in which the elements that weren't chosen are arbitrary."""
+        ends = np.cumsum([pick.sum() for pick in self.picks.values()])[:-1]
+        arrays, blocks = [], jnp.split(jnp.broadcast_to(vector, self.shape), ends, -2)
+        for (value, pick), rows in zip(self.picks.items(), blocks, strict=True):
+            rows = rows if pick.all() else rows[..., np.maximum(np.cumsum(pick) - 1, 0), :]
+            order = self.orders[value]
+            rows = rows.reshape([value.shape[axis] for axis in order])
+            arrays.append(rows.transpose(np.argsort(order).tolist()))
+        return arrays
+
+
+def _add(board: Board, system: _System) -> bool:
+    nodes = sorted(system.terms, key=board.order.__getitem__)
+    state = [
+        (value, part.size, board.known(value).size)
+        for value, part in (*system.targets.items(), *system.sources.items())
+    ]
+    if not board.first_try(frozenset(nodes), frozenset(state)):
+        return False
+    axes = _batch_axes(board, system)
+    xs, ys = _Vector(system.sources, axes), _Vector(system.targets, axes)
+    if (n := xs.length) > MOST_UNKNOWNS:
+        why = f"it needs a dense solve for {n} unknowns, and the limit is {MOST_UNKNOWNS}"
+        # A lone operation's own rule has said more.
+        if len(nodes) > 1 or nodes[-1] not in board.blames:
+            board.blame(nodes[-1], why)
+        return False
+    if (entries := math.prod(xs.batch) * n * n) > MOST_ENTRIES:
+        why = f"it needs matrices with {entries} entries in all, and the limit is {MOST_ENTRIES}"
+        board.blame(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
+        return False
+    dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
+    known = {v: board.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}
+
+    def affine(read: Callable[[Value], Any], vector: Any, squared: bool = False) -> Any:
+        env: dict[Value, Any] = {}
+
+        def define(value: Value, array: Any) -> None:
+            array = typed_like(array.astype(value.dtype), value.aval)
+            env[value] = jnp.where(known[value].mask, read(value), array) if known[value] else array
+
+        for x, array in zip(xs.parts, xs.unpack(vector), strict=True):
+            define(x, array)
+        results = {}
+        for node in nodes:
+            inputs = node.results if isinstance(node, Opened) else node.inputs
+            args = [env[x] if x in env else jnp.asarray(read(x)) for x in inputs]
+            if not (isinstance(node, Opened) or node.name in COPIES):
+                args = (
+                    apply_squared(node, system.terms[node], args) if squared else node.apply(args)
+                )
+            for y, array in zip(node.outputs, args, strict=True):
+                results[y] = array
+                define(y, array)
+        return ys.pack([results[y].astype(dtype) for y in ys.parts])
+
+    def matrix_of(read: Callable[[Value], Any], squared: bool = False) -> Any:
+        def column(unit: Any) -> Any:
+            tangent = jnp.broadcast_to(unit[:, None], xs.shape)
+            f = functools.partial(affine, read, squared=squared)
+            _, columns = jax.jvp(f, (jnp.zeros_like(tangent),), (tangent,))
+            # The columns are all equal, but one can't be sliced from a sharded axis.
+            return columns.mean(-1) if is_on_mesh(jax.typeof(columns)) else columns[..., 0]
+
+        return jax.vmap(column, out_axes=-1)(jnp.eye(n, dtype=dtype))
+
+    def with_magnitudes(read: Callable[[Value], Any]) -> tuple[Any, Any]:
+        """The matrix, and for each entry the root sum of squares of the terms that add up to it."""
+        matrix = matrix_of(read)
+        if any(node.name.endswith("_solve") for node in nodes):  # Its terms can't be told apart.
+            return matrix, abs(matrix)
+        squares = matrix_of(lambda value: lax.stop_gradient(read(value)), squared=True)
+        return matrix, jnp.maximum(abs(matrix), jnp.sqrt(jnp.nan_to_num(abs(squares), posinf=0)))
+
+    static, lower = None, None
+    coefficients = {x for term in system.terms.values() for x in term.coefficients}
+    if all(map(board.facts.is_static, coefficients)) and not any(
+        is_on_mesh(x.aval) for x in xs.parts
+    ):
+
+        def constant(x: Value) -> Any:
+            number = board.facts.static(x) if board.facts.is_static(x) else np.zeros((), x.dtype)
+            return np.broadcast_to(number, x.shape)
+
+        # Compiled, so that only one column of a long batch is ever computed.
+        compiled = jax.jit(lambda: with_magnitudes(constant)).lower().compile()
+        static, sizes = map(np.asarray, compiled())
+        lower = triangle(static == 0)
+        if singular(static, lower, dtype) or _matrices.cancels(static, sizes, lower is not None):
+            if len(nodes) > 1 and nodes[-1] not in board.blames:
+                board.blame(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
+            return False
+
+    def action(run: Run) -> None:
+        rhs = ys.pack([run.read(y) for y in ys.parts]) - affine(
+            run.read, jnp.zeros(xs.shape, dtype)
+        )
+        matrix, magnitudes = with_magnitudes(run.read) if static is None else (static, None)
+        given = [run.full_marks(run.marks(y), y.shape) for y in ys.parts]
+        marks = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
+        if lower is None:
+            undone = _matrices.solve_dense(
+                matrix, rhs, certain=static is not None, magnitudes=magnitudes
+            )
+            marks = _matrices.mixed(marks)
+        else:
+            undone = _matrices.solve_triangular(matrix, rhs, lower=lower, certain=True)
+        fields = [
+            [f] * len(xs.parts) if f is True or f is None else xs.unpack(f)
+            for f in (*undone, *marks)
+        ]
+        for (x, part), *own in zip(xs.parts.items(), *fields, strict=True):
+            own = [f if f is True or f is None else f[part.frame.index] for f in own]
+            run.settle(x, part, Undone(*own[:4]), type(marks)(*own[4:]))
+
+    uses = list(system.sources.items()), list(known.items()), list(system.targets.items())
+    text = f"solve {len(nodes)} linear operations as a {n} by {n} system"
+    board.add(Step(nodes[-1], text, action, *uses, spreads=lower is None))
+    return True

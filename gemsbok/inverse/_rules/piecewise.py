@@ -1,0 +1,157 @@
+"""Undo an elementwise function that uses its unknown more than once, or that branches on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.elements.index_maps import cut
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.limits import MOST_PIECES
+from gemsbok._analysis.monotone.curves import curve_of
+from gemsbok._analysis.monotone.extract import Group, find_group
+from gemsbok._analysis.monotone.injectivity import analyse, invert
+from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
+from gemsbok._analysis.normalise import sources_of
+from gemsbok._analysis.numerics import always, interior
+from gemsbok._analysis.primitives import is_elementwise, is_float
+from gemsbok._analysis.static_info import Facts
+from gemsbok._jaxpr.graph import Node, Value, ancestors
+from gemsbok.inverse._execution.partial_arrays import Region
+from gemsbok.inverse._execution.run import Run, Undone
+from gemsbok.inverse._planning.errors import refusal
+from gemsbok.inverse._planning.plan import Step
+from gemsbok.inverse._planning.state import PROMISE, Blame, Board, Stuck
+
+_FAULTS = {
+    "flat": "it is constant over part of its input",
+    "overlap": "two of its pieces give the same results",
+    "turns": "it can't be shown to be monotone",
+}
+_STEPWISE = {"ceil", "convert_element_type", "floor", "reduce_precision", "rem", "round"}
+
+
+def backward(board: Board, node: Node) -> None:
+    y = node.outputs[0]
+    if y not in board.pending or board.facts.moves(node) is not None or not is_float(y):
+        return
+    region = board.pending[y]
+
+    def is_known(x: Value, aligned: bool) -> bool:
+        nonlocal region
+        if not board.has(x) and aligned and (shared := region & board.known(x)):
+            region = shared
+            return True
+        return board.has(x)
+
+    group = find_group(y, board.facts, board.order, is_known)
+    if group is None or not (group.aligned or region.is_whole):
+        return
+    x = group.unknown
+    if not board.lacks(x) and not (group.aligned and not region & board.known(x)):
+        return
+    if group.size == 1 and (node in board.blames or node.name == "mul"):
+        return
+    if not board.first_try(node, x, region.size, board.known(x).size):
+        return
+    if (blame := _objection(board.facts, group, node, region)) is not None:
+        if is_elementwise(node) or group.size > 1:
+            board.blames[node] = blame
+        return
+    bounds = board.facts.range(x)
+
+    def action(run: Run, part: Region) -> None:
+        own = part if group.aligned else Elements.whole(x.shape)
+        operands = [
+            _static(board.facts, group, i, part)
+            if board.facts.is_static(value)
+            else group.arrange(jnp.asarray(run.read(value, part if group.aligned else None)), axes)
+            for i, (value, axes) in enumerate(group.operands)
+        ]
+        try:
+            analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
+        except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
+            raise refusal(Stuck(_blame(error, node), {}, []), []) from None
+        undone = invert(analysis, run.read(y, part), run.mode.safe)
+        marks = run.marks(y, part).map(group.restore)
+        run.settle(x, own, Undone(*map(group.restore, undone)), marks)
+
+    for part in region.parts():
+        reads = [
+            (v, part if v.shape == y.shape else Elements.whole(v.shape)) for v, _ in group.operands
+        ]
+        writes = [(x, part if group.aligned else Elements.whole(x.shape))]
+        text = f"undo {group.size} elementwise operations together"
+        kind = ("group", node, x, *group.operands) if group.aligned else None
+        board.add(Step(node, text, action, writes, [(y, part), *reads], [(y, part)], (part,), kind))
+
+
+def _used(region: Region) -> Any:
+    return region.pattern if isinstance(region.pattern, np.ndarray) else np.True_
+
+
+def _static(facts: Facts, group: Group, index: int, region: Region) -> Any:
+    value, axes = group.operands[index]
+    number = np.asarray(facts.static(value))
+    number = cut(number, region.frame) if group.aligned else group.arrange(number, axes)
+    return number if number.dtype == np.bool_ else number.astype(np.float64)
+
+
+def _trials(facts: Facts, group: Group, region: Region) -> Iterator[list[Any]]:
+    """The static operands, with a few values in turn for the traced ones."""
+    traced = [not facts.is_static(value) for value, _ in group.operands]
+    random, numbers = np.random.default_rng(0), [0.5, 0.1, 1.0, -0.5, 2.0, -2.0]
+    for attempt in range(24 if any(traced) else 1):
+        operands = []
+        for i, (value, _) in enumerate(group.operands):
+            if not traced[i]:
+                operands.append(_static(facts, group, i, region))
+                continue
+            number = numbers[attempt] if attempt < len(numbers) else random.choice(numbers)
+            low, high = facts.range(value)
+            number = number if low <= number <= high else interior(low, high)
+            operands.append(np.float64(number if is_float(value) else number > 0))
+        yield operands
+
+
+def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blame | None:
+    """None if the function is one-to-one or, with traced operands, could be."""
+    blame, bounds = None, facts.range(group.unknown)
+    trial = not all(facts.is_static(value) for value, _ in group.operands)
+    for operands in _trials(facts, group, region):
+        try:
+            analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
+        except Unsupported as error:
+            if isinstance(error, TooManyPieces) or (error.node or node).name in _STEPWISE:
+                return _blame(error, node)
+            blame = blame or _blame(error, node)
+            continue
+        if always(analysis.valid):
+            if analysis.hides_nan(group.root) and _may_be_nan(facts, group.unknown):
+                return Blame(
+                    node, "it gives a number for every input at which an earlier step is NaN"
+                )
+            return None
+        fault = analysis.faults[0]
+        remedy = {"remedy": PROMISE} if fault == "turns" else {}
+        blame = blame or Blame(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
+    return blame
+
+
+def _blame(error: Unsupported, node: Node) -> Blame:
+    if isinstance(error, TooManyPieces):
+        return Blame(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
+    if (culprit := error.node or node).name in _STEPWISE:
+        return Blame(culprit, "it maps many inputs to the same result")
+    return Blame(culprit, _FAULTS["turns"], PROMISE)
+
+
+def _may_be_nan(facts: Facts, value: Value) -> bool:
+    for node in ancestors([value], through=sources_of):
+        for slot, x in enumerate(node.inputs):
+            if (curve := curve_of(node, slot)) is not None and curve.beyond == "undefined":
+                low, high = facts.range(x)
+                if low < curve.domain[0] or high > curve.domain[1]:
+                    return True
+    return False

@@ -1,0 +1,89 @@
+"""Judge a recovered value that rounding has moved, by sending a candidate forward again.
+
+Undoing `100 + 0.1 * n` gives n with an error of the size of 100's last digit, which n itself says
+nothing about. The forward pass shows both that error, and whether n + 1 would give the same result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr.graph_parts import vary, varying_axes
+from gemsbok.inverse._execution.run import Undone
+from gemsbok.inverse._planning.state import Board
+
+# Each check repeats the chain, so its length is bounded to keep the inverse linear in size.
+_LONGEST = 8
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The elementwise nodes that were undone to reach a value, each with the slot it went back to.
+
+    `reads` holds the last node's result, and then the other operands of each node in turn.
+    """
+
+    links: list[tuple[Node, int]]
+    reads: list[Value]
+
+    @classmethod
+    def after(cls, board: Board, value: Value) -> "Chain":
+        links: list[tuple[Node, int]] = []
+        operands: list[Value] = []
+        # A rebuilt activation must not keep later ones alive.
+        while value in board.undone and len(links) < _LONGEST and not board.settings.rebuilding:
+            node, slot = board.undone[value]
+            links.append((node, slot))
+            operands += node.inputs[:slot] + node.inputs[slot + 1 :]
+            (value,) = node.outputs
+        return cls(links, [value, *operands])
+
+    def values(self, start: Any, reads: Sequence[Any]) -> list[Any]:
+        """`start`, and what each node makes of it."""
+        values, operands = [lax.stop_gradient(start)], iter(lax.stop_gradient(reads[1:]))
+        for node, slot in self.links:
+            args = [values[-1] if i == slot else next(operands) for i in range(len(node.inputs))]
+            values += node.apply(vary(args, varying_axes([node.outputs[0].aval])))
+        return values
+
+    def gives(self, start: Any, reads: Sequence[Any]) -> Any:
+        """Where `start` leads to the result that was given, but for its last digit or two."""
+        result, given = self.values(start, reads)[-1], reads[0]
+        return jnp.abs(result - given) <= 2 * _eps(given) * jnp.abs(given)
+
+    def nearest_integer(self, y: Any, reads: Sequence[Any], limits: tuple[int, int]) -> Undone:
+        """The integer within limits that `y` is. It is valid if no neighbour gives its result."""
+        y = lax.stop_gradient(y)
+        nearest, (low, high) = jnp.round(y), map(float, limits)
+        here, below, above = (
+            self.values(start, reads)
+            for start in (
+                nearest,
+                jnp.where(nearest > low, nearest - 1, jnp.nan),
+                jnp.where(nearest < high, nearest + 1, jnp.nan),
+            )
+        )
+        # Each value's rounding, as a share of the step to its nearer neighbour.
+        blurs = []
+        for value, before, after in zip(here, below, above, strict=True):
+            step = jnp.fmin(jnp.abs(value - before), jnp.abs(after - value))
+            blur = jnp.nan_to_num(_eps(value) * jnp.abs(value) / step)
+            blurs.append(jnp.where(step == 0, jnp.inf, blur))
+        blur = sum(blurs[1:], blurs[0])
+        # Compilers round a run of operations in different ways, so that needs room to spare.
+        is_apart = jnp.isfinite(blur)
+        for own in blurs[1:] if len(self.links) > 1 else []:
+            is_apart &= own < 1
+        valid = (blur < 0.25) | (is_apart & (here[-1] == reads[0]))
+        # Steps that aren't on the chain may have added a few roundings too.
+        slack = jnp.maximum(jnp.minimum(32 * _eps(y) * (1 + jnp.abs(y)), 0.05), 2 * blur)
+        inside = (jnp.abs(y - nearest) <= slack) & (nearest >= low) & (nearest <= high)
+        return Undone(jnp.where(inside, nearest, 0), inside=inside, valid=valid | ~inside)
+
+
+def _eps(array: Any) -> float:
+    return float(jnp.finfo(array.dtype).eps)

@@ -1,0 +1,161 @@
+"""Invert a scan as a scan: forward over its outputs, or in reverse from its last carry."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.normalise import Seed
+from gemsbok._analysis.static_info import Facts
+from gemsbok._jaxpr.equations import Scan
+from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate
+from gemsbok._jaxpr.graph_parts import vary
+from gemsbok.inverse._execution.double_inverse import run_undoably
+from gemsbok.inverse._execution.run import Marks, Run
+from gemsbok.inverse._planning.plan import Plan, Problem
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules.subplans import (
+    add_step,
+    autonomous,
+    mesh_axes,
+    no_total,
+    observed,
+    plus,
+    state_of,
+    steady,
+    stride_of,
+    subplan,
+)
+
+
+class ScanPlan(NamedTuple):
+    """The carries that are solved for, those that are replayed, and the inputs that are known."""
+
+    body: Plan
+    carries: list[int]
+    replayed: list[int]
+    known: list[int]
+
+
+def _scan_seed(facts: Facts, node: Node, replayed: list[int]) -> Seed:
+    """Pass on to a scan's body what holds at every step, and what is static at each."""
+    scan = Scan.of(node.params)
+    first, last = scan.num_consts, scan.num_consts + scan.num_carry
+    traced = [i for i, x in enumerate(node.inputs) if not facts.is_static(x)]
+    clocks = (
+        set(replayed).intersection(autonomous(Graph.of(scan.body), first, scan.num_carry, traced))
+        if replayed
+        else set()
+    )
+
+    def static(i: int) -> Any:
+        number = facts.static(node.inputs[i])
+        return (
+            np.broadcast_to(number, node.inputs[i].shape)
+            if isinstance(number, np.ndarray)
+            else number
+        )
+
+    def clock(i: int) -> Any:
+        inputs = {j: static(j) for j in range(len(node.inputs)) if j not in traced}
+        return replay(scan, sorted(clocks), inputs)[first + i]
+
+    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
+        for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True)):
+            if i < first:
+                inner.inherit(value, facts, source)
+            elif i - first in clocks:
+                inner.assume_steps(value, scan.length, functools.partial(clock, i - first))
+            elif i >= last:
+                zeros = facts.zeros(source)
+                always = Elements.where(value.shape, zeros.mask.all(0)) if zeros else None
+                inner.assume(value, facts.range(source), always)
+                if i not in traced:
+                    inner.assume_steps(value, scan.length, functools.partial(static, i))
+
+    return seed
+
+
+def replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[int, Any]:
+    """The value at each step of autonomous carries, by input position, from the known inputs."""
+    body, first = Graph.of(scan.body), scan.num_consts
+    strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in carries]
+    if None not in strides:
+        steps = np.arange(scan.length)[:: -1 if scan.reverse else 1]
+        starts = [jnp.asarray(inputs[first + i]) for i in carries]
+        return {
+            first + i: start + (stride * steps).astype(start.dtype)
+            for i, start, stride in zip(carries, starts, strides, strict=True)
+        }
+    consts = {body.inputs[i]: array for i, array in inputs.items() if i < first}
+    xs = {i: array for i, array in inputs.items() if i >= first + scan.num_carry}
+
+    def step(carry: dict[int, Any], x: dict[int, Any]) -> tuple[Any, Any]:
+        env = consts | {body.inputs[i]: array for i, array in (carry | x).items()}
+        new = evaluate([body.outputs[i - first] for i in carry], env)
+        return dict(zip(carry, new, strict=True)), carry
+
+    return scan.loop(step, {first + i: inputs[first + i] for i in carries}, xs)[1]
+
+
+def _scan(board: Board, node: Node, partial: bool) -> None:
+    if not partial or (state := state_of(board, node)) is None:
+        return
+    (unknown, offered), scan = state, Scan.of(node.params)
+    first, count = scan.num_consts, scan.num_carry
+    if unknown[0] < first:
+        return board.blame(node, "its body closes over unknown values", "Pass them as xs or carry.")
+    xs = [i for i in unknown if i >= first + count]
+    ys = [i for i in offered if i >= count]
+    backwards = len(xs) < len(unknown)
+    if backwards:
+        replayed = autonomous(Graph.of(scan.body), first, count, unknown)
+        free = set(range(count)).difference(replayed)
+        if not board.settings.rebuilding:
+            free &= {i - first for i in unknown}
+        carries = sorted(free.intersection(offered))
+        ignored = [first + i for i in range(count) if i not in (*replayed, *carries)]
+        problem = Problem([*(first + i for i in carries), *xs], [*carries, *ys], ignored)
+        if not carries:
+            return board.blame(node, "its last carry isn't among the outputs", "Return it too.")
+    else:
+        replayed, carries, problem = [], [], Problem(xs, ys, wanted=range(count))
+    plan = subplan(board, node, scan.body, problem, _scan_seed(board.facts, node, replayed))
+    if plan is None:
+        return
+    known = [i for i, x in enumerate(node.inputs) if board.has(x)]
+
+    def action(run: Run) -> list[tuple[Any, Marks]]:
+        inputs = {i: run.read(node.inputs[i]) for i in known}
+        consts = {i: array for i, array in inputs.items() if i < first}
+        stacked = {i: array for i, array in inputs.items() if i >= first + count}
+        stacked |= replay(scan, replayed, inputs) if replayed else {}
+        evolving = [] if backwards else [inputs[first + i] for i in range(count)]
+
+        def step(carry: Any, x: Any) -> tuple[Any, Any]:
+            (solved, evolving, total), (given, rows) = carry, x
+            given = consts | given | dict(enumerate(evolving, first))
+            out = run_undoably(plan, run.mode, given, *zip(*solved, *rows, strict=True))
+            found = list(zip(out.unknowns, out.marks, strict=True))
+            return (found[: len(carries)], out.wanted, plus(total, out.total)), found[
+                len(carries) :
+            ]
+
+        total = no_total(run, node.outputs[problem.observed[0]])
+        start = observed(run, [node.outputs[i] for i in carries]), evolving, total
+        per_step = stacked, observed(run, [node.outputs[i] for i in ys])
+        (solved, _, total), found = scan.loop(
+            steady(step, node), vary(start, mesh_axes(node)), per_step, backwards=backwards
+        )
+        run.book(total)
+        return solved + found
+
+    text = "scan in reverse from the last carry" if backwards else "scan over the outputs"
+    add_step(board, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
+    board.steps[-1].detail = ScanPlan(plan, carries, replayed, known)
+
+
+RULES = {"scan": _scan}

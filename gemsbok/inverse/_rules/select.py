@@ -1,0 +1,114 @@
+"""Undo a `where` whose condition is known and whose cases mix elements, as a vmapped cond's do."""
+
+import heapq
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._analysis.limits import MOST_CASES
+from gemsbok._analysis.normalise import sources_of
+from gemsbok._analysis.primitives import is_float
+from gemsbok._jaxpr.graph import Node, Value, evaluate
+from gemsbok.inverse._execution.run import Marks, Run, Undone
+from gemsbok.inverse._planning.plan import Problem, Step, whole
+from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._rules.affine import Term, passages
+from gemsbok.inverse._rules.subplans import inheriting, subplan
+
+
+def _lane_axes(which: Value) -> list[int]:
+    """The axes along which a condition can change."""
+    node = which.node
+    if node is not None and node.name == "broadcast_in_dim":
+        return [node.params["broadcast_dimensions"][a] for a in _lane_axes(node.inputs[0])]
+    return [axis for axis, n in enumerate(which.shape) if n > 1]
+
+
+def _common_source(board: Board, node: Node) -> tuple[Value, list[int], list[Value]] | None:
+    """The one unknown that every case comes from, its lane axes, and the known values on the way.
+
+    None if an operation lets one lane reach another.
+    """
+    lanes = {node.outputs[0]: _lane_axes(node.inputs[0])}
+    frontier, known = {node.outputs[0]}, dict[Value, None]()
+    heap, queued = [(-board.order[node], node)], {node}
+    while heap:
+        _, current = heapq.heappop(heap)
+        frontier.difference_update(current.outputs)
+        for x in sources_of(current):
+            if board.has(x):
+                known[x] = None
+                continue
+            frontier.add(x)
+            if x.node is not None and x.node not in queued:
+                queued.add(x.node)
+                heapq.heappush(heap, (-board.order[x.node], x.node))
+        if not lanes[node.outputs[0]]:
+            lanes.update({x: [] for x in frontier})
+        elif len(current.outputs) > 1 and board.facts.moves(current) is None:
+            return None
+        for x, y, axes, _ in passages(board, current, Term({}, [])):
+            if y in lanes and not board.has(x):
+                back = {b: a for a, b in axes.items()}
+                own = [back.get(b, -1) for b in lanes[y]]
+                if -1 in own or lanes.setdefault(x, own) != own:
+                    return None
+        if len(frontier) == 1:
+            (source,) = frontier
+            return (source, lanes[source], list(known)) if source in lanes else None
+    return None
+
+
+def backward(board: Board, node: Node) -> None:
+    if node.name != "select_n" or board.facts.moves(node) is not None:
+        return
+    (which, *cases), (y,) = node.inputs, node.outputs
+    if not (board.offers(y) and board.has(which) and is_float(y)) or any(map(board.has, cases)):
+        return
+    if (found := _common_source(board, node)) is None:
+        return
+    x, x_lanes, known = found
+    if not (board.lacks(x) and is_float(x) and board.first_try(node, x, "choice")):
+        return
+
+    def compute(case: Value, *arrays: Any) -> Any:
+        return evaluate([case], dict(zip([*known, x], arrays, strict=True)))[0]
+
+    plans, problem = [], Problem([len(known)], [0])
+    planned = board.settings.cases or []
+    settings = replace(board.settings, cases=planned)
+    for case in cases:
+        # Cases that share an earlier `where` each plan it again, which can take exponential time.
+        if len(planned) >= MOST_CASES:
+            why = f"its cases branch too often, and the limit is {MOST_CASES} cases"
+            return board.blame(node, why, "Write the steps as a jax.lax.scan.")
+        planned.append(case)
+        jaxpr = jax.make_jaxpr(compute, static_argnums=0)(case, *(v.aval for v in (*known, x)))
+        plan = subplan(board, node, jaxpr, problem, inheriting(board, known), settings)
+        if plan is None:
+            return
+        plans.append(plan)
+    y_lanes = _lane_axes(which)
+
+    def action(run: Run) -> None:
+        given, choice = [run.read(v) for v in known], jnp.asarray(run.read(which))
+        by_lane = choice[tuple(slice(None) if a in y_lanes else 0 for a in range(choice.ndim))]
+        order = sorted(range(by_lane.ndim), key=x_lanes.__getitem__)
+        by_lane = lax.broadcast_in_dim(by_lane.transpose(order), x.shape, sorted(x_lanes))
+        # A term must be dropped in the lanes that took another case, so none is summed yet.
+        mode = replace(run.mode, log_det=run.mode.log_det and "elements")
+        results = []
+        for i, (case, plan) in enumerate(zip(cases, plans, strict=True)):
+            stand_in = lax.stop_gradient(compute(case, *given, run.values.fill(x.shape, x.dtype)))
+            own = jnp.where(choice == i, run.read(y), stand_in)
+            out = plan.run(mode, dict(enumerate(given)), [own], [run.marks(y)])
+            results.append((out.unknowns[0], out.marks[0]))
+        array, marks = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
+        run.settle_whole(x, Undone(array, marks.terms), Marks(None, marks.inside))
+
+    uses = whole([x]), whole([y, *known]), whole([y])
+    text = "undo the case that each lane took, one of"
+    board.add(Step(node, text, action, *uses, inner=[plan.steps for plan in plans]))

@@ -1,0 +1,124 @@
+"""What the rules for primitives with a body share: planning the body, and running its plan."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+
+from gemsbok._analysis.limits import MOST_RETRIES
+from gemsbok._analysis.normalise import Seed
+from gemsbok._analysis.static_info import Facts
+from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.graph_parts import vary, varying_axes
+from gemsbok._jaxpr.mesh_axes import beside
+from gemsbok.inverse._execution.run import Marks, Run, Undone
+from gemsbok.inverse._planning.plan import Plan, Problem, Settings, Step, whole
+from gemsbok.inverse._planning.state import Blame, Board, Stuck
+
+
+def state_of(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
+    """The unknown inputs and the pending outputs, the first time that they are all whole."""
+    unknown = [i for i, x in enumerate(node.inputs) if not board.has(x)]
+    offered = [i for i, y in enumerate(node.outputs) if y in board.pending]
+    if not all(board.offers(node.outputs[i]) for i in offered):
+        return None
+    if not board.settings.rebuilding:
+        targets = [node.inputs[i] for i in unknown]
+        if not all(map(board.lacks, targets)) or len(set(targets)) < len(targets):
+            return None
+    return (
+        (unknown, offered) if unknown and board.first_try(node, *unknown, None, *offered) else None
+    )
+
+
+def subplan(
+    board: Board,
+    node: Node,
+    body: ClosedJaxpr,
+    problem: Problem,
+    seed: Seed,
+    settings: Settings | None = None,
+) -> Plan | None:
+    # Each level of nesting may try the levels inside it twice, which would take exponential time.
+    if len(board.settings.failures) >= MOST_RETRIES:
+        why = f"too many nested loops and branches have no plan, and the limit is {MOST_RETRIES}"
+        board.blame(node, why)
+        return None
+    try:
+        return board.subplan(body, problem, settings or board.settings, seed, node.location)
+    except Stuck as stuck:
+        board.settings.failures.append(node)
+        blame = stuck.blame
+        board.blames[node] = Blame(blame.node or node, blame.why, blame.remedy, blame.surplus)
+        return None
+
+
+def add_step(
+    board: Board, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
+) -> None:
+    """`action(run)` gives the inputs at `slots` and their marks."""
+    used = whole([node.outputs[i] for i in plans[0].problem.observed])
+    parts = {node.inputs[i]: ~board.known(node.inputs[i]) for i in slots}
+    known = whole([x for x in node.inputs if board.has(x)])
+
+    def settle(run: Run) -> None:
+        results = dict(zip((node.inputs[i] for i in slots), action(run), strict=True))
+        for x, (array, marks) in results.items():
+            if parts[x]:
+                run.settle_whole(x, Undone(array), marks)
+
+    writes = [(x, part) for x, part in parts.items() if part]
+    board.add(Step(node, text, settle, writes, known + used, used, inner=[p.steps for p in plans]))
+
+
+def observed(run: Run, values: Sequence[Value]) -> list[tuple[Any, Marks]]:
+    return [(run.read(y), run.full_marks(run.marks(y), y.shape)) for y in values]
+
+
+def no_total(run: Run, y: Value) -> Any:
+    zero = jnp.zeros((), run.mode.dtype)
+    return beside(zero, run.read(y)) if run.mode.log_det == "total" else None
+
+
+def mesh_axes(node: Node) -> frozenset[Any]:
+    return varying_axes(value.aval for value in node.outputs)
+
+
+def steady(f: Any, node: Node) -> Any:
+    """Inside a shard_map, give results one type in every step and branch."""
+    return lambda *args: vary(f(*args), mesh_axes(node))
+
+
+def plus(total: Any, term: Any) -> Any:
+    return None if total is None else total + term
+
+
+def autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) -> list[int]:
+    """The carries, of `count` from input `first` on, that evolve without any unknown input."""
+    tainted = set(unknown)
+    while True:
+        reached = body.downstream(body.inputs[i] for i in tainted)
+        more = {first + i for i in range(count) if body.outputs[i] in reached} - tainted
+        if not more:
+            return [i for i in range(count) if first + i not in tainted]
+        tainted |= more
+
+
+def inheriting(board: Board, sources: Sequence[Value]) -> Seed:
+    """Pass on to a body's first inputs all that is known of these values."""
+
+    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
+        for value, source in zip(inputs, sources, strict=False):
+            inner.inherit(value, board.facts, source)
+
+    return seed
+
+
+def stride_of(before: Value, after: Value) -> Any:
+    """How much a counter grows by. None if the carry isn't one."""
+    node = after.node
+    if node is None or node.name != "add" or node.inputs[0] is not before or before.shape:
+        return None
+    step = Facts().static(node.inputs[1])
+    return int(step) if step is not None and jnp.issubdtype(step.dtype, jnp.integer) else None

@@ -1,0 +1,57 @@
+"""Undo a gather or a scatter whose indices are only known at run time. NaN if one repeats."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from gemsbok._analysis.elements.movement import outgrows_a_table
+from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok.inverse._execution.run import Run, Undone
+from gemsbok.inverse._planning.plan import Step, whole
+from gemsbok.inverse._planning.state import Board
+
+_Mode = lax.GatherScatterMode
+
+
+def _permutation(board: Board, node: Node, partial: bool) -> None:
+    (y,), slot = node.outputs, 2 if node.name == "scatter" else 0
+    x = node.inputs[slot]
+    others = [other for i, other in enumerate(node.inputs) if i != slot]
+    if not (board.offers(y) and board.lacks(x) and all(map(board.has, others))):
+        return
+    if outgrows_a_table(node) and board.facts.is_static(node.inputs[1]):
+        return
+    if x.size != y.size or board.facts.is_static(node.inputs[1]):
+        return board.blame(node, "its indices don't pick each element exactly once")
+    # Each of the two undoes the other, and their dimension numbers correspond field by field.
+    fields, mode = tuple(node.params["dimension_numbers"]), node.params["mode"]
+    numbers = lax.ScatterDimensionNumbers(*fields)
+    clips = mode == _Mode.CLIP or (mode == _Mode.PROMISE_IN_BOUNDS and node.name == "gather")
+    mode = _Mode.CLIP if clips else _Mode.FILL_OR_DROP
+    indexed, picked = (x, y) if node.name == "gather" else (y, x)
+
+    def action(run: Run) -> None:
+        indices = run.read(node.inputs[1])
+
+        def scatter(array: Any) -> Any:
+            blank = typed_like(jnp.zeros(indexed.shape, array.dtype), indexed.aval)
+            return lax.scatter(blank, indices, array, numbers, mode=mode)
+
+        def gather(array: Any) -> Any:
+            window = (picked.shape[axis] for axis in numbers.update_window_dims)
+            points = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+            sizes = [1 if axis in points else next(window) for axis in range(array.ndim)]
+            return lax.gather(array, indices, lax.GatherDimensionNumbers(*fields), sizes, mode=mode)
+
+        restore = scatter if node.name == "gather" else gather
+        reached = scatter(typed_like(jnp.ones(picked.shape, bool), picked.aval))
+        undone = Undone(restore(run.read(y)), valid=jnp.all(reached))
+        run.settle_whole(x, undone, run.marks(y).map(restore))
+
+    uses = whole([x]), whole([y, node.inputs[1]]), whole([y])
+    board.add(Step(node, "undo the permutation", action, *uses))
+
+
+RULES = {"gather": _permutation, "scatter": _permutation}

@@ -1,0 +1,323 @@
+"""Sum out a finite state that a scan carries, by the forward algorithm."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.graph import Value, ancestors
+from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._density.axes import arrives, follow
+from gemsbok.ppl._density.control.scan import Loop, LoopLaw, Steps
+from gemsbok.ppl._density.derive import derive
+from gemsbok.ppl._density.law import MOST_TERMS, Env, Law, Region, names, too_many
+from gemsbok.ppl._density.rules.mixtures import shared_ndims
+from gemsbok.ppl._density.scores import Score, either, joined, log_sum, real
+from gemsbok.ppl._tfp.support import Measure
+
+
+class _States:
+    """The values that a scan's hidden carry can take, and how one finite draw moves among them.
+
+    If the draw alone sets the next carry, a state is the draw's last value. Otherwise the carry
+    is one integer or flag, and the states are all that it can reach from its start.
+    """
+
+    def __init__(self, loop: Loop, draw: Law, hidden: list[int], given: Sequence[Value]) -> None:
+        self.loop, self.draw, self.hidden = loop, draw, hidden
+        (self.z,) = draw.outputs
+        self.choices = np.asarray(draw.values, self.z.dtype)
+        self.carried = [own for own, _ in loop.carry]
+        before = [self.carried[i] for i in hidden]
+        after = [loop.next_carry[i] for i in hidden]
+        read = {
+            v
+            for node in ancestors(after, [self.z, *given])
+            if self.z not in node.outputs
+            for v in node.inputs
+        }
+        self.remembers = not read.union(after).isdisjoint(before)
+        self.values = self._reachable(before, after) if self.remembers else None
+
+    def _reachable(self, before: list[Value], after: list[Value]) -> np.ndarray[Any, Any]:
+        start = self.loop.context.facts.static(self.loop.carry[self.hidden[0]][1])
+        is_flag = before[0].dtype == bool
+        if len(before) != 1 or is_float(before[0]) or before[0].shape != self.z.shape:
+            raise self.unreadable()
+        values = np.unique(np.array([0, 1] if is_flag or start is None else start, before[0].dtype))
+        while len(values) * len(self.choices) <= MOST_TERMS // 16:
+            reached = self._table(values, before[0], after[0])
+            if np.isin(reached, values).all():
+                self.moves = np.searchsorted(values, reached)
+                return values
+            values = np.union1d(values, reached)
+        raise self.unreadable()
+
+    def _table(self, values: Any, before: Value, after: Value) -> np.ndarray[Any, Any]:
+        facts = self.loop.body.context.facts
+        fixed = {
+            v: np.broadcast_to(facts.static(v), v.shape)
+            for v, _ in self.loop.consts
+            if facts.is_static(v)
+        }  # type: ignore[arg-type]
+
+        def next_value(state: Any, choice: Any) -> Any:
+            given = {
+                before: jnp.broadcast_to(state, before.shape),
+                self.z: jnp.broadcast_to(choice, self.z.shape),
+            }
+            return Env({**fixed, **given})[after].ravel()
+
+        try:
+            with jax.core.eval_context():
+                table = np.asarray(
+                    jax.vmap(jax.vmap(next_value, (None, 0)), (0, None))(values, self.choices)
+                )
+        except KeyError:  # it reads something that is traced
+            raise self.unreadable() from None
+        if (table != table[..., :1]).any():
+            raise self.unreadable()
+        return table[..., 0]
+
+    def unreadable(self) -> NoDensityError:
+        return NoDensityError(
+            f"The scan at {self.loop.location} carries a hidden state that {names([self.draw])} "
+            "moves, and its possible values can't be listed. Draw the next state itself, as a "
+            "category whose probabilities depend on the last."
+        )
+
+    def forward(
+        self,
+        env: Env,
+        ndims: int,
+        emit: Callable[[Env, Any], Score],
+        observed: Sequence[Value],
+        columns: Any,
+    ) -> Score:
+        """The log-density of each step's emission given those before, for each cell."""
+        loop, cells = self.loop, self.z.shape[:ndims]
+        start = loop.start(env)
+        if self.values is None:
+            first = [
+                jnp.broadcast_to(start[i], (len(self.choices), *start[i].shape))
+                for i in self.hidden
+            ]
+            belief = jnp.where(np.arange(len(self.choices)) == 0, 0.0, -np.inf).reshape(
+                -1, *[1] * ndims
+            )
+        else:
+            (begin,) = (start[i] for i in self.hidden)
+            first = [
+                jnp.broadcast_to(
+                    self.values.reshape(-1, *[1] * begin.ndim), (len(self.values), *begin.shape)
+                )
+            ]
+            belief = jnp.where(first[0] == begin, 0.0, -np.inf).reshape(len(self.values), *cells)
+            # A start that isn't among the states would silently score -inf.
+            belief = jnp.where((belief == 0).any(0), belief, np.nan)
+
+        def step(inside: Env, state: Any, row: Any) -> Any:
+            belief, states, carry = state
+
+            def move(hidden: Any, choice: Any) -> Any:
+                own = dict(zip(self.hidden, hidden, strict=True))
+                before = inside.with_(self.carried, [own.get(i, x) for i, x in enumerate(carry)])
+                z = jnp.broadcast_to(choice, self.z.shape)
+                given = before.with_([self.z], [z])
+                score = joined([self.draw.score(before, [z]), emit(given, row)], ndims)
+                after = given.with_(
+                    observed, [y.astype(v.dtype) for y, v in zip(row, observed, strict=False)]
+                )
+                new = [
+                    jnp.asarray(after[v], x.dtype)
+                    for v, x in zip(loop.next_carry, carry, strict=True)
+                ]
+                return jnp.broadcast_to(score.logp, cells), jnp.broadcast_to(score.dims, cells), new
+
+            logp, dims, new = jax.vmap(jax.vmap(move, (None, 0)), (0, None))(states, self.choices)
+            logp = logp + belief[:, None]
+            whole = either(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
+            logp = jnp.where(
+                dims > whole.dims,
+                -np.inf,
+                logp - jnp.where(jnp.isfinite(whole.logp), whole.logp, 0),
+            )
+            if self.values is None:
+                belief, states = log_sum(logp), [new[i][0] for i in self.hidden]
+            else:
+                lands = (self.moves.reshape(-1, 1) == np.arange(len(self.values))).reshape(
+                    -1, len(self.values), *[1] * ndims
+                )
+                belief = log_sum(jnp.where(lands, logp.reshape(-1, 1, *cells), -np.inf))
+            return (belief, states, [x[0, 0] for x in new]), (whole.logp, whole.dims)
+
+        belief = jnp.broadcast_to(belief, (len(belief), *cells)).astype(float)
+        return Score(*loop.run(env, step, (belief, first, start), columns)[1])
+
+    def cell_ndims(self, rest: Law | None) -> int:
+        """All of the draw's axes, if each element is a chain of its own. Otherwise a refusal."""
+        ndims, loop = self.draw.cell_ndims, self.loop
+        before = [self.carried[i] for i in self.hidden]
+        for axis in range(ndims):
+            start = {
+                v: axis if v.shape[: axis + 1] == self.z.shape[: axis + 1] else None for v in before
+            }
+            axes = follow(loop.body.steps, {**start, self.z: axis})
+            is_own = arrives(axes, [self.z, *(loop.next_carry[i] for i in self.hidden)], axis)
+            if not is_own or (
+                rest and not (axis < rest.cell_ndims and arrives(axes, loop.observed, axis))
+            ):
+                advice = "Let each chain depend only on its own state."
+                count = len(self.choices) ** (2 * min(self.z.size, 512))
+                raise too_many(
+                    f"Summing out {names([self.draw])}",
+                    max(count, MOST_TERMS + 1),
+                    MOST_TERMS,
+                    advice,
+                )
+        if len(self.choices) ** 2 > 16 * MOST_TERMS:
+            raise too_many(
+                f"Each step of {names([self.draw])}",
+                len(self.choices) ** 2,
+                16 * MOST_TERMS,
+                "Use fewer states.",
+            )
+        return ndims
+
+
+def _state_draw(loop: Loop, given: Sequence[Value]) -> tuple[Law, list[int]] | None:
+    """The one finite draw that the carry depends on besides the given values, and where."""
+    lost = loop.unrevealed(loop.next_carry, given)
+    behind = {v for node in ancestors(lost, given) for v in node.outputs}
+    whole = loop.body.region([], lost)
+    categories = [
+        v
+        for s in whole.steps
+        if s.name == "argmax" or s.name in ("lt", "le", "gt", "ge", "jit")
+        for v in s.outputs
+    ]
+    drawn = [v for law in whole.laws if law.values is not None for v in law.outputs]
+    for z in (v for v in [*drawn, *categories] if v in behind):
+        if not loop.unrevealed(loop.next_carry, [z, *given]):
+            try:
+                draw = derive(loop.body.region([z]))
+            except NoDensityError:
+                continue
+            if draw.values is not None and len(draw.outputs) == 1:
+                return draw, _hidden_places(loop, lost, [z, *given])
+    return None
+
+
+def _hidden_places(loop: Loop, lost: list[Value], given: Sequence[Value]) -> list[int]:
+    """The parts of the carry that the ys don't reveal, or that are made from such parts."""
+    places = {i for i, value in enumerate(loop.next_carry) if value in lost}
+    for _ in loop.carry:
+        tainted = {loop.carry[i][0] for i in places}
+        for i, value in enumerate(loop.next_carry):
+            read = {value, *(v for node in ancestors([value], given) for v in node.inputs)}
+            places.update([i] if value not in given and read & tainted else [])
+    return sorted(places)
+
+
+class HiddenChain(LoopLaw):
+    """A scan that carries a hidden finite state, and emits its ys from it."""
+
+    def __init__(self, loop: Loop, states: _States, rest: Law) -> None:
+        super().__init__(loop, rest)
+        self.states, self.ndims = states, states.cell_ndims(rest)
+        self.how = f"{', '.join(states.draw.story())} summed out by the forward algorithm"
+        self.bounds = Law.bounds
+
+    @classmethod
+    def find(cls, loop: Loop) -> "HiddenChain | None":
+        if loop.derived or (found := _state_draw(loop, loop.observed)) is None:
+            return None
+        draw, hidden = found
+        whole = loop.body.region(loop.observed)
+        own = loop.body.region(draw.outputs)
+        others = [step for step in whole.steps if own.producers.keys().isdisjoint(step.outputs)]
+        if any(own.is_random(v) and v not in draw.outputs for step in others for v in step.inputs):
+            return None
+        loop.body.context.discrete.update(draw.outputs)
+        rest = derive(whole.among(others, loop.observed), may_be_fixed=True)
+        return cls(loop, _States(loop, draw, hidden, loop.observed), rest)
+
+    @property
+    def draws(self) -> list[Any]:
+        return [*self.states.draw.draws, *self.step.draws]
+
+    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+        steps = self.states.forward(env, self.ndims, self.step.score, self.loop.observed, list(ys))
+        return _settled(steps, self).reduced(0)
+
+
+def _settled(score: Score, law: Law) -> Score:
+    """A score whose count of dimensions is an int again, where it can't vary."""
+    if law.measure is Measure.MIXED:
+        return score
+    size = sum(value.size for value in law.outputs) // max(score.logp.size, 1)
+    return Score(score.logp, size if law.measure is Measure.CONTINUOUS else 0)
+
+
+class MarkovPath(Steps):
+    """A scan whose ys are its finite states. They can be scored, or summed out by what follows."""
+
+    states: _States
+    labels: np.ndarray[Any, Any]
+
+    @classmethod
+    def find(cls, loop: Loop) -> "MarkovPath | None":
+        if (
+            len(loop.ys) != 1
+            or is_float(loop.observed[0])
+            or (found := _state_draw(loop, [])) is None
+        ):
+            return None
+        draw, hidden = found
+        try:
+            states = _States(loop, draw, hidden, [])
+            states.cell_ndims(None)
+            path = cls(loop, loop.law().step)
+        except NoDensityError:
+            return None
+        (y,) = loop.observed
+        if y is states.z or (states.values is not None and y is loop.next_carry[hidden[0]]):
+            path.states, path.labels = states, states.choices if y is states.z else states.values  # type: ignore[assignment]
+            return path
+        return None
+
+    def summed_out(self, region: Region, rest: Law) -> Law | None:
+        fits = shared_ndims(self.outputs[0], len(self.shape), rest) == len(self.shape)
+        return _Emissions(region, self, rest) if fits else None
+
+
+class _Emissions(Law):
+    """Values drawn, step by step, from the states of a hidden path."""
+
+    def __init__(self, region: Region, path: MarkovPath, rest: Law) -> None:
+        super().__init__(region, rest)
+        self.path, self.rest, self.measure = path, rest, rest.measure
+        self.free = rest.free if rest.measure is not Measure.MIXED else None
+        self.how = f"{', '.join(path.states.draw.story())} summed out by the forward algorithm"
+
+    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+        path, (z,) = self.path, self.path.outputs
+
+        def in_state(label: Any) -> tuple[Any, Any]:
+            given = env.with_([z], [jnp.broadcast_to(label, z.shape).astype(z.dtype)])
+            score = self.rest.score(given, ys, slack).reduced(len(z.shape))
+            return score.logp, jnp.broadcast_to(score.dims, z.shape)
+
+        def emit(given: Env, row: Any) -> Score:
+            index = jnp.searchsorted(real(path.labels), real(given[path.loop.observed[0]]))[
+                ..., None
+            ]
+            return Score(*(jnp.take_along_axis(table, index, -1)[..., 0] for table in row))
+
+        tables = list(jax.vmap(in_state, out_axes=-1)(path.labels))
+        return _settled(path.states.forward(env, len(z.shape) - 1, emit, [], tables), self).reduced(
+            0
+        )

@@ -1,0 +1,160 @@
+"""Run a jaxpr again, with each call of a jax.random sampler as one draw."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, primitives
+
+from gemsbok._jaxpr.equations import Scan, bodies
+from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
+from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
+from gemsbok._jaxpr.randomness import is_random
+from gemsbok.effects._core.operation import current_interest
+from gemsbok.effects._core.primitive import effect_p
+from gemsbok.effects._core.summary import ARM, ARMS
+from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok.ppl._density.draws.samplers import JIT_NAMES, fold_inlined, is_from_jax, recognise_jit
+from gemsbok.ppl._sites.draws import Draw, is_deriving
+from gemsbok.ppl._sites.operations import RandomSite
+
+
+def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
+    """Evaluate under the current trace. Scans that draw are unrolled up to that many steps."""
+    graph = Graph.of(jaxpr, lambda _: False)
+    for value, arg in zip(graph.inputs, args, strict=True):
+        if not isinstance(arg, jax.core.Tracer):  # a sampler's own tables, if a scan hoisted them
+            value.const = arg
+    graph = fold_inlined(graph)
+    # Folding leaves a sampler's insides unused. Side effects, and what a handler awaits, stay.
+    awaited = [node for node in graph.nodes if node.eqn is not None and node.eqn.effects]
+    needed = {*awaited, *ancestors([*graph.outputs, *(v for n in awaited for v in n.inputs)])}
+    graph.nodes = [node for node in graph.nodes if node in needed]
+    for node in graph.nodes:
+        if node.name == "jit" and node.params["name"] == "_poisson" and is_from_jax(node.params):
+            node.inputs = list(map(_before_narrowing, node.inputs))
+    env = dict(zip(graph.inputs, args, strict=True))
+    for node in graph.nodes:
+        inputs = [lookup(env, value) for value in node.inputs]
+        if _is_unclaimed_site(node):
+            call = node.params["call"]
+            default = jax.make_jaxpr(call.default)(*call.in_types)
+            results = _located(node, partial(replay, default, *inputs, unroll=unroll))
+        elif node.eqn is None or node.primitive is effect_p or not draws_in(node.params):
+            results = _located(node, partial(node.apply, inputs))
+        else:
+            results = _located(
+                node, partial(_enter, node, inputs, partial(replay, unroll=unroll), unroll)
+            )
+        env.update(zip(node.outputs, results, strict=True))
+    return [lookup(env, value) for value in graph.outputs]
+
+
+def _is_unclaimed_site(node: Node) -> bool:
+    """A site that a handler passed on, and that no other waits for, is just a draw."""
+    site = node.params["call"].operation if node.primitive is effect_p else None
+    return isinstance(site, RandomSite) and not current_interest().watches(site)
+
+
+def _before_narrowing(value: Value) -> Value:
+    """Some JAX versions round a rate to float32, which is no part of the model."""
+    is_cast = value.node is not None and value.node.name == "convert_element_type"
+    source = value.node.inputs[0] if value.node and is_cast else value
+    return source if source.dtype == jnp.float64 and value.dtype == jnp.float32 else value
+
+
+def draws_in(params: Any) -> bool:
+    """Whether an equation's bodies hold a draw, or random bits."""
+    return any(
+        is_random(eqn)
+        or (
+            eqn.primitive is effect_p
+            and isinstance(eqn.params["call"].operation, Draw | RandomSite)
+        )
+        or draws_in(eqn.params)
+        for body in bodies(params)
+        for eqn in body.eqns
+    )
+
+
+def _located(node: Node, function: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    with node.location.applied():
+        return function()
+
+
+def _enter(
+    node: Node, args: list[Any], again: Callable[..., list[Any]], unroll: int
+) -> Sequence[Any]:
+    if node.name == "jit" and (draw := recognise_jit(node.params)):
+        return [draw(*args)]
+    if node.name == "jit" and node.params["name"] in (ARMS, ARM):
+        return named_jit(node.params["name"], lambda: again(node.params["jaxpr"], *args))()
+    if node.name == "cond":
+        return lax.switch(
+            args[0], [partial(again, arm, *args[1:]) for arm in node.params["branches"]]
+        )
+    if node.name == "scan":
+        return _scan(Scan.of(node.params), args, again, unroll)
+    # A sampler that isn't ours to read stays whole, so that the refusal can name it.
+    is_named = node.name == "jit" and node.params["name"] in ("_orthogonal", *JIT_NAMES)
+    if node.body is None or (is_named and is_from_jax(node.params)):
+        return node.apply(args)
+    return again(node.body, *args)
+
+
+def _scan(scan: Scan, args: list[Any], again: Callable[..., list[Any]], unroll: int) -> list[Any]:
+    consts, carry, xs = scan.split_inputs(args)
+
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        return scan.split_outputs(again(scan.body, *consts, *carry, *x))
+
+    if not 0 < scan.length <= unroll:
+        carry, ys = scan.loop(step, carry, xs)
+        return [*carry, *ys]
+    rows = {}
+    for index in sorted(range(scan.length), reverse=scan.reverse):
+        carry, rows[index] = step(carry, [x[index] for x in xs])
+    return [*carry, *map(jnp.stack, zip(*(rows[i] for i in range(scan.length)), strict=True))]
+
+
+# A sampler can be recognised only before vmap rewrites it, so these act first, and only while
+# a density is being derived.
+
+
+def _batch_jit(original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+    if not (is_deriving() and any(dim is not None for dim in dims) and params["name"] in JIT_NAMES):
+        return original(axis, args, dims, **params)
+    if draw := recognise_jit(params):
+        return batch_by_vmap(lambda *lane: [draw(*lane)], axis, args, dims)
+    if draws_in(params):
+        return batch_by_vmap(partial(replay, params["jaxpr"]), axis, args, dims)
+    return original(axis, args, dims, **params)
+
+
+def _batch_with_draws(
+    name: str, original: Any, axis: Any, args: Any, dims: Any, **params: Any
+) -> Any:
+    def with_draws(body: ClosedJaxpr) -> ClosedJaxpr:
+        consts = args[: Scan.of(params).num_consts] if name == "jaxpr" else ()
+        fixed = {
+            i: x
+            for i, x in enumerate(consts)
+            if dims[i] is None and not isinstance(x, jax.core.Tracer)
+        }
+        replayed = jax.make_jaxpr(
+            lambda *xs: replay(body, *(fixed.get(i, x) for i, x in enumerate(xs)))
+        )
+        return replayed(*body.in_avals)
+
+    if is_deriving() and draws_in(params):
+        held = params[name]
+        params[name] = tuple(map(with_draws, held)) if isinstance(held, tuple) else with_draws(held)
+    return original(axis, args, dims, **params)
+
+
+wrap_batching_rule(primitives.jit_p, _batch_jit)
+wrap_batching_rule(lax.cond_p, partial(_batch_with_draws, "branches"))
+wrap_batching_rule(lax.scan_p, partial(_batch_with_draws, "jaxpr"))

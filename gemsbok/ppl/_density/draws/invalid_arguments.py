@@ -1,0 +1,86 @@
+"""Refuse a sampler's draws where its arguments make JAX draw from some other law."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.static_info import Facts
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.graph import Node, Value, ancestors
+from gemsbok.effects._core.primitive import effect_p
+from gemsbok.ppl._density.draws.samplers import SamplerSource
+from gemsbok.ppl._density.law import Context, Env
+from gemsbok.ppl._density.rules.distribution import Drawn
+from gemsbok.ppl._density.scores import Score, Span
+from gemsbok.ppl._sites.draws import Draw
+
+
+def law_of_draw(context: Context, node: Node) -> Drawn:
+    call = node.params["call"]
+    source, inputs = call.operation.source, call.split(node.inputs)[0][1:]
+    if not isinstance(source, SamplerSource) or source.recipe.sampler.strays is None:
+        return Drawn(context, node)
+    if all(map(context.facts.is_static, inputs)) and not call.lanes:
+        for stray in source.strays([context.facts.static(value) for value in inputs]):
+            if np.any(stray.happens):
+                raise NoDensityError(
+                    f"{source.label} at {node.location} has {stray.cause}, so JAX doesn't draw "
+                    "from the distribution of that name. Change the argument."
+                )
+        return Drawn(context, node)
+    may_stray = any(
+        np.any(stray.happens)
+        for corner in itertools.product(*_extremes(context, inputs))
+        for stray in source.strays(corner)
+    )
+    return (MayStray if may_stray else Drawn)(context, node)
+
+
+def _extremes(context: Context, values: Sequence[Value]) -> list[Any]:
+    """The least and the most that each value can be, given the supports of earlier draws."""
+    facts = Facts()
+    for node in ancestors(values, through=lambda node: () if _is_draw(node) else node.inputs):
+        if _is_draw(node):
+            facts.assume(node.outputs[0], Drawn(context, node).bounds)
+    # A range shows nothing about narrow floats, where a small probability strays and 0 doesn't.
+    return [
+        [np.asarray(x, float) for x in facts.range(value)]
+        + [np.asarray(jnp.finfo(value.dtype).tiny) for _ in range(_is_narrow_float(value))]
+        for value in values
+    ]
+
+
+def _is_draw(node: Node) -> bool:
+    return node.primitive is effect_p and isinstance(node.params["call"].operation, Draw)
+
+
+def _is_narrow_float(value: Value) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4)
+
+
+class MayStray(Drawn):
+    """Where the arguments stray, a value that JAX could then draw scores NaN, and others -inf."""
+
+    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+        score = super().score(env, ys, slack)
+        return score._replace(logp=self._checked(env, score.logp, Span(ys[0], ys[0])))
+
+    def mass(self, env: Env, span: Span) -> Any:
+        return self._checked(env, super().mass(env, span), span)
+
+    def _checked(self, env: Env, logp: Any, span: Span) -> Any:
+        arguments = [self._aligned(env[value], place) for place, value in enumerate(self.inputs)]
+        for stray in self.operation.source.strays(arguments):
+            is_met = True if span.low is None else span.low <= stray.high
+            is_met &= True if span.high is None else span.high >= stray.low
+            logp = jnp.where(stray.happens, jnp.where(is_met, np.nan, -np.inf), logp)
+        return logp
+
+    def _aligned(self, argument: Any, place: int) -> Any:
+        """An argument with new axes for the lanes that share it, to broadcast against the draw."""
+        shared = [axis for axis, lanes in enumerate(self.lanes) if not lanes.batched_in[place + 1]]
+        argument, first = jnp.expand_dims(argument, shared), len(self.lanes)
+        return jnp.expand_dims(argument, range(first, first + len(self.shape) - argument.ndim))

@@ -1,0 +1,230 @@
+"""The law of any affine function of normal draws."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from gemsbok._analysis.moves import JOINS, MOVES
+from gemsbok._analysis.primitives import MARKER
+from gemsbok._jaxpr.equations import Scan
+from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._jaxpr.primal import primal
+from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl import distributions
+from gemsbok.ppl._density import tails
+from gemsbok.ppl._density.axes import follow
+from gemsbok.ppl._density.law import Env, Law, Region, names, too_many
+from gemsbok.ppl._density.rounding import with_tolerance
+from gemsbok.ppl._density.scores import Score, Span, certain, rounding
+from gemsbok.ppl._tfp.support import Measure
+
+MOST_ENTRIES = 2**24
+_MOST_CHECKED = 256
+_ADDITIVE = JOINS | {
+    *("add", "add_any", "cumsum", "neg", "pad", "reduce_sum", "reduce_window_sum", "sub", "tile"),
+    *("complex", "conj", "fft", "imag", "real", "stop_gradient", "optimization_barrier", MARKER),
+}
+
+
+class Gaussian(Law):
+    """Elementwise if no noise reaches two elements. Otherwise one dense multivariate normal."""
+
+    how = "normals added"
+    is_normal = True
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region, *region.laws)
+        self.noise_shapes: list[tuple[int, ...]] = []
+        self.graph = graph = region.context.probe(self.inputs, self._trace)
+        is_real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in self.outputs)
+        self.is_affine = is_real and _is_affine(graph, graph.inputs)
+        self.is_separable = len(self.outputs) == 1 and all(
+            _separates(graph, x) for x in graph.inputs
+        )
+        self.size = sum(value.size for value in self.outputs)
+        self.noise_size = sum(map(math.prod, self.noise_shapes))
+        if self.is_separable:
+            self.cell_ndims, self.has_mass = len(self.shape), True
+        # Noise that is multiplied by a draw may vanish, and leave a point mass.
+        if all(law.measure is not Measure.CONTINUOUS for law in region.laws):
+            self.measure = Measure.MIXED
+
+    @classmethod
+    def find(cls, region: Region) -> "Gaussian | None":
+        if not all(law.is_normal for law in region.laws):
+            return None
+        law = cls(region)
+        if not law.is_affine or law.noise_size < law.size:
+            return None
+        if law.is_separable:
+            return law
+        if law.size * law.noise_size > MOST_ENTRIES:
+            advice = "Make the shared draw a named site and infer it."
+            what = f"The covariance that {names(region.laws)} give"
+            raise too_many(what, law.size * law.noise_size, MOST_ENTRIES, advice)
+        is_regular = law.measure is Measure.CONTINUOUS and not _is_singular(law.graph, law.size)
+        return law if is_regular else None
+
+    def _trace(self, env: Env) -> Graph:
+        def record(shape: tuple[int, ...]) -> Any:
+            self.noise_shapes.append(shape)
+            return jnp.zeros(shape, self._dtype)
+
+        Law.from_noise(self, env, record)
+        return Graph.of(jax.make_jaxpr(self._function(env))(self._zeros()), lambda _: True).pruned()
+
+    @property
+    def _dtype(self) -> Any:
+        return jnp.result_type(*(v.dtype for v in self.outputs), jnp.float32)
+
+    def _zeros(self) -> list[Any]:
+        return [jnp.zeros(shape, self._dtype) for shape in self.noise_shapes]
+
+    def _function(self, env: Env) -> Any:
+        def of_noise(noise: list[Any]) -> list[Any]:
+            supply = iter(noise)
+            return Law.from_noise(self, env.with_(), lambda _: next(supply))
+
+        return primal(of_noise)
+
+    def _with_parameters(self, env: Env) -> Env:
+        """Computed ahead of `primal`, parameters keep the derivatives that the user gave them."""
+        return env.with_(self.inputs, [env[value] for value in self.inputs])
+
+    def _rounding_of_scale(self, env: Env) -> Any:
+        """The scale that rounding alone can give each output, where terms of one noise cancel."""
+        noisy = self.graph.downstream(self.graph.inputs)
+        reads = [value for node in self.graph.nodes for value in node.inputs if value in noisy]
+        if len(reads) == len(set(reads)):
+            return 0.0
+        linear = jax.linearize(self._function(env), self._zeros())[1]
+
+        def response(size: Any) -> Any:
+            outputs = linear([zero + size for zero in self._zeros()])
+            return jnp.concatenate([y.ravel() for y in outputs])
+
+        return 4 * with_tolerance(response, [jnp.asarray(0.7, self._dtype)])[1]
+
+    def _elementwise(self, env: Env) -> tuple[Any, Any]:
+        """The distribution, and where it has no variance."""
+        env = self._with_parameters(env)
+        (mean,), linear = jax.linearize(self._function(env), self._zeros())
+        # Each noise element has one coefficient, so J (J' 1) is the sum of their squares.
+        (coefficients,) = jax.linear_transpose(linear, self._zeros())([jnp.ones_like(mean)])
+        (variance,) = linear(coefficients)
+        is_point = (variance == 0) & (self.measure is Measure.MIXED)
+        if np.ndim(least := self._rounding_of_scale(env)):
+            variance = jnp.where(variance > least.reshape(self.shape) ** 2, variance, np.nan)
+        return distributions.Normal(mean, jnp.sqrt(jnp.where(is_point, 1, variance))), is_point
+
+    def from_noise(self, env: Env, noise: Callable[[tuple[int, ...]], Any]) -> list[Any]:
+        if not self.is_separable:
+            return super().from_noise(env, noise)
+        normal, is_point = self._elementwise(env)
+        return [normal.loc + jnp.where(is_point, 0, normal.scale) * noise(self.shape)]
+
+    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+        if not self.is_separable:
+            return self._dense(env, ys)
+        normal, is_point = self._elementwise(env)
+        if self.measure is Measure.CONTINUOUS:
+            return Score(normal.log_prob(ys[0]), 1)
+        at_point = certain(jnp.abs(ys[0] - normal.loc) <= slack + rounding(normal.loc))
+        return Score(
+            jnp.where(is_point, at_point, normal.log_prob(ys[0])), 1 - is_point.astype(int)
+        )
+
+    def mass(self, env: Env, span: Span) -> Any:
+        normal, is_point = self._elementwise(env)
+        return jnp.where(is_point, certain(span.contains(normal.loc)), tails.log_mass(normal, span))
+
+    def _dense(self, env: Env, ys: Sequence[Any]) -> Score:
+        env = self._with_parameters(env)
+
+        def flat(noise: list[Any]) -> tuple[Any, Any]:
+            values = jnp.concatenate([y.ravel() for y in self._function(env)(noise)])
+            return values, values
+
+        blocks, mean = jax.jacrev(flat, has_aux=True)(self._zeros())
+        jacobian = jnp.concatenate([block.reshape(self.size, -1) for block in blocks], 1)
+        # A QR factor of the Jacobian keeps the digits that forming the covariance would lose.
+        factor = jnp.linalg.qr(jacobian.T, mode="r").T
+        scales = jnp.abs(jnp.diag(factor))
+        z = solve_triangular(factor, jnp.concatenate([y.ravel() for y in ys]) - mean, lower=True)
+        terms = -0.5 * (z**2 + np.log(2 * np.pi)) - jnp.log(scales)
+        least = 16 * rounding(jnp.linalg.norm(jacobian, axis=1)) + self._rounding_of_scale(env)
+        is_regular = scales > least
+        terms = jnp.where(is_regular, terms, np.nan)
+        return Score(terms.sum(), self.size, terms.reshape(self.shape) if len(ys) == 1 else terms)
+
+
+def _is_singular(graph: Graph, size: int) -> bool:
+    """Whether a small affine map fixes some outputs by others, at arbitrary traced parameters."""
+    read = [value for node in graph.nodes for value in node.inputs] + graph.outputs
+    traced = [value for value in dict.fromkeys(read) if isinstance(value.const, jax.core.Tracer)]
+    if size > _MOST_CHECKED or not all(is_float(v) and v.size <= MOST_ENTRIES for v in traced):
+        return False
+    generator = np.random.default_rng(0)
+    arbitrary = [generator.uniform(0.5, 0.9, value.shape).astype(value.dtype) for value in traced]
+
+    def flat(noise: list[Any], parameters: list[Any]) -> Any:
+        env = Env(dict(zip([*graph.inputs, *traced], [*noise, *parameters], strict=True)))
+        return jnp.concatenate([jnp.ravel(env[value]) for value in graph.outputs])
+
+    with jax.core.eval_context():
+        blocks = jax.jit(jax.jacrev(flat))(
+            [np.zeros(v.shape, v.dtype) for v in graph.inputs], arbitrary
+        )
+    jacobian = np.concatenate([np.asarray(block).reshape(size, -1) for block in blocks], 1)
+    if not np.isfinite(jacobian).all():
+        return False
+    scales = np.abs(np.diag(np.linalg.qr(jacobian.T, mode="r")))
+    return bool(
+        (scales <= 64 * np.finfo(jacobian.dtype).eps * np.linalg.norm(jacobian, axis=1)).any()
+    )
+
+
+def _separates(graph: Graph, noise: Value) -> bool:
+    """Whether each element of one noise array reaches at most one element of the result."""
+    (result,) = graph.outputs
+    if result not in graph.downstream([noise]):
+        return True
+    reached = {follow(graph.nodes, {noise: axis}).get(result) for axis in range(len(noise.shape))}
+    return all(length == 1 or axis in reached for axis, length in enumerate(result.shape))
+
+
+def _is_affine(graph: Graph, noisy: Sequence[Value]) -> bool:
+    reached = graph.downstream(noisy)
+    return all(
+        _keeps_affine(node, places)
+        for node in graph.nodes
+        if (places := [i for i, value in enumerate(node.inputs) if value in reached])
+    )
+
+
+def _keeps_affine(node: Node, places: list[int]) -> bool:
+    if node.name == "scan":
+        scan = Scan.of(node.params)
+        body = Graph.of(scan.body, lambda _: True)
+        noisy = {body.inputs[place] for place in places}
+        for _ in range(scan.num_carry):
+            reached = body.downstream(noisy)
+            carried = zip(scan.split_inputs(body.inputs)[1], body.outputs, strict=False)
+            noisy.update(before for before, after in carried if after in reached)
+        return _is_affine(body, list(noisy))
+    if node.name == "custom_linear_solve":
+        return min(places) >= len(node.inputs) - len(node.outputs)
+    if node.name in ("mul", "dot_general", "conv_general_dilated"):
+        return len(places) == 1
+    if node.name == "convert_element_type":
+        return is_float(node.outputs[0])
+    if node.name in ("scatter", "scatter-add", "scatter-sub", "dynamic_update_slice"):
+        return all(is_float(node.inputs[place]) for place in places)
+    if node.name in ("select_n", "triangular_solve"):
+        return 0 not in places
+    return node.name in _ADDITIVE or (places == [0] and (node.name in MOVES or node.name == "div"))

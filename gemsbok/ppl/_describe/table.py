@@ -1,0 +1,197 @@
+"""A table of a program's sites, and its graph."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr.dependence import bits_of, marks, reached
+from gemsbok._jaxpr.refs.discharge import discharged
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.tracing import trace
+from gemsbok._jaxpr.types import is_key
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Outcome, Shards, Written
+from gemsbok.effects._core.scopes import by_scope
+from gemsbok.ppl._density.program import Density, trace_program
+from gemsbok.ppl._describe import svg as _picture
+from gemsbok.ppl._joint import Recorder
+from gemsbok.ppl._simulator import SimulatorSource
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of, site_types
+from gemsbok.ppl._sites.operations import FactorSite, RandomSite
+
+
+@dataclass(frozen=True)
+class Row:
+    """One site. `derivation` says how a simulator's density was found, or why it has none."""
+
+    name: str
+    distribution: str
+    shape: str
+    line: str
+    parents: tuple[str, ...]
+    derivation: str
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    """What `describe` returns. It prints as a table, and `save` draws the graph."""
+
+    rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        table = [("site", "distribution", "shape", "depends on", "line", "derived by")]
+        for row in self.rows:
+            line = Path(row.line).name
+            table.append(
+                (
+                    row.name,
+                    row.distribution,
+                    row.shape,
+                    ", ".join(row.parents),
+                    line,
+                    row.derivation,
+                )
+            )
+        cells = [[_picture.one_line(cell) for cell in row] for row in table]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+    def svg(self) -> str:
+        """The graph as an SVG picture: random sites are round, and the others square."""
+        places = {row.name: place for place, row in enumerate(self.rows)}
+        boxes = [
+            _picture.Box(
+                row.name,
+                f"{row.distribution} {row.shape}".removesuffix(" ()"),
+                row.distribution not in ("deterministic", "factor"),
+                tuple(places[parent] for parent in row.parents),
+            )
+            for row in self.rows
+        ]
+        return _picture.draw(boxes)
+
+    def save(self, path: str | Path) -> None:
+        """Write the graph to an .svg file."""
+        if Path(path).suffix.lower() != ".svg":
+            raise ValueError(f"The graph is saved as SVG, so {str(path)!r} must end in .svg.")
+        Path(path).write_text(self.svg(), encoding="utf-8")
+
+
+@own_settings()
+def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Description:
+    """List a program's sites: distribution, shape, parents, line, and how each density is derived.
+
+    Nothing is sampled. A program without sites gets one row, for its result.
+    """
+
+    def model(key: Any) -> Any:
+        return program(key, *args, **kwargs)
+
+    key, first = jax.eval_shape(jax.random.key, 0), SiteRun(Recorder())
+    jax.eval_shape(partial(_run_for_its_sites, first, model), key)
+    uses: list[Any] = list(first.done.uses.values())
+    if not any(isinstance(use.operation, RandomSite) for use in uses):
+        traced = trace_program(model)
+        how = _derivation(lambda: Density.of(traced.jaxpr))
+        return Description(
+            (Row("(result)", "simulator", _shapes(traced.jaxpr.out_avals), "", (), how),)
+        )
+    derivations: dict[Any, str] = {}
+    runs = []
+
+    def inputs_of_sites(values: list[Any], key: Any) -> list[Any]:
+        named = by_scope(
+            {
+                use.operation: use.operation.skeleton.fill(v)
+                for use, v in zip(uses, values, strict=True)
+            }
+        )
+        runs.append(run := SiteRun(_Inspector(paths_of(named), derivations), named))
+        run.call(lambda: model(key))
+        return list(run.written().values())
+
+    types = [site_types(use) for use in uses]
+    marked = [marks(each, 1 << place) for place, each in enumerate(types)]
+    traced = trace(inputs_of_sites, types, key)
+    reaching = reached(replace(traced, jaxpr=discharged(traced.jaxpr)), (marked, False))
+    labels = defaultdict[Any, dict[str, None]](dict)  # two arms of a cond may share a name
+    for site in runs[0].sites:
+        labels[site.path][_label(site)] = None
+    rows = []
+    for path, mark in zip(runs[0].writes, reaching, strict=True):
+        use = runs[0].done.uses[path]
+        site = use.operation
+        parents = dict.fromkeys(_name(uses[place].operation) for place in bits_of(mark))
+        label = " or ".join(labels[site.path])
+        shape = (
+            str((*use.axes, *site.shape))
+            if isinstance(site, FactorSite)
+            else _shapes(site_types(use))
+        )
+        rows.append(
+            Row(
+                _name(site),
+                label,
+                shape,
+                str(site.location),
+                tuple(parents),
+                derivations.get(site.path, ""),
+            )
+        )
+    return Description(tuple(rows))
+
+
+def _run_for_its_sites(run: SiteRun, model: Callable[[Any], Any], key: Any) -> None:
+    run.call(lambda: model(key))
+
+
+@dataclass(frozen=True, eq=False)
+class _Inspector(SiteHandler):
+    """Cuts the program at every site, and writes one number that depends on the site's inputs."""
+
+    derivations: dict[Any, str] = field(default_factory=dict)
+
+    is_pure = False
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        site: Any = call.operation
+        own, live = call.split(operands)
+
+        def one_lane(*inputs: Any) -> Any:
+            if isinstance(site, RandomSite):
+                inputs = tuple(site.params(inputs))
+                if isinstance(source := site.source, SimulatorSource):
+                    self.derivations[site.path] = _derivation(partial(source.density, inputs))
+            return sum((jnp.sum(x).astype(float) for x in inputs if not is_key(x)), jnp.zeros(()))
+
+        return Outcome(read or [], written=Written(call.vmap(one_lane)(*own), live))
+
+
+def _derivation(find: Callable[[], Density]) -> str:
+    try:
+        return "; ".join(find().law.story())
+    except (NoDensityError, NotImplementedError) as error:
+        return f"refused: {error}"
+
+
+def _label(site: Any) -> str:
+    if isinstance(site, RandomSite):
+        return site.source.label
+    return "factor" if isinstance(site, FactorSite) else "deterministic"
+
+
+def _name(site: Any) -> str:
+    return "/".join(map(str, site.path))
+
+
+def _shapes(types: Sequence[Any]) -> str:
+    return ", ".join(str(each.shape) for each in types)

@@ -1,0 +1,83 @@
+"""Check the assumptions under which a joint density is the product of its sites' terms."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from gemsbok._jaxpr.intercept import NEEDS_VALUES
+from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.tracing import trace, used_inputs
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Outcome, Shards
+from gemsbok.effects._core.operation import Interest, Operation, interested
+from gemsbok.effects._core.primitive import bind_in_place_of
+from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
+from gemsbok.ppl._handlers.score import Record, Scorer, ScoringRun
+from gemsbok.ppl._sites.handler import paths_of
+from gemsbok.ppl._sites.operations import RandomSite, Site
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _KeyUse(Operation):
+    """Marks where a site would have used its key."""
+
+    site: Site
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        return []
+
+    def __str__(self) -> str:
+        return str(self.site)
+
+    def describe(self) -> str:
+        return self.site.describe()
+
+
+@dataclass(frozen=True)
+class _KeyMarker(Scorer):
+    """Substitutes values as the scorer does, but marks keys and scores nothing."""
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        if isinstance(site := call.operation, RandomSite):
+            use = _KeyUse(location=Location.here(), kind=_KeyUse, out_types=(), site=site)
+            own, live = call.split(operands)
+            bind_in_place_of(call, use, own[:1], [], live)
+        return super().apply(call, operands, state, read, shards)
+
+    def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
+        return Record(read, jax.numpy.zeros(()))
+
+
+def has_hidden_draws(model: Callable[[Any], Any], values: Any, scored: ScoringRun) -> bool:
+    """Whether draws without a name bear on the sites' terms. A key used twice is refused."""
+    key = default_key_type()
+    unnamed = [each for each in scored.done.seen if not isinstance(each, Site)]
+
+    def total(handler: Scorer, key: Any) -> Any:
+        run = ScoringRun(handler, values)
+        run.call(lambda: model(key))
+        return run.total()
+
+    try:
+        with interested(Interest(frozenset([_KeyUse]))):
+            marked = trace(lambda key: total(_KeyMarker(paths_of(values)), key), key)
+        check_keys(
+            marked.jaxpr, lambda operation: isinstance(operation, _KeyUse), every_key_is_random=True
+        )
+        if not unnamed:
+            return False
+        density = trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr
+        check_repeatable(density, KEYLESS_SAMPLERS)
+        return used_inputs(density, [True])[0]
+    except NEEDS_VALUES as error:
+        if unnamed:
+            raise NotImplementedError(
+                "The program has draws without a name, and Python control flow on arrays, so it "
+                "can't be traced to see whether they matter. Name the draws, or use lax.cond."
+            ) from error
+        return False

@@ -1,0 +1,173 @@
+"""Make new programs from old: fix sites, hide them, or take them as arguments."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax import lax
+
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import is_float, vary, varying_axes
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Outcome, Shards
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import current_interest
+from gemsbok.effects._core.primitive import bind_call
+from gemsbok.effects._core.scopes import Path, show, suggest_path
+from gemsbok.ppl._sites.draws import typed_key
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
+from gemsbok.ppl._sites.operations import FactorSite, Site
+
+Program = Callable[..., Any]
+Names = Hashable | Iterable[Hashable]
+
+
+@dataclass(frozen=True)
+class _Intervener(SiteHandler):
+    def takes(self, operation: Any) -> bool:
+        return operation.path in self.given and not isinstance(operation, FactorSite)
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        pairs = list(zip(read, call.operation.out_types, strict=True))
+        if any(is_float(x) and not is_float(aval) for x, aval in pairs):
+            raise ValueError(f"{call.operation} is whole, but is given floats. Cast them first.")
+        return Outcome([vary(x.astype(aval.dtype), varying_axes(aval)) for x, aval in pairs])
+
+
+def intervene(
+    program: Program, values: Mapping[Any, Any] | None = None, /, **named: Any
+) -> Program:
+    """Fix sites at values. They are no longer random, and leave the density.
+
+    Give the values as keywords, or as a dict for names that aren't identifiers or are in scopes.
+    """
+    fixed = {**(values or {}), **named}
+    handler = _Intervener(paths_of(fixed))
+    return lambda *args, **kwargs: SiteRun(handler, fixed).call(lambda: program(*args, **kwargs))
+
+
+def conditional(program: Program, names: Names) -> Program:
+    """Take the values of some sites as further arguments, after the program's own."""
+    paths = as_paths(names)
+
+    def conditioned(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        split = len(args) - len(paths)
+        if split < 0:
+            raise TypeError(f"Expected a value for each of {', '.join(map(show, paths))}.")
+        values: dict[Any, Any] = {}
+        for path, value in zip(paths, args[split:], strict=True):
+            level = values
+            for scope in path[:-1]:
+                level = level.setdefault(scope, {})
+            level[path[-1]] = value
+        return intervene(program, values)(key, *args[:split], **kwargs)
+
+    return conditioned
+
+
+@dataclass(frozen=True)
+class _Blocker(SiteHandler):
+    hidden: frozenset[Path] | None = None  # None hides every site
+
+    def takes(self, operation: Any) -> bool:
+        return self.hidden is None or covers(self.hidden, operation.path)
+
+    def slot(self, operation: Any) -> None:  # type: ignore[override]
+        return None
+
+    def apply(self, call: Call, *_: Any) -> Outcome:  # type: ignore[override]
+        is_dropped = self.hidden is not None and isinstance(call.operation, FactorSite)
+        return Outcome([], is_default=True) if is_dropped else Outcome()
+
+
+def block(program: Program, names: Names) -> Program:
+    """Take the names off some sites, or off all in some scopes. Their draws still happen."""
+    paths = as_paths(names)
+
+    def blocked(*args: Any, **kwargs: Any) -> Any:
+        run = SiteRun(_Blocker(hidden=frozenset(paths)))
+        out = run.call(lambda: program(*args, **kwargs))
+        check_exist(paths, [site.path for site in run.sites])
+        return out
+
+    return blocked
+
+
+def without_names(function: Callable[[], Any]) -> Any:
+    """Call a function so that no handler outside sees its sites."""
+    return Run(_Blocker()).call(function) if Site.kind in current_interest().watched else function()
+
+
+@dataclass(frozen=True)
+class _Plate(Handler):
+    axis_name: Hashable
+
+    is_pure = True
+    is_relay = True
+
+    def sees(self, operation: Any) -> bool:
+        return hasattr(operation, "plates")
+
+    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+        site: Any = call.operation
+        return bind_call(
+            call, operands, operation=replace(site, plates=(*site.plates, self.axis_name))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class NamedPlate:
+    """A program whose draws are independent along a named axis."""
+
+    program: Program
+    axis_name: Hashable
+
+    def __call__(self, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own = jax.random.fold_in(typed_key(key), lax.axis_index(self.axis_name))
+        return Run(_Plate(self.axis_name)).call(lambda: self.program(own, *args, **kwargs))
+
+
+def plate(program: Program, name: Hashable = None, *, size: int | None = None) -> Program:
+    """Make independent copies of a program.
+
+    With `size`, there are that many, and the result and each site get a leading axis. With
+    `name`, there is one for each index of that named axis, of a vmap or a shard_map: they may
+    share a key, and the log-density is summed over the axis.
+    """
+    if not callable(program):
+        raise TypeError(
+            f"plate at {Location.here()} takes a program, but got {program!r}. It is no `with` "
+            "block: for n draws at a site, use tfd.Sample(distribution, n), or jax.vmap."
+        )
+    if type(name) is int and size is None:
+        name, size = None, name
+    if (name is None) == (size is None):
+        raise TypeError("A plate takes either a size or the name of an axis.")
+    if size is None:
+        return NamedPlate(program, name)
+
+    def copies(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        keys = jax.random.split(typed_key(key), size)
+        return jax.vmap(lambda own: program(own, *args, **kwargs))(keys)
+
+    return copies
+
+
+def as_paths(names: Names) -> list[Path]:
+    """A list of names, or one. A tuple inside the list is scopes and then a name."""
+    listed = names if isinstance(names, list | tuple | set | frozenset) else [names]
+    return [name if isinstance(name, tuple) else (name,) for name in listed]
+
+
+def covers(chosen: Iterable[Path], path: Path) -> bool:
+    """Whether a path is one of the chosen, or lies in one that is a scope."""
+    return any(path[: len(other)] == other for other in chosen)
+
+
+def check_exist(wanted: Sequence[Path], met: Sequence[Path]) -> None:
+    for path in wanted:
+        if not any(covers([path], other) for other in met):
+            raise ValueError(f"The program has no site {show(path)}. {suggest_path(path, met)}")

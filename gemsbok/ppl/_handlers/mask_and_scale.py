@@ -1,0 +1,96 @@
+"""Mask and scale the terms that sites add to the joint density."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
+
+import jax.numpy as jnp
+
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Outcome, Shards
+from gemsbok.effects._core.primitive import bind_in_place_of
+from gemsbok.effects._core.scopes import Path, entries
+from gemsbok.effects._core.summary import Summary
+from gemsbok.ppl._handlers.intervene import check_exist, covers
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
+from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def mask(f: Callable[P, T], keep: Any) -> Callable[P, T]:
+    """Leave terms out of the joint density where `keep` is false.
+
+    `keep` is for every site in `f`, or a dict by name. It is a scalar, or covers the leading axes
+    of the site's value. A masked value isn't scored, so it may be NaN unless a later site uses it.
+    """
+    return _weighted(f, keep, lambda array: jnp.asarray(array, bool))
+
+
+def scale(f: Callable[P, T], factor: Any) -> Callable[P, T]:
+    """Multiply terms of the joint density, as for a minibatch. `factor` is shaped as in `mask`."""
+    return _weighted(f, factor, jnp.asarray)
+
+
+def _weighted(f: Callable[P, T], weights: Any, convert: Callable[[Any], Any]) -> Callable[P, T]:
+    pairs = entries(weights) if isinstance(weights, Mapping) else [((), weights)]
+    by_path = {path: convert(weight) for path, weight in pairs if not isinstance(weight, Mapping)}
+
+    @functools.wraps(f, updated=())
+    def weighted(*args: P.args, **kwargs: P.kwargs) -> T:
+        run = _WeightRun(by_path)
+        out = run.call(lambda: f(*args, **kwargs))
+        check_exist([path for path in by_path if path], [site.path for site in run.sites])
+        return out
+
+    return weighted
+
+
+@dataclass(frozen=True)
+class _Weighter(SiteHandler):
+    chosen: frozenset[Path] = frozenset()
+
+    passes_on = True
+
+    def takes(self, operation: Any) -> bool:
+        return covers(self.chosen, operation.path) and not isinstance(operation, DeterministicSite)
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        site: Any = call.operation
+        own, live = call.split(operands)
+        if site.weighted:
+            read = call.vmap(lambda *lane: _product(*lane[-2:]), 1)(*own, read)
+            own = own[:-1]
+        return Outcome(bind_in_place_of(call, replace(site, weighted=True), own, [read], live))
+
+
+def _product(first: Any, second: Any) -> Any:
+    return (jnp.transpose(first) * jnp.transpose(second)).T  # lines up their leading axes
+
+
+class _WeightRun(SiteRun):
+    def __init__(self, weights: Mapping[Path, Any]) -> None:
+        super().__init__(_Weighter(chosen=frozenset(weights)))
+        self.weights = weights
+
+    def read(self, name: Any, summary: Summary) -> Any:
+        use = summary.uses[name]
+        site: Any = use.operation
+        weight = next(w for path, w in self.weights.items() if covers([path], name))
+        if isinstance(site, FactorSite):
+            own_shapes = [site.shape]
+        else:
+            own_shapes = [aval.shape for aval in site.out_types]
+        for shape in ((*use.axes, *own) for own in own_shapes):
+            if weight.shape != shape[: weight.ndim]:
+                raise ValueError(
+                    f"The mask or scale for {site} has shape {weight.shape}, but the site has "
+                    f"shape {shape}. Give a scalar, or an array over the site's leading axes."
+                )
+        missing = use.axes[weight.ndim :]
+        spread = weight.reshape(weight.shape + (1,) * len(missing))
+        return jnp.broadcast_to(spread, weight.shape + missing)

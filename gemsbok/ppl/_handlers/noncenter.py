@@ -1,0 +1,137 @@
+"""Rewrite a location-scale site as a standard draw, shifted and scaled."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Outcome, Shards
+from gemsbok.effects._core.operation import FlatFunction
+from gemsbok.effects._core.primitive import bind_call, bind_in_place_of
+from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist
+from gemsbok.ppl._sites.draws import DistributionSource
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
+from gemsbok.ppl._sites.operations import DeterministicSite
+from gemsbok.ppl._tfp.distributions import checked_class, public_class
+from gemsbok.ppl._tfp.load import constructor_arguments, tfd
+from gemsbok.ppl._tfp.templates import Maker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LOCATION_SCALE = {
+    "Cauchy",
+    "GeneralizedNormal",
+    "Gumbel",
+    "HalfCauchy",
+    "HalfNormal",
+    "HalfStudentT",
+    "Horseshoe",
+    "Laplace",
+    "Logistic",
+    "Moyal",
+    "Normal",
+    "StudentT",
+}
+
+
+def noncenter(f: Callable[P, T], names: Names) -> Callable[P, T]:
+    """Draw the named sites in standard units, which often mends divergences in NUTS.
+
+    The random site "theta" becomes "theta_raw", with location 0 and scale 1, and "theta" becomes
+    a deterministic site. It takes location-scale families, LogNormal and multivariate normals,
+    also inside Independent or Sample.
+    """
+    paths = as_paths(names)
+
+    @functools.wraps(f, updated=())
+    def noncentered(*args: P.args, **kwargs: P.kwargs) -> T:
+        run = SiteRun(_Noncenterer(frozenset(paths)))
+        out = run.call(lambda: f(*args, **kwargs))
+        check_exist(paths, [site.path for site in run.sites])
+        return out
+
+    return noncentered
+
+
+def _standardise(d: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    """The standard distribution, and the map from its values to this one's."""
+    cls = public_class(d)
+    name = cls.__name__ if cls else None
+    if name in _LOCATION_SCALE:
+        standard = {"scale": np.ones(d.batch_shape, d.dtype)}
+        if hasattr(d, "loc"):
+            standard["loc"] = np.zeros((), d.dtype)
+        return _copy(d, **standard), lambda z: getattr(d, "loc", 0) + d.scale * z
+    normal = checked_class(tfd.Normal)
+    if name == "LogNormal":
+        return normal(np.zeros(d.batch_shape, d.dtype), 1), lambda z: jnp.exp(d.loc + d.scale * z)
+    if isinstance(d, tfd.MultivariateNormalLinearOperator):
+        zeros = np.zeros(d.batch_shape + d.event_shape, d.dtype)
+        return checked_class(tfd.Independent)(normal(zeros, 1), 1), d.bijector.forward
+    is_regrouped = name == "Independent" or (name == "Sample" and d.batch_shape.rank == 0)
+    if is_regrouped and (inner := _standardise(d.distribution)):
+        return _copy(d, distribution=inner[0]), inner[1]
+    return None
+
+
+def _copy(d: Any, **changes: Any) -> Any:
+    return type(d)(**{**constructor_arguments(d), **changes})
+
+
+@dataclass(frozen=True)
+class _StandardRecipe(Maker):
+    original: Any
+
+    def make(self, arrays: Sequence[Any]) -> Any:
+        return _standardise(self.original.make(arrays))[0]  # type: ignore[index]
+
+    def event_ranks(self) -> list[int] | None:
+        return self.original.event_ranks()
+
+
+@dataclass(frozen=True)
+class _Noncenterer(SiteHandler):
+    def takes(self, operation: Any) -> bool:
+        return operation.path in self.given
+
+    def slot(self, operation: Any) -> None:  # type: ignore[override]
+        return None
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        site: Any = call.operation
+        source: Any = getattr(site, "source", None)
+        own, live = call.split(operands)
+
+        def to_value(*lane: Any) -> Any:
+            is_distribution = isinstance(source, DistributionSource)
+            pair = is_distribution and _standardise(source.distribution(site.params(lane[:-1])))
+            if not pair:
+                raise ValueError(
+                    f"{site} has no location and scale to take out. Leave it out of noncenter, or "
+                    "write it as a deterministic function of a standard draw."
+                )
+            return None if lane[-1] is None else pair[1](lane[-1])
+
+        call.vmap(to_value, 1)(*own, None)
+        types = source.skeleton.fill(source.out_types)
+        standard = DistributionSource(_StandardRecipe(source.recipe), source.label, types)
+        raw = replace(site, name=f"{site.name}_raw", source=standard)
+        (draw,) = bind_call(call, operands, operation=raw)
+        value = call.vmap(to_value, 1)(*own, draw)
+        shared = {
+            k: getattr(site, k) for k in ("name", "scopes", "location", "out_types", "skeleton")
+        }
+        return Outcome(bind_in_place_of(call, DeterministicSite(**shared), [], [value], live))
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        raise NotImplementedError(
+            f"{operation} is differentiated inside noncenter. Apply noncenter to the function "
+            "first, and differentiate that."
+        )

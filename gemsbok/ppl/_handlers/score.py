@@ -1,0 +1,153 @@
+"""Substitute values for a program's sites, and score them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._jaxpr.equations import bind
+from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
+from gemsbok._jaxpr.types import is_float, is_key, select, vary, varying_axes
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Outcome, Shards, Written
+from gemsbok.effects._core.operation import FlatFunction, Interest
+from gemsbok.ppl._sites.draws import IndivisibleError, weighted
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
+from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site
+
+
+class Record(NamedTuple):
+    """What scoring writes for a site."""
+
+    values: list[Any]  # a random or deterministic site's arrays
+    log_prob: Any  # None for a deterministic site
+
+
+@dataclass(frozen=True)
+class Scorer(SiteHandler):
+    """Gives each random site the value that it reads, and writes a Record for every site."""
+
+    cuts_recurrences = True
+    # Seen only to notice that a program has draws without a name.
+    primitives = RANDOM_PRIMITIVES
+
+    @property
+    def interest(self) -> Interest:
+        return Interest(frozenset([Site.kind]), frozenset([Site.kind]))
+
+    def apply_primitive(
+        self, primitive: Any, args: Any, params: Any, state: Any, shards: Any
+    ) -> Outcome:
+        return Outcome(bind(primitive, args, params))
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        site: Any = call.operation
+        own, live = call.split(operands)
+
+        def one_lane(*inputs: Any) -> Any:
+            *operands, read, live = inputs
+            try:
+                record = self.lane(site, operands, read, live)
+            except IndivisibleError as error:
+                raise ValueError(f"{site} can't be weighted so: {error}.") from None
+            if isinstance(site, DeterministicSite):
+                return record
+            pairs = zip(record.values, site.out_types, strict=True)
+            return record._replace(values=[typed_result(x, aval, live) for x, aval in pairs])
+
+        record = self.pooled(call, call.vmap(one_lane, 2)(*own, read, live), shards)
+        blanks = [_filled(x, np.nan if is_float(x) else 0) for x in record.values]
+        zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
+        results = record.values if isinstance(site, RandomSite) else None
+        return Outcome(results, written=Written(record, live, zeros._replace(values=blanks)))
+
+    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Any:
+        """A named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
+        if isinstance(site, DeterministicSite):
+            return Record(list(map(jnp.asarray, operands)), None)
+        weight = weight_of(site, operands, live)
+        if isinstance(site, FactorSite):
+            record = Record([], operands[0] if weight is None else weighted(operands[0], weight))
+        else:
+            record = self.score(site, site.params(operands), read, weight)
+        return Record(record.values, _summed(record.log_prob).astype(float))
+
+    def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
+        """The record, with its terms summed over the plates that stand outside the handler."""
+        site: Any = call.operation
+        inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
+        if (plates := tuple(set(site.plates) - inner)) and record.log_prob is not None:
+            return record._replace(log_prob=lax.psum(record.log_prob, plates))
+        return record
+
+    def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
+        """One lane's value and terms, given what it read."""
+        if read is None:  # the run goes on, so that a misspelt name is the error that is shown
+            return Record([jnp.zeros(t.shape, t.dtype) for t in site.out_types], jnp.zeros(()))
+        return Record(read, site.source.log_prob(read, params, weight))
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        is_given = isinstance(operation, RandomSite)
+        return super().stand_in(operation, state) if is_given else operation.default
+
+
+def weight_of(site: Any, operands: Sequence[Any], live: Any) -> Any:
+    """A site's mask or scale, which is 0 in a lane that isn't live. None if there is neither."""
+    weight = operands[-1] if site.weighted else None
+    if live is None:
+        return weight
+    return live if weight is None else jnp.where(live, weight, 0)
+
+
+def _filled(like: Any, number: float) -> Any:
+    is_plain = not (like.ndim or is_key(like) or varying_axes(jax.typeof(like)))
+    # It is seldom read, and NumPy makes a scalar without tracing anything.
+    return np.full((), number, like.dtype) if is_plain else jnp.full_like(like, number)
+
+
+def _summed(terms: Any) -> Any:
+    return terms.sum() if terms.ndim else terms
+
+
+def typed_result(value: Any, aval: Any, live: Any) -> Any:
+    value = vary(value.astype(aval.dtype), varying_axes(aval))
+    if live is None or not is_float(value):
+        return value
+    # A lane that isn't live may hold NaN, which would reach the gradient of the others.
+    return select(live | jnp.isfinite(value), value, jnp.ones_like(value))
+
+
+class ScoringRun(SiteRun):
+    """A run in which every random site must be given a value."""
+
+    def check_names(self) -> None:
+        super().check_names()
+        for site in self.sites:
+            if isinstance(site, RandomSite) and site.path not in self.values:
+                raise ValueError(
+                    f"No value was given for {site}. Give one, fix it with ppl.intervene, or "
+                    "have a finite draw summed out with ppl.block."
+                )
+
+    @property
+    def may_misuse_keys(self) -> bool:
+        """Whether the program has unnamed draws or handles keys itself."""
+        return any(
+            not isinstance(each, Site) or (isinstance(each, RandomSite) and not each.seeded)
+            for each in self.done.seen
+        )
+
+    def total(self, sort: type = Site) -> Any:
+        """The sum of the terms of all sites of one sort."""
+        terms = [
+            _summed(record.log_prob)
+            for site, record in self.written().items()
+            if isinstance(site, sort) and record.log_prob is not None
+        ]
+        return sum(terms[1:], terms[0]) if terms else jnp.zeros(())

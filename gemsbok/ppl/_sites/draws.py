@@ -1,0 +1,162 @@
+"""Draws from distributions, as operations that a derived density can find in a jaxpr."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._jaxpr.intercept import NEEDS_VALUES
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.tracing import Skeleton
+from gemsbok._jaxpr.types import is_key, select
+from gemsbok.effects._core.operation import Interest, Operation, current_interest, interested
+from gemsbok.effects._core.primitive import perform
+from gemsbok.effects._core.scopes import show
+from gemsbok.ppl._tfp.corrections.wrappers import shielded
+from gemsbok.ppl._tfp.distributions import adopt, log_prob
+from gemsbok.ppl._tfp.load import with_static_shapes
+from gemsbok.ppl._tfp.support_table import is_structure, support_of
+from gemsbok.ppl._tfp.templates import Family, Recipe
+
+# While this is watched, draws stay whole in the jaxpr and aren't opened into random bits.
+DERIVING = Interest(frozenset(["gemsbok.ppl.deriving"]))
+
+
+def is_deriving() -> bool:
+    return DERIVING.watched <= current_interest().watched
+
+
+def typed_key(key: Any) -> Any:
+    """A single typed key, from a typed or a raw one."""
+    if not is_key(key) and getattr(key, "dtype", None) == jnp.uint32 and jnp.ndim(key) >= 1:
+        key = jax.random.wrap_key_data(key)
+    if not is_key(key) or key.shape != ():
+        got = f"{key.dtype} of shape {key.shape}" if hasattr(key, "dtype") else repr(key)
+        raise TypeError(
+            f"A program's first argument is one random key, such as jax.random.key(0), but got "
+            f"{got}. For many keys, use jax.vmap."
+        )
+    return key
+
+
+class Source:
+    """What a random variable is drawn from. `params` are the traced arrays that it depends on."""
+
+    label: str
+    skeleton: Skeleton
+    out_types: tuple[Any, ...]
+
+    def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
+        raise NotImplementedError
+
+    def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+        """One term for each independent part of the value, on its leading axes.
+
+        A weight covers some of those axes. Where it is zero the term is too, whatever the value.
+        """
+        raise NotImplementedError
+
+
+class DistributionSource(Source):
+    """One of TFP's distributions, or any object with its `sample` and `log_prob`."""
+
+    def __init__(self, recipe: Any, label: str, types: Any) -> None:
+        self.recipe, self.label = recipe, label
+        leaves, self.skeleton = Skeleton.split(types, lambda _: True)
+        self.out_types = tuple(jax.core.ShapedArray(t.shape, t.dtype) for t in leaves)
+
+    @classmethod
+    def of(cls, distribution: Any) -> tuple["DistributionSource", list[Any]]:
+        distribution = adopt(distribution)
+        recipe, params = Recipe.of(distribution)
+        return cls(recipe, type(distribution).__name__.lstrip("_"), _types(distribution)), params
+
+    def distribution(self, params: Sequence[Any]) -> Any:
+        return self.recipe.make(params)
+
+    def compact(self, params: Sequence[Any]) -> Any:
+        """The distribution, with a batch shape that may only broadcast to the draw's."""
+        return self.distribution(params)
+
+    def draw(self, key: Any, params: Sequence[Any]) -> Any:
+        return self.distribution(params).sample(seed=key)
+
+    def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
+        draw = Draw(
+            location=Location.here(), kind=Draw, name=name, out_types=self.out_types, source=self
+        )
+        is_wanted = is_deriving() or current_interest().watches(draw)
+        return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
+
+    @own_settings()
+    def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+        value = self.skeleton.fill(values)
+        if weight is None and (plain := self.recipe.plain(params)):
+            with suppress(*NEEDS_VALUES, TypeError):  # a few classes read a parameter's value
+                return _family_log_prob(*plain, value)
+        distribution = self.distribution(params)
+        if weight is None:
+            return log_prob(distribution, value)
+        points = jax.tree.leaves(support_of(distribution).point())
+        safe = [select(weight != 0, x, p) for x, p in zip(values, points, strict=True)]
+        if not is_structure(distribution) and jnp.ndim(weight) <= len(distribution.batch_shape):
+            extra = len(distribution.batch_shape) - jnp.ndim(weight)
+            keep = jnp.expand_dims(weight != 0, tuple(range(-extra, 0)))
+            distribution = shielded(distribution, keep)
+        return weighted(log_prob(distribution, self.skeleton.fill(safe)), weight)
+
+
+# Making one of TFP's objects and tracing it takes milliseconds. The jit does it once for a family.
+@partial(jax.jit, static_argnums=0)
+def _family_log_prob(family: Family, arrays: dict[str, Any], value: Any) -> Any:
+    return log_prob(family.make(arrays), value)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Draw(Operation):
+    """Operands: the key, then the source's params."""
+
+    source: DistributionSource
+    plates: tuple[Hashable, ...] = ()
+
+    counts_loops = True
+
+    def default(self, *operands: Any) -> list[Any]:
+        with interested(Interest()):  # what is inside a sampler is no draw of the program's
+            leaves = jax.tree.leaves(
+                with_static_shapes(self.source.draw, operands[0], operands[1:])
+            )
+        return [jnp.asarray(x, t.dtype) for x, t in zip(leaves, self.out_types, strict=True)]
+
+    def describe(self) -> str:
+        named = "" if self.name is None else f" {show(self.path)}"
+        return f"the {self.source.label} draw{named}"
+
+
+class IndivisibleError(ValueError):
+    """A weight tells apart elements whose density is one joint term."""
+
+
+def weighted(terms: Any, weight: Any) -> Any:
+    """Terms times a weight over their leading axes, and zero where that is zero."""
+    if jnp.ndim(weight) > jnp.ndim(terms):
+        raise IndivisibleError(
+            f"its density has terms of shape {jnp.shape(terms)}, which a mask or scale of shape "
+            f"{jnp.shape(weight)} would split"
+        )
+    factor = jnp.expand_dims(weight, tuple(range(jnp.ndim(weight), jnp.ndim(terms))))
+    return jnp.where(factor != 0, terms, 0) * factor.astype(terms.dtype)
+
+
+def _types(distribution: Any) -> Any:
+    batch, event = distribution.batch_shape, distribution.event_shape
+    if getattr(batch, "rank", None) is not None and getattr(event, "rank", None) is not None:
+        shape = (*batch, *event)
+        if None not in shape:
+            return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(distribution.dtype))
+    return jax.eval_shape(lambda: distribution.sample(seed=jax.random.key(0)))

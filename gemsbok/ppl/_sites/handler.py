@@ -1,0 +1,136 @@
+"""Run a program under a handler of its sites, with values given by name."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok._jaxpr.types import is_float
+from gemsbok.effects._core.handler import Handler, Layout, Slot
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import FlatFunction, Interest
+from gemsbok.effects._core.scopes import Path, entries, show, suggest_path, unmatched
+from gemsbok.effects._core.summary import Summary, Use
+from gemsbok.effects._core.writes import finished
+from gemsbok.ppl._sites.operations import FactorSite, Site
+
+T = TypeVar("T")
+
+_ADVICE = {
+    "twice": "Give each site its own name, put them in scopes with nest, or use lax.scan.",
+    "while": "A site needs a fixed number of values: use lax.scan, with lax.cond to stop early.",
+    "hoisted": "Draw outside the function that is differentiated.",
+}
+
+
+@dataclass(frozen=True)
+class SiteHandler(Handler):
+    """A handler of sites. A name has one axis for each scan and vmap, outermost first."""
+
+    given: frozenset[Path] = frozenset()  # the paths whose values it replaces
+
+    is_pure = True
+
+    @property
+    def interest(self) -> Interest:
+        replaced = frozenset([Site.kind] if self.given else [])
+        return Interest(frozenset([Site.kind]), replaced)
+
+    def slot(self, operation: Any) -> Slot:
+        return Slot(operation.path, Layout.AXES)
+
+    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+        if operation.path not in self.given:
+            return operation.default
+        return lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in operation.out_types]
+
+    def advice(self, problem: str, operation: Any) -> str:
+        return _ADVICE[problem]
+
+
+def paths_of(values: Mapping[Any, Any]) -> frozenset[Path]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"Sites' values come as a dict by name, but got {type(values).__name__}.")
+    return frozenset(path for path, _ in entries(values))
+
+
+class SiteRun(Run):
+    """One run of a program, which reads sites' values from dicts by scope."""
+
+    def __init__(self, handler: Handler, values: Mapping[Any, Any] | None = None) -> None:
+        super().__init__(handler)
+        self.values = dict(entries(values or {}))
+
+    def call(self, function: Callable[[], T]) -> T:
+        out = super().call(function)
+        self.check_names()
+        return out
+
+    def read(self, name: Any, summary: Summary) -> Any:
+        use = summary.uses[name]
+        if name not in self.values or isinstance(use.operation, FactorSite):
+            return None
+        site: Any = use.operation
+        what = f"The value for {site}"
+        return arrays_like(self.values[name], site.skeleton.tree, site_types(use), what)
+
+    def check_names(self) -> None:
+        met = [site.path for site in self.sites]
+        named = {site.path for site in self.sites if not isinstance(site, FactorSite)}
+        for path in unmatched(self.values, named, met):
+            hint = "It is a factor." if path in met else suggest_path(path, met)
+            raise ValueError(f"The program has no site {show(path)} that takes a value. {hint}")
+
+    @property
+    def sites(self) -> list[Any]:
+        """Every site that the handler saw, in order. Two arms of a cond may share a name."""
+        return [operation for operation in self.done.seen if isinstance(operation, Site)]
+
+    def written(self) -> dict[Any, Any]:
+        """What was written for each site, with its fallback where the site didn't run."""
+        uses: Mapping[Hashable, Use] = self.done.uses
+        return {uses[path].operation: finished(each) for path, each in self.writes.items()}
+
+
+def site_types(use: Use) -> list[jax.ShapeDtypeStruct]:
+    """The types of a site's whole value, with the axes of its scans and vmaps."""
+    return [jax.ShapeDtypeStruct((*use.axes, *t.shape), t.dtype) for t in use.operation.out_types]
+
+
+def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]:
+    """A value's arrays, in the shapes given. Floats are cast; a fraction for an integer is not."""
+    try:
+        parts = [_as_array(part, what) for part in tree.flatten_up_to(value)]
+    except TypeError:
+        raise TypeError(f"{what} must hold numbers, but got {value!r}.") from None
+    except ValueError as error:
+        if str(error).startswith(what):
+            raise
+        raise ValueError(f"{what} must have the structure {tree}, but got {value!r}.") from None
+    arrays = []
+    for array, wanted in zip(parts, types, strict=True):
+        if array.shape != wanted.shape:
+            raise ValueError(
+                f"{what} has shape {array.shape}, but the program gives shape {wanted.shape}. "
+                "Nothing is broadcast: reshape the value, give the distribution that shape, or use "
+                "jax.vmap for a batch of values."
+            )
+        # A narrower float stays so: its dtype says how near to a point mass counts as on it.
+        is_narrow = (
+            is_float(array) and not array.weak_type and array.itemsize < wanted.dtype.itemsize
+        )
+        is_cast = is_float(wanted) and not is_narrow
+        arrays.append(lax.convert_element_type(array, wanted.dtype) if is_cast else array)
+    return arrays
+
+
+def _as_array(part: Any, what: str) -> Any:
+    if np.ma.is_masked(part):
+        raise ValueError(f"{what} has masked entries. Fill them, and leave them out with ppl.mask.")
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(part)):
+        return jnp.asarray(part)
+    return jnp.asarray(np.asarray(part))

@@ -1,0 +1,198 @@
+"""Named sites: random variables, recorded values and extra terms of the density."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.tracing import Skeleton
+from gemsbok._jaxpr.types import per_shard
+from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.primitive import perform
+from gemsbok.effects._core.scopes import check_hashable, show
+from gemsbok.ppl._sites.draws import DistributionSource, Source, is_deriving, typed_key
+from gemsbok.ppl._sites.seed import next_key
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site(Operation):
+    """Anything with a name in a model. All three sorts are of this one kind."""
+
+    kind: Hashable = "gemsbok.ppl.site"
+    skeleton: Skeleton
+    weighted: bool = False  # the last operand multiplies its terms: a mask or a scale
+    plates: tuple[Hashable, ...] = ()  # named axes over which its terms are summed
+
+    counts_loops = True
+    is_scoped = True
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        return operands[: len(self.out_types)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RandomSite(Site):
+    """Operands: the key, then the source's params."""
+
+    source: Source
+    seeded: bool  # its key came from `seed`, so nothing else uses it
+
+    def params(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return operands[1 : len(operands) - self.weighted]
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        return self.source.sample(operands[0], self.params(operands), self.name)
+
+    def describe(self) -> str:
+        return f"the site {show(self.path)}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeterministicSite(Site):
+    """Operands: the value's arrays."""
+
+    is_identity = True
+
+    def describe(self) -> str:
+        return f"the deterministic site {show(self.path)}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FactorSite(Site):
+    """Operand: the log-weight. It has no results."""
+
+    shape: tuple[int, ...]
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        if is_deriving():
+            raise NotImplementedError(
+                f"{self} reweights the program, so the density of what it returns is no longer "
+                "that of its draws. Use joint_log_prob, or move the factor out of the simulator."
+            )
+        return []
+
+    def describe(self) -> str:
+        return f"the factor {show(self.path)}"
+
+
+_INSTEAD = {
+    "obs": "Leave it out, and give the data to the fit: infer.nuts(..., observed={name: values}).",
+    "sample_shape": "Use tfd.Sample(distribution, shape), or parameters of that shape.",
+    "rng_key": "Use ppl.random_variable(distribution, name)(key).",
+}
+
+
+def _without_numpyro_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for keyword in kwargs.keys() & _INSTEAD.keys():
+            raise TypeError(f"sample at {Location.here()} takes no {keyword}=. {_INSTEAD[keyword]}")
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def random_variable(source: Any, name: Hashable = None) -> Callable[..., Any]:
+    """Make a program that draws from a distribution, or runs a simulator, under a name.
+
+    The result takes a key, and any further arguments of the simulator. A distribution may have
+    a batch shape. A named simulator is one site, whose density is derived from its code.
+
+    >>> from gemsbok.ppl import distributions as tfd
+    >>> random_variable(tfd.Normal([0, 10], 1), name="x")(jax.random.key(0)).shape
+    (2,)
+    """
+    _check(source, name)
+    return lambda key, *args, **kwargs: _draw(source, name, typed_key(key), args, kwargs, False)
+
+
+@_without_numpyro_keywords
+def sample(name: Hashable, source: Any) -> Any:
+    """Draw from a distribution or a simulator `key -> value`, with a key from `seed`."""
+    if is_distribution(name):
+        raise TypeError("sample takes the name first: sample(name, distribution).")
+    _check(source, name)
+    return _draw(source, name, next_key(name), (), {}, True)
+
+
+def deterministic(name: Hashable, value: T) -> T:
+    """Record a value under a name, beside the draws. It adds nothing to the density."""
+    check_hashable(name=name)
+    if not _is_watched():
+        return value
+    arrays, skeleton = Skeleton.split(value)
+    site = DeterministicSite(
+        location=Location.here(),
+        name=name,
+        out_types=tuple(map(jax.typeof, arrays)),
+        skeleton=skeleton,
+    )
+    return skeleton.fill(perform(site, arrays))
+
+
+def factor(name: Hashable, log_weight: Any) -> None:
+    """Add a term to the joint log-density. An array's elements are all added."""
+    check_hashable(name=name)
+    terms = jnp.asarray(log_weight)
+    site = FactorSite(
+        location=Location.here(),
+        name=name,
+        out_types=(),
+        skeleton=Skeleton.split(None)[1],
+        shape=terms.shape,
+    )
+    if _is_watched():
+        perform(site, [terms.astype(jnp.result_type(terms, float))])
+    else:
+        site.default()
+
+
+def _is_watched() -> bool:
+    # A jit is traced again under a handler, so an unwatched site needn't leave a mark.
+    return Site.kind in current_interest().watched
+
+
+def is_distribution(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "sample") and hasattr(value, "log_prob")
+
+
+def _check(source: Any, name: Hashable) -> None:
+    check_hashable(name=name)
+    if isinstance(source, type) or not (is_distribution(source) or callable(source)):
+        raise TypeError(
+            f"The draw {name!r} at {Location.here()} needs a distribution, such as "
+            f"Normal(0, 1), or a function of a key, but got {source!r}."
+        )
+
+
+def _draw(given: Any, name: Hashable, key: Any, args: Any, kwargs: Any, seeded: bool) -> Any:
+    is_site = name is not None and _is_watched()
+    source: Source
+    if is_distribution(given):
+        if args or kwargs:
+            raise TypeError(f"The draw {name!r} is from a distribution, and takes only a key.")
+        source, params = DistributionSource.of(given)
+    elif is_site:
+        from gemsbok.ppl._simulator import SimulatorSource  # which needs the sites above
+
+        source, params = SimulatorSource.of(lambda key: given(key, *args, **kwargs), key, name)
+    else:
+        return given(key, *args, **kwargs)
+    if not is_site:
+        return source.skeleton.fill(source.sample(key, params, name))
+    site = RandomSite(
+        location=Location.here(),
+        name=name,
+        out_types=tuple(map(per_shard, source.out_types)),
+        skeleton=source.skeleton,
+        source=source,
+        seeded=seeded,
+    )
+    return source.skeleton.fill(perform(site, [key, *params]))

@@ -1,0 +1,128 @@
+"""Give keys to functions that draw without one."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import per_shard
+from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.handler import Handler, Outcome, Shards
+from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.operation import Interest, Operation, current_interest, interested
+from gemsbok.effects._core.primitive import perform
+from gemsbok.ppl._sites.draws import typed_key
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NextKey(Operation):
+    """Asks the nearest `seed` for a key of its own."""
+
+    is_fresh = True
+
+    def default(self, *operands: Any) -> Sequence[Any]:
+        raise _unseeded(self.name, self.location)
+
+    def describe(self) -> str:
+        return f"the draw {self.name!r}"
+
+
+@dataclass(frozen=True)
+class _KeyType:
+    """Tells `next_key` what type the nearest seed's keys have. It is watched, as a kind is."""
+
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class _Seeder(Handler):
+    is_pure = True
+
+    @property
+    def interest(self) -> Interest:
+        return Interest(frozenset([NextKey]), frozenset([NextKey]))
+
+    def apply(
+        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
+    ) -> Outcome:
+        state, key = jax.random.split(state)
+        if shards:
+            if shards.diverged:
+                raise NotImplementedError(
+                    f"{call.operation} stands in a cond or while inside shard_map, where shards "
+                    "can't share one seed. Pass each shard a key, and use random_variable."
+                )
+            key = jax.random.fold_in(key, lax.axis_index(shards.axes))
+        if call.lanes:
+            key = jax.random.split(key, math.prod(call.lane_shape)).reshape(call.lane_shape)
+        return Outcome([key], state)
+
+    def advice(self, problem: str, operation: Operation) -> str:
+        return "Every step would share one draw. Apply seed inside the grad, or pass keys yourself."
+
+
+def seed(f: Callable[..., T]) -> Callable[..., T]:
+    """Make a program from a function that draws with `sample`: it takes a key first.
+
+    Each draw gets a key of its own, in every step of a loop and every lane of a vmap.
+    """
+    if not callable(f):
+        raise TypeError(f"seed takes a function, but got {f!r}.")
+
+    @functools.wraps(f, updated=())
+    def program(key: Any, /, *args: Any, **kwargs: Any) -> T:
+        key, outside = typed_key(key), current_interest()
+        others = {kind for kind in outside.watched if not isinstance(kind, _KeyType)}
+        watched = frozenset([*others, _KeyType(key.dtype)])
+
+        def body() -> T:
+            inside = current_interest()
+            with interested(Interest(watched | {NextKey}, inside.replaced, inside.choices)):
+                return f(*args, **kwargs)
+
+        try:
+            return Run(_Seeder(), key).call(body)
+        except TypeError as error:
+            if not accepts(f, args, kwargs):
+                error.add_note(
+                    "ppl.seed keeps the key, and passes the model only the arguments after it. "
+                    "Data for a site goes to the fit, in observed={name: values}."
+                )
+            raise
+
+    del program.__wrapped__  # its signature is not f's
+    return program
+
+
+def accepts(f: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(f).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # it has no signature to go by
+    return True
+
+
+def next_key(name: Any) -> Any:
+    """A fresh key, for the draw of that name."""
+    for kind in current_interest().watched:
+        if isinstance(kind, _KeyType):
+            types = (per_shard(jax.core.ShapedArray((), kind.dtype)),)
+            return perform(
+                NextKey(location=Location.here(), kind=NextKey, name=name, out_types=types), []
+            )[0]
+    raise _unseeded(name, Location.here())
+
+
+def _unseeded(name: Any, location: Location) -> ValueError:
+    return ValueError(
+        f"The draw {name!r} at {location} has no key. Decorate the model with @ppl.seed and call "
+        "it with a key, or use ppl.random_variable(distribution, name)(key)."
+    )

@@ -1,0 +1,153 @@
+"""From TFP's bijectors to invertible functions, and back."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._analysis.monotone.monotonicity import monotony
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
+from gemsbok.ppl._sites.draws import is_deriving
+from gemsbok.ppl._tfp.bijector_parts import assumes_a_sign, parts_of
+from gemsbok.ppl._tfp.distributions import prepare, subclass
+from gemsbok.ppl._tfp.load import tfb, with_static_shapes
+
+
+@functools.cache
+def invertible_class(cls: Any) -> Any:
+    """A subclass of one of TFP's bijectors, under the same name."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        with own_settings():
+            cls.__init__(self, **prepare(cls, args, kwargs))
+
+    def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        there, back = (functools.partial(f, self, **kwargs) for f in (cls.forward, cls.inverse))
+        log_det = functools.partial(self.inverse_log_det_jacobian, **kwargs)
+        return _apply(self, there, back, log_det, self.inverse_min_event_ndims, x)
+
+    def inverse(self: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+        there, back = (functools.partial(f, self, **kwargs) for f in (cls.inverse, cls.forward))
+        log_det = functools.partial(self.forward_log_det_jacobian, **kwargs)
+        return _apply(self, there, back, log_det, self.forward_min_event_ndims, y)
+
+    return subclass(cls, "gemsbok.ppl.bijectors", __init__, forward, inverse)
+
+
+@own_settings()
+def _apply(bijector: Any, there: Any, back: Any, log_det: Any, event_ndims: Any, x: Any) -> Any:
+    def fresh(value: Any) -> Any:
+        # A copy misses TFP's cache, which would hand back a tracer of another trace.
+        return jax.tree.map(jnp.copy, value)
+
+    def function(x: Any) -> Any:
+        return with_static_shapes(there, fresh(x))
+
+    def undo(y: Any) -> Any:
+        return with_static_shapes(back, fresh(y))
+
+    def terms(y: Any) -> Any:
+        leaf, ndims = jax.tree.leaves(y)[0], jax.tree.leaves(event_ndims)[0]
+        term = with_static_shapes(log_det, fresh(y), event_ndims)
+        if is_deriving() and there.func.__name__ == "forward":
+            term += _to_simplex_coordinates(bijector, leaf)
+        return jnp.broadcast_to(term, leaf.shape[: leaf.ndim - ndims])
+
+    if np.isscalar(bijector.forward_min_event_ndims) and np.isscalar(
+        bijector.inverse_min_event_ndims
+    ):
+        x = jnp.asarray(x)
+        if isinstance(bijector.dtype, type | jnp.dtype) and jnp.issubdtype(
+            bijector.dtype, jnp.floating
+        ):
+            x = x.astype(bijector.dtype)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
+        return function(x)
+    function.__name__ = type(bijector).__name__
+    undone = (
+        jax.eval_shape(lambda x: undo(function(x)), x) if not assumes_a_sign(bijector) else None
+    )
+    if jax.tree.map(jnp.shape, undone) != jax.tree.map(jnp.shape, x):  # parameters broadcast it
+        return function(x)
+    marked = custom_inverse(function)
+    marked.def_inverse_unary(undo, terms)
+    return marked(x)
+
+
+def _to_simplex_coordinates(bijector: Any, result: Any) -> Any:
+    """TFP measures area on the simplex. Densities here, like Dirichlet's, drop a coordinate."""
+    names = [type(part).__name__ for part in parts_of(bijector)]
+    is_onto_simplex = "SoftmaxCentered" in names and "Invert" not in names
+    return 0.5 * np.log(result.shape[-1]) if is_onto_simplex else 0.0
+
+
+def to_bijector(f: Callable[[Any], Any], example: Any = 0.0) -> Any:
+    """Make a TFP bijector from the forward pass of an invertible function of one array.
+
+    `example` has the shape of one event, as `f` takes it. Any axes in front are a batch. A function
+    that can't be inverted raises `NonInvertibleError` at once.
+
+    >>> shifted_exp = to_bijector(lambda x: jnp.exp(x) + 1)
+    >>> float(shifted_exp.inverse(2.0))
+    0.0
+    """
+    return _Derived(f, jax.ShapeDtypeStruct(jnp.shape(example), jnp.result_type(example, float)))
+
+
+class _Derived(tfb.Bijector):  # type: ignore[name-defined]
+    def __init__(self, f: Callable[[Any], Any], example: Any) -> None:
+        result = jax.eval_shape(f, example)
+        if not isinstance(result, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"to_bijector takes a function that returns one array, but got {result}."
+            )
+        self._f, self._example, self._result = f, example, result
+        jax.eval_shape(inverse(f, example), result)
+        super().__init__(
+            forward_min_event_ndims=example.ndim,
+            inverse_min_event_ndims=result.ndim,
+            parameters={"f": f, "example": example},
+            name="to_bijector",
+        )
+
+    def _forward(self, x: Any) -> Any:
+        return _over_batch(self._f, x, self._example)
+
+    def _inverse(self, y: Any) -> Any:
+        return _over_batch(inverse(self._f, self._example), y, self._result)
+
+    def _inverse_log_det_jacobian(self, y: Any) -> Any:
+        return _over_batch(inverse_and_ildj(self._f, self._example), y, self._result)[1]
+
+    def _is_increasing(self) -> Any:
+        if (shape := monotony(self._f, self._example)) is None:
+            raise NotImplementedError("The function isn't monotone over all the reals.")
+        return shape.increasing
+
+    def _forward_event_shape(self, shape: Any) -> Any:
+        return type(shape)([*shape[: len(shape) - self._example.ndim], *self._result.shape])
+
+    def _inverse_event_shape(self, shape: Any) -> Any:
+        return type(shape)([*shape[: len(shape) - self._result.ndim], *self._example.shape])
+
+    def _forward_event_shape_tensor(self, shape: Any) -> Any:
+        return np.array(self._forward_event_shape(list(shape)), np.int32)
+
+    def _inverse_event_shape_tensor(self, shape: Any) -> Any:
+        return np.array(self._inverse_event_shape(list(shape)), np.int32)
+
+
+def _over_batch(function: Callable[[Any], Any], value: Any, event: Any) -> Any:
+    value = jnp.asarray(value, event.dtype)
+    batch = value.shape[: max(value.ndim - event.ndim, 0)]
+    if value.shape[len(batch) :] != event.shape:
+        raise ValueError(
+            f"The bijector takes events of shape {event.shape}, but got {value.shape}."
+        )
+    results = jax.vmap(function)(value.reshape(math.prod(batch), *event.shape))
+    return jax.tree.map(lambda rows: rows.reshape(batch + rows.shape[1:]), results)

@@ -1,0 +1,20 @@
+"""Densities, samplers and tails that are written out, where TFP's are wrong or lose a gradient.
+
+Each replaces TFP's formula whole, so nothing is corrected twice if TFP mends its own. A rule may
+return None for arguments that TFP handles well.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from gemsbok.ppl._tfp.corrections import continuous, discrete, samplers, transformed, wrappers
+
+# By class name: the log-density of a distribution at a value inside its support.
+DENSITIES: dict[str, Callable[..., Any]] = {
+    **continuous.DENSITIES,
+    **discrete.DENSITIES,
+    **wrappers.DENSITIES,
+    "TransformedDistribution": transformed.log_prob,
+}
+# By class name: draws of a distribution, given their shape and a key.
+SAMPLERS = samplers.SAMPLERS

@@ -1,0 +1,315 @@
+"""Both tails of each scalar family, as logs, accurate far into either.
+
+A family's CDF is used only if it is listed here, and a test checks each entry against SciPy or
+against the integral of the density. A rule is called strictly inside the support.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.nn import log_sigmoid, sigmoid
+from jax.scipy.special import betaln, erf, gammaln, i0e, log_ndtr, xlogy, zeta
+
+from gemsbok.ppl._tfp.corrections.continuous import cauchy_angle, log_normal_mass, reduced
+from gemsbok.ppl._tfp.corrections.discrete import log_chances
+from gemsbok.ppl._tfp.load import tfd, tfp
+from gemsbok.ppl._tfp.log_arithmetic import log, log_difference, log_sum, times_log
+from gemsbok.ppl._tfp.support_table import parameter, support_of
+
+# The logs of P(X <= x) and of P(X > x)
+Tails = tuple[Any, Any]
+_TERMS = 60
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
+
+
+def _from_upper(upper: Any) -> Tails:
+    return log_difference(0.0, upper), upper
+
+
+def _gamma(a: Any, x: Any) -> Tails:
+    """Where a tail is too small for a float, its expansion gives the log directly."""
+    a, x = jnp.broadcast_arrays(jnp.asarray(a, x.dtype), x)
+    lower, upper = lax.igamma(a, x), lax.igammac(a, x)
+    least = 1e8 * jnp.finfo(x.dtype).tiny
+    front = xlogy(a, x) - x - gammaln(a)
+    small, large = jnp.where(lower < least, x, 0), jnp.where(upper < least, x, 2 * a + 40)
+
+    def one_term(n: Any, sums: Any) -> Any:
+        n = (_TERMS - n).astype(x.dtype)  # both are summed from their far end
+        return 1 + sums[0] * small / (a + n), large + 2 * n - 1 - a - n * (n - a) / sums[1]
+
+    series, fraction = lax.fori_loop(0, _TERMS, one_term, (1 + 0 * x, large + 2 * _TERMS + 1 - a))
+    return (
+        jnp.where(lower < least, front + jnp.log(series / a), log(jnp.maximum(lower, least))),
+        jnp.where(upper < least, front - jnp.log(fraction), log(jnp.maximum(upper, least))),
+    )
+
+
+def _beta(a: Any, b: Any, x: Any, rest: Any) -> Tails:
+    a, b, x, rest = jnp.broadcast_arrays(*(jnp.asarray(v, rest.dtype) for v in (a, b, x, rest)))
+    lower, upper = tfp.math.betainc(a, b, x), tfp.math.betainc(b, a, rest)
+    lower, upper = _log_beta(lower, a, b, x), _log_beta(upper, b, a, rest)
+    # The argument that is near 1 has lost its digits, so its tail is the other's complement.
+    is_edge = jnp.minimum(x, rest) < 1e-3
+    return (
+        jnp.where(is_edge & (rest < x) & (upper < -1e-3), log_difference(0.0, upper), lower),
+        jnp.where(is_edge & (x < rest) & (lower < -1e-3), log_difference(0.0, lower), upper),
+    )
+
+
+def _log_beta(value: Any, a: Any, b: Any, x: Any) -> Any:
+    """The log of an incomplete beta function, found anew where its value is too small."""
+    is_tiny = (value < 1e8 * jnp.finfo(value.dtype).tiny) & (x > 0)
+    x = jnp.where(is_tiny, x, 0.5 * a / (a + b))
+
+    def two_terms(index: Any, tail: Any) -> Any:
+        m = (_TERMS - 1 - index).astype(x.dtype)
+        even = (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2))
+        odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
+        return 1 + odd / (1 + even / tail)
+
+    fraction = lax.fori_loop(0, _TERMS, two_terms, jnp.ones_like(x))
+    direct = a * jnp.log(x) + b * jnp.log1p(-x) - betaln(a, b) - jnp.log(a * fraction)
+    return jnp.where(is_tiny, direct, log(jnp.where(is_tiny, 1, value)))
+
+
+def _symmetric(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
+    return lambda d, x: (lower(d, (x - d.loc) / d.scale), lower(d, (d.loc - x) / d.scale))
+
+
+def _student(d: Any, z: Any) -> Any:
+    twice = 2 * tfd.StudentT(d.df, 0 * z, 1 + 0 * z).cdf(z)
+    return _log_beta(twice, d.df / 2, 0.5, d.df / (d.df + z * z)) - np.log(2)
+
+
+def _half_cauchy(z: Any) -> Tails:
+    return log(2 / np.pi * jnp.arctan(z)), log(2 / np.pi * jnp.arctan2(1, z))
+
+
+def _half_student(d: Any, x: Any) -> Tails:
+    square = ((x - d.loc) / d.scale) ** 2
+    return _beta(0.5, d.df / 2, square / (d.df + square), d.df / (d.df + square))
+
+
+def _cauchy(d: Any, z: Any) -> Any:
+    return jnp.log(jnp.arctan2(1, -z) / np.pi)
+
+
+def _gumbel(z: Any) -> Tails:
+    return -jnp.exp(-z), jnp.where(z > 40, -z, log_difference(0.0, -jnp.exp(-jnp.minimum(z, 40))))
+
+
+def _logistic(z: Any) -> Tails:
+    return log_sigmoid(z), log_sigmoid(-z)
+
+
+def _laplace(d: Any, z: Any) -> Any:
+    below, above = jnp.where(z < 0, z, 0), jnp.where(z < 0, 0, z)
+    return jnp.where(z < 0, below - math.log(2), jnp.log1p(-0.5 * jnp.exp(-above)))
+
+
+def _generalized_normal(d: Any, z: Any) -> Any:
+    is_centre = z == 0  # where the power has no derivative, though the CDF has one
+    outer = _gamma(1 / d.power, jnp.abs(jnp.where(is_centre, 1, z)) ** d.power)[1] - math.log(2)
+    slope = jnp.exp(-gammaln(1 + 1 / d.power))
+    lower = jnp.where(z < 0, outer, log_difference(0.0, outer))
+    return jnp.where(is_centre, slope * z - math.log(2), lower)
+
+
+def _two_piece(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
+    def rule(d: Any, x: Any) -> Tails:
+        z, skew = (x - d.loc) / d.scale, d.skewness
+        share = jnp.where(z < 0, 2, 2 * skew**2) / (1 + skew**2)
+        outer = jnp.log(share) + lower(d, jnp.where(z < 0, z * skew, -z / skew))
+        inner = log_difference(0.0, outer)
+        return jnp.where(z < 0, outer, inner), jnp.where(z < 0, inner, outer)
+
+    return rule
+
+
+def _half_normal(z: Any) -> Tails:
+    return log(erf(z / math.sqrt(2))), math.log(2) + log_ndtr(-z)
+
+
+def _inverse_gaussian(d: Any, x: Any) -> Tails:
+    root = jnp.sqrt(d.concentration / x)
+    z = root * (x / d.loc - 1)
+    extra = 2 * d.concentration / d.loc + log_ndtr(-root * (x / d.loc + 1))
+    return jnp.logaddexp(log_ndtr(z), extra), log_difference(log_ndtr(-z), extra)
+
+
+def _modified_gaussian(d: Any, x: Any) -> Tails:
+    z, k = (x - d.loc) / d.scale, d.rate * d.scale
+    extra = k * (k / 2 - z) + log_ndtr(z - k)
+    return log_difference(log_ndtr(z), extra), jnp.logaddexp(log_ndtr(-z), extra)
+
+
+def _continuous_bernoulli(d: Any, x: Any) -> Tails:
+    def log_integral(t: Any) -> Any:  # of exp(t * s), for s from 0 to 1
+        size = jnp.where(jnp.abs(t) < 1e-3, 1, jnp.abs(t))
+        exact = jnp.maximum(t, 0) + jnp.log(-jnp.expm1(-size) / size)
+        return jnp.where(jnp.abs(t) < 1e-3, t / 2 + t * t / 24, exact)
+
+    slope = d.logits_parameter()
+    lower = jnp.log(x) + log_integral(slope * x) - log_integral(slope)
+    return lower, jnp.log1p(-x) + log_integral(-slope * (1 - x)) - log_integral(-slope)
+
+
+def _von_mises(d: Any, x: Any) -> Tails:
+    """Draws lie between -pi and pi, where TFP's CDF starts at loc - pi."""
+    loc = d.loc - 2 * np.pi * jnp.round(d.loc / (2 * np.pi))
+    kappa = d.concentration[..., None]
+
+    def log_mass(low: Any, high: Any) -> Any:
+        # The density is monotone between multiples of pi. Each part is folded into [0, pi].
+        turn = jnp.arange(-2, 2, dtype=x.dtype)
+        first, second = (
+            jnp.clip((end - loc)[..., None] - np.pi * turn, 0, np.pi) for end in (low, high)
+        )
+        is_falling = turn % 2 == 0
+        start = jnp.where(is_falling, first, np.pi - second)
+        # Quadrature stops where the density has fallen to nothing.
+        reach = lax.stop_gradient(jnp.arccos(jnp.maximum(jnp.cos(start) - 40 / kappa, -1)) - start)
+        width = jnp.where(
+            reach + start < np.pi - 1e-3, jnp.minimum(second - first, reach), second - first
+        )
+        angles = start[..., None] + width[..., None] * ((_NODES + 1) / 2).astype(x.dtype)
+        heights = -2 * kappa[..., None] * jnp.sin(angles / 2) ** 2
+        parts = log(width / 2) + jax.nn.logsumexp(heights, -1, _WEIGHTS.astype(x.dtype))
+        return log_sum(jnp.moveaxis(parts, -1, 0)) - jnp.log(2 * np.pi * i0e(d.concentration))
+
+    return log_mass(-np.pi, x), log_mass(x, np.pi)
+
+
+def _zipf(d: Any, x: Any) -> Tails:
+    return _from_upper(jnp.log(zeta(d.power, x + 1) / zeta(d.power, 1)))
+
+
+def _summed(d: Any, x: Any) -> Tails:
+    """For a family with finitely many values."""
+    support = support_of(d)
+    values = jnp.arange(support.high + 1) if support.is_whole else parameter(d, "outcomes")
+    values = values.reshape(-1, *[1] * max(x.ndim, len(d.batch_shape)))
+    terms = d.log_prob(values)
+    return log_sum(jnp.where(values <= x, terms, -np.inf)), log_sum(
+        jnp.where(values > x, terms, -np.inf)
+    )
+
+
+def _empirical(d: Any, x: Any) -> Tails:
+    is_below = d.samples <= x[..., None]
+    return log(is_below.mean(-1, x.dtype)), log((~is_below).mean(-1, x.dtype))
+
+
+def from_cdf(d: Any, x: Any) -> Tails:
+    """Where rounding is all that is left of 1 - cdf, the upper tail isn't known."""
+    lower, upper = d.log_cdf(x), d.log_survival_function(x)
+    return lower, jnp.where(upper < np.log(1e3 * jnp.finfo(x.dtype).eps), np.nan, upper)
+
+
+def _noncentral_chi2(d: Any, x: Any) -> Tails:
+    """A mixture of chi-squares with Poisson weights. The terms that count lie near one place."""
+    half, rate = d.df / 2, d.noncentrality / 2
+    peak = lax.stop_gradient((jnp.sqrt(half**2 + 2 * rate * x) - half) / 2)
+    middle = lax.stop_gradient((peak + rate) / 2)
+    reach = jnp.abs(peak - middle) + 9 * jnp.sqrt(jnp.maximum(peak, 2 * middle - peak)) + 9
+    # For many terms, which then vary smoothly, every few stand for their neighbours.
+    stride = jnp.ceil(2 * reach / 256)
+    steps = jnp.arange(256, dtype=x.dtype).reshape(-1, *[1] * middle.ndim)
+    count = jnp.maximum(jnp.floor(middle - reach), 0) + stride * steps
+    weights = jnp.log(stride) + xlogy(count, rate) - rate - gammaln(count + 1)
+    lower, upper = _gamma(half + count, x / 2)
+    return log_sum(weights + lower), log_sum(weights + upper)
+
+
+def _rate(d: Any, name: str = "rate") -> Any:
+    given = getattr(d, name)
+    return jnp.exp(getattr(d, f"log_{name}")) if given is None else given
+
+
+def _truncated(log_mass: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Tails]:
+    def rule(d: Any, x: Any) -> Tails:
+        total = log_mass(d, d.low, d.high)
+        return log_mass(d, d.low, x) - total, log_mass(d, x, d.high) - total
+
+    return rule
+
+
+def _pert(d: Any, x: Any) -> Tails:
+    width = d.high - d.low
+    a, b = (1 + d.temperature * gap / width for gap in (d.peak - d.low, d.high - d.peak))
+    return _beta(a, b, (x - d.low) / width, (d.high - x) / width)
+
+
+def _chances(d: Any) -> tuple[Any, Any]:
+    """The probabilities of a failure and of a success."""
+    return (1 - d.probs, d.probs) if d.logits is None else (sigmoid(-d.logits), sigmoid(d.logits))
+
+
+def _triangular(d: Any, x: Any) -> Tails:
+    mirrored = tfd.Triangular(-d.high, -d.low, -d.peak)
+    return log(d.cdf(x)), log(mirrored.cdf(-x))
+
+
+CDFS: dict[str, Callable[[Any, Any], Tails]] = {
+    "Bates": from_cdf,
+    "Bernoulli": _summed,
+    "Beta": lambda d, x: _beta(d.concentration1, d.concentration0, x, 1 - x),
+    "Binomial": lambda d, x: _beta(d.total_count - x, x + 1, *_chances(d)),
+    "Categorical": _summed,
+    "Cauchy": _symmetric(_cauchy),
+    "Chi": lambda d, x: _gamma(d.df / 2, x * x / 2),
+    "Chi2": lambda d, x: _gamma(d.df / 2, x / 2),
+    "ContinuousBernoulli": _continuous_bernoulli,
+    "Deterministic": lambda d, x: (log(1.0 * (d.loc <= x)), log(1.0 * (d.loc > x))),
+    "Empirical": _empirical,
+    "ExpGamma": lambda d, x: _gamma(d.concentration, jnp.exp(x) * _rate(d)),
+    "Exponential": lambda d, x: _from_upper(-d.rate * x),
+    "ExponentiallyModifiedGaussian": _modified_gaussian,
+    "FiniteDiscrete": _summed,
+    "Gamma": lambda d, x: _gamma(d.concentration, x * _rate(d)),
+    "GeneralizedExtremeValue": lambda d, x: _gumbel(reduced(d, x)),
+    "GeneralizedNormal": _symmetric(_generalized_normal),
+    "GeneralizedPareto": lambda d, x: _from_upper(-reduced(d, x)),
+    "Geometric": lambda d, x: _from_upper(times_log(x + 1, log_chances(d)[1])),
+    "Gumbel": lambda d, x: _gumbel((x - d.loc) / d.scale),
+    "HalfCauchy": lambda d, x: _half_cauchy((x - d.loc) / d.scale),
+    "HalfNormal": lambda d, x: _half_normal(x / d.scale),
+    "HalfStudentT": _half_student,
+    "InverseGamma": lambda d, x: _gamma(d.concentration, d.scale / x)[::-1],
+    "InverseGaussian": _inverse_gaussian,
+    "Kumaraswamy": lambda d, x: _from_upper(
+        d.concentration0 * log_difference(0.0, d.concentration1 * jnp.log(x))
+    ),
+    "Laplace": _symmetric(_laplace),
+    "Logistic": lambda d, x: _logistic((x - d.loc) / d.scale),
+    "Moyal": lambda d, x: _half_normal(jnp.exp((d.loc - x) / d.scale / 2))[::-1],
+    "NegativeBinomial": lambda d, x: _beta(d.total_count, x + 1, *_chances(d)),
+    "NoncentralChi2": _noncentral_chi2,
+    "Normal": _symmetric(lambda d, z: log_ndtr(z)),
+    "OrderedLogistic": _summed,
+    "PERT": _pert,
+    "Pareto": lambda d, x: _from_upper(d.concentration * jnp.log(d.scale / x)),
+    "Poisson": lambda d, x: _gamma(x + 1, d.rate_parameter() + 0 * x)[::-1],
+    "ProbitBernoulli": _summed,
+    "RelaxedBernoulli": lambda d, x: _logistic(
+        d.temperature * (jnp.log(x) - jnp.log1p(-x)) - d.logits_parameter()
+    ),
+    "SigmoidBeta": lambda d, x: _beta(d.concentration1, d.concentration0, sigmoid(x), sigmoid(-x)),
+    "StoppingRatioLogistic": _summed,
+    "StudentT": _symmetric(_student),
+    "Triangular": _triangular,
+    "TruncatedCauchy": _truncated(lambda d, low, high: log(cauchy_angle(d, low, high))),
+    "TruncatedNormal": _truncated(log_normal_mass),
+    "TwoPieceNormal": _two_piece(lambda d, z: log_ndtr(z)),
+    "TwoPieceStudentT": _two_piece(_student),
+    "Uniform": lambda d, x: (log((x - d.low) / d.range()), log((d.high - x) / d.range())),
+    "VonMises": _von_mises,
+    "Weibull": lambda d, x: _from_upper(-((x / d.scale) ** d.concentration)),
+    "Zipf": _zipf,
+}

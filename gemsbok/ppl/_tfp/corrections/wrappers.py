@@ -1,0 +1,162 @@
+"""Densities of the distributions that are made of others."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gemsbok.ppl._tfp.corrections import tails
+from gemsbok.ppl._tfp.load import constructor_arguments
+from gemsbok.ppl._tfp.log_arithmetic import log, log_sum
+from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support_table import event_ndims, support_of
+from gemsbok.ppl._tfp.wrapper_supports import (
+    ask_components,
+    component_terms,
+    component_weights,
+    has_listed_blocks,
+    in_full,
+    inflation,
+    over_events,
+    per_event,
+    split_blocks,
+    wraps,
+)
+
+
+def _mixture(d: Any, value: Any) -> Any:
+    terms = component_terms(d, value)
+    weights, log_weights = component_weights(d, value)
+    if terms.ndim < weights.ndim:  # only the weights have the first axes of the batch
+        terms = jnp.expand_dims(terms, tuple(range(1, 1 + weights.ndim - terms.ndim)))
+    if support_of(d).measure is Measure.MIXED:
+        # Beside a mass, a density is nothing.
+        dims = per_event(d, ask_components(d, Support.counted, in_full(d, value)))
+        is_possible = (terms > -np.inf) & (weights > 0)
+        fewest = jnp.where(is_possible, dims, dims.max(0)).min(0)
+        terms = jnp.where(dims > fewest, -np.inf, terms)
+    if log_weights is not None:
+        return log_sum(log_weights + terms)
+    # The weights stay out of the logs, so that one of zero has its true gradient.
+    top = lax.stop_gradient(jnp.where(weights > 0, terms, -np.inf).max(0))
+    shift = jnp.where(jnp.isfinite(top), top, 0)
+    excess = terms - shift
+    excess = jnp.where((weights == 0) & (excess > 60), 60, excess)
+    return log(jnp.sum(weights * jnp.exp(excess), 0)) + shift
+
+
+def _inflated(d: Any, value: Any) -> Any:
+    """TFP takes any wrapper for continuous, and drops its mass at the point."""
+    inner, is_there = d.distribution, d._almost_inflated_loc(value)
+    base = support_of(inner)
+    is_outweighed = is_there & base.counted(value)
+    if base.measure is not Measure.DISCRETE:  # its density there may be infinite
+        value = jnp.where(is_outweighed, jnp.asarray(base.point(), value.dtype), value)
+    own, rest = inflation(d)
+    terms = jnp.where(is_outweighed, -np.inf, inner.log_prob(value))
+    if d.inflated_loc_probs is None:
+        return log_sum([jnp.where(is_there, own, -np.inf), rest + terms])
+    chance = d.inflated_loc_probs
+    both = chance + (1 - chance) * jnp.exp(jnp.where(is_there, terms, 0))
+    there = jnp.where(both == 0, terms, log(both))
+    return jnp.where(is_there, there, rest + terms)
+
+
+def _hidden_markov(d: Any, value: Any, mask: Any = None) -> Any:
+    """The forward algorithm. TFP's sums give a NaN gradient where a state can't be reached."""
+    emissions = d.observation_distribution
+    if (mask := d._get_mask(mask)) is not None:
+        point = jnp.asarray(support_of(emissions).point(), value.dtype)
+        one = point[(0,) * max(point.ndim - event_ndims(emissions), 0)]
+        value = jnp.where(over_events(emissions, mask), one, value)
+    seen = d._observation_log_probs(value, mask)  # steps, then the batch, then the states
+    count = int(d.transition_distribution.batch_shape[-1])
+
+    def for_each_state(choice: Any) -> Any:
+        states = jnp.arange(count).reshape(count, *[1] * len(choice.batch_shape))
+        return jnp.moveaxis(choice.log_prob(states), 0, -1)
+
+    moves, varies = (
+        for_each_state(d.transition_distribution),
+        d._time_varying_transition_distribution,
+    )
+
+    def step(before: Any, now: Any) -> tuple[Any, None]:
+        ways = before[..., None] + (now[1] if varies else moves)
+        return log_sum(jnp.moveaxis(ways, -2, 0)) + now[0], None
+
+    first = for_each_state(d.initial_distribution) + seen[0]
+    shape = np.broadcast_shapes(first.shape, (*d.batch_shape, count))
+    each = seen[1:], jnp.moveaxis(moves, -3, 0) if varies else None
+    last, _ = lax.scan(
+        step, jnp.broadcast_to(first, shape).astype(jnp.result_type(first, moves)), each
+    )
+    return log_sum(jnp.moveaxis(last, -1, 0))
+
+
+def shielded(d: Any, keep: Any) -> Any:
+    """The distribution, with no gradient to the parameters of the batch members that aren't kept.
+
+    Those parameters may be NaN or infinite, and zero times their gradient would be NaN.
+    """
+    if not hasattr(d, "tfp_class"):
+        return d
+    try:
+        properties = d.parameter_properties()
+    except NotImplementedError:
+        return d
+    arguments, changes = constructor_arguments(d), {}
+    for name, value in arguments.items():
+        if name not in properties or properties[name].specifies_shape:
+            continue
+        is_traced = isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)
+        is_part = hasattr(value, "log_prob") and not wraps(d, "BatchReshape")
+        if (is_traced or is_part) and (
+            ndims := properties[name].instance_event_ndims(d)
+        ) is not None:
+            marks = jnp.expand_dims(keep, tuple(range(-int(ndims), 0)))
+            changes[name] = (
+                shielded(value, marks)
+                if is_part
+                else jnp.where(marks, value, lax.stop_gradient(value))
+            )
+    is_same = all(value is arguments[name] for name, value in changes.items())
+    return d if is_same else type(d)(**arguments | changes)
+
+
+def _masked(d: Any, value: Any) -> Any:
+    """The value's masked entries were replaced with the check of the support."""
+    keep = jnp.asarray(d.validity_mask)
+    return jnp.where(keep, shielded(d.distribution, keep).log_prob(value), 0)
+
+
+def _blockwise(d: Any, value: Any) -> Any:
+    if not has_listed_blocks(d):
+        return None
+    blocks = zip(d.distributions, split_blocks(d, value), strict=True)
+    return functools.reduce(jnp.add, [part.log_prob(block) for part, block in blocks])
+
+
+def _quantized(d: Any, value: Any) -> Any:
+    if not tails.has_tails(d):
+        raise NotImplementedError(
+            f"QuantizedDistribution needs the CDF of {d.distribution.name}, and none is known to "
+            "be right. Use another distribution inside it."
+        )
+    return tails.log_between(d, value - 1, value)
+
+
+DENSITIES: dict[str, Callable[..., Any]] = {
+    "Blockwise": _blockwise,
+    "HiddenMarkovModel": _hidden_markov,
+    "Inflated": _inflated,
+    "Masked": _masked,
+    "Mixture": _mixture,
+    "MixtureSameFamily": _mixture,
+    "QuantizedDistribution": _quantized,
+    "ZeroInflatedNegativeBinomial": _inflated,
+}

@@ -1,0 +1,254 @@
+"""TFP's distributions, with their parameters cast and their supports checked."""
+
+import functools
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._tfp.corrections import DENSITIES, SAMPLERS
+from gemsbok.ppl._tfp.corrections.samplers import ROUND_TO_AN_END, inside
+from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp, tfb, tfd, with_static_shapes
+from gemsbok.ppl._tfp.parameters import as_value, by_name, cast, check_typed
+from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
+
+# Arguments that are functions which return a distribution
+_MAKERS = ("distribution_fn", "transition_fn")
+
+
+@own_settings()
+def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
+    """`log_prob(value)` inside the support. Outside it is -inf, with a gradient of zero."""
+    if is_structure(distribution):  # whose parts check themselves
+        return log_prob(value)
+    support, dtype = support_of(distribution), distribution.dtype
+    value, ndims = as_value(value), event_ndims(distribution)
+    is_real = jnp.issubdtype(dtype, jnp.floating)
+    # A count is checked before it is made a float, which may round it.
+    if is_real and not (support.is_whole and jnp.issubdtype(value.dtype, jnp.integer)):
+        value = value.astype(dtype)
+    if support.ignored is not None:
+        value = jnp.where(support.ignored, jnp.asarray(support.point()).astype(dtype), value)
+    if support.is_everything and value.dtype == dtype:
+        return _unchecked(distribution, value, log_prob)
+    fixed = jax.lax.stop_gradient(value)
+    inside = support.contains(fixed, ndims)
+    if not is_real and value.dtype != dtype:
+        inside &= (fixed == fixed.astype(dtype)).all(tuple(range(-ndims, 0)))
+    point = jnp.asarray(support.point()).astype(dtype)
+    safe = jnp.where(jnp.expand_dims(inside, tuple(range(-ndims, 0))), value.astype(dtype), point)
+    outside: Any = -np.inf
+    if is_float(value):
+        outside = jnp.where(jnp.isnan(fixed).any(tuple(range(-ndims, 0))), np.nan, -np.inf)
+    return jnp.where(inside, _unchecked(distribution, safe, log_prob), outside)
+
+
+@own_settings()
+def _unchecked(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
+    # TFP caches a bijector's results by array, which would leak tracers from one jit to the next.
+    value = value if isinstance(value, jax.core.Tracer) else jnp.copy(value)
+    result = with_static_shapes(log_prob, value)
+    probs = distribution.parameters.get("probs") if hasattr(distribution, "tfp_class") else None
+    if probs is None or distribution.parameter_properties()["probs"].event_ndims:
+        return result
+    return result + jnp.where((probs < 0) | (probs > 1), np.nan, 0)
+
+
+def log_prob(distribution: Any, value: Any) -> Any:
+    """The checked log-density, for a distribution of ours, TFP's or a user's."""
+    if hasattr(distribution, "tfp_class") or not isinstance(distribution, tfd.Distribution):
+        return distribution.log_prob(value)
+    return checked_log_prob(distribution, value, distribution.log_prob)
+
+
+def log_prob_inside(distribution: Any, value: Any) -> Any:
+    """`log_prob`, for a value that is known to lie in the support."""
+    if (cls := type(distribution).__dict__.get("tfp_class")) is None:
+        return log_prob(distribution, value)
+    return _unchecked(distribution, value, lambda x: cls.log_prob(distribution, x))
+
+
+@functools.cache
+def checked_class(cls: Any) -> Any:
+    """A subclass of one of TFP's distributions, under the same name."""
+    if issubclass(cls, tfd.JointDistribution):
+        return _checked_joint(cls)
+    name = cls.__name__
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        check_typed(cls, args, kwargs)
+        with own_settings():
+            parameters = prepare(cls, args, kwargs)
+            steady = _steadied(name, parameters)
+            cls.__init__(self, **parameters | steady)
+        if steady:  # the densities that are written out read the parameters as they were given
+            self._parameters = self.parameters | {key: parameters[key] for key in steady}
+
+    def sample(
+        self: Any, sample_shape: Any = (), seed: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if seed is None:
+            raise TypeError(
+                f"{cls.__name__}.sample at {Location.here()} needs seed=key. In a model, draw "
+                "with ppl.sample(name, distribution)."
+            )
+        with warnings.catch_warnings():
+            # Some samplers ask for float64 inside, and JAX would tell a user who can't act on it.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            return cls.sample(self, sample_shape, seed, *args, **kwargs)
+
+    def log_prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("mask") is not None:  # which may hide any value from the parts' checks
+            return cls.log_prob(self, value, *args, **kwargs)
+        return checked_log_prob(self, value, lambda x: cls.log_prob(self, x, *args, **kwargs))
+
+    def prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return jnp.exp(self.log_prob(value, *args, **kwargs))
+
+    def _log_prob(self: Any, value: Any, **kwargs: Any) -> Any:
+        is_usual = not kwargs or name == "HiddenMarkovModel"
+        terms = DENSITIES[name](self, value, **kwargs) if is_usual else None
+        return cls._log_prob(self, value, **kwargs) if terms is None else terms
+
+    def _sample_n(self: Any, n: Any, seed: Any = None, **kwargs: Any) -> Any:
+        draws = SAMPLERS[name](self, (int(n), *self.batch_shape), seed)
+        return cls._sample_n(self, n, seed, **kwargs) if draws is None else draws
+
+    def _call_sample_n(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return inside(self, cls._call_sample_n(self, *args, **kwargs))
+
+    def _batch_shape(self: Any) -> Any:  # TFP leaves both shapes unknown
+        return self.distribution0.batch_shape
+
+    def _event_shape(self: Any) -> Any:
+        return self.distribution0.event_shape
+
+    mended: dict[Any, Any] = {
+        _log_prob: DENSITIES,
+        _sample_n: SAMPLERS,
+        _call_sample_n: ROUND_TO_AN_END,
+        _batch_shape: ["Autoregressive"],
+        _event_shape: ["Autoregressive"],
+    }
+    own = [method for method, names in mended.items() if name in names]
+    return subclass(cls, "gemsbok.ppl.distributions", __init__, sample, log_prob, prob, *own)
+
+
+def _checked_joint(cls: Any) -> Any:
+    """A joint distribution that adopts each part, when its function or coroutine has made it."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        parameters = by_name(cls, args, kwargs)
+        cls.__init__(self, **{name: adopt(value) for name, value in parameters.items()})
+
+    def _execute_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(cls._execute_model).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        visit = bound.arguments["sample_and_trace_fn"]
+        bound.arguments["sample_and_trace_fn"] = lambda part, **rest: visit(adopt(part), **rest)
+        return cls._execute_model(*bound.args, **bound.kwargs)
+
+    checked = subclass(cls, "gemsbok.ppl.distributions", __init__, _execute_model)
+    if "Coroutine" not in cls.__name__:  # TFP makes the others pytrees, but not their subclasses
+        jax.tree_util.register_pytree_node(
+            checked,
+            lambda joint: ([_recast(joint, cls)], None),
+            lambda _, children: _recast(children[0], checked),
+        )
+    return checked
+
+
+def _recast(instance: Any, cls: type) -> Any:
+    twin: Any = object.__new__(cls)
+    vars(twin).update(vars(instance))
+    return twin
+
+
+def _steadied(family: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """Parameters with no gradient at a probability of 0 or 1 or a rate of 0, where TFP's is NaN."""
+    steady = {}
+    for name in ("probs", "rate") if family == "Poisson" else ("probs",):
+        if isinstance(value := parameters.get(name), jax.core.Tracer):
+            is_extreme = (value == 0) | ((value == 1) & (name == "probs"))
+            steady[name] = jnp.where(is_extreme, jax.lax.stop_gradient(value), value)
+    return steady
+
+
+def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:
+    """A subclass of one of TFP's classes with the same name and documentation."""
+
+    @contextmanager
+    def _name_and_control_scope(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        # Every public method of TFP's enters this, and most rely on JAX's usual promotion.
+        with own_settings(), cls._name_and_control_scope(self, *args, **kwargs) as scope:
+            yield scope
+
+    members = {"__module__": module, "__doc__": cls.__doc__, "tfp_class": cls}
+    for method in methods:
+        method.__doc__ = getattr(cls, method.__name__, method).__doc__
+    members |= {method.__name__: method for method in (*methods, _name_and_control_scope)}
+    made = type(cls)(cls.__name__, (cls,), members)
+    made.__init__.__signature__ = inspect.signature(cls.__init__)  # TFP reads it to flatten one
+    return made
+
+
+def prepare(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with numbers cast and inner distributions checked."""
+    parameters = cast(cls, by_name(cls, args, kwargs))
+    for name in _MAKERS:
+        if callable(function := parameters.get(name)) and not isinstance(function, _Adopting):
+            parameters[name] = _Adopting(function)
+    return {name: adopt(value) for name, value in parameters.items()}
+
+
+@dataclass(frozen=True)
+class _Adopting:
+    """A user's function, whose distribution is adopted."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return adopt(self.function(*args, **kwargs))
+
+
+def adopt(value: Any) -> Any:
+    """A raw distribution or bijector made anew from cast parameters, where that is possible."""
+    if type(value) in (list, tuple):
+        return type(value)(map(adopt, value))
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, adopt(part)) for key, part in value.items())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(adopt, value))
+    is_bijector = isinstance(value, tfb.Bijector)
+    if not (is_bijector or isinstance(value, tfd.Distribution)):
+        return value
+    cls = public_class(value)
+    if cls is None or (not is_bijector and hasattr(value, "tfp_class")):
+        return value
+    try:
+        parameters = constructor_arguments(value)
+        return (
+            cls(**prepare(cls, (), parameters)) if is_bijector else checked_class(cls)(**parameters)
+        )
+    except (TypeError, ValueError):  # its parameters aren't its constructor's
+        return value
+
+
+def public_class(value: Any) -> Any:
+    """The class in TFP's namespace of which a value is a plain instance, or None."""
+    cls = type(value).__dict__.get("tfp_class", type(value))
+    module = tfb if isinstance(value, tfb.Bijector) else tfd
+    if not is_from_tfp(cls):
+        return None
+    public = getattr(module, cls.__name__.lstrip("_"), None)
+    return public if public and issubclass(public, cls) else None

@@ -1,0 +1,211 @@
+"""The support of each of TFP's families. Those that wrap others are in `_wrappers`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.settings import own_settings
+from gemsbok.ppl._tfp.load import is_from_tfp
+from gemsbok.ppl._tfp.support import (
+    REAL,
+    Measure,
+    Support,
+    counts,
+    log_simplex,
+    matrices,
+    permutations,
+    simplex,
+    sphere,
+    whole,
+)
+
+SUPPORTS: dict[str, Callable[[Any], Support]] = {}
+
+
+@own_settings()
+def support_of(distribution: Any) -> Support:
+    """Where a distribution lives."""
+    if hasattr(distribution, "known_support"):
+        return distribution.known_support
+    for name in lineage(type(distribution)):
+        if rule := SUPPORTS.get(name):
+            return rule(distribution)
+    return _unlisted(distribution)
+
+
+def lineage(cls: type) -> list[str]:
+    """The names of TFP's classes that a class inherits from, the nearest first."""
+    return [each.__name__.lstrip("_") for each in cls.__mro__ if is_from_tfp(each)]
+
+
+def is_structure(distribution: Any) -> bool:
+    """Whether its value is several arrays."""
+    return not hasattr(distribution.event_shape, "rank")
+
+
+def event_ndims(distribution: Any) -> int:
+    rank = distribution.event_shape.rank  # which a few classes leave unknown
+    return len(distribution.event_shape_tensor()) if rank is None else rank
+
+
+def parameter(distribution: Any, name: str) -> Any:
+    """A parameter as it was given, which is still concrete under jit where TFP's copy isn't."""
+    value = distribution.parameters.get(name)
+    return value if isinstance(value, np.ndarray | jax.Array) else getattr(distribution, name)
+
+
+def register(names: str, rule: Support | Callable[[Any], Support]) -> None:
+    SUPPORTS.update(dict.fromkeys(names.split(), rule if callable(rule) else lambda _: rule))
+
+
+def _size(distribution: Any) -> int:
+    return distribution.event_shape[-1]
+
+
+def sampled(distribution: Any, measure: Measure, shape: str | None = "other") -> Support:
+    """For a distribution whose own log_prob is trusted everywhere."""
+    return Support(
+        measure, example=lambda: distribution.sample(seed=jax.random.key(0)), shape=shape
+    )
+
+
+def _unlisted(distribution: Any) -> Support:
+    dtypes = jax.tree.leaves(distribution.dtype)
+    is_declared = "DiscreteDistributionMixin" in lineage(type(distribution))
+    if is_declared or not any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        return sampled(distribution, Measure.DISCRETE)
+    try:
+        bijector = distribution.experimental_default_event_space_bijector()
+    except NotImplementedError:
+        bijector = None
+    if bijector is None or len(dtypes) > 1:
+        return sampled(distribution, Measure.MIXED)
+    return reached(distribution, bijector, sampled(distribution, Measure.CONTINUOUS))
+
+
+def reached(distribution: Any, bijector: Any, support: Support) -> Support:
+    """A support, cut down to what a bijector reaches."""
+    if is_structure(distribution):
+        return support
+
+    def condition(value: Any) -> Any:
+        back = bijector.inverse(jnp.copy(value))
+        again = bijector.forward(jax.tree.map(jnp.copy, back))
+        tolerance = np.sqrt(jnp.finfo(jnp.result_type(again, float)).eps)
+        fits = jnp.isclose(again, value, rtol=tolerance, atol=tolerance)
+        if getattr(back, "shape", None) == fits.shape:
+            fits &= jnp.isfinite(back)
+        return fits.all(tuple(range(-event_ndims(distribution), 0)))
+
+    return replace(support, condition=condition)
+
+
+def _atoms(values: Any, d: Any, nearest: Callable[[Any], Any]) -> Support:
+    is_known = not isinstance(values, jax.core.Tracer) and not d.event_shape.rank
+    known = np.unique(np.asarray(values)) if is_known else None
+    return replace(sampled(d, Measure.DISCRETE), values=known, nearest=nearest)
+
+
+def closest(candidates: Any, value: Any, axis: int, event_ndims: int) -> Any:
+    """Of the events along a negative axis of the candidates, the one closest to each value."""
+    gaps = jnp.abs(candidates * 1.0 - jnp.expand_dims(value, axis))
+    distance = gaps.sum(tuple(range(-event_ndims, 0)), keepdims=True)
+    best = jnp.argmin(jnp.nan_to_num(distance, nan=np.inf), axis, keepdims=True)
+    return jnp.take_along_axis(jnp.broadcast_to(candidates, gaps.shape), best, axis).squeeze(axis)
+
+
+def _one_point(d: Any) -> Support:
+    loc = parameter(d, "loc")
+    return _atoms(loc, d, lambda x: jnp.broadcast_arrays(loc, x)[0])
+
+
+def _listed(name: str) -> Callable[[Any], Support]:
+    def rule(d: Any) -> Support:
+        points, ndims = parameter(d, name), event_ndims(d)
+        return _atoms(points, d, lambda x: closest(points, x, -1 - ndims, ndims))
+
+    return rule
+
+
+def _extreme_value(d: Any) -> Support:
+    edge = d.loc - d.scale / jnp.where(d.concentration == 0, 1, d.concentration)
+    low, high = (
+        jnp.where(d.concentration > 0, edge, -np.inf),
+        jnp.where(d.concentration < 0, edge, np.inf),
+    )
+    return Support(low=low, high=high, is_open=True, example=lambda: d.loc)
+
+
+def _generalized_pareto(d: Any) -> Support:
+    concentration = parameter(d, "concentration")
+    is_known = not isinstance(concentration, jax.core.Tracer)
+    is_endless = is_known and bool((np.asarray(concentration) >= 0).all())
+    return Support(low=parameter(d, "loc"), high=None if is_endless else _extreme_value(d).high)
+
+
+def _matrices(is_correlation: bool, is_cholesky: bool = False) -> Callable[[Any], Support]:
+    def rule(d: Any) -> Support:
+        as_factor = is_cholesky or d.input_output_cholesky
+        return matrices(_size(d), is_cholesky=as_factor, is_correlation=is_correlation)
+
+    return rule
+
+
+def _classes(d: Any) -> Support:
+    given = d.parameters["probs" if d.parameters["logits"] is None else "logits"]
+    return whole(0, np.shape(given)[-1] - 1)
+
+
+register(
+    """Cauchy DoublesidedMaxwell ExpGamma ExpInverseGamma ExponentiallyModifiedGaussian
+    GaussianProcess GeneralizedNormal Gumbel Horseshoe JohnsonSU LambertWNormal Laplace
+    LinearGaussianStateSpaceModel Logistic MatrixNormalLinearOperator MatrixTLinearOperator Moyal
+    MultivariateNormalDiagPlusLowRankCovariance MultivariateNormalLinearOperator
+    MultivariateStudentTLinearOperator Normal NormalInverseGaussian SigmoidBeta SinhArcsinh
+    StudentT StudentTProcess TwoPieceNormal TwoPieceStudentT""",
+    REAL,
+)
+register(
+    "BetaQuotient Chi Chi2 Exponential Gamma GammaGamma HalfNormal NoncentralChi2 Weibull",
+    Support(low=0),
+)
+register("InverseGamma InverseGaussian LogLogistic LogNormal", Support(low=0, is_open=True))
+register("HalfCauchy HalfStudentT", lambda d: Support(low=parameter(d, "loc")))
+register("Pareto", lambda d: Support(low=parameter(d, "scale")))
+register("Beta ContinuousBernoulli Kumaraswamy", Support(low=0, high=1))
+register("LogitNormal RelaxedBernoulli", Support(low=0, high=1, is_open=True))
+register(
+    "Bates PERT Triangular TruncatedCauchy TruncatedNormal Uniform",
+    lambda d: Support(low=parameter(d, "low"), high=parameter(d, "high")),
+)
+register("VonMises", Support(low=-np.pi, high=np.pi))
+register("GeneralizedExtremeValue", _extreme_value)
+register("GeneralizedPareto", _generalized_pareto)
+
+register("Bernoulli ProbitBernoulli", whole(0, 1))
+register("BetaBinomial Binomial", lambda d: whole(0, parameter(d, "total_count")))
+register("Categorical", _classes)
+register("OrderedLogistic StoppingRatioLogistic", lambda d: whole(0, d.cutpoints.shape[-1]))
+register("Geometric NegativeBinomial Poisson PoissonLogNormalQuadratureCompound", whole())
+register("Zipf", whole(1))
+register("Skellam", whole(None))
+register("QuantizedDistribution", lambda d: whole(parameter(d, "low"), parameter(d, "high")))
+register("Deterministic VectorDeterministic", _one_point)
+register("Empirical", _listed("samples"))
+register("FiniteDiscrete", _listed("outcomes"))
+register("DirichletMultinomial Multinomial", lambda d: counts(_size(d), d.total_count))
+register("OneHotCategorical", lambda d: replace(counts(_size(d), 1), values=np.eye(_size(d))))
+register("DeterminantalPointProcess", whole(0, 1))
+register("PlackettLuce", lambda d: permutations(_size(d)))
+
+register("Dirichlet FlatDirichlet", lambda d: simplex(_size(d)))
+register("RelaxedOneHotCategorical", lambda d: simplex(_size(d), is_open=True))
+register("ExpRelaxedOneHotCategorical", lambda d: log_simplex(_size(d)))
+register("PowerSpherical SphericalUniform VonMisesFisher", lambda d: sphere(_size(d)))
+register("LKJ", _matrices(is_correlation=True))
+register("CholeskyLKJ", _matrices(is_correlation=True, is_cholesky=True))
+register("WishartLinearOperator", _matrices(is_correlation=False))

@@ -1,0 +1,237 @@
+"""Take the tracers out of a distribution, so that it can be made again wherever it is scored."""
+
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok._jaxpr.tracing import Traced, trace
+from gemsbok._jaxpr.types import is_float
+from gemsbok.ppl._tfp.distributions import log_prob
+from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp
+from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support_table import event_ndims, support_of
+
+
+class Hole:
+    """Where a tracer was."""
+
+
+@dataclass(frozen=True, eq=False)
+class Made:
+    """One of TFP's objects, as its class and arguments."""
+
+    cls: type
+    arguments: dict[str, Any]
+
+
+class Family(NamedTuple):
+    """A class with all of its arguments but the arrays. What is traced for one can be reused."""
+
+    cls: type
+    options: tuple[tuple[str, Any], ...]
+
+    def make(self, arrays: Mapping[str, Any]) -> Any:
+        return self.cls(**dict(self.options), **arrays)
+
+
+class _OpaqueError(Exception):
+    """A user's function or class may hold tracers that we can't reach."""
+
+
+class Maker:
+    """Makes a distribution from the arrays that were traced in it."""
+
+    def make(self, arrays: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def event_ranks(self) -> list[int] | None:
+        """For each array, how many of its last axes are no batch axes. None if unknown.
+
+        Under Independent and Sample, the batch is that of the distribution inside them.
+        """
+        return None
+
+    def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
+        """Its family and its float arrays by name, if it is made of nothing else."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe(Maker):
+    """Makes a distribution again as the user made it."""
+
+    template: Any
+
+    @classmethod
+    def of(cls, distribution: Any) -> tuple["Recipe", list[Any]]:
+        tracers: list[Any] = []
+        try:
+            return cls(_take_out(distribution, tracers)), tracers
+        except _OpaqueError:
+            replay = Replay.of(distribution)
+            captured = [x for traced in replay.functions for x in traced.captured]
+            return cls(replay if captured else distribution), captured
+
+    def make(self, arrays: Sequence[Any]) -> Any:
+        if isinstance(self.template, Replay):
+            return replace(self.template, captured=tuple(arrays))
+        return _put_back(self.template, iter(arrays))
+
+    def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
+        if not isinstance(made := self.template, Made) or made.arguments.get("validate_args"):
+            return None
+        supply, options, named = iter(arrays), [], {}
+        for name, value in made.arguments.items():
+            if isinstance(value, Hole):
+                named[name] = next(supply)
+            elif isinstance(value, jax.Array) and is_float(value):
+                named[name] = value
+            elif isinstance(value, bool | str | type | np.dtype | None):
+                options.append((name, value))
+            else:
+                return None
+        return Family(made.cls, tuple(options)), named
+
+    def event_ranks(self) -> list[int] | None:
+        return _event_ranks(self.template)
+
+
+def _take_out(value: Any, tracers: list[Any]) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        tracers.append(value)
+        return Hole()
+    if type(value) in (list, tuple):
+        return type(value)(_take_out(item, tracers) for item in value)
+    if isinstance(getattr(value, "parameters", None), dict):
+        if not is_from_tfp(type(value).__dict__.get("tfp_class", type(value))):
+            raise _OpaqueError
+        arguments = {k: _take_out(v, tracers) for k, v in constructor_arguments(value).items()}
+        # Even from constants, TFP makes tracers of its own while a function is being traced.
+        return Made(type(value), arguments)
+    is_function = callable(value) and not isinstance(value, type)
+    if (
+        isinstance(value, dict)
+        or hasattr(value, "log_prob")
+        or (is_function and not _holds_nothing(value))
+    ):
+        raise _OpaqueError
+    return value
+
+
+def _holds_nothing(function: Any) -> bool:
+    is_plain = isinstance(function, types.FunctionType) and function.__closure__ is None
+    return is_plain and is_from_tfp(function)
+
+
+def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
+    if isinstance(template, Hole):
+        return next(arrays)
+    if isinstance(template, Made):
+        return template.cls(**{k: _put_back(v, arrays) for k, v in template.arguments.items()})
+    if type(template) in (list, tuple):
+        return type(template)(_put_back(item, arrays) for item in template)
+    return template
+
+
+def _has_hole(template: Any) -> bool:
+    parts = template.arguments.values() if isinstance(template, Made) else template
+    is_nested = isinstance(template, Made) or type(template) in (list, tuple)
+    return any(map(_has_hole, parts)) if is_nested else isinstance(template, Hole)
+
+
+def _event_ranks(template: Any) -> list[int] | None:
+    if not isinstance(template, Made):
+        return None if isinstance(template, Replay) else []
+    cls: Any = template.cls
+    if cls.__name__ in ("Independent", "Sample"):  # the batch is the innermost distribution's
+        return _event_ranks(template.arguments["distribution"])
+    ranks = []
+    for name, value in template.arguments.items():
+        if isinstance(value, Hole) and name in cls.parameter_properties():
+            ranks.append(cls.parameter_properties()[name].event_ndims)
+        elif _has_hole(value):
+            return None
+    return ranks if all(isinstance(rank, int) for rank in ranks) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """Stands in for a distribution whose functions close over tracers."""
+
+    sampler: Traced
+    scorer: Traced
+    measure: Any
+    shape: str | None
+    bounds: tuple[Any, Any]
+    batch_shape: Any
+    event_shape: Any
+    dtype: Any
+    free: Any
+    # Where there are point masses, what the support says about a value: `counted` and `snapped`.
+    surveyor: Traced | None
+    captured: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, d: Any) -> "Replay":
+        sampler = trace(lambda key: d.sample(seed=key), jax.eval_shape(jax.random.key, 0))
+        scorer = trace(lambda value: log_prob(d, value), sampler.out_types)
+        support = support_of(d)
+        bounds = support.low, support.high
+        is_box = support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in bounds)
+        is_box &= support.ignored is None
+        shape, box = (None, bounds) if is_box else (support.shape or "other", (None, None))
+        if support.is_plain and not is_box:
+            shape = "image"
+        surveyor, measure = None, support.measure
+        if support.has_atoms or support.free_at is not None:
+            surveyor = trace(lambda x: (support.counted(x), support.snapped(x)), sampler.out_types)
+        if support.ignored is not None:
+            shape, measure = "other", Measure.MIXED if measure is Measure.CONTINUOUS else measure
+        event = d.event_shape
+        if getattr(event, "rank", 0) is None:
+            event = type(event)(sampler.out_types.shape[sampler.out_types.ndim - event_ndims(d) :])
+        types = d.batch_shape, event, d.dtype
+        return cls(sampler, scorer, measure, shape, box, *types, support.free, surveyor)
+
+    @property
+    def known_support(self) -> Support:
+        example = self.shape and (lambda: self.sample(jax.random.key(0)))
+        support = Support(
+            self.measure, *self.bounds, example=example or None, shape=self.shape, free=self.free
+        )
+        if (surveyor := self.surveyor) is None:
+            return support
+        return replace(
+            support,
+            free_at=lambda x: self._call(surveyor, self._typed(x))[0],
+            nearest=lambda x: self._call(surveyor, self._typed(x))[1],
+        )
+
+    @property
+    def functions(self) -> list[Traced]:
+        return [f for f in (self.sampler, self.scorer, self.surveyor) if f is not None]
+
+    def _call(self, function: Traced, argument: Any) -> Any:
+        place = next(i for i, each in enumerate(self.functions) if each is function)
+        start = sum(len(each.captured) for each in self.functions[:place])
+        return function(argument, captured=self.captured[start : start + len(function.captured)])
+
+    def _typed(self, value: Any) -> Any:
+        return jax.tree.map(lambda x, t: jnp.asarray(x, t.dtype), value, self.sampler.out_types)
+
+    def sample(self, seed: Any) -> Any:
+        return self._call(self.sampler, seed)
+
+    def log_prob(self, value: Any) -> Any:
+        typed = self._typed(value)
+        result = self._call(self.scorer, typed)
+        for x, cast in zip(jax.tree.leaves(value), jax.tree.leaves(typed), strict=True):
+            if not jnp.issubdtype(cast.dtype, jnp.inexact):
+                exact = (x == cast).reshape(*result.shape, -1).all(-1)
+                result = jnp.where(exact, result, -jnp.inf)
+        return result
