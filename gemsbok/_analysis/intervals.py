@@ -8,7 +8,7 @@ import numpy as np
 
 from gemsbok._analysis.monotone.curves import INF, POSITIVE, REALS, Curve, curve_of, power
 from gemsbok._analysis.numerics import product_bounds
-from gemsbok._analysis.primitives import is_float
+from gemsbok._analysis.primitives import is_real_float
 from gemsbok._jaxpr.graph import Node
 
 Interval = tuple[float, float]
@@ -16,7 +16,7 @@ Interval = tuple[float, float]
 
 def has_bounds(node: Node) -> bool:
     # Integers wrap around, so their arithmetic has none.
-    if not all(hasattr(y.aval, "dtype") and is_float(y) for y in node.outputs):
+    if not all(hasattr(y.aval, "dtype") and is_real_float(y) for y in node.outputs):
         return False
     if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in node.inputs):
         return False

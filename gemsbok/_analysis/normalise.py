@@ -13,37 +13,37 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis.elements.movement import writes_once
 from gemsbok._analysis.monotone.curves import LIBRARY
-from gemsbok._analysis.primitives import MARKER, Opened, is_elementwise
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.primitives import MARKER, InlinedNode, is_elementwise
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr.equations import Scan, bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors
 from gemsbok._jaxpr.match import fold_elementwise
 from gemsbok._jaxpr.source import Location
 
-Seed = Callable[[Facts, Sequence[Value]], None]
+Seed = Callable[[StaticInfo, Sequence[Value]], None]
 
 _UPDATES = {"scatter-add": (0, lax.add), "scatter-sub": (0, lax.sub), "scatter-mul": (1, lax.mul)}
 
 
 @dataclass(eq=False)
-class Program:
+class NormalisedGraph:
     """A graph, with the values that depend on inputs that aren't given."""
 
     graph: Graph
     varying: set[Value]
-    facts: Facts = field(default_factory=Facts)
+    facts: StaticInfo = field(default_factory=StaticInfo)
 
 
-def prepare(
+def normalise(
     jaxpr: ClosedJaxpr,
     varying: Collection[int],
     seed: Seed | None = None,
     caller: Location | None = None,
     spell_out: Collection[int] = (),
-) -> Program:
+) -> NormalisedGraph:
     """`spell_out` holds the ids of scans, conds and custom rules to replace by their bodies."""
     graph = Graph([Value(aval) for aval in jaxpr.in_avals])
-    program = Program(graph, {graph.inputs[i] for i in varying})
+    program = NormalisedGraph(graph, {graph.inputs[i] for i in varying})
     if seed is not None:
         seed(program.facts, graph.inputs)
     graph.outputs = _Builder(program, spell_out).call(jaxpr, graph.inputs, caller)
@@ -53,11 +53,11 @@ def prepare(
 
 
 def sources_of(node: Node) -> list[Value]:
-    return node.inputs + node.results if isinstance(node, Opened) else node.inputs
+    return node.inputs + node.results if isinstance(node, InlinedNode) else node.inputs
 
 
 class _Builder:
-    def __init__(self, program: Program, spell_out: Collection[int]) -> None:
+    def __init__(self, program: NormalisedGraph, spell_out: Collection[int]) -> None:
         self.program, self.spell_out = program, spell_out
         # Rules compare values by identity, so equal constants and repeated work are shared.
         self.shared: dict[Hashable, Any] = {}
@@ -106,7 +106,7 @@ class _Builder:
             self.custom_depth -= node.name.startswith("custom_")
         if results is not None:
             parts = node.primitive, node.params, node.inputs, node.outputs, node.location
-            node = Opened(*parts, node.eqn, results)
+            node = InlinedNode(*parts, node.eqn, results)
         self.program.graph.nodes.append(node)
         if varies:
             self.program.varying.update(node.outputs)

@@ -46,13 +46,13 @@ def pick(flag: Any, first: Any, second: Any) -> Any:
     return first if always(flag) else second if never(flag) else xp.where(flag, first, second)
 
 
-def both(first: Any, second: Any) -> Any:
+def logical_and(first: Any, second: Any) -> Any:
     if always(first) or never(second):
         return second
     return first if always(second) or never(first) else xp.logical_and(first, second)
 
 
-def either(first: Any, second: Any) -> Any:
+def logical_or(first: Any, second: Any) -> Any:
     if never(first) or always(second):
         return second
     return first if never(second) or always(first) else xp.logical_or(first, second)
@@ -91,7 +91,7 @@ def _bound_product(p: Any, q: Any) -> Any:
         return q if is_number(p, 1) else p
     if any(is_static(v) and np.all(np.isfinite(v) & (v != 0)) for v in (p, q)):
         return p * q
-    return pick(either(p == 0, q == 0), 0.0, p * q)
+    return pick(logical_or(p == 0, q == 0), 0.0, p * q)
 
 
 def ordered(a: Any, b: Any) -> tuple[Any, Any]:

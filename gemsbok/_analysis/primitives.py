@@ -26,7 +26,7 @@ _ELEMENTWISE = COMPARISONS | set(
 
 
 @dataclass(eq=False, repr=False)
-class Opened(Node):
+class InlinedNode(Node):
     """A node whose `results` are also spelt out in simpler nodes.
 
     The inverse goes back through those. Going forward runs the node itself, which keeps its
@@ -42,7 +42,7 @@ def is_elementwise(node: Node) -> bool:
     return node.name in _ELEMENTWISE or isinstance(node.primitive, Function)
 
 
-def is_float(value: Value) -> bool:
+def is_real_float(value: Value) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating)
 
 

@@ -15,7 +15,7 @@ from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.intervals import Interval, bounds_of, has_bounds
 from gemsbok._analysis.limits import MOST_STEP_ENTRIES
 from gemsbok._analysis.monotone.curves import REALS
-from gemsbok._analysis.primitives import Opened, is_elementwise
+from gemsbok._analysis.primitives import InlinedNode, is_elementwise
 from gemsbok._jaxpr.equations import bodies
 from gemsbok._jaxpr.graph import Node, Value, ancestors, evaluate
 
@@ -40,7 +40,7 @@ _KEEP_ZERO = {"abs", "convert_element_type", "neg", "sqrt", "square", "tanh"}
 _NEVER_ZERO = {"cosh", "exp", "exp2", "logistic"}
 
 
-class Facts:
+class StaticInfo:
     """Worked out on demand and remembered. A scan or a cond seeds its body's inputs."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Facts:
         if zeros is not None:
             self._zeros[value] = zeros
 
-    def inherit(self, value: Value, outer: "Facts", source: Value) -> None:
+    def inherit(self, value: Value, outer: "StaticInfo", source: Value) -> None:
         """Take over what another graph knows of the value that this one stands for."""
         if outer.is_static(source):
             self._is_static[value], self._static[value] = True, outer.static(source)
@@ -244,7 +244,7 @@ def _fold(node: Node, args: list[Any]) -> list[Any]:
     if node.name == "iota":
         lengths = [n if axis == node.params["dimension"] else 1 for axis, n in enumerate(y.shape)]
         return [np.arange(math.prod(lengths), dtype=y.dtype).reshape(lengths)]
-    if all(isinstance(arg, np.ndarray) for arg in args) and not isinstance(node, Opened):
+    if all(isinstance(arg, np.ndarray) for arg in args) and not isinstance(node, InlinedNode):
         if node.name == "broadcast_in_dim":
             kept = dict(zip(node.params["broadcast_dimensions"], args[0].shape, strict=True))
             return [args[0].reshape([kept.get(axis, 1) for axis in range(len(y.shape))])]

@@ -28,7 +28,7 @@ class LinearSolve:
 
 
 @dataclass(frozen=True)
-class While:
+class WhileNode:
     """A while loop. The test and the body each take their constants, then the carry."""
 
     test: ClosedJaxpr
@@ -38,7 +38,7 @@ class While:
     carry: list[Value]
 
     @classmethod
-    def of(cls, node: Node) -> "While":
+    def of(cls, node: Node) -> "WhileNode":
         loop = equations.While.of(node.params)
         return cls(loop.test, loop.body, *loop.split_inputs(node.inputs))
 
@@ -66,12 +66,12 @@ class ShardMap:
         )
 
 
-def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
+def varying_axes_of_any(avals: Iterable[Any]) -> frozenset[Any]:
     """Inside a shard_map, the mesh axes along which any of these differs between shards."""
     return frozenset().union(*map(types.varying_axes, avals))
 
 
-def vary(tree: Any, axes: frozenset[Any]) -> Any:
+def vary_tree(tree: Any, axes: frozenset[Any]) -> Any:
     """Mark arrays as differing along mesh axes, as a loop's carry must be."""
     return jax.tree.map(lambda array: types.vary(array, axes), tree)
 
@@ -91,4 +91,4 @@ def typed_like(array: Any, aval: Any) -> Any:
         uncut = zip(spec, own.shape, aval.shape, strict=True)
         spec = jax.P(*(axes if length == full else None for axes, length, full in uncut))
         array = jax.sharding.reshard(array, jax.NamedSharding(aval.sharding.mesh, spec))
-    return vary(array, varying_axes([aval]))
+    return vary_tree(array, varying_axes_of_any([aval]))

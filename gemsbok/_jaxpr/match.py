@@ -22,7 +22,7 @@ _ADAPTERS = {"broadcast_in_dim", "convert_element_type", "pvary"}
 _LONG_BODY = 40
 
 
-class Elementwise(NamedTuple):
+class LibraryFunction(NamedTuple):
     """A function to look for. A `slow` one to trace is only compared with calls of long bodies."""
 
     function: Function
@@ -67,7 +67,7 @@ def match(pattern: Graph, value: Value) -> list[Value] | None:
     return [found[v] for v in pattern.inputs] if all(v in found for v in pattern.inputs) else None
 
 
-def fold_elementwise(graph: Graph, functions: Sequence[Elementwise]) -> Graph:
+def fold_elementwise(graph: Graph, functions: Sequence[LibraryFunction]) -> Graph:
     """Rewrite, in place, each use of these elementwise functions as one node."""
     needed = set(graph.outputs)
     kept = []
@@ -85,7 +85,7 @@ def fold_elementwise(graph: Graph, functions: Sequence[Elementwise]) -> Graph:
     return graph
 
 
-def _fold(value: Value, functions: Sequence[Elementwise]) -> Node | None:
+def _fold(value: Value, functions: Sequence[LibraryFunction]) -> Node | None:
     node = value.node
     if node is None or node.name in _ADAPTERS or not hasattr(value.aval, "dtype"):
         return None

@@ -24,7 +24,7 @@ from gemsbok._jaxpr.tracing import Skeleton, trace
 _CALL = primitives.closed_call_p
 _TFP = f"{os.sep}tensorflow_probability{os.sep}"
 # The rules in these files only call a user's.
-_RELAYS = ("custom_derivatives.py", "custom_gradient.py", "_custom_rules.py", "api.py")
+_RELAYS = ("custom_derivatives.py", "custom_gradient.py", "api.py")
 
 _CHANGES: WeakKeyDictionary[Jaxpr, dict[str, Any]] = WeakKeyDictionary()
 
@@ -33,8 +33,8 @@ def primal(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function of pytrees, whose derivative is the true slope of its code."""
 
     def with_true_slope(*args: Any) -> Any:
-        arrays, skeleton = Skeleton.split(args, lambda leaf: isinstance(leaf, jax.Array))
-        traced = trace(lambda leaves: function(*skeleton.fill(leaves)), arrays)
+        arrays, skeleton = Skeleton.partition(args, lambda leaf: isinstance(leaf, jax.Array))
+        traced = trace(lambda leaves: function(*skeleton.combine(leaves)), arrays)
         graph = Graph.of(primal_jaxpr(traced.jaxpr), lambda node: node.primitive is _CALL)
         return traced.out_tree.unflatten(graph(*arrays))
 

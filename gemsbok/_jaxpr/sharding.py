@@ -45,10 +45,12 @@ def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
         if not (split := list(filter(_is_split, _leaves((args, kwargs))))):
             return total(*args, **kwargs)
         mesh = explicit_mesh(split[0])
-        arrays, skeleton = Skeleton.split((args, kwargs), lambda x: explicit_mesh(x) is not None)
+        arrays, skeleton = Skeleton.partition(
+            (args, kwargs), lambda x: explicit_mesh(x) is not None
+        )
 
         def flat(*arrays: Any) -> Any:
-            args, kwargs = skeleton.fill(arrays)
+            args, kwargs = skeleton.combine(arrays)
             return total(*args, **kwargs)
 
         def relaxed() -> Any:

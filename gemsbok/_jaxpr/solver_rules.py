@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gemsbok._jaxpr.equations import bind, closed, equations_in, run
 from gemsbok._jaxpr.tracing import vary_only
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 
 _HIDDEN_CODE = {"while", "pure_callback", "io_callback", "ffi_call"}
 # Steps, as (a share of the argument, an absolute part). No one step suits every solver and point.
@@ -35,7 +35,7 @@ def is_solver(body: ClosedJaxpr) -> bool:
 
 def _chooses(eqn: JaxprEqn) -> bool:
     is_choice = eqn.primitive.name in ("select_n", "cond", "sign")
-    return is_choice and any(is_float(var.aval) for var in eqn.outvars)
+    return is_choice and any(is_inexact(var.aval) for var in eqn.outvars)
 
 
 def with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:
@@ -48,7 +48,7 @@ def with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:
 
     def rule(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = [i for i, t in enumerate(tangents) if type(t) is not SymbolicZero]
-        moving = [i for i in moving if is_float(args[i])]
+        moving = [i for i in moving if is_inexact(args[i])]
 
         def at(point: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
             function = vary_only(lambda xs: bind(primitive, xs, params), point, moving)
@@ -80,7 +80,7 @@ def _confirmed(function: Callable[..., Sequence[Any]], point: Sequence[Any]) -> 
             for sign in (1, -1)
         )
         changes = zip(above, below, jax.jvp(function, list(point), steps)[1], strict=True)
-        return [((a - b) / 2, claimed) if is_float(a) else None for a, b, claimed in changes]
+        return [((a - b) / 2, claimed) if is_inexact(a) else None for a, b, claimed in changes]
 
     def holds(seen: Any, claimed: Any) -> Any:
         is_close = jnp.abs(seen - claimed) < _TOLERANCE * jnp.abs(seen)

@@ -14,7 +14,7 @@ from gemsbok._jaxpr.pruning import needed_equations
 from gemsbok._jaxpr.pruning import used_inputs as used_inputs
 from gemsbok._jaxpr.pruning import without_dead_code as without_dead_code
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
-from gemsbok._jaxpr.types import is_float, is_key
+from gemsbok._jaxpr.types import is_inexact, is_key
 
 
 def is_array(leaf: Any) -> bool:
@@ -32,14 +32,14 @@ class Skeleton:
     others: tuple[Any, ...]
 
     @classmethod
-    def split(
+    def partition(
         cls, value: Any, is_dynamic: Callable[[Any], bool] = is_array
     ) -> tuple[list[Any], "Skeleton"]:
         leaves, tree = jax.tree.flatten(value)
         arrays = [leaf for leaf in leaves if is_dynamic(leaf)]
         return arrays, cls(tree, tuple(None if is_dynamic(leaf) else leaf for leaf in leaves))
 
-    def fill(self, arrays: Iterable[Any]) -> Any:
+    def combine(self, arrays: Iterable[Any]) -> Any:
         supply = iter(arrays)
         return self.tree.unflatten([next(supply) if o is None else o for o in self.others])
 
@@ -126,7 +126,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     return Traced(jaxpr, trees[0])
 
 
-def without_detours(function: Callable[..., Any]) -> Callable[..., Any]:
+def cancel_reshapes(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, with an array that is reshaped and then reshaped back left as it was.
 
     A scan's gradient stores each variable that it needs, even one that equals an input or output.
@@ -177,9 +177,9 @@ def trace_rules(
     """What grad would run for a call with a custom derivative. None if grad would fail."""
 
     def forward_and_back(*args: Any) -> Any:
-        chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_float(x)]
+        chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_inexact(x)]
         call = vary_only(
-            lambda xs: list(filter(is_float, bind(primitive, xs, params))), args, chosen
+            lambda xs: list(filter(is_inexact, bind(primitive, xs, params))), args, chosen
         )
         out, pullback = jax.vjp(call, *(args[i] for i in chosen))
         return pullback(out)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def is_float(value: Any) -> bool:
+def is_inexact(value: Any) -> bool:
     """Whether an array, a number or a type can carry a derivative."""
     dtype = value.dtype if hasattr(value, "dtype") else jnp.result_type(value)
     return bool(jax.dtypes.issubdtype(dtype, jnp.inexact))

@@ -8,9 +8,9 @@ from jax import lax
 
 from gemsbok._jaxpr.equations import bind
 from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Outcome
-from gemsbok.effects._core.interpreter import Run
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult
+from gemsbok.effects._core.interpreter import HandlerRun
 from gemsbok.effects._core.operation import Operation
 from gemsbok.effects._core.primitive import bind_call
 from gemsbok.ppl._density.program import trace_program
@@ -31,16 +31,16 @@ class _Unplate(Handler):
     def sees(self, operation: Operation) -> bool:
         return isinstance(operation, Draw)
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         draw: Any = call.operation
         self.axes.add(frozenset(draw.plates) - {lanes.axis_name for lanes in call.lanes})
         return bind_call(call, operands, operation=replace(draw, plates=()))
 
     def apply_primitive(
         self, primitive: Any, args: Any, params: Mapping[str, Any], state: Any, shards: Any
-    ) -> Outcome:
+    ) -> HandlerResult:
         self.axes.add(frozenset())
-        return Outcome(bind(primitive, args, params))
+        return HandlerResult(bind(primitive, args, params))
 
 
 def plated_log_prob(program: Callable[[Any], Any], value: Any) -> Any:
@@ -52,7 +52,7 @@ def plated_log_prob(program: Callable[[Any], Any], value: Any) -> Any:
 
         def unplated(key: Any) -> Any:
             # Only the draws that the result needs are run, and so noted.
-            return Run(handler).call(lambda: traced.part(lambda out: out, key))
+            return HandlerRun(handler).call(lambda: traced.part(lambda out: out, key))
 
         own = derived_log_prob(unplated, value, may_be_fixed=True)
         if len(handler.axes) != 1:

@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr.types import zeros_of
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Layout, Outcome, Slot
-from gemsbok.effects._core.operation import FlatFunction, current_interest
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Slot, SlotLayout
+from gemsbok.effects._core.operation import FlatFunction, active_handlers
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.scopes import Path, check_hashable, entries
 from gemsbok.effects._core.summary import Summary
@@ -68,7 +68,7 @@ def without_variables(f: Callable[..., Any]) -> Callable[..., Any]:
     nothing = Settings.of(RANDOM_VARIABLE, (), (), exclusive=False, reaps=False)
 
     def hidden(*args: Any, **kwargs: Any) -> Any:
-        if nothing.tag not in current_interest().watched:
+        if nothing.tag not in active_handlers().watched:
             return f(*args, **kwargs)
         return run_harvest(lambda: f(*args, **kwargs), nothing, {})[0]
 
@@ -97,10 +97,10 @@ class _LenientHarvester(Harvester):
         if self._drops(operation):
             return None
         slot = super().slot(operation)
-        return slot._replace(layout=Layout.AXES) if slot.layout is Layout.APPEND else slot
+        return slot._replace(layout=SlotLayout.AXES) if slot.layout is SlotLayout.APPEND else slot
 
-    def apply(self, call: Call, *args: Any) -> Outcome:  # type: ignore[override]
-        return Outcome() if self._drops(call.operation) else super().apply(call, *args)
+    def apply(self, call: EffectCall, *args: Any) -> HandlerResult:  # type: ignore[override]
+        return HandlerResult() if self._drops(call.operation) else super().apply(call, *args)
 
     def stand_in(self, operation: Any, state: Any) -> FlatFunction:
         return operation.default if self._drops(operation) else super().stand_in(operation, state)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
-from gemsbok.inverse._custom.traced_call import Call, is_array, replaced
+from gemsbok.inverse._custom.traced_call import TracedCall, is_dynamic, replaced
 
 
-def partial_rule(rule: Callable[..., Any], call: Call, name: str) -> Rule:
+def partial_rule(rule: Callable[..., Any], call: TracedCall, name: str) -> InverseRule:
     """The rule runs only when the planner asks, since any set of inputs may be the unknown one."""
     # These outlive the trace that the call is in, so they hold none of its tracers.
     places, structure, out_structure = call.places, call.structure, call.out_structure
@@ -21,7 +21,7 @@ def partial_rule(rule: Callable[..., Any], call: Call, name: str) -> Rule:
     types, out_types = [jax.typeof(x) for x in call.operands[: len(places)]], call.out_avals
 
     def recover(unknown: tuple[int, ...], ys: list[Any], operands: list[Any]) -> Recovered:
-        leaves = [jnp.asarray(leaf) if is_array(leaf) else leaf for leaf in fixed]
+        leaves = [jnp.asarray(leaf) if is_dynamic(leaf) else leaf for leaf in fixed]
         for i, place in enumerate(places):
             leaves[place] = None if i in unknown else operands[i]
         zeros = [jnp.zeros(jnp.shape(y), jnp.result_type(y, float)) for y in ys]
@@ -55,7 +55,7 @@ def partial_rule(rule: Callable[..., Any], call: Call, name: str) -> Rule:
         return found if request.mode.log_det else found._replace(terms=None)
 
     forward_part = call.forward
-    return Rule(name, len(out_types), can_recover, undo, resizes=True)
+    return InverseRule(name, len(out_types), can_recover, undo, resizes=True)
 
 
 def _leaves(tree: Any, count: int, name: str) -> list[Any]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import bind_call
 from gemsbok.ppl import random_variable
 from gemsbok.ppl._sites.operations import RandomSite, Site, is_distribution
@@ -21,7 +21,7 @@ class _Share(Handler):
     def sees(self, operation: Operation) -> bool:
         return isinstance(operation, RandomSite)
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         return bind_call(call, operands, operation=replace(call.operation, shared=True))
 
 
@@ -30,8 +30,8 @@ def as_site(source: Any, name: Hashable) -> Callable[..., Any]:
     site = random_variable(source, name)
 
     def program(*args: Any, **kwargs: Any) -> Any:
-        if Site.kind in current_interest().watched:
-            return Run(_Share()).call(lambda: site(*args, **kwargs))
+        if Site.kind in active_handlers().watched:
+            return HandlerRun(_Share()).call(lambda: site(*args, **kwargs))
         return (site if is_distribution(source) else source)(*args, **kwargs)
 
     return program

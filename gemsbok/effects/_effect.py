@@ -11,7 +11,7 @@ from gemsbok._jaxpr.equations import bodies
 from gemsbok._jaxpr.refs.discharge import holds_refs
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, is_array, trace
-from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import effect_p, perform
 
 P = ParamSpec("P")
@@ -46,23 +46,23 @@ class Effect(Generic[P, R]):
         self._name = getattr(body, "__name__", repr(body))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        arrays, arguments = Skeleton.split((args, kwargs), _is_traced_argument)
-        watched = self in current_interest().watched
+        arrays, arguments = Skeleton.partition((args, kwargs), _is_traced_argument)
+        watched = self in active_handlers().watched
         if not watched and not any(isinstance(x, jax.core.Tracer) for x in arrays):
             # A jit that traces this is traced again under a handler, so nothing is lost.
             return self._body(*args, **kwargs)
         results = []
 
         def flat_body(*leaves: Any) -> list[Any]:
-            args, kwargs = arguments.fill(leaves)
-            out, skeleton = Skeleton.split(self._body(*args, **kwargs))
+            args, kwargs = arguments.combine(leaves)
+            out, skeleton = Skeleton.partition(self._body(*args, **kwargs))
             results.append(skeleton)
             return out
 
         traced = trace(flat_body, *arrays)
         if not watched and (_has_side_effects(traced) or holds_effects(traced.jaxpr)):
             # Neither JAX nor a handler looks inside an effect, and this one's body is what runs.
-            return results[0].fill(traced(*arrays))
+            return results[0].combine(traced(*arrays))
         use = EffectUse(
             location=Location.here(),
             kind=self,
@@ -73,7 +73,7 @@ class Effect(Generic[P, R]):
             result=results[0],
             traced=traced,
         )
-        return use.result.fill(perform(use, [*arrays, *traced.captured]))
+        return use.result.combine(perform(use, [*arrays, *traced.captured]))
 
     def __repr__(self) -> str:
         return f"<effect {self._name}>"

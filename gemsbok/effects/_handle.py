@@ -13,11 +13,11 @@ from gemsbok._jaxpr.pruning import is_ref
 from gemsbok._jaxpr.settings import under_users_settings
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
-from gemsbok._jaxpr.types import is_float, is_key
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Outcome, Shards
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import FlatFunction, Interest, Operation
+from gemsbok._jaxpr.types import is_inexact, is_key
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
 from gemsbok.effects._counters import Counting, counting, needs_counting
 from gemsbok.effects._effect import Effect
 from gemsbok.effects._rules.state_across_lanes import in_order
@@ -50,7 +50,7 @@ def handle(f: Callable[..., Any], rules: Rules) -> Callable[..., tuple[Any, Any]
         handler = _RuleHandler(
             {key: counting(rule) for key, rule in own.items()} if counts else own
         )
-        run = Run(handler, Counting(state) if counts else state)
+        run = HandlerRun(handler, Counting(state) if counts else state)
         out = run.call(lambda: f(*args, **kwargs))
         handler.check_no_derivative_through_state()
         return out, run.state.checked() if counts else run.state
@@ -83,19 +83,24 @@ class _RuleHandler(Handler):
         self.rules = rules
         self.primitives = frozenset(key for key in rules if isinstance(key, Primitive))
         effects = frozenset(rules) - self.primitives
-        self._interest = Interest(effects, frozenset(rules))
-        self._applied: list[tuple[Call, Any]] = []
+        self._interest = ActiveHandlers(effects, frozenset(rules))
+        self._applied: list[tuple[EffectCall, Any]] = []
 
     @property
-    def interest(self) -> Interest:
+    def interest(self) -> ActiveHandlers:
         return self._interest
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         self._applied.append((call, jax.tree.map(_type_or_value, state)))
         rule = functools.partial(self._apply_rule, call.operation)
-        return Outcome(
+        return HandlerResult(
             *in_order(rule, call.operation, call.lanes, shards, state, *call.split(operands))
         )
 
@@ -106,7 +111,7 @@ class _RuleHandler(Handler):
         params: Mapping[str, Any],
         state: Any,
         shards: Shards | None,
-    ) -> Outcome:
+    ) -> HandlerResult:
         what = _PrimitiveUse(primitive)
         types = primitive.abstract_eval(*map(jax.typeof, args), **params)[0]
         types = list(types) if primitive.multiple_results else [types]
@@ -119,7 +124,7 @@ class _RuleHandler(Handler):
                 list(out) if primitive.multiple_results else [out], types, what
             ), state
 
-        return Outcome(*in_order(rule, what, (), shards, state, args, None))
+        return HandlerResult(*in_order(rule, what, (), shards, state, args, None))
 
     def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
         traced = self._trace_rule(operation, state)
@@ -147,10 +152,10 @@ class _RuleHandler(Handler):
 
         def floats(pair: Any) -> list[Any]:
             leaves = jax.tree.leaves(pair[into_state])
-            return [leaf for leaf, aval in zip(leaves, types, strict=True) if is_float(aval)]
+            return [leaf for leaf, aval in zip(leaves, types, strict=True) if is_inexact(aval)]
 
         used = [
-            u and is_float(t)
+            u and is_inexact(t)
             for u, t in zip(traced.depends(floats), traced.jaxpr.in_avals, strict=True)
         ]
         num_state = len(jax.tree.leaves(state))
@@ -162,9 +167,9 @@ class _RuleHandler(Handler):
         )
 
     def _apply_rule(self, use: Any, state: Any, operands: Sequence[Any]) -> tuple[list[Any], Any]:
-        args, kwargs = use.arguments.fill(map(_as_argument, operands))
+        args, kwargs = use.arguments.combine(map(_as_argument, operands))
         out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
-        arrays, skeleton = Skeleton.split(out)
+        arrays, skeleton = Skeleton.partition(out)
         if skeleton.tree != use.result.tree or len(arrays) != len(use.out_types):
             raise TypeError(
                 f"The rule for {use} returned {skeleton.tree}, but the effect's body returns "

@@ -19,11 +19,11 @@ from gemsbok._jaxpr.graph_parts import is_on_mesh
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
 from gemsbok._jaxpr.refs.write_back import write_refs
 from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.types import is_float, vary, varying_axes
-from gemsbok.effects._core.call import Call
+from gemsbok._jaxpr.types import is_inexact, vary, varying_axes
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.frame import ByName
-from gemsbok.effects._core.handler import Layout, Outcome, Shards
-from gemsbok.effects._core.operation import FlatFunction, Interest, Operation
+from gemsbok.effects._core.handler import HandlerResult, Shards, SlotLayout
+from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
 from gemsbok.effects._core.scopes import Path
 from gemsbok.effects._core.summary import Summary, Use
 from gemsbok.harvest._handler import Harvester, Selection
@@ -38,7 +38,7 @@ def call_and_reap_grads(function: Callable[[], Any], selection: Selection) -> tu
         run.anchor = anchor
         out = run.call(function)
         for use in run.done.uses.values():
-            if use.layout is Layout.LAST and use.count > 1:
+            if use.layout is SlotLayout.LAST and use.count > 1:
                 raise ValueError(
                     f"{use.operation} clobbers earlier values, each with its own gradient. "
                     'Use mode="append", or leave it out with the blocklist.'
@@ -56,17 +56,22 @@ class _Nudger(Harvester):
     """Reaps each sown value, and adds what it reads to it."""
 
     @cached_property
-    def interest(self) -> Interest:  # type: ignore[override]
-        return Interest(frozenset([self.selection.tag]), choices=frozenset([self.selection]))
+    def interest(self) -> ActiveHandlers:  # type: ignore[override]
+        return ActiveHandlers(frozenset([self.selection.tag]), choices=frozenset([self.selection]))
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         written = super().apply(call, operands, state, None, shards).written
         return super().apply(call, operands, state, read, shards)._replace(written=written)
 
     def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
-        nudged = [x + nudge if is_float(x) else x for x, nudge in zip(values, read, strict=True)]
+        nudged = [x + nudge if is_inexact(x) else x for x, nudge in zip(values, read, strict=True)]
         return super().replace(values, nudged, predicate)
 
     def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
@@ -86,7 +91,7 @@ class _NudgedRun(HarvestRun):
         cotangents = [_zeros(use, aval) for aval in use.operation.out_types]
         self._cotangents.setdefault(name, []).append(cotangents)
         return [
-            self._tapped(use, place, cotangents) if is_float(zeros) else zeros
+            self._tapped(use, place, cotangents) if is_inexact(zeros) else zeros
             for place, zeros in enumerate(cotangents)
         ]
 
@@ -135,7 +140,7 @@ def _makes_a_ref_in_a_scan(primitive: Primitive, params: Mapping[str, Any]) -> b
 
 def _zeros(use: Use, aval: Any) -> jax.Array:
     """Zeros like what a stretch of program reaps of one array, spread over the same devices."""
-    leading = (use.count, *use.axes) if use.layout is Layout.APPEND else use.axes
+    leading = (use.count, *use.axes) if use.layout is SlotLayout.APPEND else use.axes
     shape, mesh = (*leading, *aval.shape), jax.sharding.get_abstract_mesh()
     sharding = None
     if is_on_mesh(aval) and aval.sharding.mesh == mesh and mesh.explicit_axes:

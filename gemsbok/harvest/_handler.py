@@ -11,9 +11,9 @@ from jax import lax
 
 from gemsbok._jaxpr.source import user_stack_level
 from gemsbok._jaxpr.types import select
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Outcome, Shards, Slot, Written
-from gemsbok.effects._core.operation import FlatFunction, Interest, Operation
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, Slot, Written
+from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
 from gemsbok.effects._core.scopes import Path
 from gemsbok.harvest._sow import LAYOUTS, Tag
 
@@ -62,9 +62,9 @@ class Harvester(Handler):
     is_pure = True
 
     @cached_property
-    def interest(self) -> Interest:  # type: ignore[override]
+    def interest(self) -> ActiveHandlers:  # type: ignore[override]
         tag = self.selection.tag
-        return Interest(frozenset([tag]), frozenset((tag, path[-1]) for path in self.planted))
+        return ActiveHandlers(frozenset([tag]), frozenset((tag, path[-1]) for path in self.planted))
 
     def takes(self, operation: Any) -> bool:
         wanted = self.reaps or operation.path in self.planted
@@ -74,16 +74,21 @@ class Harvester(Handler):
         return Slot(operation.path, LAYOUTS[operation.mode], operation.has_predicate)
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         sown: Any = call.operation
         own, live = call.split(operands)
         values, defaults, predicate = call.vmap(lambda *lane: sown.unpack(lane))(*own)
         values = list(map(jnp.asarray, values))
         if read is not None:
-            return Outcome(self.replace(values, read, predicate))
+            return HandlerResult(self.replace(values, read, predicate))
         ran = live if predicate is None else predicate if live is None else live & predicate
-        return Outcome(written=Written(values, ran, defaults))
+        return HandlerResult(written=Written(values, ran, defaults))
 
     def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
         if predicate is None:

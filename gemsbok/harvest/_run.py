@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
-from gemsbok._jaxpr.types import is_float, is_key
-from gemsbok.effects._core.handler import Layout
-from gemsbok.effects._core.interpreter import Run
+from gemsbok._jaxpr.types import is_inexact, is_key
+from gemsbok.effects._core.handler import SlotLayout
+from gemsbok.effects._core.interpreter import HandlerRun
 from gemsbok.effects._core.scopes import by_scope, entries, show, suggest_path, unmatched
 from gemsbok.effects._core.summary import Summary, Use
 from gemsbok.effects._core.writes import finished
 from gemsbok.harvest._handler import Harvester
 
 
-class HarvestRun(Run):
+class HarvestRun(HandlerRun):
     """One call of a harvested function."""
 
     def __init__(self, handler: Harvester, plants: Mapping[Hashable, Any]) -> None:
@@ -30,7 +30,7 @@ class HarvestRun(Run):
             return None
         use = summary.uses[name]
         arrays = plant_arrays(self.plants[name], use)
-        if use.layout is not Layout.APPEND:
+        if use.layout is not SlotLayout.APPEND:
             return _checked(arrays, use, use.axes)
         stop = self.done.uses[name].count
         rows = next((len(x) for x in arrays if x.ndim), stop)
@@ -44,7 +44,7 @@ class HarvestRun(Run):
         """Refuse plants that no sow took, or of which the sows took only a part."""
         uses: Mapping[Any, Use] = self.done.uses
         for path, use in uses.items():
-            if path in self.plants and use.layout is Layout.APPEND:
+            if path in self.plants and use.layout is SlotLayout.APPEND:
                 _checked(plant_arrays(self.plants[path], use), use, (use.count, *use.axes))
         met = [operation.path for operation in self.done.seen]
         for path in unmatched(self.plants, uses, met):
@@ -67,7 +67,7 @@ class HarvestRun(Run):
         for path, written in self.writes.items():
             use = self.done.uses[path]
             if not (
-                use.certain or written.fallback is not None or all(map(is_float, written.value))
+                use.certain or written.fallback is not None or all(map(is_inexact, written.value))
             ):
                 raise ValueError(
                     f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
@@ -81,7 +81,7 @@ class HarvestRun(Run):
         """Each path's arrays as its sow's pytree, in dicts by scope."""
         uses: Mapping[Any, Any] = self.done.uses
         return by_scope(
-            {uses[p].operation: uses[p].operation.skeleton.fill(values[p]) for p in values}
+            {uses[p].operation: uses[p].operation.skeleton.combine(values[p]) for p in values}
         )
 
 

@@ -12,14 +12,14 @@ from gemsbok._jaxpr.hooks import is_in_unrolled_reverse_scan
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.handler import Layout
-from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.handler import SlotLayout
+from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import perform
 from gemsbok.effects._core.scopes import check_hashable, show
 
 T = TypeVar("T")
 
-LAYOUTS = {"strict": Layout.ONCE, "append": Layout.APPEND, "clobber": Layout.LAST}
+LAYOUTS = {"strict": SlotLayout.ONCE, "append": SlotLayout.APPEND, "clobber": SlotLayout.LAST}
 
 
 @dataclass(frozen=True)
@@ -112,16 +112,12 @@ def perform_sow(
             f"The sow {name!r} needs a scalar predicate, but got shape {pred.shape}. "
             "Reduce it with jnp.any or jnp.all, or vmap the call."
         )
-    if (
-        mode == "append"
-        and Tag(tag) in current_interest().watched
-        and is_in_unrolled_reverse_scan()
-    ):
+    if mode == "append" and Tag(tag) in active_handlers().watched and is_in_unrolled_reverse_scan():
         raise NotImplementedError(
             f"The sow {name!r} at {Location.here()} is appended to in a reversed scan, whose rows "
             "would be in the opposite order under jax.disable_jit. Harvest with jit enabled."
         )
-    arrays, skeleton = Skeleton.split(value)
+    arrays, skeleton = Skeleton.partition(value)
     operands = list(arrays)
     if default is not None:
         operands += _defaults(default, value, name)
@@ -138,11 +134,11 @@ def perform_sow(
         has_default=default is not None,
         has_predicate=pred is not None,
     )
-    return skeleton.fill(perform(operation, operands + Skeleton.split(key)[0]))
+    return skeleton.combine(perform(operation, operands + Skeleton.partition(key)[0]))
 
 
 def _defaults(default: Any, value: Any, name: Hashable) -> list[Any]:
-    arrays, skeleton = Skeleton.split(value)
+    arrays, skeleton = Skeleton.partition(value)
     try:
         spread = skeleton.tree.flatten_up_to(jax.tree.broadcast(default, value))
         wanted = [d for d, other in zip(spread, skeleton.others, strict=True) if other is None]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._jaxpr.settings import own_settings, under_users_settings
-from gemsbok.inverse._planning.plan import Plan, Settings, describe
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, describe
 from gemsbok.inverse._solve import conform, execute, plan_inverse, snapshot
 
 Branch = Literal["principal"] | None
@@ -65,10 +65,10 @@ def explain(f: Callable[..., Any], *example_args: Any, branch: Branch = None) ->
     return Explanation(tuple(describe(plan.steps)))
 
 
-def _settings(branch: Branch) -> Settings:
+def _settings(branch: Branch) -> PlanSettings:
     if branch not in (None, "principal"):
         raise ValueError(f'branch must be None or "principal", not {branch!r}.')
-    return Settings(principal=branch == "principal")
+    return PlanSettings(principal=branch == "principal")
 
 
 def leaf_names(tree: Any, root: str) -> list[str]:
@@ -77,7 +77,7 @@ def leaf_names(tree: Any, root: str) -> list[str]:
 
 @own_settings()
 def _plan(
-    f: Callable[..., Any], args: Sequence[Any], settings: Settings, ys: Any = None
+    f: Callable[..., Any], args: Sequence[Any], settings: PlanSettings, ys: Any = None
 ) -> tuple[Plan, list[Any]]:
     jaxpr, shapes = snapshot(under_users_settings(f), *args)
     names = [name for i, arg in enumerate(args) for name in leaf_names(arg, f"argument {i}")]
@@ -100,7 +100,7 @@ def _invert(
     f: Callable[..., Any],
     examples: Sequence[Any],
     ys: Sequence[Any],
-    settings: Settings,
+    settings: PlanSettings,
     log_det: Any,
 ) -> tuple[Any, Any]:
     if not ys:

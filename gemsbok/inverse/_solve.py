@@ -14,8 +14,8 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.numerics import fits, interior
-from gemsbok._analysis.primitives import MARKER, has_tangent, is_elementwise, is_float
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.primitives import MARKER, has_tangent, is_elementwise, is_real_float
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.refs.discharge import discharged
@@ -23,11 +23,11 @@ from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Traced
 from gemsbok.inverse._execution.double_inverse import run_undoably
-from gemsbok.inverse._execution.run import Marks, Mode, blanked
+from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, blanked
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Outcome, Plan, Problem, Settings, walk
+from gemsbok.inverse._planning.plan import Plan, PlanResult, PlanSettings, Problem, walk
 from gemsbok.inverse._planning.planner import make_plan
-from gemsbok.inverse._planning.state import Blame, Stuck
+from gemsbok.inverse._planning.state import Failure, PlanningError
 
 Ranges = Sequence[Interval | None] | None
 
@@ -74,7 +74,7 @@ def solve(
     jaxpr, _ = snapshot(lambda *xs: list(f(list(xs))), *specs)
     names = [f"unknown {i}" for i in range(len(specs))]
     ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
-    plan = plan_inverse(jaxpr, names, Settings(principal), ranges)
+    plan = plan_inverse(jaxpr, names, PlanSettings(principal), ranges)
     outcome = execute(plan, ys, "elements" if per_element else "total", safe=True)
     unknowns, inside = outcome.unknowns, [marks.inside for marks in outcome.marks]
     for i, bounds in enumerate(ranges or ()):
@@ -86,8 +86,8 @@ def solve(
     return Solution(unknowns, log_det, inside, plan.spreads)
 
 
-def range_seed(ranges: Ranges) -> Callable[[Facts, Sequence[Value]], None]:
-    def seed(facts: Facts, inputs: Sequence[Value]) -> None:
+def range_seed(ranges: Ranges) -> Callable[[StaticInfo, Sequence[Value]], None]:
+    def seed(facts: StaticInfo, inputs: Sequence[Value]) -> None:
         for value, bounds in zip(inputs, ranges or (), strict=False):
             if bounds is not None:
                 facts.assume(value, (float(bounds[0]), float(bounds[1])))
@@ -96,46 +96,48 @@ def range_seed(ranges: Ranges) -> Callable[[Facts, Sequence[Value]], None]:
 
 
 def plan_inverse(
-    jaxpr: ClosedJaxpr, names: Sequence[str], settings: Settings, ranges: Ranges = None
+    jaxpr: ClosedJaxpr, names: Sequence[str], settings: PlanSettings, ranges: Ranges = None
 ) -> Plan:
     problem = Problem(range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)))
     try:
         plan = make_plan(jaxpr, problem, settings, range_seed(ranges), Location.here())
         if _has_discrete(plan):
             _check_measures(plan)
-    except Stuck as stuck:
+    except PlanningError as stuck:
         raise refusal(stuck, names) from None
     return plan
 
 
 def _has_discrete(plan: Plan) -> bool:
-    return not all(map(is_float, plan.program.graph.inputs))
+    return not all(map(is_real_float, plan.program.graph.inputs))
 
 
 def _check_measures(plan: Plan) -> None:
     """A term shared between discrete and continuous elements can't be dropped for only some."""
     inputs = plan.program.graph.inputs
-    kinds = {x: {is_float(x)} for x in inputs}
+    kinds = {x: {is_real_float(x)} for x in inputs}
     for step in reversed(plan.steps):
         leads_to = set().union(*(kinds.get(x, ()) for x, _ in step.writes))
         if step.spreads and len(leads_to) > 1:
-            blame = Blame(step.node, "it mixes discrete with continuous unknowns")
-            raise Stuck(blame, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)}, [])
+            blame = Failure(step.node, "it mixes discrete with continuous unknowns")
+            raise PlanningError(
+                blame, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)}, []
+            )
         for y, _ in step.consumes:
             kinds.setdefault(y, set()).update(leads_to)
 
 
-def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> Outcome:
+def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> PlanResult:
     graph = plan.program.graph
     touched = [x for step in walk(plan.steps) for x, _ in step.consumes]
-    floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_float(x)}
+    floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_real_float(x)}
     dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
     cast = [y.astype(output.dtype) for y, output in zip(ys, graph.outputs, strict=True)]
     if not _has_discrete(plan):
-        return run_undoably(plan, Mode(log_det, safe, dtype), {}, cast)
+        return run_undoably(plan, ExecutionMode(log_det, safe, dtype), {}, cast)
     # Only by following each element can the terms that lead to a discrete one be dropped. They
     # also carry a fault, which an integer can't.
-    mode = Mode("elements", safe, dtype)
+    mode = ExecutionMode("elements", safe, dtype)
     outcome = plan.run(
         mode, {}, cast, [_wrapped(*pair, mode) for pair in zip(ys, cast, strict=True)]
     )
@@ -144,21 +146,23 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> Outco
     return outcome._replace(unknowns=unknowns, total=functools.reduce(operator.add, sums))
 
 
-def _wrapped(given: Any, cast: Any, mode: Mode) -> Marks:
+def _wrapped(given: Any, cast: Any, mode: ExecutionMode) -> ElementInfo:
     """Marks on the integers that the output's dtype can't hold."""
     if given.dtype == cast.dtype:
-        return Marks()
+        return ElementInfo()
     inside = fits(given, cast.dtype)
     return (
-        Marks(inside=inside) if mode.safe else Marks(jnp.where(inside, 0, mode.dtype.type("nan")))
+        ElementInfo(inside=inside)
+        if mode.safe
+        else ElementInfo(jnp.where(inside, 0, mode.dtype.type("nan")))
     )
 
 
-def _with_faults_shown(plan: Plan, outcome: Outcome) -> list[Any]:
+def _with_faults_shown(plan: Plan, outcome: PlanResult) -> list[Any]:
     """The unknowns, less those that may have been worked out from an integer that is missing."""
     inputs = plan.program.graph.inputs
     faults = [jnp.isnan(marks.terms) for marks in outcome.marks]
-    faults = [f & (not is_float(x)) for f, x in zip(faults, inputs, strict=True)]
+    faults = [f & (not is_real_float(x)) for f, x in zip(faults, inputs, strict=True)]
     if not all(_keeps_elements_apart(plan, step.node) for step in plan.steps):
         faults = [functools.reduce(operator.or_, map(jnp.any, faults))] * len(faults)
     return [blanked(x, ~fault, x.dtype) for x, fault in zip(outcome.unknowns, faults, strict=True)]

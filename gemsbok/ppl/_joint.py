@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._jaxpr.sharding import with_auto_axes
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards, Written
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards, Written
 from gemsbok.effects._core.scopes import by_scope, entries
 from gemsbok.ppl._handlers.hidden_draws import has_hidden_draws
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, conditional, intervene
@@ -30,8 +30,13 @@ class Recorder(SiteHandler):
         return not isinstance(operation, FactorSite)
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         live = call.split(operands)[1]
         values = call.default(*operands)
         whole = list(values)
@@ -40,7 +45,7 @@ class Recorder(SiteHandler):
                 x if batched else jnp.repeat(jnp.expand_dims(x, depth), lanes.size, depth)
                 for x, batched in zip(whole, lanes.batched_out, strict=True)
             ]
-        return Outcome(
+        return HandlerResult(
             values, written=Written(list(map(jnp.asarray, whole)), live), is_default=True
         )
 
@@ -51,7 +56,7 @@ def trace(program: Program) -> Callable[..., tuple[Any, Values]]:
     def traced(key: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Values]:
         run = SiteRun(Recorder())
         out = run.call(lambda: program(key, *args, **kwargs))
-        return out, by_scope({s: s.skeleton.fill(value) for s, value in run.written().items()})
+        return out, by_scope({s: s.skeleton.combine(value) for s, value in run.written().items()})
 
     return traced
 
@@ -117,9 +122,9 @@ class _RandomRecorder(Recorder):
     def takes(self, operation: Any) -> bool:
         return True
 
-    def apply(self, call: Call, *args: Any) -> Outcome:  # type: ignore[override]
+    def apply(self, call: EffectCall, *args: Any) -> HandlerResult:  # type: ignore[override]
         if isinstance(call.operation, FactorSite):
-            return Outcome([], is_default=True)
+            return HandlerResult([], is_default=True)
         return super().apply(call, *args)
 
 

@@ -11,7 +11,7 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.hooks import KEPT
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced
-from gemsbok.effects._core.operation import current_interest
+from gemsbok.effects._core.operation import active_handlers
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import without_names
@@ -26,7 +26,7 @@ class SimulatorSource(Source):
 
     def __init__(self, traced: Traced, name: Hashable) -> None:
         self.traced, self.name, self.location = traced, name, Location.here()
-        types, self.skeleton = Skeleton.split(traced.out_types, lambda _: True)
+        types, self.skeleton = Skeleton.partition(traced.out_types, lambda _: True)
         self.out_types = tuple(aval.update(weak_type=False) for aval in types)
 
     @classmethod
@@ -46,7 +46,7 @@ class SimulatorSource(Source):
         return self.traced.with_captured(params)
 
     def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
-        if Draw in current_interest().watched:
+        if Draw in active_handlers().watched:
             return replay(self._jaxpr(params), key)
         return jax.tree.leaves(self.traced(key, captured=params))
 
@@ -75,6 +75,6 @@ class SimulatorSource(Source):
             law.measure,
             low,
             high,
-            is_whole=law.is_whole,
+            is_integer=law.is_integer,
             shape=None if law.free is True else "other",
         )

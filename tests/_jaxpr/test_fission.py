@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from gemsbok._analysis.passes.scan_fission import with_least_looping
+from gemsbok._analysis.passes.scan_fission import fission_scans
 from tests.checks import assert_trees_close
 
 # From a carry of shape (3, 2), a new row and a weight, the next carry.
@@ -45,7 +45,7 @@ def series(names, length, reverse):
         return new, jnp.tanh(w * jnp.stack([*carry, new[-1]]))
 
     def scanned(start, xs, w):
-        return with_least_looping(
+        return fission_scans(
             lambda: lax.scan(lambda c, x: step(w, c, x), list(start), xs, reverse=reverse)
         )
 
@@ -87,7 +87,7 @@ def test_large_steps_are_not_held_all_at_once():
         return x, jnp.outer(x, x).max()
 
     def scanned(xs):
-        return with_least_looping(lambda: lax.scan(step, xs[0], xs))
+        return fission_scans(lambda: lax.scan(step, xs[0], xs))
 
     assert "[1000,500,500]" not in str(jax.make_jaxpr(scanned)(np.zeros((1000, 500))))
 
@@ -96,7 +96,7 @@ def test_noise_without_a_key_is_drawn_at_each_step():
     def noise():
         return lax.scan(lambda c, _: (c, lax.rng_uniform(0.0, 1.0, ())), 0.0, length=9)[1]
 
-    assert len(set(with_least_looping(noise).tolist())) > 1
+    assert len(set(fission_scans(noise).tolist())) > 1
 
 
 def test_a_backward_rule_sees_each_steps_cotangent():
@@ -105,7 +105,7 @@ def test_a_backward_rule_sees_each_steps_cotangent():
     def total(w):
         return lax.map(lambda x: x * clipped(w), jnp.full(4, 3.0)).sum()
 
-    assert jax.grad(lambda w: with_least_looping(lambda: total(w)))(1.0) == 4
+    assert jax.grad(lambda w: fission_scans(lambda: total(w)))(1.0) == 4
 
 
 def test_each_step_has_its_own_ref():
@@ -114,5 +114,5 @@ def test_each_step_has_its_own_ref():
         ref[...] += x
         return x, carry * ref[...]
 
-    got = with_least_looping(lambda: lax.scan(step, 1.0, jnp.arange(1.0, 4))[1])
+    got = fission_scans(lambda: lax.scan(step, 1.0, jnp.arange(1.0, 4))[1])
     assert got.tolist() == [2, 3, 8]

@@ -9,7 +9,7 @@ import pytest
 from jax import lax, nn
 
 from gemsbok import NonInvertibleError
-from gemsbok._analysis.monotone.monotonicity import monotony
+from gemsbok._analysis.monotone.monotonicity import monotonicity
 from gemsbok.inverse import explain, inverse, inverse_and_ildj, monotone
 from tests.checks import assert_trees_close
 from tests.generators.functions import damped, reversed_gradient, running_total, stored, supplied
@@ -321,6 +321,6 @@ def test_a_changed_array_is_seen_at_once():
             scale[:] = value
             assert_trees_close(inverse(lambda x: x * scale)(np.ones(4)), 1 / scale)
             assert_trees_close(inverse(monotone(lambda x: x * scale))(np.ones(4)), 1 / scale, 1e-6)
-            assert_trees_close(monotony(lambda x: x * scale, jnp.ones(4), (0, 1)).high, scale)
+            assert_trees_close(monotonicity(lambda x: x * scale, jnp.ones(4), (0, 1)).high, scale)
     finally:
         gc.enable()

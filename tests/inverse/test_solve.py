@@ -8,7 +8,7 @@ import pytest
 from jax import lax, nn
 
 from gemsbok import NonInvertibleError
-from gemsbok._analysis.monotone.monotonicity import monotony, output_range
+from gemsbok._analysis.monotone.monotonicity import monotonicity, output_range
 from gemsbok._jaxpr.graph import Graph, evaluate
 from gemsbok._jaxpr.match import match, reference
 from gemsbok.inverse import custom_inverse
@@ -76,13 +76,13 @@ def test_surplus_outputs_are_told_from_lost_inputs():
 
 
 def test_monotony():
-    assert monotony(lambda x: 1 / x, X) is None
-    assert monotony(jnp.log, X, (-1, 1)) is None
-    assert monotony(lambda x: x[::-1], X) is None
-    assert monotony(lambda x: 1 / x, X, (2, np.inf)) == (False, 0, 0.5, True)
-    assert monotony(nn.elu, X) == (True, -1, np.inf, True)
+    assert monotonicity(lambda x: 1 / x, X) is None
+    assert monotonicity(jnp.log, X, (-1, 1)) is None
+    assert monotonicity(lambda x: x[::-1], X) is None
+    assert monotonicity(lambda x: 1 / x, X, (2, np.inf)) == (False, 0, 0.5, True)
+    assert monotonicity(nn.elu, X) == (True, -1, np.inf, True)
     traced = compiled(
-        lambda scale: monotony(lambda x: scale * x, X, (0, 1)), np.array([-2.0, 0, 3])
+        lambda scale: monotonicity(lambda x: scale * x, X, (0, 1)), np.array([-2.0, 0, 3])
     )
     assert traced.increasing.tolist() == [False, False, True]
     assert traced.valid.tolist() == [True, False, True]

@@ -155,7 +155,7 @@ WITHOUT_TAILS = {
 def log_integrals(distribution, log_prob, points):
     """The logs of the mass up to each point and beyond it, from the density alone."""
     support, x = support_of(distribution), np.array(points, float)[:, None]
-    if support.is_whole:
+    if support.is_integer:
         steps = np.arange(20_000.0)
         nodes, log_widths = np.stack([x - steps, x + 1 + steps]), 0.0
     else:

@@ -19,7 +19,7 @@ from gemsbok._analysis.elements.index_maps import (
 from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
 from gemsbok._analysis.elements.sets import Elements, as_range
 from gemsbok._analysis.limits import MOST_ENTRIES
-from gemsbok._analysis.primitives import MARKER, Opened
+from gemsbok._analysis.primitives import MARKER, InlinedNode
 from gemsbok._jaxpr.graph import Node, Value
 
 # A value as a NumPy array, or None if it isn't static.
@@ -32,7 +32,7 @@ class Move(NamedTuple):
     link: Link
 
 
-COPIES = {
+IDENTITIES = {
     "copy",
     "device_put",
     "name",
@@ -47,9 +47,9 @@ COPIES = {
 
 def moves_of(node: Node, static: Static) -> list[Move] | None:
     """None if the node does more than move data, or its indices aren't static."""
-    if isinstance(node, Opened):
+    if isinstance(node, InlinedNode):
         moves = _copies(node.results, node.outputs)
-    elif node.name in COPIES or node.name == MARKER or _is_relabel(node):
+    elif node.name in IDENTITIES or node.name == MARKER or _is_relabel(node):
         moves = _copies(node.inputs, node.outputs)
     else:
         moves = _RULES[node.name](node, static) if node.name in _RULES else None

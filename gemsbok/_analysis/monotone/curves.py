@@ -12,7 +12,7 @@ import numpy as np
 
 from gemsbok._analysis.numerics import is_static, pick, xp
 from gemsbok._jaxpr.graph import Function, Node
-from gemsbok._jaxpr.match import Elementwise
+from gemsbok._jaxpr.match import LibraryFunction
 
 Bounds = tuple[Any, Any]
 INF = math.inf
@@ -361,7 +361,7 @@ _CURVES = {(name, 0): curve for name, curve in _UNARY.items()} | {
 # Library functions that JAX spells out in many primitives, with their numbers of arguments.
 # A function comes before any that it is built from. Older JAX versions lack some.
 LIBRARY = [
-    Elementwise(Function(name, getattr(module, name)), arity, slow)
+    LibraryFunction(Function(name, getattr(module, name)), arity, slow)
     for module, arity, slow, names in [
         (jsp, 2, True, "gammaincinv gammainccinv"),
         (jsp, 1, True, "ndtri_exp erfcinv"),

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemsbok._analysis.elements.index_maps import BlockLink
-from gemsbok._analysis.primitives import is_elementwise, is_float
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.primitives import is_elementwise, is_real_float
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.inverse._rules.affine import dot_labels
 
@@ -67,7 +67,7 @@ def _labelled(value: Value, labels: Any) -> Axes:
 
 def find_group(
     y: Value,
-    facts: Facts,
+    facts: StaticInfo,
     order: Mapping[Node, int],
     is_known: Callable[[Value, bool], bool],
     goal: Value | None = None,
@@ -94,7 +94,7 @@ def find_group(
         value = heapq.heappop(heap)[2]
         expression, axes = frontier.pop(value)
         complete = sorted(a for a in axes if a is not None) == [a for a in own if a is not None]
-        if not frontier and complete and is_float(value) and (value is goal if goal else size):
+        if not frontier and complete and is_real_float(value) and (value is goal if goal else size):
             return Group(root, value, axes, list(operands), len(own), size, aligned)
         if (node := value.node) is None or (parts := _parts(node, value, axes, facts)) is None:
             return None
@@ -112,7 +112,7 @@ def find_group(
 
 
 def _parts(
-    node: Node, value: Value, axes: Axes, facts: Facts
+    node: Node, value: Value, axes: Axes, facts: StaticInfo
 ) -> tuple[str, list[tuple[Value, Axes]]] | None:
     if is_elementwise(node):
         return node.name, [(x, _labelled(x, axes)) for x in node.inputs]

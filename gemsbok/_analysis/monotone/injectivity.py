@@ -14,21 +14,21 @@ from gemsbok._analysis.limits import MOST_PIECES
 from gemsbok._analysis.monotone import symbolic as terms
 from gemsbok._analysis.monotone.extract import Group
 from gemsbok._analysis.monotone.split_interval import Piece, TooManyPieces, Unsupported
-from gemsbok._analysis.monotone.symbolic import ZERO, Line, Term, Variable
+from gemsbok._analysis.monotone.symbolic import ZERO, Expr, Line, Variable
 from gemsbok._analysis.monotone.to_symbolic import Expansion
 from gemsbok._analysis.numerics import (
     always,
-    both,
-    either,
     interior,
     is_number,
     is_static,
     like,
+    logical_and,
+    logical_or,
     never,
     pick,
     xp,
 )
-from gemsbok.inverse._execution.run import Undone
+from gemsbok.inverse._execution.run import InverseResult
 
 
 class End(NamedTuple):
@@ -44,13 +44,13 @@ class Branch:
     """The function on one piece, and the interval that it maps the piece onto."""
 
     piece: Piece
-    term: Term
+    term: Expr
     rising: Any
     least: End
     most: End
 
 
-class Analysis(Expansion):
+class Injectivity(Expansion):
     def __init__(self, group: Group, operands: Sequence[Any], start: Piece, refine: bool) -> None:
         super().__init__(operands, start, group.rank, refine)
         self.rounding = 8 * float(jnp.finfo(group.unknown.dtype).eps)
@@ -62,8 +62,8 @@ class Analysis(Expansion):
                     raise TooManyPieces(group.root.node)
                 self.admit(piece, term)
             for first, second in itertools.combinations(self.branches, 2):
-                apart = either(self.below(first, second), self.below(second, first))
-                self.require(both(first.piece.alive, second.piece.alive), apart, "overlap")
+                apart = logical_or(self.below(first, second), self.below(second, first))
+                self.require(logical_and(first.piece.alive, second.piece.alive), apart, "overlap")
         if not self.branches:
             self.require(start.alive, np.False_, "flat")
 
@@ -71,14 +71,14 @@ class Analysis(Expansion):
         return first.most.value <= second.least.value + (first.most.slack + second.least.slack)
 
     def admit(self, piece: Piece, term: Any) -> None:
-        if not isinstance(term, Term):
+        if not isinstance(term, Expr):
             # NaN marks inputs outside the function's domain.
-            self.defined = both(self.defined, xp.logical_not(piece.alive))
+            self.defined = logical_and(self.defined, xp.logical_not(piece.alive))
             return self.require(piece.alive, xp.isnan(term), "flat")
         self.require(piece.alive, self.is_monotone(term, piece), "turns")
         first, last = (terms.frozen(term.limit(end)) for end in (piece.low, piece.high))
         rising = last > first
-        self.require(piece.alive, either(rising, last < first), "flat")
+        self.require(piece.alive, logical_or(rising, last < first), "flat")
         ends = self.end(first, piece.low, piece.has_low), self.end(last, piece.high, piece.has_high)
         least, most = (
             End(*(pick(rising, *pair) for pair in zip(*order, strict=True)))
@@ -99,13 +99,13 @@ def analyse(
     *,
     closed: bool,
     trial: bool = False,
-) -> Analysis:
+) -> Injectivity:
     start = Piece(
         np.float64(bounds[0]), np.float64(bounds[1]), np.bool_(closed), np.bool_(closed), used
     )
     refine = is_static(*operands) and not trial
     try:
-        return Analysis(group, operands, start, refine)
+        return Injectivity(group, operands, start, refine)
     except RecursionError:
         raise Unsupported(None) from None
 
@@ -120,7 +120,7 @@ def _between(least: End, most: End, y: Any) -> Any:
             # The forward pass may have rounded a closed end's result to just outside.
             loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
             strict = always(end.closed) or inside(y, like(end.value, y))
-            holds = both(holds, pick(end.closed, loose, strict))
+            holds = logical_and(holds, pick(end.closed, loose, strict))
     return holds
 
 
@@ -139,13 +139,13 @@ def _hull(branches: list[Branch]) -> tuple[End, End] | None:
     return ranked[0].least, ranked[-1].most
 
 
-def invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
+def invert(analysis: Injectivity, y: Any, safe: bool) -> InverseResult:
     x = term = None
     inside: Any = np.False_
     with np.errstate(all="ignore"):
         for branch in analysis.branches:
             piece, own = branch.piece, y
-            holds = both(piece.alive, _between(branch.least, branch.most, y))
+            holds = logical_and(piece.alive, _between(branch.least, branch.most, y))
             line = branch.term.base if isinstance(branch.term, Line) else branch.term
             if not isinstance(line, Variable):
                 stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
@@ -165,13 +165,13 @@ def invert(analysis: Analysis, y: Any, safe: bool) -> Undone:
                 x, term = found, -log_slope
             else:
                 x, term = pick(holds, found, x), pick(holds, -log_slope, term)
-            inside = either(inside, holds)
+            inside = logical_or(inside, holds)
     if x is None:
-        return Undone(y, valid=jnp.zeros((), bool))
+        return InverseResult(y, valid=jnp.zeros((), bool))
     valid = analysis.valid
     with np.errstate(all="ignore"):
         inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
     if safe and not always(inside):
         # Outside the range is no answer where the function isn't one-to-one.
-        inside = either(inside, either(xp.logical_not(valid), jnp.isnan(y)))
-    return Undone(x, term, inside, valid)
+        inside = logical_or(inside, logical_or(xp.logical_not(valid), jnp.isnan(y)))
+    return InverseResult(x, term, inside, valid)

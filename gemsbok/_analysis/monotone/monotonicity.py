@@ -14,14 +14,14 @@ from gemsbok._analysis.monotone.curves import REALS
 from gemsbok._analysis.monotone.extract import find_group
 from gemsbok._analysis.monotone.injectivity import analyse
 from gemsbok._analysis.monotone.split_interval import Unsupported
-from gemsbok._analysis.normalise import prepare
-from gemsbok._analysis.numerics import both, either, is_static, pick, xp
+from gemsbok._analysis.normalise import normalise
+from gemsbok._analysis.numerics import is_static, logical_and, logical_or, pick, xp
 from gemsbok._jaxpr.graph import evaluate
 from gemsbok._jaxpr.settings import own_settings
 from gemsbok.inverse._solve import range_seed, snapshot
 
 
-class Monotony(NamedTuple):
+class Monotonicity(NamedTuple):
     """Each field broadcasts to the function's shape, and is traced if a parameter that it needs is.
 
     `valid` is false for the elements where traced parameters leave the function not monotone.
@@ -35,10 +35,12 @@ class Monotony(NamedTuple):
 
 
 @own_settings()
-def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Monotony | None:
+def monotonicity(
+    f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS
+) -> Monotonicity | None:
     """None unless `f` is elementwise, and defined and strictly monotone between static bounds."""
     jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
-    program = prepare(jaxpr, [0], range_seed([bounds]))
+    program = normalise(jaxpr, [0], range_seed([bounds]))
     (x,), (y,), facts = program.graph.inputs, program.graph.outputs, program.facts
     order = {node: i for i, node in enumerate(program.graph.nodes)}
     group = find_group(y, facts, order, lambda value, _: value not in program.varying, goal=x)
@@ -58,19 +60,22 @@ def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Mo
         analysis = analyse(group, operands, bounds, closed=True)
     except Unsupported:
         return None
-    valid, branches = both(analysis.valid, analysis.defined), analysis.branches
+    valid, branches = logical_and(analysis.valid, analysis.defined), analysis.branches
     for first, second in itertools.permutations(branches, 2):
         in_order = pick(first.rising, analysis.below(first, second), analysis.below(second, first))
-        relevant = both(
-            both(first.piece.alive, second.piece.alive), first.piece.high <= second.piece.low
+        relevant = logical_and(
+            logical_and(first.piece.alive, second.piece.alive), first.piece.high <= second.piece.low
         )
-        valid = both(
-            valid, either(xp.logical_not(relevant), both(first.rising == second.rising, in_order))
+        valid = logical_and(
+            valid,
+            logical_or(
+                xp.logical_not(relevant), logical_and(first.rising == second.rising, in_order)
+            ),
         )
     if not branches or (is_static(valid) and not np.all(valid)):
         return None
-    return Monotony(
-        functools.reduce(either, (both(b.piece.alive, b.rising) for b in branches)),
+    return Monotonicity(
+        functools.reduce(logical_or, (logical_and(b.piece.alive, b.rising) for b in branches)),
         functools.reduce(
             xp.minimum, (pick(b.piece.alive, b.least.value, np.inf) for b in branches)
         ),
@@ -85,5 +90,5 @@ def monotony(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Mo
 def output_range(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Interval:
     """Static bounds, not always the tightest, on every element that any function `f` returns."""
     jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
-    program = prepare(jaxpr, [0], range_seed([bounds]))
+    program = normalise(jaxpr, [0], range_seed([bounds]))
     return program.facts.range(*program.graph.outputs)

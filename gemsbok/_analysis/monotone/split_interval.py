@@ -12,13 +12,13 @@ import numpy as np
 
 from gemsbok._analysis.monotone import symbolic as terms
 from gemsbok._analysis.monotone.extract import Expression
-from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Term
+from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Expr
 from gemsbok._analysis.numerics import (
     always,
-    both,
-    either,
     interior,
     is_static,
+    logical_and,
+    logical_or,
     never,
     ordered,
     pick,
@@ -66,17 +66,17 @@ class Cutter:
         self.faults: list[str] = []
 
     def require(self, where: Any, condition: Any, fault: str) -> None:
-        holds = either(xp.logical_not(where), condition)
+        holds = logical_or(xp.logical_not(where), condition)
         if is_static(holds) and not np.all(holds):
             self.faults.append(fault)
-        self.valid = both(self.valid, holds)
+        self.valid = logical_and(self.valid, holds)
 
-    def is_monotone(self, term: Term, piece: Piece) -> Any:
+    def is_monotone(self, term: Expr, piece: Piece) -> Any:
         if term.is_chain:
             return np.True_
         least, most = map(terms.frozen, term.bounds(piece.low, piece.high).slope)
-        sloped = either(least != 0, most != 0)
-        monotone = both(either(least >= 0, most <= 0), sloped)
+        sloped = logical_or(least != 0, most != 0)
+        monotone = logical_and(logical_or(least >= 0, most <= 0), sloped)
         if always(monotone) or not self.refine:
             return monotone
         if np.size(monotone) * len(_GRID) > _MOST_SAMPLES:
@@ -93,7 +93,7 @@ class Cutter:
 
         The point at which it is zero goes to the side `ties`.
         """
-        if not isinstance(term, Term):
+        if not isinstance(term, Expr):
             positive = (term >= 0) if ties else (term > 0)
             yield from self.choose(piece, [(xp.logical_not(positive), False), (positive, True)])
             return
@@ -103,11 +103,15 @@ class Cutter:
             ordered(first, last) if term.is_chain else term.bounds(piece.low, piece.high).value
         )
         for holds, side in ((least >= 0, True), (most <= 0, False)):
-            if always(either(dead, holds)):
+            if always(logical_or(dead, holds)):
                 yield piece, side
                 return
         monotone = self.is_monotone(term, piece)
-        monotone = monotone if always(monotone) else either(either(least >= 0, most <= 0), monotone)
+        monotone = (
+            monotone
+            if always(monotone)
+            else logical_or(logical_or(least >= 0, most <= 0), monotone)
+        )
         if never(monotone) or np.ndim(least) > self.rank:
             raise Unsupported(node)
         self.require(piece.alive, monotone, "turns")
@@ -120,14 +124,14 @@ class Cutter:
         for side in (False, True):
             after, keeps = rising == side, np.bool_(ties == side)
             low, high = pick(after, root, piece.low), pick(after, piece.high, root)
-            has_low = pick(both(crosses, after), keeps, piece.has_low)
-            has_high = pick(both(crosses, xp.logical_not(after)), keeps, piece.has_high)
-            if not never(alive := both(piece.alive, low < high)):
+            has_low = pick(logical_and(crosses, after), keeps, piece.has_low)
+            has_high = pick(logical_and(crosses, xp.logical_not(after)), keeps, piece.has_high)
+            if not never(alive := logical_and(piece.alive, low < high)):
                 yield Piece(low, high, has_low, has_high, alive, dict(piece.memo)), side
 
     def choose(self, piece: Piece, options: Sequence[tuple[Any, Any]]) -> Cases:
         for where, result in options:
             if np.ndim(where) > self.rank:
                 raise Unsupported(None)
-            if not never(alive := both(piece.alive, where)):
+            if not never(alive := logical_and(piece.alive, where)):
                 yield replace(piece, alive=alive, memo=dict(piece.memo)), result

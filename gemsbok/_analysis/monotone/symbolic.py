@@ -17,10 +17,10 @@ from jax import lax
 from gemsbok._analysis.monotone.curves import Curve, power
 from gemsbok._analysis.numerics import (
     always,
-    both,
     is_number,
     is_static,
     like,
+    logical_and,
     ordered,
     pick,
     product_bounds,
@@ -40,14 +40,14 @@ class Bounds(NamedTuple):
     slope: Pair
 
 
-class Term(abc.ABC):
+class Expr(abc.ABC):
     """One operation on its `parts`, which other terms may share.
 
     A subclass says how its value and its bounds follow from those of its parts.
     """
 
     @property
-    def parts(self) -> Sequence["Term"]:
+    def parts(self) -> Sequence["Expr"]:
         return ()
 
     @property
@@ -92,14 +92,14 @@ class Term(abc.ABC):
         return jnp.where(found, x, jnp.nan), jnp.where(found, log_slope, jnp.nan)
 
 
-def _bottom_up(root: Term, start: T, combine: Callable[[Term, list[T]], T]) -> T:
+def _bottom_up(root: Expr, start: T, combine: Callable[[Expr, list[T]], T]) -> T:
     """Work up from `start` at the unknown. A shared part is worked out once, and then let go."""
-    uses, stack = Counter[Term](), [root]
+    uses, stack = Counter[Expr](), [root]
     while stack:
         for part in stack.pop().parts:
             uses[part] += 1
             stack += [part] if uses[part] == 1 else []
-    results, stack = dict[Term, T](), [root]
+    results, stack = dict[Expr, T](), [root]
     while stack:
         term = stack[-1]
         if missing := [part for part in term.parts if part not in results]:
@@ -113,7 +113,7 @@ def _bottom_up(root: Term, start: T, combine: Callable[[Term, list[T]], T]) -> T
     return results[root]
 
 
-def _bisect(term: Term, y: Any, low: Any, high: Any, rising: Any) -> Any:
+def _bisect(term: Expr, y: Any, low: Any, high: Any, rising: Any) -> Any:
     """Find a static root with no compilation."""
     low, high = np.arcsinh(np.maximum(low, -FAR)), np.arcsinh(np.minimum(high, FAR))
     for _ in range(100):
@@ -127,7 +127,7 @@ def _bisect(term: Term, y: Any, low: Any, high: Any, rising: Any) -> Any:
     return np.sinh((low + high) / 2)
 
 
-class Variable(Term):
+class Variable(Expr):
     is_chain = True
 
     def value_from(self, values: Sequence[Any], edge: bool) -> Any:
@@ -141,21 +141,21 @@ class Variable(Term):
 
 
 @dataclass(eq=False)
-class _Unary(Term):
-    base: Term
+class _Unary(Expr):
+    base: Expr
 
     @property
-    def parts(self) -> Sequence[Term]:
+    def parts(self) -> Sequence[Expr]:
         return (self.base,)
 
 
 @dataclass(eq=False)
-class _Binary(Term):
-    left: Term
-    right: Term
+class _Binary(Expr):
+    left: Expr
+    right: Expr
 
     @property
-    def parts(self) -> Sequence[Term]:
+    def parts(self) -> Sequence[Expr]:
         return self.left, self.right
 
 
@@ -316,7 +316,7 @@ class Add(_Binary):
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         value, (least, most) = map(_sum_bounds, *parts)
         rounding = 4 * self.eps * abs(parts[0].slope[0])
-        flat = both(abs(least) < rounding, abs(most) < rounding)
+        flat = logical_and(abs(least) < rounding, abs(most) < rounding)
         return Bounds(value, (pick(flat, ZERO, least), pick(flat, ZERO, most)))
 
 
@@ -374,13 +374,13 @@ def total(array: Any, count: int, axis: int, keepdims: bool = False) -> Any:
     return summed if copies == 1 else summed * copies
 
 
-def _as_line(term: Term) -> Line:
+def _as_line(term: Expr) -> Line:
     return term if isinstance(term, Line) else Line(term, ONE, ZERO)
 
 
 def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
     """a * term + b, for a term or a constant."""
-    if not isinstance(term, Term):
+    if not isinstance(term, Expr):
         return a * term + b
     line = _as_line(term)
     offset = b if is_number(line.b, 0) else a * line.b + b
@@ -388,7 +388,7 @@ def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
     return offset if is_number(a, 0) else Line(line.base, _line(a, line.a, ZERO), offset, size)
 
 
-def _summed_line(base: Term, a: Any, b: Any, size: Any, eps: float) -> Any:
+def _summed_line(base: Expr, a: Any, b: Any, size: Any, eps: float) -> Any:
     """A line whose coefficient is a sum. What is left of one that cancels is only rounding."""
     a = pick(abs(a) < eps * size, ZERO, a)
     return b if is_number(a, 0) else Line(base, a, b, size + abs(a))
@@ -396,9 +396,9 @@ def _summed_line(base: Term, a: Any, b: Any, size: Any, eps: float) -> Any:
 
 def add(left: Any, right: Any, eps: float = 0.0) -> Any:
     """The sum, in arithmetic of relative precision `eps`."""
-    if not isinstance(right, Term):
+    if not isinstance(right, Expr):
         return scaled(left, ONE, right)
-    if not isinstance(left, Term):
+    if not isinstance(left, Expr):
         return scaled(right, ONE, left)
     p, q = _as_line(left), _as_line(right)
     if p.base is not q.base:
@@ -408,7 +408,7 @@ def add(left: Any, right: Any, eps: float = 0.0) -> Any:
 
 def sum_over(term: Any, count: int, axis: int, eps: float) -> Any:
     """The sum of a term's or a constant's components."""
-    if not isinstance(term, Term):
+    if not isinstance(term, Expr):
         return total(term, count, axis)
     line = _as_line(term)
     if np.ndim(line.base.at(ONE, edge=True)) >= -axis:
@@ -418,12 +418,12 @@ def sum_over(term: Any, count: int, axis: int, eps: float) -> Any:
 
 
 def multiply(left: Any, right: Any) -> Any:
-    if not isinstance(right, Term):
+    if not isinstance(right, Expr):
         return scaled(left, right)
-    return Multiply(left, right) if isinstance(left, Term) else scaled(right, left)
+    return Multiply(left, right) if isinstance(left, Expr) else scaled(right, left)
 
 
-def common_factor(left: Term, right: Term) -> tuple[Term, Any] | None:
+def common_factor(left: Expr, right: Expr) -> tuple[Expr, Any] | None:
     """(t, c), if the product of the two terms is c * t ** 2."""
     p, q = _as_line(left), _as_line(right)
     return (
@@ -431,10 +431,10 @@ def common_factor(left: Term, right: Term) -> tuple[Term, Any] | None:
     )
 
 
-def divide(top: Any, bottom: Term, eps: float) -> Any:
+def divide(top: Any, bottom: Expr, eps: float) -> Any:
     """For a positive `bottom`."""
     q = _as_line(bottom)
-    if not isinstance(top, Term):
+    if not isinstance(top, Expr):
         return scaled(Bend(bottom, power(-1)), top)
     p = _as_line(top)
     if p.base is not q.base:

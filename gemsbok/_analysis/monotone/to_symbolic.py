@@ -12,9 +12,9 @@ from gemsbok._analysis.monotone import symbolic as terms
 from gemsbok._analysis.monotone.curves import EXP, LOG, POWER, Curve, curve_of, power
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.split_interval import Cases, Cutter, Piece, Unsupported
-from gemsbok._analysis.monotone.symbolic import ONE, Bend, Term, scaled
-from gemsbok._analysis.numerics import always, either, is_static, xp
-from gemsbok._analysis.primitives import COMPARISONS, is_float
+from gemsbok._analysis.monotone.symbolic import ONE, Bend, Expr, scaled
+from gemsbok._analysis.numerics import always, is_static, logical_or, xp
+from gemsbok._analysis.primitives import COMPARISONS, is_real_float
 from gemsbok._jaxpr.graph import Node
 
 NAN = np.float64(np.nan)
@@ -94,7 +94,7 @@ class Expansion(Cutter):
     def apply(self, expression: Expression, piece: Piece, args: list[Any]) -> Cases:
         name, node, first, last = expression.name, expression.node, args[0], args[-1]
         assert node is not None
-        unknown = [i for i, arg in enumerate(args) if isinstance(arg, Term)]
+        unknown = [i for i, arg in enumerate(args) if isinstance(arg, Expr)]
         if name not in ("argmax", "concatenate", "stack") and any(map(_is_nan, args)):
             yield piece, np.bool_(name == "ne") if node.outputs[0].dtype == np.bool_ else NAN
         elif name == "copy":
@@ -133,7 +133,7 @@ class Expansion(Cutter):
         elif name in ("eq", "ne", "is_finite"):
             # A smooth term that isn't constant takes any one value almost nowhere.
             gap = first if name == "is_finite" else terms.add(first, scaled(last, -ONE))
-            equal = np.False_ if isinstance(gap, Term) else gap == 0
+            equal = np.False_ if isinstance(gap, Expr) else gap == 0
             equal = np.True_ if first is last and name != "is_finite" else equal
             yield piece, equal if name == "eq" else xp.logical_not(equal)
         elif name in COMPARISONS:
@@ -174,14 +174,14 @@ class Expansion(Cutter):
             yield part, first if side == (name == "max") else second
 
     def divide(self, piece: Piece, top: Any, bottom: Any, node: Node) -> Cases:
-        if not isinstance(bottom, Term):
+        if not isinstance(bottom, Expr):
             yield piece, scaled(top, 1 / bottom)
             return
         for part, side in self.split(piece, bottom, None, node):
             sign = ONE if side else -ONE
             yield part, terms.divide(scaled(top, sign), scaled(bottom, sign), _eps(node))
 
-    def bend(self, piece: Piece, curve: Curve, base: Term, others: tuple, node: Node) -> Cases:
+    def bend(self, piece: Piece, curve: Curve, base: Expr, others: tuple, node: Node) -> Cases:
         if curve is POWER:
             (p,) = others
             if is_static(p) and np.min(p) == np.max(p) != 0:
@@ -189,7 +189,7 @@ class Expansion(Cutter):
             else:
                 # A whole power is defined for a negative base too, which this curve leaves out.
                 least = base.bounds(piece.low, piece.high).value[0]
-                self.require(piece.alive, self.each(either(least >= 0, p % 1 != 0)), "turns")
+                self.require(piece.alive, self.each(logical_or(least >= 0, p % 1 != 0)), "turns")
         if curve.valid is not None:
             self.require(piece.alive, self.each(curve.valid(*others)), "flat")
         low, high = curve.domain
@@ -225,24 +225,24 @@ class Expansion(Cutter):
 
 
 def _eps(node: Node) -> float:
-    return float(jnp.finfo(node.outputs[0].dtype).eps) if is_float(node.outputs[0]) else 0.0
+    return float(jnp.finfo(node.outputs[0].dtype).eps) if is_real_float(node.outputs[0]) else 0.0
 
 
 def _is_nan(term: Any) -> bool:
-    return not isinstance(term, Term) and is_static(term) and bool(np.all(np.isnan(term)))
+    return not isinstance(term, Expr) and is_static(term) and bool(np.all(np.isnan(term)))
 
 
 def _cast(node: Node, arg: Any) -> Any:
     (x,), (y,) = node.inputs, node.outputs
-    if not is_float(x) and y.dtype != np.bool_ and not isinstance(arg, Term):
+    if not is_real_float(x) and y.dtype != np.bool_ and not isinstance(arg, Expr):
         return arg * ONE
-    if not is_float(y) or y.dtype.itemsize < min(4, x.dtype.itemsize):
+    if not is_real_float(y) or y.dtype.itemsize < min(4, x.dtype.itemsize):
         raise Unsupported(node)
     return arg
 
 
 def _constant(node: Node, args: list[Any]) -> Any:
-    exact = is_float(node.outputs[0]) or node.outputs[0].dtype == np.bool_
+    exact = is_real_float(node.outputs[0]) or node.outputs[0].dtype == np.bool_
     if node.name in _ON_CONSTANTS and exact:
         return _ON_CONSTANTS[node.name](*args)
     if (curve := curve_of(node, 0)) is None:

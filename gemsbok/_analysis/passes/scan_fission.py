@@ -30,7 +30,7 @@ _STEP_BY_STEP |= {"gemsbok_effect", "custom_vmap_call", *KEYLESS_SAMPLERS}
 _STEP_BY_STEP |= {"custom_vjp_call"}
 
 
-def with_least_looping(function: Callable[[], T]) -> T:
+def fission_scans(function: Callable[[], T]) -> T:
     """Call a function, and take apart each scan that it runs."""
 
     def on_primitive(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:

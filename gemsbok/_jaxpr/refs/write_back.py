@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._jaxpr.equations import run, with_consts
 from gemsbok._jaxpr.pruning import used_inputs
 from gemsbok._jaxpr.refs.discharge import Discharged
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 
 
 def write_refs(
@@ -33,8 +33,8 @@ def write_refs(
 
 def _differentiable_in(jaxpr: ClosedJaxpr, output: int, inputs: Sequence[Any]) -> list[Any]:
     """The tracers, among a jaxpr's constants and arguments, whose tangents reach an output."""
-    places = [i for i, x in enumerate(inputs) if isinstance(x, jax.core.Tracer) and is_float(x)]
-    if not (places and is_float(jaxpr.out_avals[output])):
+    places = [i for i, x in enumerate(inputs) if isinstance(x, jax.core.Tracer) and is_inexact(x)]
+    if not (places and is_inexact(jaxpr.out_avals[output])):
         return []
 
     def result(*moving: Any) -> Any:

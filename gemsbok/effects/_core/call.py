@@ -32,7 +32,7 @@ class Derivative:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class EffectCall:
     """The one parameter of the effect primitive."""
 
     operation: Operation

@@ -14,8 +14,8 @@ from gemsbok._jaxpr.hooks import count_vmaps
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import vary, varying_axes
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Layout, Outcome, Shards, Written
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, SlotLayout, Written
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.summary import Summaries, Summary
 
@@ -54,7 +54,7 @@ class Scope:
         return replace(self, shards=self.shards and replace(self.shards, diverged=True))
 
 
-class Step(NamedTuple):
+class HandledEqn(NamedTuple):
     """An equation that holds something for the handler, and what it is run with."""
 
     scope: Scope
@@ -67,7 +67,7 @@ class Step(NamedTuple):
 
 
 # How each higher-order primitive is carried, by name. A jit of ours may have its own entry.
-RULES: dict[str, Callable[[Step], Result]] = {}
+RULES: dict[str, Callable[[HandledEqn], Result]] = {}
 
 
 class Frame:
@@ -100,7 +100,7 @@ class Frame:
             if (value := self.read(name, summary)) is not None:
                 reads[name] = value
         scope = replace(self.scope, vmaps=vmaps)
-        result = self.carry(Step(scope, primitive, params, summary, args, self.state, reads))
+        result = self.carry(HandledEqn(scope, primitive, params, summary, args, self.state, reads))
         self.state = result.state
         for name, written in result.writes.items():
             if (use := earlier[name]) and name in self.writes:
@@ -111,7 +111,7 @@ class Frame:
     def read(self, name: Hashable, summary: Summary) -> Any:
         """The part of a name's value that belongs to the equation just added to `done`."""
         value, use = self.reads.get(name), summary.uses[name]
-        if value is None or use.layout is not Layout.APPEND:
+        if value is None or use.layout is not SlotLayout.APPEND:
             return value
         stop = self.done.uses[name].count
         if any(len(leaf) < stop for leaf in jax.tree.leaves(value)):
@@ -121,11 +121,11 @@ class Frame:
             )
         return jax.tree.map(lambda leaf: leaf[stop - use.count : stop], value)
 
-    def carry(self, step: Step) -> Result:
+    def carry(self, step: HandledEqn) -> Result:
         return carry(step)
 
 
-def carry(step: Step) -> Result:
+def carry(step: HandledEqn) -> Result:
     """Run one equation that holds something for the handler."""
     handler = step.scope.handler
     if step.primitive is effect_p:
@@ -143,8 +143,8 @@ def carry(step: Step) -> Result:
     return RULES[step.primitive.name](step)
 
 
-def _handle_call(step: Step) -> Result:
-    call: Call = step.params["call"]
+def _handle_call(step: HandledEqn) -> Result:
+    call: EffectCall = step.params["call"]
     handler, operation = step.scope.handler, call.operation
     if not handler.takes(operation) or (handler.passes_on and not call.is_performed):
         return Result(handler.forward(call, step.args, step.state), step.state, ByName())
@@ -154,11 +154,11 @@ def _handle_call(step: Step) -> Result:
     if call.in_custom_derivative:
         handler.note_custom_derivative(operation)
     slot = handler.slot(operation)
-    appends = slot is not None and slot.layout is Layout.APPEND
+    appends = slot is not None and slot.layout is SlotLayout.APPEND
     read = step.reads.get(slot.name) if slot else None
     if appends:
         read = jax.tree.map(lambda rows: rows[0], read)
-    outcome: Outcome = handler.apply(call, step.args, step.state, read, step.scope.shards)
+    outcome: HandlerResult = handler.apply(call, step.args, step.state, read, step.scope.shards)
     writes = ByName()
     if slot and (written := outcome.written):
         writes[slot.name] = jax.tree.map(lambda x: x[None], written) if appends else written
@@ -172,7 +172,7 @@ def _handle_call(step: Step) -> Result:
     return Result(_typed(outcome.results, call), outcome.state, writes)
 
 
-def _typed(results: Sequence[Any], call: Call) -> list[Any]:
+def _typed(results: Sequence[Any], call: EffectCall) -> list[Any]:
     """Results typed as the equations that follow expect."""
     typed = []
     for result, aval in zip(results, call.out_types, strict=True):

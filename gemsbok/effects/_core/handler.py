@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Primitive
 
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.operation import FlatFunction, Interest, Operation, current_interest
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation, active_handlers
 from gemsbok.effects._core.primitive import bind_call
 
 
-class Layout(enum.Enum):
+class SlotLayout(enum.Enum):
     """How a name's values are arranged when its operation runs more than once."""
 
     ONCE = "it may not"
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
     """The name under which an operation reads and writes."""
 
     name: Hashable
-    layout: Layout
+    layout: SlotLayout
     conditional: bool = False  # the operation itself may decline to write
 
 
@@ -37,7 +37,7 @@ class Written(NamedTuple):
     fallback: Any = None  # stands in where it didn't run; None is NaN
 
 
-class Outcome(NamedTuple):
+class HandlerResult(NamedTuple):
     """A handler's answer to one call."""
 
     results: Sequence[Any] | None = None  # None keeps the default
@@ -71,8 +71,8 @@ class Handler:
     primitives: Container[Primitive] = frozenset()
 
     @property
-    def interest(self) -> Interest:
-        return Interest()
+    def interest(self) -> ActiveHandlers:
+        return ActiveHandlers()
 
     def sees(self, operation: Operation) -> bool:
         """Whether the operation is taken or forwarded, rather than left untouched."""
@@ -86,8 +86,13 @@ class Handler:
         return None
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         """Handle all lanes of a call. `read` is this run's part of the slot's value, or None."""
         raise NotImplementedError
 
@@ -98,12 +103,12 @@ class Handler:
         params: Mapping[str, Any],
         state: Any,
         shards: Shards | None,
-    ) -> Outcome:
+    ) -> HandlerResult:
         raise NotImplementedError
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         """Pass a call on to the handlers outside."""
-        if call.derivative and not current_interest().replaces(call.operation):
+        if call.derivative and not active_handlers().replaces(call.operation):
             return call.default(*operands)
         return bind_call(call, operands)
 

@@ -10,15 +10,15 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from gemsbok._jaxpr.hooks import count_vmaps
 from gemsbok._jaxpr.intercept import intercept
 from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
-from gemsbok.effects._core.frame import Frame, Result, Scope, Step, carry
+from gemsbok.effects._core.frame import Frame, HandledEqn, Result, Scope, carry
 from gemsbok.effects._core.handler import Handler
-from gemsbok.effects._core.operation import current_interest, interested
+from gemsbok.effects._core.operation import activating, active_handlers
 from gemsbok.effects._core.summary import Summaries
 
 T = TypeVar("T")
 
 
-class Run(Frame):
+class HandlerRun(Frame):
     """The outermost frame. After `call`, `state`, `writes` and `done` say what happened."""
 
     def __init__(
@@ -31,14 +31,14 @@ class Run(Frame):
         super().__init__(scope or Scope(Summaries(handler)), state, reads or {})
 
     def call(self, function: Callable[[], T]) -> T:
-        handler, outside, vmaps = self.scope.handler, current_interest(), count_vmaps()
+        handler, outside, vmaps = self.scope.handler, active_handlers(), count_vmaps()
 
         def on_primitive(primitive: Primitive, args: Sequence[Any], params: Any) -> Sequence[Any]:
-            with interested(outside), own_settings():
+            with activating(outside), own_settings():
                 return self.step(primitive, args, params, max(count_vmaps() - vmaps, 0))
 
         def on_jaxpr(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Sequence[Any]:
-            with interested(outside), own_settings():
+            with activating(outside), own_settings():
                 scope, inside = self.scope, max(count_vmaps() - vmaps, 0)
                 self.scope = Scope(scope.summaries, scope.vmaps + inside, scope.shards)
                 try:
@@ -46,12 +46,12 @@ class Run(Frame):
                 finally:
                     self.scope = scope
 
-        with interested(outside | handler.interest), naming_disable_jit():
+        with activating(outside | handler.interest), naming_disable_jit():
             out = intercept(function, on_primitive, on_jaxpr)
         self.scope.summaries.check_nothing_hoisted(self.done)
         return out
 
-    def carry(self, step: Step) -> Result:
+    def carry(self, step: HandledEqn) -> Result:
         scope = step.scope
         compiles = step.primitive.name in ("jit", "scan", "while", "cond")
         if not (compiles and scope.handler.is_pure and scope.shards is None):
@@ -68,6 +68,6 @@ def _compiled(handler: Handler, primitive: Primitive, items: Any, vmaps: int) ->
     def handled(args: Any, state: Any, reads: Any) -> Result:
         scope, params = Scope(Summaries(handler), vmaps), dict(items)
         summary = scope.summaries.of(primitive, params, vmaps)
-        return carry(Step(scope, primitive, params, summary, args, state, reads))
+        return carry(HandledEqn(scope, primitive, params, summary, args, state, reads))
 
     return jax.jit(handled)

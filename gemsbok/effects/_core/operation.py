@@ -62,7 +62,7 @@ class Choice(Protocol):
 
 
 @dataclass(frozen=True)
-class Interest:
+class ActiveHandlers:
     """The kinds that handlers wait for, and those whose results they may replace.
 
     A member of `replaced` is a kind, a (kind, name) pair, or one of JAX's primitives.
@@ -79,8 +79,8 @@ class Interest:
         is_named = not self.replaced.isdisjoint([operation.kind, (operation.kind, operation.name)])
         return is_named or any(choice.covers(operation) for choice in self.choices)
 
-    def __or__(self, other: "Interest") -> "Interest":
-        return Interest(
+    def __or__(self, other: "ActiveHandlers") -> "ActiveHandlers":
+        return ActiveHandlers(
             self.watched | other.watched,
             self.replaced | other.replaced,
             self.choices | other.choices,
@@ -88,16 +88,16 @@ class Interest:
 
 
 # Part of JAX's cache keys, so a function that was traced without a handler is traced again.
-_INTEREST = jax.make_user_context(Interest())
+_INTEREST = jax.make_user_context(ActiveHandlers())
 
 
-def current_interest() -> Interest:
+def active_handlers() -> ActiveHandlers:
     """What all the enclosing handlers are waiting for."""
     return _INTEREST.value
 
 
 @contextmanager
-def interested(interest: Interest) -> Iterator[None]:
+def activating(interest: ActiveHandlers) -> Iterator[None]:
     """Run a block as if exactly these handlers enclosed it."""
     with _INTEREST(interest):
         yield

@@ -17,8 +17,8 @@ from gemsbok._jaxpr.hooks import (
     is_in_custom_derivative,
 )
 from gemsbok._jaxpr.tracing import vary_only
-from gemsbok.effects._core.call import Call, Derivative, Lanes
-from gemsbok.effects._core.operation import FlatFunction, Operation, current_interest
+from gemsbok.effects._core.call import Derivative, EffectCall, Lanes
+from gemsbok.effects._core.operation import FlatFunction, Operation, active_handlers
 
 effect_p = Primitive("gemsbok_effect")
 effect_p.multiple_results = True
@@ -30,24 +30,24 @@ _splitting: ContextVar[bool] = ContextVar("splitting", default=False)
 def perform(operation: Operation, operands: Sequence[Any]) -> list[Any]:
     """Use an effect: the nearest handler of its kind gives the results."""
     # Where JAX calls a rule in place of its function, the jaxpr keeps no sign of it.
-    is_inside = current_interest().replaces(operation) and is_in_custom_derivative()
-    return bind_call(Call(operation, (), in_custom_derivative=is_inside), operands)
+    is_inside = active_handlers().replaces(operation) and is_in_custom_derivative()
+    return bind_call(EffectCall(operation, (), in_custom_derivative=is_inside), operands)
 
 
-def bind_call(call: Call, operands: Sequence[Any], **changes: Any) -> list[Any]:
+def bind_call(call: EffectCall, operands: Sequence[Any], **changes: Any) -> list[Any]:
     """Bind a call, with some fields changed, for the handlers that enclose it now."""
     operation = changes.get("operation", call.operation)
     call = replace(
         call,
         in_types=tuple(map(jax.typeof, operands)),
-        watched=current_interest().watches(operation),
+        watched=active_handlers().watches(operation),
         **changes,
     )
     return effect_p.bind(*operands, call=call)
 
 
 def bind_in_place_of(
-    call: Call, operation: Operation, kept: Sequence[Any], added: Sequence[Any], live: Any
+    call: EffectCall, operation: Operation, kept: Sequence[Any], added: Sequence[Any], live: Any
 ) -> list[Any]:
     """Bind an operation in a call's lanes, on its first operands and more with every lane axis."""
 
@@ -60,13 +60,13 @@ def bind_in_place_of(
     return bind_call(call, operands, operation=operation, lanes=tuple(map(adapted, call.lanes)))
 
 
-def _run_default(*operands: Any, call: Call) -> list[Any]:
+def _run_default(*operands: Any, call: EffectCall) -> list[Any]:
     if call.derivative is not None:
         raise NotImplementedError(
             f"A derivative through {call.operation} is used after the handler that replaced its "
             "value has returned. Take the derivative outside: jax.vjp of the handled function."
         )
-    if call.is_performed and call.watched and current_interest().watches(call.operation):
+    if call.is_performed and call.watched and active_handlers().watches(call.operation):
         raise NotImplementedError(
             f"{call.operation} runs where its handler can't see it: in a callback, under "
             "jax.ensure_compile_time_eval, or in a function with a custom derivative that "
@@ -75,14 +75,14 @@ def _run_default(*operands: Any, call: Call) -> list[Any]:
     return [jnp.asarray(out) for out in call.default(*operands)]
 
 
-def _abstract_eval(*avals: Any, call: Call) -> tuple[Sequence[Any], set[Any]]:
+def _abstract_eval(*avals: Any, call: EffectCall) -> tuple[Sequence[Any], set[Any]]:
     kept = {KEPT} if call.watched and call.derivative is None else set()
     if call.is_performed and call.operation.is_identity:
         return avals[: len(call.operation.out_types)], kept
     return call.out_types, kept
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[list[Any], list[Any]]:
+def _batch(axis: Any, operands: Any, dims: Any, *, call: EffectCall) -> tuple[list[Any], list[Any]]:
     if call.echo_of is not None:
         return bind_call(call, operands), []
     operation = call.operation
@@ -93,7 +93,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[list[Any
     batched_in = [dim is not None for dim in own_dims]
     num_out = len(call.out_types)
     replaceable = call.is_performed and (
-        operation.is_fresh or current_interest().replaces(operation)
+        operation.is_fresh or active_handlers().replaces(operation)
     )
     if call.is_performed and operation.is_identity:
         # Results that stay the operands keep their batching, so that out_axes=None still works.
@@ -119,8 +119,8 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[list[Any
     return out, [0 if batched else None for batched in batched_out]
 
 
-def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[Any]]:
-    replaceable = current_interest().replaces(call.operation)
+def _jvp(primals: Any, tangents: Any, *, call: EffectCall) -> tuple[list[Any], list[Any]]:
+    replaceable = active_handlers().replaces(call.operation)
     token = _splitting.set(True)
     try:
         out = bind_call(call, primals, differentiated=True, settled=call.settled or not replaceable)
@@ -147,7 +147,7 @@ def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[An
     return out, [by_index.get(i, ad.Zero(aval)) for i, aval in enumerate(types)]
 
 
-def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, call: EffectCall) -> list[Any]:
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     fixed = [i for i in range(len(operands)) if i not in linear]
     types = [operands[i].aval for i in linear]
@@ -173,7 +173,9 @@ def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
     return [by_index.get(i) for i in range(num_operands)]
 
 
-def _some_results(call: Call, function: FlatFunction, chosen: Sequence[int]) -> Callable[..., Any]:
+def _some_results(
+    call: EffectCall, function: FlatFunction, chosen: Sequence[int]
+) -> Callable[..., Any]:
     def results(operands: Sequence[Any]) -> list[Any]:
         out = call.evaluate(function, operands)
         return [out[i] for i in chosen]
@@ -181,12 +183,12 @@ def _some_results(call: Call, function: FlatFunction, chosen: Sequence[int]) -> 
     return results
 
 
-def _derive(call: Call, derivative: Derivative, operands: Sequence[Any]) -> Sequence[Any]:
+def _derive(call: EffectCall, derivative: Derivative, operands: Sequence[Any]) -> Sequence[Any]:
     """Apply a derivative now, or leave it to the handler if that may replace the results."""
     if not derivative.out_types:
         return []
-    if call.derivative or current_interest().replaces(call.operation):
-        return bind_call(Call(call.operation, (), derivative=derivative), operands)
+    if call.derivative or active_handlers().replaces(call.operation):
+        return bind_call(EffectCall(call.operation, (), derivative=derivative), operands)
     return derivative.lift(call.operation.default)(*operands)
 
 
@@ -196,7 +198,7 @@ def _mark_move(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     if not (call.watched and call.is_performed) or _splitting.get():
         return None
     mark = object()
-    echo = Call(call.operation, (jax.typeof(False),), watched=True, echo_of=mark)
+    echo = EffectCall(call.operation, (jax.typeof(False),), watched=True, echo_of=mark)
     return {"call": replace(call, moves=call.moves | {mark})}, {"call": echo}
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from gemsbok._errors import suggest
-from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import Operation, current_interest, interested
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import Operation, activating, active_handlers
 from gemsbok.effects._core.primitive import bind_call
 
 P = ParamSpec("P")
@@ -27,7 +27,7 @@ class _Nest(Handler):
     def sees(self, operation: Operation) -> bool:
         return operation.is_scoped
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         scopes = (self.scope, *call.operation.scopes)
         return bind_call(call, operands, operation=replace(call.operation, scopes=scopes))
 
@@ -39,12 +39,12 @@ def nest(f: Callable[P, T], scope: Hashable) -> Callable[P, T]:
     @functools.wraps(f, updated=())
     def nested(*args: P.args, **kwargs: P.kwargs) -> T:
         def in_scope() -> T:
-            interest = current_interest()
+            interest = active_handlers()
             choices = frozenset(choice.within(scope) for choice in interest.choices)
-            with interested(replace(interest, choices=choices)):
+            with activating(replace(interest, choices=choices)):
                 return f(*args, **kwargs)
 
-        return Run(_Nest(scope)).call(in_scope)
+        return HandlerRun(_Nest(scope)).call(in_scope)
 
     return nested
 

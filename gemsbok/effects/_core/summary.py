@@ -10,9 +10,9 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from gemsbok._jaxpr.equations import Scan, While, bodies, call_body, closed, solver_body
 from gemsbok._jaxpr.hooks import count_vmaps
 from gemsbok._jaxpr.tracing import trace_rules
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Layout
-from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, SlotLayout
+from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import effect_p
 
 # vmap runs every arm of a cond. Jits with these names say that they were alternatives.
@@ -23,8 +23,8 @@ ARMS, ARM = "gemsbok_arms", "gemsbok_arm"
 class Use:
     """How a stretch of program uses one name."""
 
-    call: Call  # the first
-    layout: Layout
+    call: EffectCall  # the first
+    layout: SlotLayout
     axes: tuple[int, ...]  # in front of one lane's value, apart from APPEND's own
     count: int = 1  # runs, at most
     certain: bool = True  # it writes whenever the stretch runs
@@ -102,14 +102,14 @@ class Summaries:
         for name, use in later.uses.items():
             if earlier := summary.uses.get(name):
                 self._check_alike(earlier, use)
-                if use.layout in (Layout.ONCE, Layout.AXES):
+                if use.layout in (SlotLayout.ONCE, SlotLayout.AXES):
                     is_same = str(use.operation) == str(earlier.operation)
                     other = "it had on an earlier pass" if is_same else f"of {earlier.operation}"
                     raise ValueError(
                         f"{use.operation} repeats the name {other}. "
                         + self.handler.advice("twice", use.operation)
                     )
-                certain = (all if use.layout is Layout.APPEND else any)(
+                certain = (all if use.layout is SlotLayout.APPEND else any)(
                     [earlier.certain, use.certain]
                 )
                 use = replace(earlier, count=earlier.count + use.count, certain=certain)
@@ -119,7 +119,7 @@ class Summaries:
         for (mark, is_echo), (operation, loops) in summary.moves.items():
             if is_echo and loops > summary.moves.get((mark, False), (None, loops))[1]:
                 slot = self.handler.slot(operation)
-                if slot and slot.layout is Layout.LAST and summary.uses[slot.name].count == 1:
+                if slot and slot.layout is SlotLayout.LAST and summary.uses[slot.name].count == 1:
                     continue  # every step would have written the same value
                 raise NotImplementedError(
                     f"{operation} is the same in every step of a scan, so grad moved it out of "
@@ -131,7 +131,7 @@ class Summaries:
             if summary := self.of(eqn.primitive, eqn.params, vmaps + count_vmaps(eqn)):
                 yield summary
 
-    def _of_call(self, call: Call) -> Summary:
+    def _of_call(self, call: EffectCall) -> Summary:
         operation = call.operation
         if not self.handler.sees(operation):
             return Summary()
@@ -151,12 +151,12 @@ class Summaries:
         inner = self.of_body(scan.body, vmaps)
         uses = {}
         for name, use in inner.uses.items():
-            if use.layout is Layout.ONCE:
+            if use.layout is SlotLayout.ONCE:
                 raise self._repeats(use, "scan")
             axes = list(use.axes)
-            if use.layout is Layout.AXES:
+            if use.layout is SlotLayout.AXES:
                 axes.insert(use.scan_axis, scan.length)
-            certain = use.certain and (scan.length > 0 or use.layout is not Layout.LAST)
+            certain = use.certain and (scan.length > 0 or use.layout is not SlotLayout.LAST)
             count = use.count * scan.length
             uses[name] = Use(use.call, use.layout, tuple(axes), count, certain, use.loops + 1)
         moves = {key: (operation, loops + 1) for key, (operation, loops) in inner.moves.items()}
@@ -165,7 +165,7 @@ class Summaries:
     def _of_while(self, loop: While, vmaps: int) -> Summary:
         test, body = self.of_body(loop.test, vmaps), self.of_body(loop.body, vmaps)
         for use in [*test.uses.values(), *body.uses.values()]:
-            if use.layout is not Layout.LAST:
+            if use.layout is not SlotLayout.LAST:
                 raise self._repeats(use, "while")
         maybe = self._either([body, Summary()])
         return self._sequence([test, maybe, maybe])
@@ -181,7 +181,7 @@ class Summaries:
 
     def _of_rules(self, primitive: Primitive, params: Mapping[str, Any], body: Any) -> Summary:
         """A relay must also reach operations that only a custom derivative's rules hold."""
-        wanted = self.handler.is_relay and current_interest().watched and not self._peeking
+        wanted = self.handler.is_relay and active_handlers().watched and not self._peeking
         if not (wanted and primitive.name in ("custom_jvp_call", "custom_vjp_call")):
             return Summary()
         if (derivative := trace_rules(primitive, params, body)) is None:
@@ -208,7 +208,7 @@ class Summaries:
                 total.uses[name] = replace(first, count=max(first.count, use.count))
         for name, use in total.uses.items():
             each = [arm.uses.get(name) for arm in arms]
-            full = use.count if use.layout is Layout.APPEND else 0
+            full = use.count if use.layout is SlotLayout.APPEND else 0
             certain = all(other and other.certain and other.count >= full for other in each)
             total.uses[name] = replace(use, certain=certain and len(arms) > 1)
         return total

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.types import is_float, select, vary, varying_axes, zeros_of
-from gemsbok.effects._core.handler import Layout, Written
+from gemsbok._jaxpr.types import is_inexact, select, vary, varying_axes, zeros_of
+from gemsbok.effects._core.handler import SlotLayout, Written
 from gemsbok.effects._core.summary import Use
 
 
 def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
     """One write after another."""
-    if first.layout is Layout.LAST and later.ran is None:
+    if first.layout is SlotLayout.LAST and later.ran is None:
         return later
     check_alike(earlier, later, first, second)
-    if first.layout is Layout.APPEND:
+    if first.layout is SlotLayout.APPEND:
         return _zip(lambda *parts: jnp.concatenate(parts), earlier, later)
     value = jax.tree.map(lambda new, old: select(later.ran, new, old), later.value, earlier.value)
     fallback = earlier.fallback if later.fallback is None else later.fallback
@@ -27,7 +27,7 @@ def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
 
 def check_alike(one: Written, other: Written, first: Use, second: Use) -> None:
     """Refuse two writes of one name that can't stand in one array."""
-    skip = int(first.layout is Layout.APPEND)
+    skip = int(first.layout is SlotLayout.APPEND)
     types = [
         jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[skip:])}", w.value) for w in (one, other)
     ]
@@ -48,7 +48,7 @@ def absent(types: Written, fallback: Any) -> Written:
 def blank_for(candidates: Sequence[tuple[Written, Use]]) -> Written:
     """One absent write that can stand for any of several branches' absent writes."""
     blank, use = max(candidates, key=lambda candidate: candidate[1].count)
-    appends = use.layout is Layout.APPEND
+    appends = use.layout is SlotLayout.APPEND
     for other, other_use in candidates:
         check_alike(blank, other, use, other_use)
         if blank.fallback is None and other.fallback is not None:
@@ -56,11 +56,11 @@ def blank_for(candidates: Sequence[tuple[Written, Use]]) -> Written:
     return masked(blank, max(appends, *(jnp.ndim(other.ran) for other, _ in candidates)))
 
 
-def padded(written: Written | None, blank: Written, layout: Layout) -> Written:
+def padded(written: Written | None, blank: Written, layout: SlotLayout) -> Written:
     """A branch's write in the form of the blank one, whose rows fill what the branch lacks."""
     if written is None:
         return blank
-    if layout is Layout.APPEND and (leaves := jax.tree.leaves(written.value)):
+    if layout is SlotLayout.APPEND and (leaves := jax.tree.leaves(written.value)):
         rest = jax.tree.map(lambda x: x[len(leaves[0]) :], masked(blank, 1))
         return _zip(lambda *parts: jnp.concatenate(parts), written, rest)
     fallback = blank.fallback if written.fallback is None else written.fallback
@@ -83,7 +83,7 @@ def _fallback(written: Written) -> Any:
     if written.fallback is not None:
         return written.fallback
     # What stands in for other dtypes is never shown: a handler must refuse them.
-    return jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if is_float(x) else x, written.value)
+    return jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if is_inexact(x) else x, written.value)
 
 
 def _masks(*writes: Written, rank: int = 0) -> list[Any]:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gemsbok._analysis.passes.scan_fission import with_least_looping
+from gemsbok._analysis.passes.scan_fission import fission_scans
 from gemsbok._jaxpr.equations import Scan, While, call_body, closed
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Traced, trace, without_detours
+from gemsbok._jaxpr.tracing import Traced, cancel_reshapes, trace
 from gemsbok._jaxpr.types import select, widen, zeros_of
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import RULES, ByName, Frame, Result, Scope, Step
-from gemsbok.effects._core.handler import Layout, Written
+from gemsbok.effects._core.frame import RULES, ByName, Frame, HandledEqn, Result, Scope
+from gemsbok.effects._core.handler import SlotLayout, Written
 from gemsbok.effects._core.summary import ARM, ARMS, Use
 from gemsbok.effects._counters import Counting
 
@@ -32,13 +32,13 @@ def named_jit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(call)
 
 
-def _call(step: Step) -> Result:
+def _call(step: HandledEqn) -> Result:
     body = call_body(step.primitive, step.params)
     assert body is not None
     return step.scope.run(body, step.args, step.state, step.reads)
 
 
-def _jit(step: Step) -> Result:
+def _jit(step: HandledEqn) -> Result:
     if step.params["name"] == ARMS:
         return named_jit(ARMS, lambda: _lanewise_arms(step))()
     if step.params["name"].startswith("gemsbok_") and step.params["name"] in RULES:
@@ -59,7 +59,7 @@ def _constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     return list(map(constrain, values, shardings))
 
 
-def _checkpoint(step: Step) -> Result:
+def _checkpoint(step: HandledEqn) -> Result:
     prevent_cse = step.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
     # In a backward pass, the barrier is what keeps XLA from storing the values after all.
@@ -72,11 +72,11 @@ def _checkpoint(step: Step) -> Result:
     )(*args)
 
 
-def _scan(step: Step) -> Result:
+def _scan(step: HandledEqn) -> Result:
     scan = Scan.of(step.params)
     consts, init, xs = scan.split_inputs(step.args)
     uses = step.scope.summary(scan.body).uses
-    fixed = ByName((k, v) for k, v in step.reads.items() if uses[k].layout is Layout.LAST)
+    fixed = ByName((k, v) for k, v in step.reads.items() if uses[k].layout is SlotLayout.LAST)
     sliced = ByName(
         (name, jax.tree.map(partial(_by_step, uses[name], scan.length), value))
         for name, value in step.reads.items()
@@ -89,7 +89,7 @@ def _scan(step: Step) -> Result:
     blank = [*map(zeros_of, scan.split_inputs(scan.body.in_avals)[2])], jax.tree.map(_row, sliced)
     traced, state = settle_state(one_step, step.state, init, *blank)
     last = _unwritten(
-        traced, [k for k in uses if uses[k].layout is Layout.LAST], state, init, *blank
+        traced, [k for k in uses if uses[k].layout is SlotLayout.LAST], state, init, *blank
     )
 
     def loop_step(loop: Any, inputs: Any) -> tuple[Any, Any]:
@@ -101,7 +101,7 @@ def _scan(step: Step) -> Result:
         return loop, (ys, for_single(lambda r: r[0], rows))
 
     # A name that is appended to once a step crosses the loop's edge without that axis.
-    single = {k for k, use in uses.items() if use.layout is Layout.APPEND and use.count == 1}
+    single = {k for k, use in uses.items() if use.layout is SlotLayout.APPEND and use.count == 1}
 
     def for_single(function: Callable[[Any], Any], named: Any) -> Any:
         return ByName(
@@ -110,16 +110,16 @@ def _scan(step: Step) -> Result:
 
     init = list(map(widen, init, scan.split_outputs(traced.out_types.out)[0]))
     columns = xs, for_single(lambda r: r[:, 0], sliced)
-    body = without_detours(loop_step) if single else loop_step
+    body = cancel_reshapes(loop_step) if single else loop_step
     whole = partial(scan.loop, body, (state, init, last), columns)
     is_cut = step.scope.handler.cuts_recurrences and sliced
-    (state, carry, last), (ys, rows) = with_least_looping(whole) if is_cut else whole()
+    (state, carry, last), (ys, rows) = fission_scans(whole) if is_cut else whole()
     stacked = ByName((k, w if k in single else _stacked(w, uses[k])) for k, w in rows.items())
     return Result([*carry, *ys], state, ByName(last | stacked))
 
 
 def _by_step(use: Use, length: int, value: Any) -> Any:
-    if use.layout is Layout.APPEND:
+    if use.layout is SlotLayout.APPEND:
         return value.reshape(length, use.count, *value.shape[1:])
     return jnp.moveaxis(value, use.scan_axis, 0)
 
@@ -129,14 +129,14 @@ def _row(rows: Any) -> Any:
 
 
 def _stacked(written: Written, use: Use) -> Written:
-    if use.layout is Layout.APPEND:
+    if use.layout is SlotLayout.APPEND:
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), written)
     if written.ran is not None:
         written = _writes.masked(written, use.scan_axis + 1)
     return jax.tree.map(lambda x: jnp.moveaxis(x, 0, use.scan_axis), written)
 
 
-def _while(step: Step) -> Result:
+def _while(step: HandledEqn) -> Result:
     loop, scope = While.of(step.params), step.scope.diverging()
     test_consts, body_consts, init = loop.split_inputs(step.args)
     uses = step.summary.uses
@@ -218,11 +218,11 @@ def _overwrite(last: Any, writes: Any, uses: dict[Hashable, Use]) -> ByName[Hash
     merged = ByName(last)
     for name in last.keys() & writes.keys():
         written = _writes.then(last[name], writes[name], uses[name], uses[name])
-        merged[name] = _writes.padded(written, last[name], Layout.LAST)
+        merged[name] = _writes.padded(written, last[name], SlotLayout.LAST)
     return merged
 
 
-def _cond(step: Step) -> Result:
+def _cond(step: HandledEqn) -> Result:
     index, *args = step.args
     scope = step.scope.diverging()
     branches = step.params["branches"]
@@ -246,7 +246,7 @@ def _cond(step: Step) -> Result:
     return lax.switch(index, [partial(take, arm) for arm in complete_arms], *args)
 
 
-def _lanewise_arms(step: Step) -> Result:
+def _lanewise_arms(step: HandledEqn) -> Result:
     """A cond that vmap has turned into all its arms, each with its own live lanes."""
     arms: list[tuple[ClosedJaxpr, Any]] = []
 
@@ -269,7 +269,7 @@ def _lanewise_arms(step: Step) -> Result:
         for _, each in arms
     ]
     blanks = _blanks(unwritten, [body for body, _ in arms], step.scope)
-    overlaid = {name: replace(step.summary.uses[name], layout=Layout.LAST) for name in blanks}
+    overlaid = {name: replace(step.summary.uses[name], layout=SlotLayout.LAST) for name in blanks}
     writes = blanks
     for _, each in arms:
         writes = _overwrite(writes, _filled(each, blanks, step), overlaid)
@@ -285,7 +285,7 @@ def _blanks(unwritten: list[Any], arms: Sequence[ClosedJaxpr], scope: Scope) -> 
     return ByName((name, _writes.blank_for(each)) for name, each in candidates.items())
 
 
-def _filled(writes: Any, blanks: Any, step: Step) -> ByName[Hashable, Written]:
+def _filled(writes: Any, blanks: Any, step: HandledEqn) -> ByName[Hashable, Written]:
     uses = step.summary.uses
     return ByName((k, _writes.padded(writes.get(k), blanks[k], uses[k].layout)) for k in blanks)
 

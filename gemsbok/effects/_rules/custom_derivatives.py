@@ -18,16 +18,16 @@ from gemsbok._jaxpr.equations import bind, call_body, solver_body
 from gemsbok._jaxpr.hooks import KEPT
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import trace, vary_only
-from gemsbok._jaxpr.types import is_float
-from gemsbok.effects._core.frame import RULES, Result, Step
-from gemsbok.effects._core.interpreter import Run
+from gemsbok._jaxpr.types import is_inexact
+from gemsbok.effects._core.frame import RULES, HandledEqn, Result
+from gemsbok.effects._core.interpreter import HandlerRun
 from gemsbok.effects._core.operation import Operation
 
 
-class _Call:
+class _CustomCall:
     """A call whose body has been handled, as functions of (env, args) that hold no tracers."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: HandledEqn) -> None:
         self.primitive, self.params, self.scope = step.primitive, step.params, step.scope
         self.first, self.replaces, self.location = (
             step.summary.first,
@@ -55,7 +55,7 @@ class _Call:
 
     def under_handler(self, env: Any, function: Callable[[], Any]) -> Any:
         """Run a rule as its function ran, and drop what it writes: the body's writes stand."""
-        return Run(self.scope.handler, env[1], env[2], self.scope).call(function)
+        return HandlerRun(self.scope.handler, env[1], env[2], self.scope).call(function)
 
     @property
     def reaches_outer_handlers(self) -> bool:
@@ -74,12 +74,12 @@ def _jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) ->
     tree: Any
     point, tree = jax.tree.flatten(primals)
     flat = tree.flatten_up_to(tangents)
-    moving = [i for i, t in enumerate(flat) if type(t) is not SymbolicZero and is_float(point[i])]
+    moving = [i for i, t in enumerate(flat) if type(t) is not SymbolicZero and is_inexact(point[i])]
     partial = vary_only(lambda leaves: function(tree.unflatten(leaves)), point, moving)
     return jax.jvp(partial, [point[i] for i in moving], [flat[i] for i in moving])
 
 
-def _by_jvp_rule(call: _Call, env: Any, args: Any) -> Any:
+def _by_jvp_rule(call: _CustomCall, env: Any, args: Any) -> Any:
     def rule(primals: Any, tangents: Any) -> Any:
         env, args = primals
         return call.under_handler(env, lambda: _jvp_of_moving(call.original, args, tangents[1]))
@@ -89,8 +89,8 @@ def _by_jvp_rule(call: _Call, env: Any, args: Any) -> Any:
     return function(env, args)
 
 
-def _by_vjp_rule(call: _Call, env: Any, args: Any) -> Any:
-    moving = [i for i, x in enumerate(args) if i >= call.params["num_consts"] and is_float(x)]
+def _by_vjp_rule(call: _CustomCall, env: Any, args: Any) -> Any:
+    moving = [i for i, x in enumerate(args) if i >= call.params["num_consts"] and is_inexact(x)]
     num_args = len(args)
 
     def forward(env: Any, args: Any) -> Any:
@@ -102,7 +102,7 @@ def _by_vjp_rule(call: _Call, env: Any, args: Any) -> Any:
 
     def backward(residuals: Any, cotangents: Any) -> Any:
         env, pullback = residuals
-        run = Run(call.scope.handler, env[1], env[2], call.scope)
+        run = HandlerRun(call.scope.handler, env[1], env[2], call.scope)
         by_index = dict(zip(moving, run.call(lambda: pullback(list(cotangents))), strict=True))
         is_changed = map(operator.is_not, jax.tree.leaves(run.state), jax.tree.leaves(env[1]))
         if run.done.seen and not call.scope.handler.is_relay and any(is_changed):
@@ -114,7 +114,7 @@ def _by_vjp_rule(call: _Call, env: Any, args: Any) -> Any:
     return function(env, args)
 
 
-def _by_linearity(call: _Call, env: Any, args: Any) -> Any:
+def _by_linearity(call: _CustomCall, env: Any, args: Any) -> Any:
     if call.replaces or call.reaches_outer_handlers:
         call.refuse("differentiated", "and its rule assumes the solver's own result")
     return call.original(args)
@@ -130,19 +130,19 @@ def _(primals: Any, tangents: Any) -> Any:
     return _add_tangent(*primals), tangents[0] + tangents[1]
 
 
-def _is_reversible(step: Step) -> bool:
+def _is_reversible(step: HandledEqn) -> bool:
     """Whether the call is that of an `invertible` function, traced before its handler began."""
     body = call_body(step.primitive, step.params)
     return body is not None and body.jaxpr.debug_info.func_name == "gemsbok_reversible"
 
 
-def _custom_derivative(by_rule: Callable[[_Call, Any, Any], Any], step: Step) -> Result:
+def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], step: HandledEqn) -> Result:
     if step.summary.replaces and _is_reversible(step):
         return RULES["closed_call"](step)  # its backward rule would rebuild the old function
     for operation in step.summary.seen if step.summary.replaces else ():
         if isinstance(operation, Operation) and step.scope.handler.takes(operation):
             step.scope.handler.note_custom_derivative(operation)
-    call = _Call(step)
+    call = _CustomCall(step)
 
     def differentiable(inputs: Any) -> Result:
         env, args = inputs
@@ -151,10 +151,10 @@ def _custom_derivative(by_rule: Callable[[_Call, Any, Any], Any], step: Step) ->
             return Result(out, env[1], call.traced.out_types.writes)
         if call.reaches_outer_handlers:
             call.refuse("differentiated", "and effects for another handler too")
-        if call.replaces and any(map(is_float, jax.tree.leaves(env))):
+        if call.replaces and any(map(is_inexact, jax.tree.leaves(env))):
             in_env = call.part(lambda result: result.out, env, lax.stop_gradient(args))
             out = [
-                _add_tangent(x, y) if is_float(x) else x for x, y in zip(out, in_env, strict=True)
+                _add_tangent(x, y) if is_inexact(x) else x for x, y in zip(out, in_env, strict=True)
             ]
         return Result(out, *call.part(lambda result: result[1:], env, args))
 
@@ -163,8 +163,8 @@ def _custom_derivative(by_rule: Callable[[_Call, Any, Any], Any], step: Step) ->
     return function(call.env, list(step.args))
 
 
-def _custom_vmap(step: Step) -> Result:
-    call = _Call(step)
+def _custom_vmap(step: HandledEqn) -> Result:
+    call = _CustomCall(step)
     if call.replaces or call.reaches_outer_handlers:
         # The rule sees whole batches, where the handler's values are for one lane.
         return call.whole(call.env, list(step.args))

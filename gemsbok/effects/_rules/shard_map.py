@@ -11,12 +11,12 @@ from gemsbok._jaxpr.equations import closed
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import vary
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import RULES, ByName, Result, Step
-from gemsbok.effects._core.handler import Layout, Shards
+from gemsbok.effects._core.frame import RULES, ByName, HandledEqn, Result
+from gemsbok.effects._core.handler import Shards, SlotLayout
 from gemsbok.effects._core.summary import shard_axes
 
 
-def _shard_map(step: Step) -> Result:
+def _shard_map(step: HandledEqn) -> Result:
     params, body = step.params, closed(step.params["jaxpr"])
     axes, size = shard_axes(params)
     if step.scope.shards and jax.tree.leaves(step.state) and not step.scope.handler.is_relay:
@@ -27,7 +27,8 @@ def _shard_map(step: Step) -> Result:
     scope = replace(step.scope, shards=Shards(axes, size, step.scope.vmaps))
     # The shards' axis goes behind APPEND's and those of the vmaps outside.
     position = {
-        name: (use.layout is Layout.APPEND) + min(use.call.lanes_among(scope.vmaps), len(use.axes))
+        name: (use.layout is SlotLayout.APPEND)
+        + min(use.call.lanes_among(scope.vmaps), len(use.axes))
         for name, use in scope.summary(body).uses.items()
     }
 

@@ -16,8 +16,8 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr.equations import Scan, While
 from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
-from gemsbok._jaxpr.types import is_float, select
-from gemsbok.effects._core.call import Call
+from gemsbok._jaxpr.types import is_inexact, select
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.frame import Scope
 from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.operation import Operation
@@ -34,7 +34,7 @@ class _Guard(Handler):
     def sees(self, operation: Operation) -> bool:
         return True
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         if not call.is_performed:
             return bind_call(call, operands)
         own, live = call.split(operands)
@@ -53,7 +53,7 @@ class _CrossLoop(Handler):
     def sees(self, operation: Operation) -> bool:
         return operation.counts_loops
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         return bind_call(call, operands, loops_crossed=call.loops_crossed + 1)
 
 
@@ -73,7 +73,7 @@ def _batch_cond(
         for number, branch in enumerate(branches):
             live = index == number
             # An arm that is not taken must not put its NaNs into the gradient.
-            safe = [select(live, x, lax.stop_gradient(x)) if is_float(x) else x for x in operands]
+            safe = [select(live, x, lax.stop_gradient(x)) if is_inexact(x) else x for x in operands]
             outs.append(named_jit(ARM, partial(_guarded, scope, branch))(live, *safe))
         return [lax.select_n(index, *cases) for cases in zip(*outs, strict=True)]
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.stats import norm
 
 from gemsbok._jaxpr.tracing import Skeleton
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.effects._core.scopes import entries, show, suggest_path
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._model.model import ByPath, Data, Model
@@ -50,9 +50,9 @@ def trainable(params: Any) -> tuple[list[Any], Skeleton]:
     """A user's parameters, split into the floats that are fitted and all else."""
 
     def is_fitted(leaf: Any) -> bool:
-        return isinstance(leaf, float | np.ndarray | np.floating | jax.Array) and is_float(leaf)
+        return isinstance(leaf, float | np.ndarray | np.floating | jax.Array) and is_inexact(leaf)
 
-    arrays, skeleton = Skeleton.split(params, is_fitted)
+    arrays, skeleton = Skeleton.partition(params, is_fitted)
     if not arrays:
         raise ValueError("params has no float to fit. Give starting values, as 0.0 and not as 0.")
     return [on_device(np.asarray(x, jnp.result_type(float))) for x in arrays], skeleton
@@ -77,7 +77,7 @@ class Flow(Family):
         return draw, norm.logpdf(noise).sum() + inverse_and_ildj(forward, noise)(draw)[1]
 
     def public(self, params: Any) -> Any:
-        return self.skeleton.fill(params)
+        return self.skeleton.combine(params)
 
 
 class GuideProgram:
@@ -91,7 +91,7 @@ class GuideProgram:
                 f"{model.site(model.imputed[0])} has entries to impute, which a guide program "
                 'can\'t name. Use guide="meanfield", or give them a site of their own.'
             )
-        own = Model(self._with(self.start), model.bound.skeleton.fill(model.data.args), {})
+        own = Model(self._with(self.start), model.bound.skeleton.combine(model.data.args), {})
         for path in own.facts:
             if path not in model.latents:
                 raise ValueError(
@@ -123,7 +123,7 @@ class GuideProgram:
 
     def draw(self, params: Any, data: Data, key: Any) -> tuple[Any, Any]:
         """Values for the model's latents, and their log-density."""
-        args = self.model.bound.skeleton.fill(data.args)
+        args = self.model.bound.skeleton.combine(data.args)
         values = joint_sample(self._with(params))(key, *args)
         # The term that this leaves out of the gradient has mean zero, and is only noise.
         density = joint_log_prob(self._with(lax.stop_gradient(params)))(values, *args)
@@ -131,4 +131,4 @@ class GuideProgram:
         return ByPath((p, jax.tree.leaves(by_path[p])) for p in self.model.latents), density
 
     def public(self, params: Any) -> Any:
-        return self.skeleton.fill(params)
+        return self.skeleton.combine(params)

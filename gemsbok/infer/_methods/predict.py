@@ -7,7 +7,7 @@ import jax
 
 from gemsbok.effects._core.scopes import Path, entries, nested, show
 from gemsbok.infer._model.model import ByPath, as_key, check_counts, host_rng, seeds
-from gemsbok.infer._model.traced_program import KEY_TYPE, Bound, Program
+from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.map_draws import check_room, evenly, over_draws
@@ -42,7 +42,7 @@ def predict(
         posterior, Posterior | None
     ):
         raise TypeError("Pass what a fit returned by keyword: predict(..., posterior=posterior).")
-    rng, bound = host_rng(key), Bound(program, args)
+    rng, bound = host_rng(key), TracedProgram(program, args)
     uses = _sites(bound)
     lead, fixed = (1, num_samples or 1000), ByPath[Path, Any]()
     if posterior is not None:
@@ -64,7 +64,7 @@ def predict(
     )
 
     def simulate(arrays: Any, seed: Any, values: Any) -> Any:
-        given = {path: uses[path].operation.skeleton.fill(v) for path, v in values.items()}
+        given = {path: uses[path].operation.skeleton.combine(v) for path, v in values.items()}
         run = SiteRun(Recorder())
         run.call(lambda: intervene(bound.replay, nested(given))(as_key(seed), arrays))
         written = {site.path: value for site, value in run.written().items()} | values
@@ -73,7 +73,7 @@ def predict(
     keys = seeds(rng, *lead)
     staged = stage(simulate, bound.args, keys[0, 0], jax.tree.map(lambda x: x[0, 0], fixed))
     values = over_draws(staged, keys, fixed)
-    return nested({path: uses[path].operation.skeleton.fill(v) for path, v in values.items()})
+    return nested({path: uses[path].operation.skeleton.combine(v) for path, v in values.items()})
 
 
 def _check_columns(fitted: Sequence[Any], given: Sequence[Any]) -> None:
@@ -86,7 +86,7 @@ def _check_columns(fitted: Sequence[Any], given: Sequence[Any]) -> None:
             )
 
 
-def _sites(bound: Bound) -> dict[Any, Any]:
+def _sites(bound: TracedProgram) -> dict[Any, Any]:
     run = SiteRun(Recorder())
     jax.eval_shape(lambda *args: run.call(lambda: bound.replay(*args)), KEY_TYPE, bound.args)
     if not run.done.uses:

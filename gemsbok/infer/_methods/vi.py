@@ -11,7 +11,7 @@ from jax import lax
 
 from gemsbok.infer._methods.guides import Family, Flow, Gaussian, GuideProgram
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
-from gemsbok.infer._methods.modes.lbfgs import climb
+from gemsbok.infer._methods.modes.lbfgs import maximise
 from gemsbok.infer._model.angles import centre_angles
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.initialise import Starts, locate
@@ -148,7 +148,7 @@ class _Coordinates:
             return jax.vmap(lambda u: density(data, rows, u))(points).mean() + both[size:].sum()
 
         both = np.concatenate([start, np.full(size, -4, start.dtype)])
-        both = climb(
+        both = maximise(
             stage(jax.value_and_grad(bound, 1), (model.data, rows, noise), both), both, 500
         )
         self.inputs = model.data, both[:size], np.exp(both[size:])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gemsbok.infer._methods.modes.lbfgs import climb
+from gemsbok.infer._methods.modes.lbfgs import maximise
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Model
@@ -25,13 +25,13 @@ def centre_angles(model: Model, init: Any, rng: np.random.Generator) -> None:
     if not model.angles.any():
         return
     gradient = Target(model).gradient
-    u = climb(gradient, Starts(model, init).find(gradient.run, rng)[0], _STEPS)
+    u = maximise(gradient, Starts(model, init).find(gradient.run, rng)[0], _STEPS)
     circles, turns = _circles(gradient, u, model.angles), np.zeros(model.size)
     # A climb may have ended against the cut. Once that has moved, the next one goes on to the mode.
     for _ in range(2 if circles.any() else 0):
         turns = np.where(circles, (turns + np.tanh(u / 2) / 2 + 0.5) % 1 - 0.5, 0)
         model.turn(turns)
-        u = climb(Target(model).gradient, np.where(circles, 0, u), _STEPS)
+        u = maximise(Target(model).gradient, np.where(circles, 0, u), _STEPS)
 
 
 def _circles(gradient: Staged, u: np.ndarray, angles: np.ndarray) -> np.ndarray:

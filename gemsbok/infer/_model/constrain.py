@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Shards
 from gemsbok.effects._core.scopes import Path
 from gemsbok.effects._core.summary import Summary
-from gemsbok.infer._model.site_info import Facts
+from gemsbok.infer._model.site_info import SiteInfo
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.support_maps import box
 from gemsbok.ppl._handlers.score import Scorer, weight_of
@@ -30,7 +30,7 @@ class Task(enum.Enum):
     DRAW = "the same, with the other latents drawn from the prior"
 
 
-class Reading(NamedTuple):
+class SiteInput(NamedTuple):
     """What a site is given. One that is given nothing is drawn from its key."""
 
     values: Any = None
@@ -40,7 +40,7 @@ class Reading(NamedTuple):
     turn: Any = None  # how far the chart of each angle is turned
 
 
-class Entry(NamedTuple):
+class SiteOutput(NamedTuple):
     """What a site writes."""
 
     values: Any
@@ -51,20 +51,20 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placer(Scorer):
+class ConstrainHandler(Scorer):
     task: Task = Task.DENSITY
-    facts: Mapping[Path, Facts] = field(default_factory=dict, compare=False)
+    facts: Mapping[Path, SiteInfo] = field(default_factory=dict, compare=False)
 
     is_pure = False
 
-    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Entry:
+    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> SiteOutput:
         if isinstance(site, DeterministicSite):
-            return Entry(list(map(jnp.asarray, operands)))
+            return SiteOutput(list(map(jnp.asarray, operands)))
         is_placed = read is not None and read.free is not None and not site.weighted
         weight = None if is_placed else weight_of(site, operands, live)
         entry = self.enter(site, operands, read, weight)
         term = jnp.zeros(()) if entry.term is None else entry.term.astype(float)
-        return Entry(
+        return SiteOutput(
             entry.values,
             term if self.task is Task.TERMS else term.sum(),
             jnp.zeros(()) if entry.prior is None else entry.prior.astype(float),
@@ -72,20 +72,20 @@ class Placer(Scorer):
             jnp.ones((), bool),
         )
 
-    def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
+    def pooled(self, call: EffectCall, record: Any, shards: Shards | None) -> Any:
         return record  # a fit stands inside no vmap or shard_map
 
-    def enter(self, site: Any, operands: Sequence[Any], read: Any, weight: Any) -> Entry:
+    def enter(self, site: Any, operands: Sequence[Any], read: Any, weight: Any) -> SiteOutput:
         if isinstance(site, FactorSite):
-            return Entry([], operands[0] if weight is None else weighted(operands[0], weight))
+            return SiteOutput([], operands[0] if weight is None else weighted(operands[0], weight))
         key, params = operands[0], site.params(operands)
         if read is None:
-            return Entry(site.source.sample(key, params, site.name))
+            return SiteOutput(site.source.sample(key, params, site.name))
         if read.missing is not None:
             return self.with_gaps(site, params, read, weight)
         if read.free is not None:
             return self.latent(site, key, params, read, weight)
-        return Entry(read.values, self.terms(site, params, read.values, weight))
+        return SiteOutput(read.values, self.terms(site, params, read.values, weight))
 
     def terms(self, site: RandomSite, params: Any, values: Any, weight: Any) -> Any:
         source: Any = site.source
@@ -102,11 +102,13 @@ class Placer(Scorer):
             return finest_terms(d, values[0])  # one term for all the data would be of no use
         return source.log_prob(values, params, weight)
 
-    def latent(self, site: RandomSite, key: Any, params: Any, read: Reading, weight: Any) -> Entry:
+    def latent(
+        self, site: RandomSite, key: Any, params: Any, read: SiteInput, weight: Any
+    ) -> SiteOutput:
         chart = chart_for(site.source, params, read.turn)
         if read.values is not None:
             try:
-                return Entry(read.values, free=chart.locate(read.values))
+                return SiteOutput(read.values, free=chart.locate(read.values))
             except NonInvertibleError as error:
                 raise ValueError(
                     f"{site} can't start from a value, since its draws can't be recovered from "
@@ -116,14 +118,14 @@ class Placer(Scorer):
         values, density = chart.place(free)
         if self.task is not Task.DENSITY:
             terms = self.terms(site, params, values, weight)
-            return Entry(values, terms, None if terms is None else terms.sum(), free)
+            return SiteOutput(values, terms, None if terms is None else terms.sum(), free)
         term = density
         if weight is not None:  # the Jacobian is not weighted
             plain, scaled = (site.source.log_prob(values, params, w).sum() for w in (None, weight))
             term = density + (scaled - plain)
-        return Entry(values, term, density, free)
+        return SiteOutput(values, term, density, free)
 
-    def with_gaps(self, site: RandomSite, params: Any, read: Reading, weight: Any) -> Entry:
+    def with_gaps(self, site: RandomSite, params: Any, read: SiteInput, weight: Any) -> SiteOutput:
         source, (value,), missing = site.source, read.values, read.missing
         if read.free is not None:
             mapping = box(support_for(source, params), value.shape)
@@ -132,7 +134,7 @@ class Placer(Scorer):
             terms = self.terms(site, params, values, weight)
             if self.task is Task.DENSITY:
                 terms = terms.sum() + jnp.where(missing, log_det, 0).sum()
-            return Entry(values, terms)
+            return SiteOutput(values, terms)
         keep = ~missing.any(tuple(range(-self.facts[site.path].joint_rank, 0)))
         if weight is not None:
             keep = keep & (weighted(jnp.ones(keep.shape), weight) != 0)
@@ -142,13 +144,15 @@ class Placer(Scorer):
             terms = source.log_prob([value], params, keep)
         if read.probe is not None:
             value = jnp.where(missing, read.probe.astype(value.dtype), value)
-        return Entry([value], terms if weight is None else weighted(terms, weight))
+        return SiteOutput([value], terms if weight is None else weighted(terms, weight))
 
 
-class PlacerRun(SiteRun):
-    def __init__(self, task: Task, facts: Mapping[Path, Facts], readings: Mapping[Path, Reading]):
-        super().__init__(Placer(frozenset([()]), task=task, facts=facts))
+class ConstrainRun(SiteRun):
+    def __init__(
+        self, task: Task, facts: Mapping[Path, SiteInfo], readings: Mapping[Path, SiteInput]
+    ):
+        super().__init__(ConstrainHandler(frozenset([()]), task=task, facts=facts))
         self.readings = readings
 
-    def read(self, name: Any, summary: Summary) -> Reading | None:
+    def read(self, name: Any, summary: Summary) -> SiteInput | None:
         return self.readings.get(name)

@@ -174,7 +174,7 @@ def _advice(model: Model, path: Path, index: tuple[int, ...], term: float) -> st
 
 
 def _nan_in_arguments(model: Model) -> str:
-    for number, arg in enumerate(model.bound.skeleton.fill(model.data.args), 1):
+    for number, arg in enumerate(model.bound.skeleton.combine(model.data.args), 1):
         for keys, leaf in jax.tree.leaves_with_path(arg):
             is_array = isinstance(leaf, jax.Array)
             if is_array and (bad := first_where(leaf, lambda x, _: np.isnan(x))):

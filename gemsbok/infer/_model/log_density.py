@@ -218,9 +218,9 @@ class Target:
         if hidden:
             program = block(program, hidden)
         values = {
-            p: model.site(p).skeleton.fill(v) for p, v in {**latents, **data.observed}.items()
+            p: model.site(p).skeleton.combine(v) for p, v in {**latents, **data.observed}.items()
         }
-        return joint_log_prob(program)(nested(values), *model.bound.skeleton.fill(data.args))
+        return joint_log_prob(program)(nested(values), *model.bound.skeleton.combine(data.args))
 
     def _audit(self, data: Data, u: Any) -> Any:
         """joint_log_prob refuses a program that uses one key twice."""

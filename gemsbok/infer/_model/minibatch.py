@@ -82,10 +82,10 @@ class Minibatches:
         for path, arrays in data.observed.items():
             if path in data.missing:
                 arrays = [np.ma.array(arrays[0], mask=np.asarray(data.missing[path]))]
-            observed[path] = whole.site(path).skeleton.fill(arrays)
+            observed[path] = whole.site(path).skeleton.combine(arrays)
         try:
             model = Model(
-                whole.bound.program, whole.bound.skeleton.fill(data.args), nested(observed)
+                whole.bound.program, whole.bound.skeleton.combine(data.args), nested(observed)
             )
         except (TypeError, ValueError, IndexError) as error:
             raise _refusal(

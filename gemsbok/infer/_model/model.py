@@ -22,11 +22,11 @@ from gemsbok.infer._data.read import (
     check_whole,
     read_array,
 )
-from gemsbok.infer._model.constrain import Entry, PlacerRun, Reading, Task
+from gemsbok.infer._model.constrain import ConstrainRun, SiteInput, SiteOutput, Task
 from gemsbok.infer._model.site_info import check_support, survey
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.support_maps import Shape
-from gemsbok.infer._model.traced_program import KEY_TYPE, Bound, Program
+from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
 from gemsbok.infer._runtime.cache import Memo, types_of
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._sites.draws import typed_key
@@ -65,7 +65,7 @@ class Block(NamedTuple):
 class Model:
     def __init__(self, program: Program, args: tuple[Any, ...], observed: Any) -> None:
         given = named_values(observed, "observed")
-        self.bound = bound = Bound(program, args)
+        self.bound = bound = TracedProgram(program, args)
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
         roles = frozenset(given), masked
         self.survey = bound.memo.get(
@@ -146,7 +146,7 @@ class Model:
             array, missing = read_array(part, what)
             check_fits(array, wanted, what)
             check_support(array, missing, self.facts[path].support, what)
-            if self.facts[path].support.is_whole:
+            if self.facts[path].support.is_integer:
                 check_whole(array, wanted.dtype, what)
             elif jnp.issubdtype(wanted.dtype, jnp.floating):
                 check_resolution(array if missing is None else array[~missing], what)
@@ -208,7 +208,7 @@ class Model:
         u: Any = None,
         given: Mapping[Path, Any] | None = None,
         probes: Mapping[Path, Any] | None = None,
-    ) -> ByPath[Path, Entry]:
+    ) -> ByPath[Path, SiteOutput]:
         """Run the program at coordinates `u`, or at `given` values, and return what sites wrote."""
         given, readings = given or {}, {}
         frees, turns = self.split(u), self.split(data.turns)
@@ -226,8 +226,8 @@ class Model:
                 probe = jnp.broadcast_to(probe, self.uses[path].axes)
             if values is not None or free is not None:
                 turn = turns.get(path) if np.any(self.facts[path].angles) else None
-                readings[path] = Reading(values, free, missing, probe, turn)
-        run = PlacerRun(task, self.facts, readings)
+                readings[path] = SiteInput(values, free, missing, probe, turn)
+        run = ConstrainRun(task, self.facts, readings)
         run.call(lambda: self.bound.replay(key, data.args))
         written = ByPath((site.path, entry) for site, entry in run.written().items())
         for path in written:
@@ -261,7 +261,7 @@ class Model:
         flat = whole.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(whole.dtype))
         return flat.reshape(whole.shape)
 
-    def recorded(self, written: Mapping[Path, Entry]) -> ByPath[Path, list[Any]]:
+    def recorded(self, written: Mapping[Path, SiteOutput]) -> ByPath[Path, list[Any]]:
         """The values that belong in a posterior: never the data, and only the imputed entries."""
         values = ByPath()
         for path, entry in written.items():
@@ -276,7 +276,7 @@ class Model:
         named = {}
         for path, arrays in values.items():
             if path not in self.imputed:
-                named[path] = self.site(path).skeleton.fill(arrays)
+                named[path] = self.site(path).skeleton.combine(arrays)
                 continue
             if (name := imputed_name(path)) in self.uses:
                 raise ValueError(f"{self.site(name)} has the name of imputed values. Rename it.")

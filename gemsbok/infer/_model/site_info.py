@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards
 from gemsbok.effects._core.scopes import Path
 from gemsbok.effects._core.summary import Summary, Use
 from gemsbok.infer._data.read import at, first_where
@@ -24,7 +24,7 @@ from gemsbok.ppl._tfp.support import Measure, Support
 
 
 @dataclass
-class Facts:
+class SiteInfo:
     """What is known of a random site before anything runs. Shapes are of one run of it."""
 
     support: Support = field(default_factory=Support)  # without what is traced
@@ -43,22 +43,27 @@ class Facts:
 class _Surveyor(Scorer):
     observed: frozenset[Path] = frozenset()
     masked: frozenset[Path] = frozenset()
-    facts: dict[Path, Facts] = field(default_factory=dict, compare=False)
+    facts: dict[Path, SiteInfo] = field(default_factory=dict, compare=False)
 
     is_pure = False
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         site: Any = call.operation
         if not isinstance(site, RandomSite):
-            return Outcome([] if not site.out_types else None, is_default=True)
+            return HandlerResult([] if not site.out_types else None, is_default=True)
 
         def one_lane(*own: Any) -> list[Any]:
             self.note(site, site.params(own))
             return [typed_result(jnp.zeros(t.shape, t.dtype), t, None) for t in site.out_types]
 
-        return Outcome(call.vmap(one_lane)(*call.split(operands)[0]))
+        return HandlerResult(call.vmap(one_lane)(*call.split(operands)[0]))
 
     def note(self, site: RandomSite, params: Sequence[Any]) -> None:
         facts = self.of_observed(site, params) if site.path in self.observed else None
@@ -81,9 +86,9 @@ class _Surveyor(Scorer):
         earlier.options = np.union1d(earlier.options, facts.options) if both else None
         earlier.support = Support(facts.support.measure)
 
-    def of_observed(self, site: RandomSite, params: Sequence[Any]) -> Facts:
+    def of_observed(self, site: RandomSite, params: Sequence[Any]) -> SiteInfo:
         if len(site.out_types) != 1:
-            return Facts()
+            return SiteInfo()
         source, (aval,) = site.source, site.out_types
         support, rank = support_for(source, params), 0
         if site.path in self.masked:
@@ -92,13 +97,13 @@ class _Surveyor(Scorer):
             else:
                 terms = jax.eval_shape(lambda x: source.log_prob([x], params), aval)
                 rank = aval.ndim - terms.ndim
-        return Facts(_static(support), None, rank, support.shape is None)
+        return SiteInfo(_static(support), None, rank, support.shape is None)
 
 
-def _of_latent(site: RandomSite, params: Sequence[Any]) -> Facts:
+def _of_latent(site: RandomSite, params: Sequence[Any]) -> SiteInfo:
     try:
         chart = chart_for(site.source, params)
-        return Facts(
+        return SiteInfo(
             free_shape=chart.shape,
             is_reparameterised=chart.is_reparameterised,
             angles=chart.angles,
@@ -109,7 +114,7 @@ def _of_latent(site: RandomSite, params: Sequence[Any]) -> Facts:
         support = support_for(site.source, params)
         if support.measure is not Measure.DISCRETE:
             raise NotImplementedError(f"{site} can't be a latent: {error}.") from None
-    return Facts(_static(support), options=support.finite_values())
+    return SiteInfo(_static(support), options=support.finite_values())
 
 
 def _static(support: Support) -> Support:
@@ -119,7 +124,7 @@ def _static(support: Support) -> Support:
         None if b is None or isinstance(b, jax.core.Tracer) else np.array(b)
         for b in (support.low, support.high)
     )
-    flags = support.is_open, support.is_whole
+    flags = support.is_open, support.is_integer
     return Support(support.measure, low, high, *flags, shape=support.shape)
 
 
@@ -134,7 +139,7 @@ class _SurveyRun(ScoringRun):
 @dataclass(frozen=True)
 class Survey:
     uses: dict[Path, Use]  # every site, in order
-    facts: dict[Path, Facts]  # the random ones
+    facts: dict[Path, SiteInfo]  # the random ones
     may_misuse_keys: bool
 
 
@@ -161,7 +166,7 @@ def check_support(array: Any, missing: Any, support: Support, what: str) -> None
                 edge = part_of(bound, where)
                 fitted = x.astype(edge.dtype) if edge.dtype.kind == "f" else x
                 outside |= beyond(fitted, edge) | (support.is_open & (fitted == edge))
-        if support.is_whole and x.dtype.kind == "f":
+        if support.is_integer and x.dtype.kind == "f":
             outside |= x != np.round(x)
         return outside if missing is None else outside & ~part_of(missing, where)
 
@@ -171,10 +176,10 @@ def check_support(array: Any, missing: Any, support: Support, what: str) -> None
             default if b is None else f"{np.broadcast_to(b, array.shape)[index]:g}"
             for b, default in ((support.low, "-inf"), (support.high, "inf"))
         )
-        kind = "whole numbers" if support.is_whole else "numbers"
+        kind = "whole numbers" if support.is_integer else "numbers"
         ends = "strictly between" if support.is_open else "between"
         advice = "Correct or mask that entry, or choose a distribution that allows it."
-        if support.is_whole and low == "0" and high != "inf" and value == float(high) + 1:
+        if support.is_integer and low == "0" and high != "inf" and value == float(high) + 1:
             advice = "Classes are counted from 0: if these start at 1, subtract 1."
         raise ValueError(
             f"{what} is {value}{at(index)}, outside the support: {kind} {ends} {low} and {high}. "

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Layout, Outcome, Shards, Slot, Written
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import Interest
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, Slot, SlotLayout, Written
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import ActiveHandlers
 from gemsbok.effects._core.summary import Summary
 from gemsbok.effects._core.writes import finished
 from gemsbok.infer._model.support_maps import box
@@ -109,15 +109,20 @@ class _NoisePlacer(Handler):
     draws: bool  # take the coordinates from the key, and not from what is read
 
     @property
-    def interest(self) -> Interest:
-        return Interest(frozenset([Draw]), frozenset([Draw]))
+    def interest(self) -> ActiveHandlers:
+        return ActiveHandlers(frozenset([Draw]), frozenset([Draw]))
 
     def slot(self, operation: Any) -> Slot:
-        return Slot(operation, Layout.APPEND)
+        return Slot(operation, SlotLayout.APPEND)
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         def one_lane(*inputs: Any) -> Any:
             given, turn = inputs[-1]
             chart = _draw_chart(call.operation, inputs[:-1], turn)
@@ -127,13 +132,15 @@ class _NoisePlacer(Handler):
 
         own, live = call.split(operands)
         values, entry = call.vmap(one_lane, 1)(*own, read)
-        return Outcome(values, written=Written(entry, live, jax.tree.map(jnp.zeros_like, entry)))
+        return HandlerResult(
+            values, written=Written(entry, live, jax.tree.map(jnp.zeros_like, entry))
+        )
 
     def advice(self, problem: str, operation: Any) -> str:
         return "A latent simulator needs a fixed number of draws: use lax.scan."
 
 
-class _NoiseRun(Run):
+class _NoiseRun(HandlerRun):
     """Hands each draw the next stretch of one vector."""
 
     def __init__(self, vector: Any, turn: Any = None, draws: bool = False) -> None:

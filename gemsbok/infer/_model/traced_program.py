@@ -10,11 +10,11 @@ from gemsbok._jaxpr.refs.discharge import discharged
 from gemsbok._jaxpr.settings import under_users_settings
 from gemsbok._jaxpr.source import line_in
 from gemsbok._jaxpr.tracing import Skeleton, trace
-from gemsbok.effects._core.operation import interested
+from gemsbok.effects._core.operation import activating
 from gemsbok.infer._data.copies import Copier, on_device
 from gemsbok.infer._data.index_checks import check_data
 from gemsbok.infer._data.read import is_data, read_arguments, tables
-from gemsbok.infer._model.constrain import Placer
+from gemsbok.infer._model.constrain import ConstrainHandler
 from gemsbok.infer._runtime.cache import Memo
 from gemsbok.ppl._sites.seed import accepts
 
@@ -24,7 +24,7 @@ KEY_TYPE = jax.eval_shape(jax.random.key, 0)
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)
 
 
-class Bound:
+class TracedProgram:
     """A program with its arguments, traced once. Later changes to its data can't reach it."""
 
     def __init__(self, program: Program, args: tuple[Any, ...]) -> None:
@@ -44,21 +44,21 @@ class Bound:
 
     def _trace_somehow(self, given: tuple[Any, ...]) -> None:
         try:
-            self._trace(*Skeleton.split(given, is_data))
+            self._trace(*Skeleton.partition(given, is_data))
         except _NEEDS_VALUES:
             # The program reads an argument's value, as for a shape. It is still passed as data.
             if not any(map(is_data, jax.tree.leaves(given))):
                 raise
             self.reads_values = True
-            self._trace(*Skeleton.split(given, lambda _: False))
+            self._trace(*Skeleton.partition(given, lambda _: False))
 
     def _trace(self, arrays: list[Any], skeleton: Skeleton) -> None:
         self.args, self.skeleton = list(map(on_device, arrays)), skeleton
 
         def sites_only(key: Any, arrays: Any) -> None:
-            under_users_settings(self.program)(key, *skeleton.fill(arrays))
+            under_users_settings(self.program)(key, *skeleton.combine(arrays))
 
-        with interested(Placer().interest):
+        with activating(ConstrainHandler().interest):
             jaxpr = discharged(trace(sites_only, KEY_TYPE, self.args).jaxpr)
         copier = Copier()
         self._jaxpr = copier(jaxpr)

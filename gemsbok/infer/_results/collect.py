@@ -127,7 +127,7 @@ class _Likelihood:
                 arrays = list(map(np.asarray, arrays))
                 if path in self.model.gaps:
                     arrays = [np.where(self.model.gaps[path], np.nan, arrays[0])]
-                values[path] = self.model.site(path).skeleton.fill(arrays)
+                values[path] = self.model.site(path).skeleton.combine(arrays)
         return nested(values)
 
     def pointwise(self, picks: Any) -> dict[Any, Any]:

@@ -15,10 +15,10 @@ from gemsbok._jaxpr.primal import has_library_rule
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton, Traced, trace_rules
 from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.call import Call
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.ppl._sites.draws import Draw, Source
 from gemsbok.ppl._sites.operations import Site
-from gemsbok.ppl._tfp.templates import Hole, Made, Maker, Recipe
+from gemsbok.ppl._tfp.templates import Constructor, DistributionBuilder, Placeholder, Template
 
 # Work that is kept for a program keeps its constants alive.
 _MOST_KEPT_BYTES = 2**24
@@ -118,24 +118,24 @@ class _Program(_Code):
             return str(value)
         if isinstance(value, dict):
             return self.describe(list(value.items()))
-        if isinstance(value, Call) and not isinstance(value.operation, Site | Draw):
+        if isinstance(value, EffectCall) and not isinstance(value.operation, Site | Draw):
             raise _IncomparableError  # its Python body hasn't run yet
-        if isinstance(value, Recipe):
+        if isinstance(value, Template):
             return self.template(value.template)
-        if isinstance(value, Call | Site | Draw | Skeleton | Traced):
+        if isinstance(value, EffectCall | Site | Draw | Skeleton | Traced):
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
             return self.describe([type(value), *fields])
-        if isinstance(value, Source | Maker):
+        if isinstance(value, Source | DistributionBuilder):
             return self.describe([type(value), vars(value)])
         return super().describe(value)
 
     def template(self, part: Any) -> Hashable:
-        if isinstance(part, Made):
+        if isinstance(part, Constructor):
             return part.cls, *((k, self.template(v)) for k, v in part.arguments.items())
         if type(part) in (list, tuple):
             return tuple(map(self.template, part))
-        if isinstance(part, Hole):
-            return Hole
+        if isinstance(part, Placeholder):
+            return Placeholder
         if not isinstance(part, _PLAIN | float | np.ndarray | np.generic | jax.Array):
             raise _IncomparableError  # a user's object, which may have changed
         return self.describe(part)

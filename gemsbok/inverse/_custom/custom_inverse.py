@@ -13,7 +13,7 @@ from gemsbok._analysis.primitives import is_elementwise
 from gemsbok._analysis.root_finding import value_and_slope
 from gemsbok._jaxpr.graph import Graph
 from gemsbok.inverse._api import inverse
-from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import fit_term, guarded
 from gemsbok.inverse._custom.slopes import Differentiable
 from gemsbok.inverse._custom.traced_call import (
@@ -96,7 +96,9 @@ class custom_inverse(Ruled):
 
             return guarded(with_terms, forward, results, request.mode)
 
-        return call.finish(Rule(name, len(call.out_avals), first.__eq__, undo, resizes=gives_terms))
+        return call.finish(
+            InverseRule(name, len(call.out_avals), first.__eq__, undo, resizes=gives_terms)
+        )
 
 
 def _terms(term: Any, avals: Sequence[Any], name: str) -> list[Any]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gemsbok._analysis.root_finding import find_root, value_and_slope
-from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.slopes import Differentiable
 from gemsbok.inverse._custom.traced_call import Part, name_of, traced_call
 
@@ -35,7 +35,7 @@ def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
                 f"shapes {shapes[0]} to {shapes[1]}."
             )
         undo = functools.partial(_search, call.forward, jax.typeof(call.operands[0]).dtype)
-        return call.finish(Rule(name_of(f), 1, call.first.__eq__, undo))
+        return call.finish(InverseRule(name_of(f), 1, call.first.__eq__, undo))
 
     return marked
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.primitives import MARKER
-from gemsbok.inverse._execution.run import Mode
+from gemsbok.inverse._execution.run import ExecutionMode
 
 
 class Request(NamedTuple):
@@ -23,7 +23,7 @@ class Request(NamedTuple):
 
     unknown: tuple[int, ...]
     bounds: tuple[Interval, ...]
-    mode: Mode
+    mode: ExecutionMode
 
 
 class Recovered(NamedTuple):
@@ -35,7 +35,7 @@ class Recovered(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rule:
+class InverseRule:
     name: str
     num_results: int
     can_recover: Callable[[tuple[int, ...]], bool]
@@ -54,26 +54,28 @@ marker_p = Primitive(MARKER)
 marker_p.multiple_results = True
 
 
-def mark(rule: Rule, results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+def mark(rule: InverseRule, results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     return marker_p.bind(*results, *operands, rule=rule)
 
 
-def _results(*args: Any, rule: Rule) -> Sequence[Any]:
+def _results(*args: Any, rule: InverseRule) -> Sequence[Any]:
     return args[: rule.num_results]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Rule) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: InverseRule) -> tuple[Any, Any]:
     return marker_p.bind(*primals, rule=rule), list(tangents[: rule.num_results])
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, rule: Rule) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, rule: InverseRule) -> list[Any]:
     padded = [*cotangents, *[None] * (len(args) - len(cotangents))]
     return [
         ct if ad.is_undefined_primal(arg) else None for ct, arg in zip(padded, args, strict=True)
     ]
 
 
-def _batch(args: Sequence[Any], dims: Sequence[int | None], *, rule: Rule) -> tuple[Any, Any]:
+def _batch(
+    args: Sequence[Any], dims: Sequence[int | None], *, rule: InverseRule
+) -> tuple[Any, Any]:
     count = rule.num_results
     size = next(arg.shape[dim] for arg, dim in zip(args, dims, strict=True) if dim is not None)
     if all(dim is None for dim in dims[:count]):
@@ -87,7 +89,7 @@ def _batch(args: Sequence[Any], dims: Sequence[int | None], *, rule: Rule) -> tu
     return marker_p.bind(*moved, rule=_mapped(rule, axes)), [0] * count
 
 
-def _mapped(rule: Rule, axes: list[int | None]) -> Rule:
+def _mapped(rule: InverseRule, axes: list[int | None]) -> InverseRule:
     def can_recover(unknown: tuple[int, ...]) -> bool:
         return all(axes[i] == 0 for i in unknown) and rule.can_recover(unknown)
 

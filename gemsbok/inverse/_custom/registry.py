@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from gemsbok._analysis.numerics import both
+from gemsbok._analysis.numerics import logical_and
 from gemsbok._analysis.primitives import MARKER
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
-from gemsbok.inverse._execution.run import Marks, Mode, Run, Undone
-from gemsbok.inverse._planning.plan import Step, whole
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
+from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.state import PlannerState
 
 _REGISTERED: dict[Any, dict[int, Callable[..., tuple[Any, Any]]]] = {}
 
@@ -40,7 +40,7 @@ def has_rule(node: Node) -> bool:
     return node.name == MARKER or node.primitive in _REGISTERED
 
 
-def _rule_for_primitive(node: Node) -> Rule:
+def _rule_for_primitive(node: Node) -> InverseRule:
     rules = _REGISTERED[node.primitive]
 
     def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
@@ -62,7 +62,9 @@ def _rule_for_primitive(node: Node) -> Rule:
 
         return guarded(inverse, forward, results, request.mode)
 
-    return Rule(node.name, 0, lambda unknown: len(unknown) == 1 and unknown[0] in rules, undo)
+    return InverseRule(
+        node.name, 0, lambda unknown: len(unknown) == 1 and unknown[0] in rules, undo
+    )
 
 
 def fit_term(term: Any, shape: tuple[int, ...], name: str) -> Any:
@@ -80,7 +82,7 @@ def guarded(
     inverse: Callable[[list[Any]], Recovered],
     forward: Callable[[list[Any]], list[Any]],
     ys: list[Any],
-    mode: Mode,
+    mode: ExecutionMode,
 ) -> Recovered:
     """Run a rule whose range we don't know. In safe mode, a dry run finds what lies outside."""
     if not mode.safe:
@@ -98,7 +100,7 @@ def guarded(
         )
     inside: Any = True
     for check in checks:
-        inside = both(inside, jnp.all(check, tuple(range(rank, check.ndim))))
+        inside = logical_and(inside, jnp.all(check, tuple(range(rank, check.ndim))))
     stand_ins = lax.stop_gradient(forward([jnp.full_like(x, 0.5) for x in xs]))
     ys = [
         jnp.where(_trail(inside, y.ndim), y, other) for y, other in zip(ys, stand_ins, strict=True)
@@ -118,12 +120,12 @@ def _trail(array: Any, rank: int) -> Any:
     return jnp.expand_dims(array, range(array.ndim, rank))
 
 
-def parts_of(node: Node) -> tuple[Rule, list[Value]]:
+def parts_of(node: Node) -> tuple[InverseRule, list[Value]]:
     rule = node.params["rule"] if node.name == MARKER else _rule_for_primitive(node)
     return rule, node.inputs[rule.num_results :]
 
 
-def backward(board: Board, node: Node, partial: bool) -> None:
+def backward(board: PlannerState, node: Node, partial: bool) -> None:
     if not all(map(board.offers, node.outputs)):
         return
     rule, operands = parts_of(node)
@@ -139,7 +141,7 @@ def backward(board: Board, node: Node, partial: bool) -> None:
         return board.blame(node, f"it maps {sizes[0]} unknown numbers to {sizes[1]}")
     bounds = tuple(map(board.facts.range, xs))
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         known = [None if i in unknown else jnp.asarray(run.read(x)) for i, x in enumerate(operands)]
         found = rule.undo(
             Request(unknown, bounds, run.mode), [run.read(y) for y in node.outputs], known
@@ -147,7 +149,7 @@ def backward(board: Board, node: Node, partial: bool) -> None:
         if found.terms is None:
             for i, x in enumerate(xs):
                 inside = True if found.inside is None else _trail(found.inside[i], len(x.shape))
-                run.settle_whole(x, Undone(found.xs[i], inside=inside), Marks())
+                run.settle_whole(x, InverseResult(found.xs[i], inside=inside), ElementInfo())
             return
         rank = _shared_rank([*xs, *node.outputs], found.terms)
         arriving = _gathered([run.marks(y) for y in node.outputs], rank)
@@ -162,15 +164,17 @@ def backward(board: Board, node: Node, partial: bool) -> None:
             if marks.terms is not None:
                 marks = marks._replace(terms=marks.terms * (lanes / sizes[0]))
             term = _trail(term if shared == 1 else term / shared, trail)
-            run.settle_whole(x, Undone(found.xs[i], term, inside), marks)
+            run.settle_whole(x, InverseResult(found.xs[i], term, inside), marks)
 
     reads = whole([*node.outputs, *(x for x in operands if board.has(x))])
-    step = Step(node, "undo by its own rule", action, whole(xs), reads, whole(node.outputs))
+    step = PlanStep(node, "undo by its own rule", action, whole(xs), reads, whole(node.outputs))
     step.detail = unknown
     board.add(step)
 
 
-def _gathered(marks: Sequence[Marks], rank: int) -> Marks:
+def _gathered(marks: Sequence[ElementInfo], rank: int) -> ElementInfo:
     terms = [jnp.sum(t, tuple(range(rank, t.ndim))) for t, _ in marks if t is not None]
     flags = [jnp.all(f, tuple(range(rank, f.ndim))) for _, f in marks if f is not None]
-    return Marks(sum(terms) if terms else None, jnp.all(jnp.stack(flags), 0) if flags else None)
+    return ElementInfo(
+        sum(terms) if terms else None, jnp.all(jnp.stack(flags), 0) if flags else None
+    )

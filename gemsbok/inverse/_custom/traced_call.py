@@ -14,7 +14,7 @@ from gemsbok._jaxpr.graph import Graph, ancestors, evaluate, hoist_tracers
 from gemsbok._jaxpr.pruning import is_ref
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
 from gemsbok._jaxpr.refs.write_back import write_refs
-from gemsbok.inverse._custom.primitive import Rule, mark
+from gemsbok.inverse._custom.primitive import InverseRule, mark
 
 _TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
 
@@ -23,7 +23,7 @@ def is_tracer(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
-def is_array(leaf: Any) -> bool:
+def is_dynamic(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
 
 
@@ -80,7 +80,7 @@ class Part:
         return any(self.graph.outputs[i] in reached for i in only)
 
 
-class Call:
+class TracedCall:
     """`operands` holds the traced leaves of the arguments, then every tracer closed over."""
 
     def __init__(self, owner: object, f: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -92,7 +92,7 @@ class Call:
         self.places = [
             i
             for i, leaf in enumerate(self.leaves)
-            if is_tracer(leaf) or (i < first and is_array(leaf))
+            if is_tracer(leaf) or (i < first and is_dynamic(leaf))
         ]
         self.operands = [self.leaves[i] for i in self.places]
         self.first = tuple(n for n, i in enumerate(self.places) if i < first)
@@ -139,7 +139,7 @@ class Call:
         finally:
             _TRACING_RULES_OF.reset(token)
 
-    def finish(self, rule: Rule) -> Any:
+    def finish(self, rule: InverseRule) -> Any:
         results = self.forward.graph(*(self.operands[i] for i in self.forward.slots))
         return self.out_structure.unflatten(mark(rule, results, self.operands))
 
@@ -148,12 +148,12 @@ def name_of(f: Callable[..., Any]) -> str:
     return getattr(f, "__name__", type(f).__name__)
 
 
-def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> TracedCall | None:
     """None if the call should simply run."""
     if not args or not needs_rule(owner, args):
         return None
     try:
-        return Call(owner, functools.partial(f, **kwargs), args)
+        return TracedCall(owner, functools.partial(f, **kwargs), args)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError, _Unfollowed):
         # Python control flow on a value works under grad, where no jaxpr needs the rule.
         return None

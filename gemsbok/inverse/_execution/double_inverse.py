@@ -6,18 +6,22 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._analysis.primitives import is_float
+from gemsbok._analysis.primitives import is_real_float
 from gemsbok._jaxpr.graph import Value
-from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
-from gemsbok.inverse._custom.traced_call import Call, needs_rule, replaced
-from gemsbok.inverse._execution.run import Marks, Mode, Run
-from gemsbok.inverse._planning.plan import Outcome, Plan
+from gemsbok.inverse._custom.traced_call import TracedCall, needs_rule, replaced
+from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode
+from gemsbok.inverse._planning.plan import Plan, PlanResult
 
 
 def run_undoably(
-    plan: Plan, mode: Mode, given: Mapping[int, Any], ys: Sequence[Any], marks: Sequence[Marks] = ()
-) -> Outcome:
+    plan: Plan,
+    mode: ExecutionMode,
+    given: Mapping[int, Any],
+    ys: Sequence[Any],
+    marks: Sequence[ElementInfo] = (),
+) -> PlanResult:
     """`plan.run`, whose results carry a rule if the planner couldn't go back through them."""
     graph, problem = plan.program.graph, plan.problem
     xs = [graph.inputs[i] for i in problem.unknown]
@@ -27,11 +31,11 @@ def run_undoably(
         # On a principal branch, the forward pass also takes values that the inverse never gives.
         or plan.settings.principal
         or not any(step.account for step in plan.steps)
-        or not all(map(is_float, xs + outputs))
+        or not all(map(is_real_float, xs + outputs))
         or not needs_rule(plan, ys)
     ):
         return plan.run(mode, given, ys, marks)
-    call = Call(plan, lambda ys: plan.run(mode, given, ys).unknowns, (list(ys),))
+    call = TracedCall(plan, lambda ys: plan.run(mode, given, ys).unknowns, (list(ys),))
 
     def flat(arrays: list[Any], args: Any) -> list[Any]:
         env = {graph.inputs[i]: array for i, array in given.items()}
@@ -50,14 +54,16 @@ def run_undoably(
 
         return guarded(with_terms, again, results, request.mode)
 
-    unknowns = call.finish(Rule("inverse", len(xs), first.__eq__, undo))
-    return Outcome(unknowns, [Marks()] * len(xs), None, [])
+    unknowns = call.finish(InverseRule("inverse", len(xs), first.__eq__, undo))
+    return PlanResult(unknowns, [ElementInfo()] * len(xs), None, [])
 
 
-def _forward(plan: Plan, mode: Mode, env: dict[Value, Any], outputs: list[Value]) -> list[Any]:
+def _forward(
+    plan: Plan, mode: ExecutionMode, env: dict[Value, Any], outputs: list[Value]
+) -> list[Any]:
     """The outputs, and then the log-det of the forward pass."""
     # With nothing varying, each step reads values computed forward, and adds only its term.
-    run = Run(replace(plan.program, varying=set()), replace(mode, log_det="total"), env)
+    run = Execution(replace(plan.program, varying=set()), replace(mode, log_det="total"), env)
     run.book(0.0)
     for step in plan.steps:
         if step.consumes:

@@ -13,7 +13,7 @@ from gemsbok._jaxpr.graph import Value
 from gemsbok._jaxpr.graph_parts import typed_like
 
 
-class Region(Protocol):
+class ElementRegion(Protocol):
     """Some elements: those of the block `frame` at which `pattern`, if there is one, is true."""
 
     @property
@@ -39,7 +39,7 @@ class Store:
     def __contains__(self, value: Value) -> bool:
         return value in self._pieces
 
-    def write(self, value: Value, region: Region, array: Any) -> None:
+    def write(self, value: Value, region: ElementRegion, array: Any) -> None:
         frame, pattern = region.frame, region.pattern
         if jnp.shape(array) != frame.shape:
             array = jnp.broadcast_to(array, frame.shape)

@@ -11,15 +11,15 @@ import numpy as np
 from gemsbok._analysis.elements.index_maps import cut
 from gemsbok._analysis.elements.ndslice import NDSlice
 from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import Program
-from gemsbok._analysis.numerics import always, both, never, xp
+from gemsbok._analysis.normalise import NormalisedGraph
+from gemsbok._analysis.numerics import always, logical_and, never, xp
 from gemsbok._jaxpr.graph import Value, evaluate
 from gemsbok._jaxpr.graph_parts import typed_like
-from gemsbok.inverse._execution.partial_arrays import Region, Store
+from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 
 
 @dataclass(frozen=True)
-class Mode:
+class ExecutionMode:
     """What to work out beside the inverse.
 
     A value outside the range becomes NaN, unless `safe`: then it is flagged, and a value inside
@@ -31,17 +31,17 @@ class Mode:
     dtype: Any
 
 
-class Marks(NamedTuple):
+class ElementInfo(NamedTuple):
     """What travels with each element on its way back. None stands for zeros, and for all true."""
 
     terms: Any = None
     inside: Any = None
 
-    def map(self, f: Any) -> "Marks":
-        return Marks(*(None if mark is None else f(mark) for mark in self))
+    def map(self, f: Any) -> "ElementInfo":
+        return ElementInfo(*(None if mark is None else f(mark) for mark in self))
 
 
-class Undone(NamedTuple):
+class InverseResult(NamedTuple):
     """One step's input. Where `valid` is false the step wasn't one-to-one after all."""
 
     x: Any
@@ -58,8 +58,10 @@ def blanked(x: Any, valid: Any, dtype: Any) -> Any:
     return jnp.where(valid, x, jnp.nan) if jnp.issubdtype(dtype, jnp.inexact) else x
 
 
-class Run:
-    def __init__(self, program: Program, mode: Mode, given: dict[Value, Any]) -> None:
+class Execution:
+    def __init__(
+        self, program: NormalisedGraph, mode: ExecutionMode, given: dict[Value, Any]
+    ) -> None:
         self.program, self.mode, self.given = program, mode, given
         self.values, self.terms, self.flags = Store(0.5), Store(0), Store(True)
         self.total: Any = None
@@ -78,7 +80,7 @@ class Run:
             for part in self.program.facts.zeros(value).parts():
                 self.values.write(value, part, jnp.zeros((), value.dtype))
 
-    def read(self, value: Value, region: Region | None = None) -> Any:
+    def read(self, value: Value, region: ElementRegion | None = None) -> Any:
         """Elements outside the region are cut off, so that a NaN there reaches no gradient."""
         if region is None:
             return self.block(value, NDSlice.whole(value.shape))
@@ -87,31 +89,37 @@ class Run:
             return array
         return jnp.where(region.pattern, array, self.values.fill((), value.dtype))
 
-    def write(self, value: Value, region: Region, array: Any) -> None:
+    def write(self, value: Value, region: ElementRegion, array: Any) -> None:
         self._start(value)
         if getattr(array, "dtype", None) != value.dtype or isinstance(array, np.ndarray):
             array = jnp.asarray(array, value.dtype)
         self.values.write(value, region, array)
 
-    def marks(self, value: Value, region: Region | None = None) -> Marks:
+    def marks(self, value: Value, region: ElementRegion | None = None) -> ElementInfo:
         frame = NDSlice.whole(value.shape) if region is None else region.frame
-        return Marks(self.terms.read(value, frame), self.flags.read(value, frame))
+        return ElementInfo(self.terms.read(value, frame), self.flags.read(value, frame))
 
-    def full_marks(self, marks: Marks, shape: tuple[int, ...]) -> Marks:
+    def full_marks(self, marks: ElementInfo, shape: tuple[int, ...]) -> ElementInfo:
         """Marks of a fixed structure, as a loop or a branch needs."""
         terms, inside = marks
         if terms is None and self.mode.log_det == "elements":
             terms = jnp.zeros(shape, self.mode.dtype)
-        return Marks(terms, jnp.ones(shape, bool) if inside is None and self.mode.safe else inside)
+        return ElementInfo(
+            terms, jnp.ones(shape, bool) if inside is None and self.mode.safe else inside
+        )
 
-    def settle(self, value: Value, region: Region, undone: Undone, marks: Marks) -> None:
+    def settle(
+        self, value: Value, region: ElementRegion, undone: InverseResult, marks: ElementInfo
+    ) -> None:
         """Record recovered elements, with the marks of the elements that they came from."""
         x, term, inside, valid = undone
         terms, flags = marks
         if self.mode.safe:
-            flags = flags if always(inside) else both(inside, True if flags is None else flags)
+            flags = (
+                flags if always(inside) else logical_and(inside, True if flags is None else flags)
+            )
         else:
-            valid = both(valid, inside)
+            valid = logical_and(valid, inside)
         if not always(valid):
             x = blanked(x, valid, value.dtype)
             term = jnp.where(valid, 0.0 if term is None else term, jnp.nan)
@@ -129,7 +137,7 @@ class Run:
             if mark is not None:
                 store.write(value, region, jnp.asarray(mark))
 
-    def settle_whole(self, value: Value, undone: Undone, marks: Marks) -> None:
+    def settle_whole(self, value: Value, undone: InverseResult, marks: ElementInfo) -> None:
         self.settle(value, Elements.whole(value.shape), undone, marks)
 
     def book(self, term: Any) -> None:

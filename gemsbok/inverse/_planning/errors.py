@@ -9,21 +9,23 @@ from gemsbok._analysis.primitives import COMPARISONS, CUMULATIVE, MARKER, REDUCT
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, enclosing_calls
 from gemsbok.inverse._planning.plan import Problem
-from gemsbok.inverse._planning.state import Blame, Board, Stuck
+from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 
 _FEWER = "Return only as many numbers as the function takes."
 _MORE = "Return those elements too, or close over them in place of taking them as arguments."
 _MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUCTIONS | COMPARISONS
 
 
-def diagnose(board: Board, graph: Graph, problem: Problem, spare: Sequence[Value]) -> Stuck:
+def diagnose(
+    board: PlannerState, graph: Graph, problem: Problem, spare: Sequence[Value]
+) -> PlanningError:
     inputs = {i: graph.inputs[i] for i in problem.unknown}
     missing = {i: ~board.known(x) for i, x in inputs.items() if not board.has(x)}
     stuck = sorted({y.node for y in board.pending if y.node}, key=board.order.__getitem__)[::-1]
     if not missing and (board.pending or spare):
         node = stuck[0] if stuck else spare[0].node
         why = "the outputs aren't free to vary, since some are constant or fixed by the others"
-        return Stuck(Blame(node, why, _FEWER, surplus=True), {}, [])
+        return PlanningError(Failure(node, why, _FEWER, surplus=True), {}, [])
     waiting = [node for node in stuck if not all(map(board.has, sources_of(node)))]
     # A loop that isn't stuck itself may still hide what a later operation needs.
     unknown = [x for node in waiting for x in sources_of(node) if not board.has(x)]
@@ -31,41 +33,45 @@ def diagnose(board: Board, graph: Graph, problem: Problem, spare: Sequence[Value
     loops = loops or [n for n in ancestors(unknown, board.solved, sources_of) if _hides(board, n)]
     for node in [*waiting, *stuck]:
         if node in board.blames:
-            return Stuck(board.blames[node], missing, loops)
+            return PlanningError(board.blames[node], missing, loops)
     if waiting:
         node = min(waiting, key=lambda node: _count_unknown(board, node) > 1)
-        return Stuck(_default(board, node), missing, loops)
-    return Stuck(_dropped(board, graph, [inputs[i] for i in missing], stuck), missing, loops)
+        return PlanningError(_default(board, node), missing, loops)
+    return PlanningError(
+        _dropped(board, graph, [inputs[i] for i in missing], stuck), missing, loops
+    )
 
 
-def _hides(board: Board, node: Node) -> bool:
+def _hides(board: PlannerState, node: Node) -> bool:
     return node.name in ("scan", "cond") and not all(map(board.has, node.outputs))
 
 
-def _count_unknown(board: Board, node: Node) -> int:
+def _count_unknown(board: PlannerState, node: Node) -> int:
     return sum(not board.has(x) for x in node.inputs)
 
 
-def _default(board: Board, node: Node) -> Blame:
+def _default(board: PlannerState, node: Node) -> Failure:
     if node.name in _MANY_TO_ONE:
-        return Blame(node, "it maps many inputs to the same result")
+        return Failure(node, "it maps many inputs to the same result")
     if board.facts.moves(node) is not None:
-        return Blame(node, "it drops some elements", _MORE)
+        return Failure(node, "it drops some elements", _MORE)
     if outgrows_a_table(node) and all(map(board.facts.is_static, node.inputs[1:2])):
         why = f"it needs a table of every element's position, and the limit is {MOST_ENTRIES}"
-        return Blame(node, why, "Write the function for one row, and jax.vmap its inverse.")
+        return Failure(node, why, "Write the function for one row, and jax.vmap its inverse.")
     if node.name == "mul" and any(map(board.facts.zeros, node.inputs)):
-        return Blame(node, "it multiplies some elements by zero", _MORE)
+        return Failure(node, "it multiplies some elements by zero", _MORE)
     if _count_unknown(board, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:
-        return Blame(node, "it mixes unknown elements, and the other outputs don't separate them")
+        return Failure(node, "it mixes unknown elements, and the other outputs don't separate them")
     remedy = (
         "If it is one-to-one, supply an inverse with gemsbok.inverse.custom_inverse, or a rule "
         "for the primitive with gemsbok.inverse.register_inverse."
     )
-    return Blame(node, "no rule recovers its input from the part of its result given", remedy)
+    return Failure(node, "no rule recovers its input from the part of its result given", remedy)
 
 
-def _dropped(board: Board, graph: Graph, lost: Sequence[Value], stuck: Sequence[Node]) -> Blame:
+def _dropped(
+    board: PlannerState, graph: Graph, lost: Sequence[Value], stuck: Sequence[Node]
+) -> Failure:
     """Follow the unknown elements forward, to the operation after which none is left."""
     unknown, culprit = set(lost), None
     for node in graph.nodes:
@@ -77,13 +83,13 @@ def _dropped(board: Board, graph: Graph, lost: Sequence[Value], stuck: Sequence[
             if not left and node in stuck:
                 break
     if culprit is None:
-        return Blame(None, "no output depends on them", _MORE)
+        return Failure(None, "no output depends on them", _MORE)
     if culprit.name in ("mul", "div"):
-        return Blame(culprit, "it multiplies some elements by zero", _MORE)
-    return Blame(culprit, "it drops some elements", _MORE)
+        return Failure(culprit, "it multiplies some elements by zero", _MORE)
+    return Failure(culprit, "it drops some elements", _MORE)
 
 
-def refusal(stuck: Stuck, names: Sequence[str]) -> NonInvertibleError:
+def refusal(stuck: PlanningError, names: Sequence[str]) -> NonInvertibleError:
     """The error for users. Its attributes let the density layer reword it."""
     blame, node = stuck.blame, stuck.blame.node
     subject = "the function"

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import Program
+from gemsbok._analysis.normalise import NormalisedGraph
 from gemsbok._analysis.primitives import title
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._execution.run import Marks, Mode, Run, Undone
+from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 
 Uses = list[tuple[Value, Elements]]
 
 
 @dataclass(eq=False)
-class Step:
+class PlanStep:
     """`action(run, *regions)` computes `writes` from `reads`.
 
     A step that goes backward `consumes` result elements, each of which is consumed only once.
@@ -30,13 +30,13 @@ class Step:
     regions: tuple[Elements, ...] = ()
     kind: Hashable = None
     spreads: bool = False
-    inner: Sequence[Sequence["Step"]] = ()
+    inner: Sequence[Sequence["PlanStep"]] = ()
     # What backpropagation needs to do the step's work itself.
     detail: Any = None
     # For a loop: how to book its log-det without looping, if every value is known.
-    account: Callable[[Run], None] | None = None
+    account: Callable[[Execution], None] | None = None
 
-    def run(self, run: Run) -> None:
+    def run(self, run: Execution) -> None:
         self.action(run, *self.regions)
 
 
@@ -55,7 +55,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PlanSettings:
     principal: bool = False
     # To rebuild activations, outputs may be left over, and every value on the way is needed.
     rebuilding: bool = False
@@ -67,19 +67,19 @@ class Settings:
     cases: list[Value] | None = None
 
 
-class Outcome(NamedTuple):
+class PlanResult(NamedTuple):
     unknowns: list[Any]
-    marks: list[Marks]
+    marks: list[ElementInfo]
     total: Any
     wanted: list[Any]
 
 
 @dataclass(eq=False)
 class Plan:
-    program: Program
+    program: NormalisedGraph
     problem: Problem
-    settings: Settings
-    steps: list[Step]
+    settings: PlanSettings
+    steps: list[PlanStep]
     # The values that no step completes.
     lost: set[Value]
 
@@ -88,18 +88,28 @@ class Plan:
         return any(step.spreads for step in walk(self.steps))
 
     def start(
-        self, mode: Mode, given: Mapping[int, Any], ys: Sequence[Any], marks: Sequence[Marks] = ()
-    ) -> Run:
+        self,
+        mode: ExecutionMode,
+        given: Mapping[int, Any],
+        ys: Sequence[Any],
+        marks: Sequence[ElementInfo] = (),
+    ) -> Execution:
         graph = self.program.graph
-        run = Run(self.program, mode, {graph.inputs[i]: array for i, array in given.items()})
-        for i, y, mark in zip(self.problem.observed, ys, marks or [Marks()] * len(ys), strict=True):
+        run = Execution(self.program, mode, {graph.inputs[i]: array for i, array in given.items()})
+        for i, y, mark in zip(
+            self.problem.observed, ys, marks or [ElementInfo()] * len(ys), strict=True
+        ):
             if graph.outputs[i] in self.program.varying:
-                run.settle_whole(graph.outputs[i], Undone(y), mark)
+                run.settle_whole(graph.outputs[i], InverseResult(y), mark)
         return run
 
     def run(
-        self, mode: Mode, given: Mapping[int, Any], ys: Sequence[Any], marks: Sequence[Marks] = ()
-    ) -> Outcome:
+        self,
+        mode: ExecutionMode,
+        given: Mapping[int, Any],
+        ys: Sequence[Any],
+        marks: Sequence[ElementInfo] = (),
+    ) -> PlanResult:
         """Every array in the outcome that `mode` asks for is there, even if it is trivial."""
         run, graph = self.start(mode, given, ys, marks), self.program.graph
         for step in self.steps:
@@ -107,7 +117,7 @@ class Plan:
         unknown = [graph.inputs[i] for i in self.problem.unknown]
         if run.total is None and mode.log_det == "total":
             run.book(0.0)
-        return Outcome(
+        return PlanResult(
             [run.read(x) for x in unknown],
             [run.full_marks(run.marks(x), x.shape) for x in unknown],
             run.total,
@@ -115,14 +125,14 @@ class Plan:
         )
 
 
-def walk(steps: Sequence[Step]) -> Iterator[Step]:
+def walk(steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
     for step in steps:
         yield step
         for inner in step.inner:
             yield from walk(inner)
 
 
-def describe(steps: Sequence[Step]) -> Iterator[str]:
+def describe(steps: Sequence[PlanStep]) -> Iterator[str]:
     for number, step in enumerate(steps, 1):
         yield f"{number:>3}. {title(step.node)}: {step.text}  ({step.node.location})"
         for inner in step.inner:

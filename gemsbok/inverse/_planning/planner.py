@@ -15,16 +15,16 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._analysis.elements.movement import Move
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.limits import LONGEST_UNROLLED, MOST_ROUNDS, MOST_UNROLLED
-from gemsbok._analysis.normalise import Program, Seed, prepare
-from gemsbok._analysis.primitives import MARKER, Opened, is_elementwise
+from gemsbok._analysis.normalise import NormalisedGraph, Seed, normalise
+from gemsbok._analysis.primitives import MARKER, InlinedNode, is_elementwise
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value
 from gemsbok._jaxpr.source import Location
 from gemsbok.inverse._custom import registry as _supplied
 from gemsbok.inverse._planning.errors import diagnose
-from gemsbok.inverse._planning.plan import Plan, Problem, Settings, Step, Uses, whole
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses, whole
 from gemsbok.inverse._planning.roll_loops import roll
-from gemsbok.inverse._planning.state import Blame, Board, Stuck
+from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 from gemsbok.inverse._rules import cond_while as _control
 from gemsbok.inverse._rules import data_movement as _moving
 from gemsbok.inverse._rules import elementwise as _elementwise
@@ -46,11 +46,11 @@ _RULES = {**_control.RULES, **_scans.RULES, **_linear.RULES, **_nested.RULES, **
 def make_plan(
     jaxpr: ClosedJaxpr,
     problem: Problem,
-    settings: Settings,
+    settings: PlanSettings,
     seed: Seed | None = None,
     caller: Location | None = None,
 ) -> Plan:
-    """Raises `Stuck`."""
+    """Raises `PlanningError`."""
     return _plan_or_unroll(
         jaxpr, problem, replace(settings, unrolled=[], failures=[]), seed, caller
     )
@@ -59,23 +59,23 @@ def make_plan(
 def _plan_or_unroll(
     jaxpr: ClosedJaxpr,
     problem: Problem,
-    settings: Settings,
+    settings: PlanSettings,
     seed: Seed | None,
     caller: Location | None,
 ) -> Plan:
     """Control flow that can't be inverted as such is tried written out."""
     spell_out: set[int] = set()
-    first: Stuck | None = None
+    first: PlanningError | None = None
     while True:
-        program = prepare(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
+        program = normalise(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
         try:
             return _Planner(program, problem, settings).plan()
-        except Stuck as stuck:
+        except PlanningError as stuck:
             more = {id(node.eqn) for node in stuck.loops if _can_spell_out(node)} - spell_out
             first = first or stuck
             if not more:
                 # Blaming a loop as a whole says less than what was found inside it.
-                raise (first if isinstance(stuck.blame.node, Opened) else stuck) from None
+                raise (first if isinstance(stuck.blame.node, InlinedNode) else stuck) from None
             scans = [n for n in program.graph.nodes if n.name == "scan" and id(n.eqn) in more]
             settings.unrolled.extend(map(_unrolled_size, scans))
             if scans and sum(settings.unrolled) > MOST_UNROLLED:
@@ -113,9 +113,9 @@ class _Queue:
 
 
 class _Planner:
-    def __init__(self, program: Program, problem: Problem, settings: Settings) -> None:
+    def __init__(self, program: NormalisedGraph, problem: Problem, settings: PlanSettings) -> None:
         self.program, self.problem = program, problem
-        self.board = Board(program, settings, _plan_or_unroll)
+        self.board = PlannerState(program, settings, _plan_or_unroll)
         self.whole_first, self.then_parts = _Queue(), _Queue()
         # A task is a node, or one link of a node that moves data. Lower numbers go first.
         self.tasks: list[tuple[Node, Move | None]] = []
@@ -213,7 +213,9 @@ class _Planner:
         if rounds > MOST_ROUNDS:
             why = f"its elements unravel a few at a time, and the limit is {MOST_ROUNDS} rounds"
             missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
-            raise Stuck(Blame(node, why, "Write the recurrence with jax.lax.scan."), missing, [])
+            raise PlanningError(
+                Failure(node, why, "Write the recurrence with jax.lax.scan."), missing, []
+            )
 
     def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:
         board = self.board
@@ -248,7 +250,7 @@ def _extent(elements: Elements) -> np.ndarray:
     return np.array([[span.start for span in frame], [span.stop for span in frame]])
 
 
-def _needed(steps: Sequence[Step], goals: Uses) -> list[Step]:
+def _needed(steps: Sequence[PlanStep], goals: Uses) -> list[PlanStep]:
     """Leave out the forward steps whose results nothing reads."""
     read: dict[Value, Elements] = dict(goals)
     kept = []

@@ -17,19 +17,19 @@ from jax import lax
 
 from gemsbok._analysis.elements.ndslice import NDSlice
 from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import Program
+from gemsbok._analysis.normalise import NormalisedGraph
 from gemsbok._jaxpr.graph import Value
 from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok.inverse._execution.fixed_point import fixed_point
-from gemsbok.inverse._execution.partial_arrays import Region, Store
-from gemsbok.inverse._execution.run import Run
-from gemsbok.inverse._planning.plan import Step, Uses
+from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
+from gemsbok.inverse._execution.run import Execution
+from gemsbok.inverse._planning.plan import PlanStep, Uses
 
 _FEWEST_ROUNDS = 6
 _NEVER = np.int32(2**31 - 1)
 
 # Which elements a step computes, from the rounds in which they are due. None stands for all.
-_Pattern = Callable[[Step, np.ndarray], Any]
+_Pattern = Callable[[PlanStep, np.ndarray], Any]
 
 
 class _Due(NamedTuple):
@@ -46,7 +46,7 @@ class _WholeStore(Store):
         for value, array in arrays.items():
             self.replace(value, array)
 
-    def write(self, value: Value, region: Region, array: Any) -> None:
+    def write(self, value: Value, region: ElementRegion, array: Any) -> None:
         if value in self.final:
             return
         if region.pattern is not None:
@@ -54,7 +54,7 @@ class _WholeStore(Store):
         self.replace(value, typed_like(jnp.broadcast_to(array, value.shape), value.aval))
 
 
-def roll(steps: list[Step], program: Program) -> list[Step]:
+def roll(steps: list[PlanStep], program: NormalisedGraph) -> list[PlanStep]:
     counts = Counter(step.kind for step in steps if step.kind is not None)
     last = {step.kind: i for i, step in enumerate(steps) if counts[step.kind] >= _FEWEST_ROUNDS}
     rolled, start = [], 0
@@ -68,7 +68,7 @@ def roll(steps: list[Step], program: Program) -> list[Step]:
     return rolled
 
 
-def _slots(steps: Sequence[Step]) -> list[Hashable]:
+def _slots(steps: Sequence[PlanStep]) -> list[Hashable]:
     """The kinds of step, in the order of the fullest round."""
     best, start, seen = range(0), 0, dict[Hashable, int]()
     for i, step in enumerate(steps):
@@ -81,7 +81,7 @@ def _slots(steps: Sequence[Step]) -> list[Hashable]:
     return order
 
 
-def _carried(body: Sequence[Step]) -> list[Value]:
+def _carried(body: Sequence[PlanStep]) -> list[Value]:
     """What a round reads before it has finished writing it, and what the loop solves for."""
     last_write = {x: i for i, step in enumerate(body) for x, _ in step.writes}
     early = {x for i, step in enumerate(body) for x, _ in step.reads if last_write.get(x, -1) >= i}
@@ -90,7 +90,7 @@ def _carried(body: Sequence[Step]) -> list[Value]:
     return [x for x in last_write if x in early | solved]
 
 
-def _loop(steps: list[Step], program: Program) -> Step | None:
+def _loop(steps: list[PlanStep], program: NormalisedGraph) -> PlanStep | None:
     models = {step.kind: step for step in steps}
     if None in models or 3 * len(models) > len(steps):
         return None
@@ -115,14 +115,14 @@ def _loop(steps: list[Step], program: Program) -> Step | None:
     loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, dict(writes), dict(reads))
     text = f"loop over the elements, {rounds} rounds of steps like"
     uses = writes, reads, consumes
-    return Step(steps[0].node, text, loop.run, *uses, inner=[body], account=loop.account)
+    return PlanStep(steps[0].node, text, loop.run, *uses, inner=[body], account=loop.account)
 
 
 class _Loop:
     def __init__(
         self,
-        program: Program,
-        due: dict[Step, list[np.ndarray]],
+        program: NormalisedGraph,
+        due: dict[PlanStep, list[np.ndarray]],
         rounds: int,
         writes: dict[Value, Elements],
         reads: dict[Value, Elements],
@@ -130,18 +130,20 @@ class _Loop:
         self.program, self.due, self.rounds = program, due, rounds
         self.writes, self.reads, self.carried = writes, reads, _carried(list(due))
 
-    def run(self, run: Run) -> None:
+    def run(self, run: Execution) -> None:
         before = {x: run.read(x) for x in self.reads | self.writes}
 
-        def sweep(arrays: Sequence[Any], pattern: _Pattern, final: Collection[Value] = ()) -> Run:
-            inner = Run(self.program, replace(run.mode, log_det=None), dict(run.given))
+        def sweep(
+            arrays: Sequence[Any], pattern: _Pattern, final: Collection[Value] = ()
+        ) -> Execution:
+            inner = Execution(self.program, replace(run.mode, log_det=None), dict(run.given))
             inner.values = _WholeStore(before | dict(zip(self.carried, arrays, strict=True)), final)
             for step in self.due:
                 self.apply(step, inner, pattern)
             return inner
 
         def one_round(arrays: list[Any], number: Any) -> tuple[list[Any], None]:
-            def pattern(step: Step, table: np.ndarray) -> Any:
+            def pattern(step: PlanStep, table: np.ndarray) -> Any:
                 # What is carried is written once, so that a later NaN doesn't reach it.
                 once = all(x in self.carried for x, _ in step.writes)
                 return table == number if once else table <= number
@@ -165,7 +167,7 @@ class _Loop:
         if run.mode.log_det or run.mode.safe:
             self.account(run)
 
-    def account(self, run: Run) -> None:
+    def account(self, run: Execution) -> None:
         """Book the log-det and pass on the marks, once every value is known."""
         ledger = copy.copy(run)
         ledger.values = _WholeStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
@@ -175,12 +177,12 @@ class _Loop:
                 self.apply(step, ledger, _ever)
         run.total = ledger.total
 
-    def apply(self, step: Step, run: Run, pattern: _Pattern) -> None:
+    def apply(self, step: PlanStep, run: Execution, pattern: _Pattern) -> None:
         pairs = zip(step.regions, self.due[step], strict=True)
         step.action(run, *(_Due(NDSlice.whole(r.shape), pattern(step, t)) for r, t in pairs))
 
 
-def _ever(step: Step, table: np.ndarray) -> np.ndarray | None:
+def _ever(step: PlanStep, table: np.ndarray) -> np.ndarray | None:
     return None if (table < _NEVER).all() else table < _NEVER
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import Program
+from gemsbok._analysis.normalise import NormalisedGraph
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._planning.plan import Plan, Settings, Step
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep
 
 OWN_RULE = "If you know an inverse, supply it with gemsbok.inverse.custom_inverse."
 PROMISE = (
@@ -17,7 +17,7 @@ PROMISE = (
 
 
 @dataclass(frozen=True)
-class Blame:
+class Failure:
     """Why planning stopped at a node, and what the user can do about it."""
 
     node: Node | None
@@ -26,27 +26,29 @@ class Blame:
     surplus: bool = False
 
 
-class Stuck(Exception):
-    def __init__(self, blame: Blame, missing: dict[int, Elements], loops: list[Node]) -> None:
+class PlanningError(Exception):
+    def __init__(self, blame: Failure, missing: dict[int, Elements], loops: list[Node]) -> None:
         super().__init__(blame.why)
         self.blame, self.missing, self.loops = blame, missing, loops
 
 
-class Board:
+class PlannerState:
     """An element is pending once the outputs give it, until a step has used it to go further back.
 
     Using each one once, and writing each unknown element once, is what makes the log-det the sum
     of the steps' terms.
     """
 
-    def __init__(self, program: Program, settings: Settings, subplan: Callable[..., Plan]) -> None:
+    def __init__(
+        self, program: NormalisedGraph, settings: PlanSettings, subplan: Callable[..., Plan]
+    ) -> None:
         self.facts, self.varying = program.facts, program.varying
         self.settings, self.subplan = settings, subplan
         self.order = {node: i for i, node in enumerate(program.graph.nodes)}
         self.pending: dict[Value, Elements] = {}
         self.solved: set[Value] = set()
-        self.steps: list[Step] = []
-        self.blames: dict[Node, Blame] = {}
+        self.steps: list[PlanStep] = []
+        self.blames: dict[Node, Failure] = {}
         # For a value recovered whole from one elementwise node: that node, and its slot there.
         self.undone: dict[Value, tuple[Node, int]] = {}
         self.notes: dict[Any, Any] = {}
@@ -80,7 +82,7 @@ class Board:
             if value.node is not None:
                 self.pending[value] = self.pending.get(value, Elements.none(value.shape)) | elements
 
-    def add(self, step: Step) -> None:
+    def add(self, step: PlanStep) -> None:
         self.steps.append(step)
         for value, elements in step.consumes:
             if elements and (left := self.pending.pop(value) - elements):
@@ -89,7 +91,7 @@ class Board:
             self.learn(value, elements, backward=bool(step.consumes))
 
     def blame(self, node: Node, why: str, remedy: str = OWN_RULE) -> None:
-        self.blames[node] = Blame(node, why, remedy)
+        self.blames[node] = Failure(node, why, remedy)
 
     def first_try(self, *key: Any) -> bool:
         """True once for each key, so that a costly rule isn't tried again on the same state."""

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis.primitives import MARKER, Opened, has_tangent
+from gemsbok._analysis.primitives import MARKER, InlinedNode, has_tangent
 from gemsbok._jaxpr.equations import Scan, run
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
 from gemsbok._jaxpr.graph_parts import typed_like
 from gemsbok._jaxpr.mesh_axes import beside
 from gemsbok.inverse._custom.registry import parts_of
-from gemsbok.inverse._execution.run import Marks, Mode, Undone
+from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Plan, Step
-from gemsbok.inverse._planning.state import Blame, Stuck
+from gemsbok.inverse._planning.plan import Plan, PlanStep
+from gemsbok.inverse._planning.state import Failure, PlanningError
 from gemsbok.inverse._rules.scan import ScanPlan, replay
 
-_MODE = Mode(None, False, jnp.float32)
+_MODE = ExecutionMode(None, False, jnp.float32)
 # Their derivatives don't depend on their operands' values.
 _LINEAR = {"add", "add_any", "convert_element_type", "cumsum", "neg", "reduce_sum", "sub"}
 
@@ -32,10 +32,10 @@ class Pulled(NamedTuple):
     drift: Any
 
 
-def layers(plan: Plan) -> dict[Node, Step]:
+def layers(plan: Plan) -> dict[Node, PlanStep]:
     """The steps that rebuild and differentiate in one go: stacks in a scan, and custom rules."""
 
-    def fuses(step: Step) -> bool:
+    def fuses(step: PlanStep) -> bool:
         if isinstance(step.detail, ScanPlan):
             return bool(step.detail.carries) and len(step.detail.body.problem.unknown) == len(
                 step.detail.carries
@@ -55,7 +55,7 @@ def _stand_ins(node: Node) -> list[Value] | None:
         return node.inputs[: len(node.outputs)]
     # Spelt out, a select may lose a stop_gradient, and a cond gain NaN from an arm not taken.
     has_own_derivative = node.name.startswith("custom_") or node.name in ("select_n", "cond")
-    return node.results if isinstance(node, Opened) and not has_own_derivative else None
+    return node.results if isinstance(node, InlinedNode) and not has_own_derivative else None
 
 
 def forward_keeping(
@@ -173,12 +173,12 @@ class Backprop:
 
     def differentiate(self, node: Node, cts: dict[int, Any]) -> None:
         linear = node.name in _LINEAR or (
-            not isinstance(node, Opened) and self.plan.program.facts.moves(node) is not None
+            not isinstance(node, InlinedNode) and self.plan.program.facts.moves(node) is not None
         )
         lost = self.plan.lost.intersection(node.inputs)
         if lost and not linear:
             why = "its derivative needs a value that can't be rebuilt from the outputs"
-            raise refusal(Stuck(Blame(node, why, "Return that value too."), {}, []), [])
+            raise refusal(PlanningError(Failure(node, why, "Return that value too."), {}, []), [])
         args = [_zeros(x) if x in lost else self.read(x) for x in node.inputs]
         slots = [i for i, x in enumerate(node.inputs) if x in self.active]
 
@@ -191,7 +191,7 @@ class Backprop:
         for i, cotangent in zip(slots, vjp(cts), strict=True):
             self.give(node.inputs[i], cotangent)
 
-    def layer(self, step: Step, position: int, cts: dict[int, Any]) -> None:
+    def layer(self, step: PlanStep, position: int, cts: dict[int, Any]) -> None:
         self.advance(position)
         kept = self.kept.get(position)
         if step.node.name == MARKER:
@@ -204,9 +204,9 @@ class Backprop:
         if self.done == position:
             self.done += 1
             for x, _ in step.writes:
-                self.run.settle_whole(x, Undone(rebuilt[x]), Marks())
+                self.run.settle_whole(x, InverseResult(rebuilt[x]), ElementInfo())
 
-    def custom(self, step: Step, cts: dict[int, Any]) -> dict[Value, Any]:
+    def custom(self, step: PlanStep, cts: dict[int, Any]) -> dict[Value, Any]:
         (rule, operands), outputs, unknown = parts_of(step.node), step.node.outputs, step.detail
         assert rule.pull_back is not None
         known = [
@@ -218,7 +218,7 @@ class Backprop:
             self.give(x, cotangent)
         return {operands[i]: x for i, x in zip(unknown, xs, strict=True)}
 
-    def scan(self, step: Step, cts: dict[int, Any], kept: Any) -> dict[Value, Any]:
+    def scan(self, step: PlanStep, cts: dict[int, Any], kept: Any) -> dict[Value, Any]:
         node, loop, scan = step.node, step.detail, Scan.of(step.node.params)
         first, count, read = scan.num_consts, scan.num_carry, self.run.read
         inputs = {i: read(node.inputs[i]) for i in loop.known}

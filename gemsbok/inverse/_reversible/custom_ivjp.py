@@ -11,11 +11,11 @@ from gemsbok._analysis.primitives import has_tangent
 from gemsbok._errors import NonInvertibleError
 from gemsbok.inverse._api import ildj
 from gemsbok.inverse._custom.custom_inverse import autodiff_terms
-from gemsbok.inverse._custom.primitive import Recovered, Request, Rule
+from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
 from gemsbok.inverse._custom.traced_call import (
-    Call,
     Ruled,
+    TracedCall,
     checked_leaves,
     name_of,
     replaced,
@@ -68,7 +68,7 @@ def _has_arrays(arg: Any) -> bool:
     return any(hasattr(leaf, "shape") or isinstance(leaf, float) for leaf in jax.tree.leaves(arg))
 
 
-def _rule_for(call: Call, rule: Callable[..., Any], name: str) -> Rule:
+def _rule_for(call: TracedCall, rule: Callable[..., Any], name: str) -> InverseRule:
     avals, places, forward = call.out_avals, call.places, call.forward
     count, results_end = len(places), len(avals)
     in_avals = [jax.typeof(x) for x in call.operands[:count]]
@@ -140,4 +140,4 @@ def _rule_for(call: Call, rule: Callable[..., Any], name: str) -> Rule:
             pulled.update(zip(closed_over, vjp(list(filter(has_tangent, cts))), strict=True))
         return xs, [pulled.get(i) for i in range(len(operands))]
 
-    return Rule(name, len(avals), can_recover, undo, pull_back)
+    return InverseRule(name, len(avals), can_recover, undo, pull_back)

@@ -20,16 +20,16 @@ from gemsbok._jaxpr.refs.write_back import write_refs
 from gemsbok._jaxpr.settings import own_settings, under_users_settings
 from gemsbok._jaxpr.source import Location, user_stack_level
 from gemsbok._jaxpr.tracing import trace
-from gemsbok.effects._core.frame import RULES, Result, Step
-from gemsbok.effects._core.operation import current_interest
+from gemsbok.effects._core.frame import RULES, HandledEqn, Result
+from gemsbok.effects._core.operation import active_handlers
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.quiet import quietly
 from gemsbok.effects._rules.control_flow import named_jit
 from gemsbok.inverse._api import leaf_names
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Problem, Settings
+from gemsbok.inverse._planning.plan import PlanSettings, Problem
 from gemsbok.inverse._planning.planner import make_plan
-from gemsbok.inverse._planning.state import Stuck
+from gemsbok.inverse._planning.state import PlanningError
 from gemsbok.inverse._reversible.backward_pass import (
     Backprop,
     Pulled,
@@ -126,7 +126,7 @@ def _prepared(
     kept = [beside(array, xs[0]) for array in kept] if xs else kept
     try:
         call = _Reversible(graph, xs, kept, keep_every)
-    except Stuck as stuck:
+    except PlanningError as stuck:
         names = [name for i in sorted(rebuilt) for name in leaf_names(args[i], f"argument {i}")]
         raise refusal(stuck, names) from None
 
@@ -152,7 +152,7 @@ class _Reversible:
         if self.jaxpr.effects:  # the backward pass runs the function again, but not its effects
             quiet = jax.make_jaxpr(lambda *inputs: quietly(lambda: graph(*inputs)))(*xs, *kept)
         problem = Problem(range(len(xs)), range(len(graph.outputs)))
-        self.plan = make_plan(quiet, problem, Settings(rebuilding=True), caller=Location.here())
+        self.plan = make_plan(quiet, problem, PlanSettings(rebuilding=True), caller=Location.here())
 
     def apply(self, xs: list[Any], kept: list[Any]) -> list[Any]:
         """The graph's outputs, with the backward pass that suits it."""
@@ -224,11 +224,13 @@ def _holds(jaxpr: ClosedJaxpr, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
 
 def _may_be_replaced(eqn: JaxprEqn) -> bool:
     if eqn.primitive is effect_p:
-        return current_interest().replaces(eqn.params["call"].operation)
-    return eqn.primitive in current_interest().replaced
+        return active_handlers().replaces(eqn.params["call"].operation)
+    return eqn.primitive in active_handlers().replaced
 
 
-def _changed(count: int, inputs: int, outputs: int, keep_every: int | None, step: Step) -> Result:
+def _changed(
+    count: int, inputs: int, outputs: int, keep_every: int | None, step: HandledEqn
+) -> Result:
     """Carry a handler through an `invertible` function, and make what comes of it invertible.
 
     The activations are stored if the changed function loses information, as after most plants,

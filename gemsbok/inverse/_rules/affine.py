@@ -10,7 +10,7 @@ from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.primitives import MARKER, is_elementwise
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.graph_parts import LinearSolve
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._planning.state import PlannerState
 
 _ADDITIVE = {
     *("add", "add_any", "sub", "neg", "convert_element_type", "reduce_sum", "cumsum"),
@@ -29,14 +29,16 @@ _PARTLY = {
 }
 
 
-class Term(NamedTuple):
+class AffineDependence(NamedTuple):
     """The unknown elements that a node is linear in, and the operands that set its coefficients."""
 
     needs: dict[Value, Elements]
     coefficients: list[Value]
 
 
-def linear_in(board: Board, node: Node, wanted: Mapping[Value, Elements]) -> Term | None:
+def linear_in(
+    board: PlannerState, node: Node, wanted: Mapping[Value, Elements]
+) -> AffineDependence | None:
     """What the `wanted` elements of a node's results are an affine function of, if they are."""
     if node.name == MARKER or (node, "singular") in board.notes:
         return None
@@ -66,10 +68,10 @@ def linear_in(board: Board, node: Node, wanted: Mapping[Value, Elements]) -> Ter
     needs: dict[Value, Elements] = {}
     for x, part in (uses[i] for i in unknown):
         needs[x] = needs[x] | part if x in needs else part
-    return Term(needs, coefficients)
+    return AffineDependence(needs, coefficients)
 
 
-def apply_squared(node: Node, term: Term, args: Sequence[Any]) -> list[Any]:
+def apply_squared(node: Node, term: AffineDependence, args: Sequence[Any]) -> list[Any]:
     """Run a linear node with each of its coefficients squared, so that nothing cancels."""
     if node.name == "neg":
         return list(args)
@@ -88,7 +90,7 @@ def _rounds(node: Node) -> bool:
     return np.dtype(node.outputs[0].dtype).kind not in "fc"
 
 
-def _reached(board: Board, node: Node, slot: int, part: Elements) -> Elements:
+def _reached(board: PlannerState, node: Node, slot: int, part: Elements) -> Elements:
     x = node.inputs[slot]
     if x not in board.varying or (is_elementwise(node) and x.shape == part.shape):
         return part
@@ -122,7 +124,7 @@ class Passage(NamedTuple):
     uneven: set[int]
 
 
-def passages(board: Board, node: Node, term: Term) -> Iterator[Passage]:
+def passages(board: PlannerState, node: Node, term: AffineDependence) -> Iterator[Passage]:
     if (moves := board.facts.moves(node)) is not None:
         for x, y, link in moves:
             axes = {a: b for a in range(len(x.shape)) if (b := link.passes(a)) is not None}

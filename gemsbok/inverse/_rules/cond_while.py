@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr.graph import Graph, Node, evaluate
-from gemsbok._jaxpr.graph_parts import While, vary
-from gemsbok.inverse._execution.run import Marks, Run
+from gemsbok._jaxpr.graph_parts import WhileNode, vary_tree
+from gemsbok.inverse._execution.run import ElementInfo, Execution
 from gemsbok.inverse._planning.plan import Problem
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.subplans import (
     add_step,
     autonomous,
@@ -27,7 +27,7 @@ from gemsbok.inverse._rules.subplans import (
 )
 
 
-def _cond(board: Board, node: Node, partial: bool) -> None:
+def _cond(board: PlannerState, node: Node, partial: bool) -> None:
     if not partial or (state := state_of(board, node)) is None:
         return
     unknown, offered = state
@@ -44,7 +44,7 @@ def _cond(board: Board, node: Node, partial: bool) -> None:
             return
         plans.append(plan)
 
-    def action(run: Run) -> list[tuple[Any, Marks]]:
+    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
         known = {i - 1: run.read(x) for i, x in enumerate(node.inputs) if i not in unknown}
         index, ys = known.pop(-1), observed(run, [node.outputs[i] for i in offered])
         arms = [steady(functools.partial(plan.run, run.mode), node) for plan in plans]
@@ -55,11 +55,11 @@ def _cond(board: Board, node: Node, partial: bool) -> None:
     add_step(board, node, "undo the branch that ran, one of", action, plans, unknown)
 
 
-def _while(board: Board, node: Node, partial: bool) -> None:
+def _while(board: PlannerState, node: Node, partial: bool) -> None:
     """Count the steps by running the known part of the loop, then go back as many."""
     if not partial or (state := state_of(board, node)) is None:
         return
-    (unknown, offered), loop = state, While.of(node)
+    (unknown, offered), loop = state, WhileNode.of(node)
     offset, first, count = (
         len(node.inputs) - len(loop.carry),
         len(loop.body_consts),
@@ -83,7 +83,7 @@ def _while(board: Board, node: Node, partial: bool) -> None:
         return
     strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in clocks]
 
-    def action(run: Run) -> list[tuple[Any, Marks]]:
+    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
         consts = dict(enumerate(map(run.read, loop.body_consts)))
         limits = dict(zip(test.inputs, map(run.read, loop.test_consts), strict=False))
         start = [jnp.asarray(run.read(loop.carry[i])) for i in clocks]
@@ -111,7 +111,9 @@ def _while(board: Board, node: Node, partial: bool) -> None:
 
         ends = [node.outputs[i] for i in carries]
         last = observed(run, ends), no_total(run, ends[0])
-        solved, total = lax.fori_loop(0, steps, steady(step, node), vary(last, mesh_axes(node)))
+        solved, total = lax.fori_loop(
+            0, steps, steady(step, node), vary_tree(last, mesh_axes(node))
+        )
         run.book(total)
         return solved
 

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from gemsbok._analysis.elements.index_maps import Link
 from gemsbok._analysis.elements.movement import Move
 from gemsbok._analysis.elements.ndslice import NDSlice
-from gemsbok._analysis.primitives import Opened
+from gemsbok._analysis.primitives import InlinedNode
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._execution.partial_arrays import Region, Store
-from gemsbok.inverse._execution.run import Marks, Run, Undone
-from gemsbok.inverse._planning.plan import Step
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
+from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.forward import evaluate_part
 
 
-def backward(board: Board, node: Node, move: Move, partial: bool) -> None:
+def backward(board: PlannerState, node: Node, move: Move, partial: bool) -> None:
     x, y, link = move
     if y not in board.pending or board.has(x):
         return
@@ -27,15 +27,17 @@ def backward(board: Board, node: Node, move: Move, partial: bool) -> None:
         return
     back = link.back(usable)
 
-    def action(run: Run, region: Region) -> None:
+    def action(run: Execution, region: ElementRegion) -> None:
         array = back.fetch(lambda frame: run.block(y, frame), region.frame)
-        marks = Marks(*(_carry(store, y, back, region.frame) for store in (run.terms, run.flags)))
-        run.settle(x, region, Undone(array), marks)
+        marks = ElementInfo(
+            *(_carry(store, y, back, region.frame) for store in (run.terms, run.flags))
+        )
+        run.settle(x, region, InverseResult(array), marks)
 
     for part in back.image(usable).parts():
         used = [(y, back.preimage(part))]
         text = f"recover {part} of an operand of shape {x.shape}"
-        board.add(Step(node, text, action, [(x, part)], used, used, (part,), ("back", back)))
+        board.add(PlanStep(node, text, action, [(x, part)], used, used, (part,), ("back", back)))
 
 
 def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
@@ -49,7 +51,7 @@ def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
     return link.fetch(read, frame)
 
 
-def forward(board: Board, node: Node, move: Move, partial: bool) -> None:
+def forward(board: PlannerState, node: Node, move: Move, partial: bool) -> None:
     x, y, link = move
     if board.has(y) or not board.known(x):
         return
@@ -58,15 +60,17 @@ def forward(board: Board, node: Node, move: Move, partial: bool) -> None:
     ):
         return
     new = link.image(board.known(x)) - board.known(y)
-    if isinstance(node, Opened) and node.name not in ("scan", "cond"):
+    if isinstance(node, InlinedNode) and node.name not in ("scan", "cond"):
         untouched = board.solved.isdisjoint(node.outputs)
         # Only the call itself has the custom derivative; its body would give the plain one.
         if untouched and node.body is not None:
             return evaluate_part(board, node, {y: new})
 
-    def action(run: Run, region: Region) -> None:
+    def action(run: Execution, region: ElementRegion) -> None:
         run.write(y, region, link.fetch(lambda frame: run.block(x, frame), region.frame))
 
     for part in new.parts():
         reads = [(x, link.preimage(part))]
-        board.add(Step(node, "compute", action, [(y, part)], reads, [], (part,), ("copy", link)))
+        board.add(
+            PlanStep(node, "compute", action, [(y, part)], reads, [], (part,), ("copy", link))
+        )

@@ -12,24 +12,24 @@ from jax import lax
 
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.monotone.curves import POWER, Curve, curve_of, power
-from gemsbok._analysis.numerics import both, fits, interior
-from gemsbok._analysis.primitives import is_float
+from gemsbok._analysis.numerics import fits, interior, logical_and
+from gemsbok._analysis.primitives import is_real_float
 from gemsbok._analysis.root_finding import find_root
 from gemsbok._analysis.static_info import broadcast
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._execution.partial_arrays import Region
-from gemsbok.inverse._execution.run import Run, Undone
-from gemsbok.inverse._planning.plan import Step, Uses
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._execution.partial_arrays import ElementRegion
+from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep, Uses
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.rounding import Chain
 
 # (run, result, *other operands) -> the operand
-Undo = Callable[..., Undone]
+Undo = Callable[..., InverseResult]
 
 _BRANCH = 'Keep its input to one side, or pass branch="principal" to get the principal solution.'
 
 
-def backward(board: Board, node: Node, partial: bool) -> None:
+def backward(board: PlannerState, node: Node, partial: bool) -> None:
     (y,) = node.outputs
     for slot, x in enumerate(node.inputs):
         if y not in board.pending or board.has(x):
@@ -49,12 +49,12 @@ def backward(board: Board, node: Node, partial: bool) -> None:
             add_steps(
                 board, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
             )
-            if region.is_whole and is_float(x):
+            if region.is_whole and is_real_float(x):
                 board.undone[x] = node, slot
 
 
 def add_steps(
-    board: Board,
+    board: PlannerState,
     node: Node,
     x: Value,
     elements: Elements,
@@ -67,10 +67,10 @@ def add_steps(
     """Recover `elements` of x from the same elements of the node's result."""
     y = node.outputs[0]
 
-    def action(run: Run, region: Region) -> None:
+    def action(run: Execution, region: ElementRegion) -> None:
         undone = undo(run, run.read(y, region), *(run.read(other, region) for other in others))
         marks = run.marks(y, region)
-        if not is_float(x) and marks.terms is not None:
+        if not is_real_float(x) and marks.terms is not None:
             # What was booked on the way to a count or a flag is no Jacobian, but a NaN is a fault.
             terms = lax.stop_gradient(marks.terms)
             marks = marks._replace(terms=jnp.where(jnp.isnan(terms), terms, 0))
@@ -80,18 +80,18 @@ def add_steps(
         reads: Uses = [(v, part if v.shape == y.shape else Elements.whole(v.shape)) for v in others]
         label = text if part.is_whole else f"{text} {part}"
         uses = [(x, part)], [(y, part), *reads], [(y, part)]
-        board.add(Step(node, label, action, *uses, (part,), kind))
+        board.add(PlanStep(node, label, action, *uses, (part,), kind))
 
 
 def _rule(
-    board: Board, node: Node, slot: int, others: list[Value], region: Elements
+    board: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
 ) -> tuple[Undo, list[Value]] | None:
     x, (y,) = node.inputs[slot], node.outputs
     if any(jnp.issubdtype(value.dtype, jnp.complexfloating) for value in (x, y)):
         board.blame(node, "complex numbers aren't supported here")
         return None
     undo: Undo | None
-    if node.name == "convert_element_type" and is_float(y) and not is_float(x):
+    if node.name == "convert_element_type" and is_real_float(y) and not is_real_float(x):
         return _nearest_integer(board, node)
     if node.name == "convert_element_type":
         undo = _cast(board, node)
@@ -104,8 +104,8 @@ def _rule(
     elif node.name in ("add", "add_any", "sub"):
         undo = _shift(node, slot, region <= broadcast(board.facts.zeros(others[0]), y.shape))
     elif node.name in ("neg", "not", "xor"):
-        return lambda run, y, *rest: Undone(node.apply([y, *rest])[0]), others
-    elif not is_float(x):
+        return lambda run, y, *rest: InverseResult(node.apply([y, *rest])[0]), others
+    elif not is_real_float(x):
         undo = _multiple if node.name == "mul" else None
     elif node.name in ("mul", "div"):
         return _scale(board, node, slot, others[0], region)
@@ -114,7 +114,7 @@ def _rule(
     return None if undo is None else (undo, others)
 
 
-def _finite(board: Board, others: list[Value], region: Elements) -> bool:
+def _finite(board: PlannerState, others: list[Value], region: Elements) -> bool:
     number = board.facts.static(others[0])
     if number is None or all(map(math.isfinite, board.facts.range(others[0]))):
         return True
@@ -125,24 +125,24 @@ def _holds(mask: Any, region: Elements) -> bool:
     return bool(np.all(mask)) or region <= Elements.where(region.shape, mask)
 
 
-def _same(run: Run, y: Any, *others: Any) -> Undone:
-    return Undone(y)
+def _same(run: Execution, y: Any, *others: Any) -> InverseResult:
+    return InverseResult(y)
 
 
 def _shift(node: Node, slot: int, by_zero: bool) -> Undo:
     if node.name == "sub" and slot == 1:
-        return lambda run, y, other: Undone(other - y)
+        return lambda run, y, other: InverseResult(other - y)
     if by_zero:
         return _same
-    return lambda run, y, other: Undone(y + other if node.name == "sub" else y - other)
+    return lambda run, y, other: InverseResult(y + other if node.name == "sub" else y - other)
 
 
-def _multiple(run: Run, y: Any, factor: Any) -> Undone:
-    return Undone(y // factor, inside=y % factor == 0, valid=factor != 0)
+def _multiple(run: Execution, y: Any, factor: Any) -> InverseResult:
+    return InverseResult(y // factor, inside=y % factor == 0, valid=factor != 0)
 
 
 def _scale(
-    board: Board, node: Node, slot: int, other: Value, region: Elements
+    board: PlannerState, node: Node, slot: int, other: Value, region: Elements
 ) -> tuple[Undo, list[Value]] | None:
     certain = board.facts.never_zero(other)
     if not certain and (steps := board.facts.at_each_step(other)) is not None:
@@ -154,11 +154,11 @@ def _scale(
     divides = node.name == "mul"
     if node.name == "div" and slot == 1:
 
-        def reciprocal(run: Run, y: Any, top: Any) -> Undone:
+        def reciprocal(run: Execution, y: Any, top: Any) -> InverseResult:
             inside = y != 0 if run.mode.safe else True
             y = jnp.where(inside, y, 1) if run.mode.safe else y
             term = jnp.log(jnp.abs(top)) - 2 * jnp.log(jnp.abs(y)) if run.mode.log_det else None
-            return Undone(top / y, term, inside, certain or top != 0)
+            return InverseResult(top / y, term, inside, certain or top != 0)
 
         return reciprocal, [other]
 
@@ -171,7 +171,7 @@ def _scale(
     if is_mask and _holds(board.facts.static(other) == 1, region):
         return _same, []
 
-    def undo(run: Run, y: Any, scale: Any, *log_scale: Any) -> Undone:
+    def undo(run: Execution, y: Any, scale: Any, *log_scale: Any) -> InverseResult:
         term: Any = None
         if run.mode.log_det:
             if static is not None:
@@ -179,12 +179,12 @@ def _scale(
             else:
                 term = log_scale[0] if log_scale else jnp.log(scale if positive else abs(scale))
             term = -term if divides else term
-        return Undone(y / scale if divides else y * scale, term, valid=certain or scale != 0)
+        return InverseResult(y / scale if divides else y * scale, term, valid=certain or scale != 0)
 
     return undo, [other] if exponent is None else [other, exponent]
 
 
-def _exponent(board: Board, scale: Value, region: Elements) -> Value | None:
+def _exponent(board: PlannerState, scale: Value, region: Elements) -> Value | None:
     """The h of a scale exp(h), which is its logarithm with no rounding and no overflow."""
     if scale.node is None or scale.node.name != "exp":
         return None
@@ -192,10 +192,10 @@ def _exponent(board: Board, scale: Value, region: Elements) -> Value | None:
     return h if board.has(h) or region <= board.known(h) else None
 
 
-def _cast(board: Board, node: Node) -> Undo | None:
+def _cast(board: PlannerState, node: Node) -> Undo | None:
     (x,), (y,) = node.inputs, node.outputs
-    if is_float(x):
-        if is_float(y) and (y.dtype.itemsize >= 4 or y.dtype.itemsize > x.dtype.itemsize):
+    if is_real_float(x):
+        if is_real_float(y) and (y.dtype.itemsize >= 4 or y.dtype.itemsize > x.dtype.itemsize):
             return _same
         board.blame(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
         return None
@@ -204,10 +204,10 @@ def _cast(board: Board, node: Node) -> Undo | None:
     if max(low, least) < floor or min(high, most) > ceiling:
         board.blame(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
         return None
-    return lambda run, y: Undone(y, inside=fits(y, x.dtype))
+    return lambda run, y: InverseResult(y, inside=fits(y, x.dtype))
 
 
-def _nearest_integer(board: Board, node: Node) -> tuple[Undo, list[Value]]:
+def _nearest_integer(board: PlannerState, node: Node) -> tuple[Undo, list[Value]]:
     chain, limits = Chain.after(board, *node.outputs), _limits(node.inputs[0].dtype)
     return lambda run, y, *reads: chain.nearest_integer(y, reads, limits), chain.reads
 
@@ -217,7 +217,7 @@ def _limits(dtype: Any) -> tuple[int, int]:
 
 
 def _curve(
-    board: Board, node: Node, slot: int, others: list[Value], region: Elements
+    board: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
 ) -> tuple[Undo, list[Value]] | None:
     curve, facts = curve_of(node, slot), board.facts
     if curve is None:
@@ -255,7 +255,7 @@ def _curve(
 
 
 def _any_power(
-    board: Board, node: Node, others: list[Value], region: Elements, positive: bool
+    board: PlannerState, node: Node, others: list[Value], region: Elements, positive: bool
 ) -> tuple[Undo, list[Value]] | None:
     """x ** p, where p varies or is traced. A negative x is possible wherever p is whole."""
     exponents = board.facts.static(others[0])
@@ -265,18 +265,18 @@ def _any_power(
         board.blame(node, "an even power gives the same result for more than one input", _BRANCH)
         return None
 
-    def undo(run: Run, y: Any, p: Any) -> Undone:
+    def undo(run: Execution, y: Any, p: Any) -> InverseResult:
         p = p.astype(y.dtype)
         sign = jnp.where((p % 2 == 1) & (y < 0), -1, 1).astype(y.dtype)
         x, term, inside, valid = undo_curve(POWER, run, sign * y, p)
-        return Undone(sign * x, term, inside, both(valid, positive or p % 2 != 0))
+        return InverseResult(sign * x, term, inside, logical_and(valid, positive or p % 2 != 0))
 
     return undo, others
 
 
 def _undo_with_ends(
-    curve: Curve, ends: list[int], chain: Chain, count: int, run: Run, y: Any, *arrays: Any
-) -> Undone:
+    curve: Curve, ends: list[int], chain: Chain, count: int, run: Execution, y: Any, *arrays: Any
+) -> InverseResult:
     """A result at an end of the curve's image may have been rounded to just beyond it."""
     others, reads = arrays[:count], arrays[count:]
     for side in [] if run.mode.safe else ends:
@@ -285,17 +285,17 @@ def _undo_with_ends(
     return undo_curve(curve, run, y, *others)
 
 
-def _undo_odd(undo: Undo, run: Run, y: Any) -> Undone:
+def _undo_odd(undo: Undo, run: Execution, y: Any) -> InverseResult:
     undone = undo(run, jnp.abs(y))
     return undone._replace(x=jnp.where(y < 0, -undone.x, undone.x))
 
 
-def _undo_negated(undo: Undo, run: Run, y: Any, *others: Any) -> Undone:
+def _undo_negated(undo: Undo, run: Execution, y: Any, *others: Any) -> InverseResult:
     undone = undo(run, y, *others)
     return undone._replace(x=-undone.x)
 
 
-def undo_curve(curve: Curve, run: Run, y: Any, *others: Any) -> Undone:
+def undo_curve(curve: Curve, run: Execution, y: Any, *others: Any) -> InverseResult:
     others = tuple(jnp.asarray(other, y.dtype) for other in others)
     inside, valid = True, True if curve.valid is None else curve.valid(*others)
     if run.mode.safe or not curve.self_checking:
@@ -306,6 +306,6 @@ def undo_curve(curve: Curve, run: Run, y: Any, *others: Any) -> Undone:
     else:
         rising = curve.rising_for(*others)
         x, converged = find_root(lambda x: curve.forward(x, *others), y, *curve.domain, rising)
-        valid = both(valid, converged)
+        valid = logical_and(valid, converged)
     term = -curve.log_slope(x, y, *others) if run.mode.log_det else None
-    return Undone(x, term, inside, valid)
+    return InverseResult(x, term, inside, valid)

@@ -13,14 +13,14 @@ from gemsbok._analysis.elements.index_maps import BlockLink, cut
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.primitives import CUMULATIVE, MARKER, REDUCTIONS, is_elementwise
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import vary, varying_axes
-from gemsbok.inverse._execution.partial_arrays import Region
-from gemsbok.inverse._execution.run import Run
-from gemsbok.inverse._planning.plan import Step, whole
-from gemsbok.inverse._planning.state import Board
+from gemsbok._jaxpr.graph_parts import vary_tree, varying_axes_of_any
+from gemsbok.inverse._execution.partial_arrays import ElementRegion
+from gemsbok.inverse._execution.run import Execution
+from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.state import PlannerState
 
 
-def forward(board: Board, node: Node, partial: bool) -> None:
+def forward(board: PlannerState, node: Node, partial: bool) -> None:
     if node.name == MARKER or all(map(board.has, node.outputs)):
         return
     moves = board.facts.moves(node) if node.name in ("gather", "scatter") else None
@@ -37,11 +37,11 @@ def forward(board: Board, node: Node, partial: bool) -> None:
         evaluate_part(board, node, {y: Elements.where(y.shape, ~tainted) - board.known(y)})
 
 
-def evaluate_part(board: Board, node: Node, parts: dict[Value, Elements]) -> None:
+def evaluate_part(board: PlannerState, node: Node, parts: dict[Value, Elements]) -> None:
     """Run the whole operation, and keep the elements that no unknown one reaches."""
     parts = {y: part for y, part in parts.items() if part}
 
-    def action(run: Run, *regions: Region) -> None:
+    def action(run: Execution, *regions: ElementRegion) -> None:
         results = dict(
             zip(node.outputs, node.apply([run.read(x) for x in node.inputs]), strict=True)
         )
@@ -51,26 +51,30 @@ def evaluate_part(board: Board, node: Node, parts: dict[Value, Elements]) -> Non
     if parts:
         kind = ("evaluate", node, *parts)
         uses = list(parts.items()), whole(node.inputs)
-        board.add(Step(node, "compute", action, *uses, regions=tuple(parts.values()), kind=kind))
+        board.add(
+            PlanStep(node, "compute", action, *uses, regions=tuple(parts.values()), kind=kind)
+        )
 
 
-def _elementwise(board: Board, node: Node) -> None:
+def _elementwise(board: PlannerState, node: Node) -> None:
     (y,) = node.outputs
     varying = [x for x in node.inputs if x in board.varying]
 
-    def action(run: Run, region: Region) -> None:
+    def action(run: Execution, region: ElementRegion) -> None:
         args = [run.read(x, region) for x in node.inputs]
         if node.name == "select_n" or region.pattern is not None:
             args = list(jnp.broadcast_arrays(*args))
-        run.write(y, region, node.apply(vary(args, varying_axes([y.aval])))[0])
+        run.write(y, region, node.apply(vary_tree(args, varying_axes_of_any([y.aval])))[0])
 
     ready = functools.reduce(operator.and_, map(board.known, varying)) - board.known(y)
     for part in ready.parts():
         reads = [(x, part if x in varying else Elements.whole(x.shape)) for x in node.inputs]
-        board.add(Step(node, "compute", action, [(y, part)], reads, [], (part,), ("compute", node)))
+        board.add(
+            PlanStep(node, "compute", action, [(y, part)], reads, [], (part,), ("compute", node))
+        )
 
 
-def _tainted(board: Board, node: Node) -> Any:
+def _tainted(board: PlannerState, node: Node) -> Any:
     """A mask of the result's elements that depend on unknown ones. None if there's no telling."""
     x = node.inputs[0]
     if node.name in REDUCTIONS | {"argmax", "argmin"} and board.known(x):

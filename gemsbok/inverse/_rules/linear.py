@@ -13,12 +13,12 @@ from gemsbok._analysis.elements.index_maps import BlockLink, cut, spans
 from gemsbok._analysis.elements.ndslice import NDSlice
 from gemsbok._analysis.limits import MOST_ROWS
 from gemsbok._analysis.monotone.curves import LOGADDEXP
-from gemsbok._analysis.primitives import is_float
+from gemsbok._analysis.primitives import is_real_float
 from gemsbok._jaxpr.graph import Node
-from gemsbok.inverse._execution.partial_arrays import Region
-from gemsbok.inverse._execution.run import Run, Undone
-from gemsbok.inverse._planning.plan import Step, whole
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._execution.partial_arrays import ElementRegion
+from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules import matrices as _matrices
 from gemsbok.inverse._rules.elementwise import Undo, undo_curve
 
@@ -44,11 +44,15 @@ class _Layout:
         return array.transpose(np.argsort(self.order).tolist())
 
 
-def _product(board: Board, node: Node, partial: bool) -> None:
+def _product(board: PlannerState, node: Node, partial: bool) -> None:
     (y,), side = node.outputs, int(board.has(node.inputs[0]))
     x, matrix = node.inputs[side], node.inputs[1 - side]
     if not (
-        board.offers(y) and board.lacks(x) and board.has(matrix) and is_float(x) and is_float(y)
+        board.offers(y)
+        and board.lacks(x)
+        and board.has(matrix)
+        and is_real_float(x)
+        and is_real_float(y)
     ):
         return
     summed, batch = node.params["dimension_numbers"]
@@ -78,7 +82,7 @@ def _product(board: Board, node: Node, partial: bool) -> None:
         board.notes[node, "singular"] = True
         return board.blame(node, *SINGULAR)
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         given = jnp.asarray(run.read(matrix)) if static is None else static
         a, b = of_matrix.pack(given.astype(y.dtype)), of_y.pack(run.read(y))
         marks = run.marks(y).map(of_y.pack)
@@ -87,12 +91,12 @@ def _product(board: Board, node: Node, partial: bool) -> None:
             marks = _matrices.mixed(marks)
         else:
             undone = _matrices.solve_triangular(a, b, lower=lower, certain=certain)
-        restored = Undone(*(part if part is True else of_x.unpack(part) for part in undone))
+        restored = InverseResult(*(part if part is True else of_x.unpack(part) for part in undone))
         run.settle_whole(x, restored, marks.map(of_x.unpack))
 
     text = f"solve a {'dense' if lower is None else 'triangular'} {rows} by {rows} system"
     uses = whole([x]), whole([y, matrix]), whole([y])
-    board.add(Step(node, text, action, *uses, spreads=lower is None))
+    board.add(PlanStep(node, text, action, *uses, spreads=lower is None))
 
 
 def triangle(zeros: np.ndarray) -> bool | None:
@@ -110,9 +114,9 @@ def singular(matrices: np.ndarray, lower: bool | None, dtype: Any) -> bool:
     return not (np.isfinite(matrices).all() and np.diagonal(matrices, 0, -2, -1).all())
 
 
-def _triangular_solve(board: Board, node: Node, partial: bool) -> None:
+def _triangular_solve(board: PlannerState, node: Node, partial: bool) -> None:
     (a, b), (y,), params = node.inputs, node.outputs, node.params
-    if not (board.offers(y) and board.has(a) and board.lacks(b) and is_float(b)):
+    if not (board.offers(y) and board.has(a) and board.lacks(b) and is_real_float(b)):
         return
     unit, factored = params["unit_diagonal"], a.node is not None and a.node.name == "lu"
 
@@ -126,42 +130,44 @@ def _triangular_solve(board: Board, node: Node, partial: bool) -> None:
         board.notes[node, "singular"] = True
         return board.blame(node, *SINGULAR)
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         given, solved = jnp.asarray(run.read(a)), run.read(y)
         matrix = jnp.tril(given, -unit) if params["lower"] else jnp.triu(given, int(unit))
         matrix = matrix.mT if params["transpose_a"] else matrix
         pair = (matrix, solved) if params["left_side"] else (solved, matrix)
         product = jnp.matmul(*pair, precision=lax.Precision.HIGHEST)
-        undone = Undone(product + solved)
+        undone = InverseResult(product + solved)
         if not unit:
             term = jnp.log(jnp.abs(given.diagonal(0, -2, -1)))
             valid = static is not None or regular(given)[..., None, None]
-            undone = Undone(
+            undone = InverseResult(
                 product, jnp.expand_dims(term, -1 if params["left_side"] else -2), True, valid
             )
         run.settle_whole(b, undone, run.marks(y))
 
     uses = whole([b]), whole([y, a]), whole([y])
-    board.add(Step(node, "multiply by the triangle", action, *uses, spreads=factored))
+    board.add(PlanStep(node, "multiply by the triangle", action, *uses, spreads=factored))
 
 
-def _undo_running_product(run: Run, y: Any, previous: Any) -> Undone:
+def _undo_running_product(run: Execution, y: Any, previous: Any) -> InverseResult:
     nonzero = previous != 0
     previous = jnp.where(nonzero, previous, 1)
-    return Undone(y / previous, -jnp.log(jnp.abs(previous)) if run.mode.log_det else None, nonzero)
+    return InverseResult(
+        y / previous, -jnp.log(jnp.abs(previous)) if run.mode.log_det else None, nonzero
+    )
 
 
 _RUNNING: dict[str, tuple[float, Undo]] = {
-    "cumsum": (0, lambda run, y, previous: Undone(y - previous)),
+    "cumsum": (0, lambda run, y, previous: InverseResult(y - previous)),
     "cumprod": (1, _undo_running_product),
     "cumlogsumexp": (-np.inf, functools.partial(undo_curve, LOGADDEXP)),
 }
 
 
-def _running(board: Board, node: Node, partial: bool) -> None:
+def _running(board: PlannerState, node: Node, partial: bool) -> None:
     """Each element comes from its own total and the one before."""
     (x,), (y,), axis = node.inputs, node.outputs, node.params["axis"]
-    if not (partial or board.offers(y)) or not (is_float(x) or node.name == "cumsum"):
+    if not (partial or board.offers(y)) or not (is_real_float(x) or node.name == "cumsum"):
         return
     neutral, undo = _RUNNING[node.name]
     early, late = (spans(y.shape, axis, range(i, y.shape[axis] - 1 + i)) for i in (0, 1))
@@ -173,7 +179,7 @@ def _running(board: Board, node: Node, partial: bool) -> None:
         for span, n in zip(NDSlice(*put).ranges, y.shape, strict=True)
     ]
 
-    def action(run: Run, region: Region) -> None:
+    def action(run: Execution, region: ElementRegion) -> None:
         first = jnp.asarray(neutral, y.dtype)
         if y.shape[axis] == 1:
             previous = jnp.broadcast_to(first, y.shape)
@@ -188,7 +194,7 @@ def _running(board: Board, node: Node, partial: bool) -> None:
         reads = [(y, part | shift.preimage(part))]
         text = "compare each total with the one before"
         board.add(
-            Step(node, text, action, [(x, part)], reads, [(y, part)], (part,), ("undo", node))
+            PlanStep(node, text, action, [(x, part)], reads, [(y, part)], (part,), ("undo", node))
         )
 
 

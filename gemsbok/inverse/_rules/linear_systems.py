@@ -17,29 +17,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.movement import COPIES
+from gemsbok._analysis.elements.movement import IDENTITIES
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.limits import MOST_ENTRIES, MOST_UNKNOWNS
 from gemsbok._analysis.normalise import sources_of
-from gemsbok._analysis.primitives import Opened, is_float
+from gemsbok._analysis.primitives import InlinedNode, is_real_float
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.graph_parts import is_on_mesh, typed_like
-from gemsbok.inverse._execution.run import Run, Undone
-from gemsbok.inverse._planning.plan import Step
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules import matrices as _matrices
-from gemsbok.inverse._rules.affine import Term, apply_squared, linear_in, passages
+from gemsbok.inverse._rules.affine import AffineDependence, apply_squared, linear_in, passages
 from gemsbok.inverse._rules.linear import SINGULAR, singular, triangle
 
 
 @dataclass(eq=False)
 class _System:
-    terms: dict[Node, Term] = field(default_factory=dict)
+    terms: dict[Node, AffineDependence] = field(default_factory=dict)
     targets: dict[Value, Elements] = field(default_factory=dict)
     sources: dict[Value, Elements] = field(default_factory=dict)
 
 
-def backward(board: Board, stuck: Sequence[Node]) -> None:
+def backward(board: PlannerState, stuck: Sequence[Node]) -> None:
     # One result that also holds a nonlinear term mustn't keep the others from being solved.
     sizes = range(len(stuck), 0, -1) if len(stuck) <= 6 else [len(stuck)]
     for seeds in (seeds for size in sizes for seeds in itertools.combinations(stuck, size)):
@@ -47,7 +47,7 @@ def backward(board: Board, stuck: Sequence[Node]) -> None:
             return
 
 
-def _square_systems(board: Board, seeds: Sequence[Node]) -> Iterator[_System]:
+def _square_systems(board: PlannerState, seeds: Sequence[Node]) -> Iterator[_System]:
     heap = sorted((-board.order[node], node) for node in seeds)
     queued, owner = set(seeds), dict[Value, _System]()
     while heap:
@@ -79,11 +79,11 @@ def _square_systems(board: Board, seeds: Sequence[Node]) -> Iterator[_System]:
         sizes = [
             sum(part.size for part in side.values()) for side in (system.targets, system.sources)
         ]
-        if sizes[0] == sizes[1] and all(map(is_float, (*system.targets, *system.sources))):
+        if sizes[0] == sizes[1] and all(map(is_real_float, (*system.targets, *system.sources))):
             yield system
 
 
-def _batch_axes(board: Board, system: _System) -> list[tuple[dict[Value, int], bool]]:
+def _batch_axes(board: PlannerState, system: _System) -> list[tuple[dict[Value, int], bool]]:
     """Each batch axis: its position in every value, and whether one matrix serves all of it."""
     inside = {x for term in system.terms.values() for x in term.needs} | system.targets.keys()
     links = [
@@ -151,7 +151,7 @@ class _Vector:
         return arrays
 
 
-def _add(board: Board, system: _System) -> bool:
+def _add(board: PlannerState, system: _System) -> bool:
     nodes = sorted(system.terms, key=board.order.__getitem__)
     state = [
         (value, part.size, board.known(value).size)
@@ -185,9 +185,9 @@ def _add(board: Board, system: _System) -> bool:
             define(x, array)
         results = {}
         for node in nodes:
-            inputs = node.results if isinstance(node, Opened) else node.inputs
+            inputs = node.results if isinstance(node, InlinedNode) else node.inputs
             args = [env[x] if x in env else jnp.asarray(read(x)) for x in inputs]
-            if not (isinstance(node, Opened) or node.name in COPIES):
+            if not (isinstance(node, InlinedNode) or node.name in IDENTITIES):
                 args = (
                     apply_squared(node, system.terms[node], args) if squared else node.apply(args)
                 )
@@ -233,7 +233,7 @@ def _add(board: Board, system: _System) -> bool:
                 board.blame(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
             return False
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         rhs = ys.pack([run.read(y) for y in ys.parts]) - affine(
             run.read, jnp.zeros(xs.shape, dtype)
         )
@@ -253,9 +253,9 @@ def _add(board: Board, system: _System) -> bool:
         ]
         for (x, part), *own in zip(xs.parts.items(), *fields, strict=True):
             own = [f if f is True or f is None else f[part.frame.index] for f in own]
-            run.settle(x, part, Undone(*own[:4]), type(marks)(*own[4:]))
+            run.settle(x, part, InverseResult(*own[:4]), type(marks)(*own[4:]))
 
     uses = list(system.sources.items()), list(known.items()), list(system.targets.items())
     text = f"solve {len(nodes)} linear operations as a {n} by {n} system"
-    board.add(Step(nodes[-1], text, action, *uses, spreads=lower is None))
+    board.add(PlanStep(nodes[-1], text, action, *uses, spreads=lower is None))
     return True

@@ -12,7 +12,7 @@ from jax import lax
 
 from gemsbok._analysis.numerics import xp
 from gemsbok._jaxpr.mesh_axes import may_be_sharded
-from gemsbok.inverse._execution.run import Marks, Undone
+from gemsbok.inverse._execution.run import ElementInfo, InverseResult
 
 # Beyond this many rows an SVD takes seconds, and an inverse is far quicker.
 _LARGEST_SVD = 256
@@ -94,7 +94,7 @@ def _solve(solver: Callable[[Any], Any], matrix: Any, rhs: Any) -> Any:
     return _times(solver(jnp.zeros_like(matrix, rhs.dtype) + jnp.eye(n, dtype=rhs.dtype)), rhs)
 
 
-def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None) -> Undone:
+def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None) -> InverseResult:
     """For shapes (..., n, n) and (..., n, k). Each element gets an equal share of the log-det.
 
     Unless it is `certain`, the matrix is checked, against `magnitudes` if its entries are sums.
@@ -102,7 +102,7 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None)
     if isinstance(matrix, np.ndarray):
         exact = matrix.astype(np.float64)
         term = -np.linalg.slogdet(exact)[1][..., None, None] / exact.shape[-1]
-        return Undone(_times(np.linalg.inv(exact).astype(rhs.dtype), rhs), term)
+        return InverseResult(_times(np.linalg.inv(exact).astype(rhs.dtype), rhs), term)
     lu, pivots = jax.scipy.linalg.lu_factor(matrix)
     x = _solve(lambda b: jax.scipy.linalg.lu_solve((lu, pivots), b), matrix, rhs)
     log_pivots = jnp.log(jnp.abs(jnp.diagonal(lu, axis1=-2, axis2=-1)))
@@ -111,22 +111,22 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None)
         lu, sizes = lax.stop_gradient((lu, abs(matrix) if magnitudes is None else magnitudes))
         solve = functools.partial(jax.scipy.linalg.lu_solve, (lu, pivots))
         valid = (pivots_survive(lu) & determinant_survives(solve, sizes))[..., None, None]
-    return Undone(x, -jnp.mean(log_pivots, -1)[..., None, None], valid=valid)
+    return InverseResult(x, -jnp.mean(log_pivots, -1)[..., None, None], valid=valid)
 
 
-def solve_triangular(matrix: Any, rhs: Any, *, lower: bool, certain: bool) -> Undone:
+def solve_triangular(matrix: Any, rhs: Any, *, lower: bool, certain: bool) -> InverseResult:
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)[..., None]
     x = _solve(
         lambda b: lax.linalg.triangular_solve(matrix, b, left_side=True, lower=lower), matrix, rhs
     )
     valid = certain or jnp.all(diagonal != 0, -2, keepdims=True)
-    return Undone(x, -jnp.log(jnp.abs(diagonal)), valid=valid)
+    return InverseResult(x, -jnp.log(jnp.abs(diagonal)), valid=valid)
 
 
-def mixed(marks: Marks) -> Marks:
+def mixed(marks: ElementInfo) -> ElementInfo:
     """Share marks evenly along the last axis but one."""
     terms, inside = marks
-    return Marks(
+    return ElementInfo(
         None if terms is None else jnp.mean(terms, -2, keepdims=True),
         None if inside is None else jnp.all(inside, -2, keepdims=True),
     )

@@ -15,14 +15,14 @@ from gemsbok._analysis.monotone.injectivity import analyse, invert
 from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
 from gemsbok._analysis.normalise import sources_of
 from gemsbok._analysis.numerics import always, interior
-from gemsbok._analysis.primitives import is_elementwise, is_float
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.primitives import is_elementwise, is_real_float
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr.graph import Node, Value, ancestors
-from gemsbok.inverse._execution.partial_arrays import Region
-from gemsbok.inverse._execution.run import Run, Undone
+from gemsbok.inverse._execution.partial_arrays import ElementRegion
+from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Step
-from gemsbok.inverse._planning.state import PROMISE, Blame, Board, Stuck
+from gemsbok.inverse._planning.plan import PlanStep
+from gemsbok.inverse._planning.state import PROMISE, Failure, PlannerState, PlanningError
 
 _FAULTS = {
     "flat": "it is constant over part of its input",
@@ -32,9 +32,9 @@ _FAULTS = {
 _STEPWISE = {"ceil", "convert_element_type", "floor", "reduce_precision", "rem", "round"}
 
 
-def backward(board: Board, node: Node) -> None:
+def backward(board: PlannerState, node: Node) -> None:
     y = node.outputs[0]
-    if y not in board.pending or board.facts.moves(node) is not None or not is_float(y):
+    if y not in board.pending or board.facts.moves(node) is not None or not is_real_float(y):
         return
     region = board.pending[y]
 
@@ -61,7 +61,7 @@ def backward(board: Board, node: Node) -> None:
         return
     bounds = board.facts.range(x)
 
-    def action(run: Run, part: Region) -> None:
+    def action(run: Execution, part: ElementRegion) -> None:
         own = part if group.aligned else Elements.whole(x.shape)
         operands = [
             _static(board.facts, group, i, part)
@@ -72,10 +72,10 @@ def backward(board: Board, node: Node) -> None:
         try:
             analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
         except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
-            raise refusal(Stuck(_blame(error, node), {}, []), []) from None
+            raise refusal(PlanningError(_blame(error, node), {}, []), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
         marks = run.marks(y, part).map(group.restore)
-        run.settle(x, own, Undone(*map(group.restore, undone)), marks)
+        run.settle(x, own, InverseResult(*map(group.restore, undone)), marks)
 
     for part in region.parts():
         reads = [
@@ -84,21 +84,23 @@ def backward(board: Board, node: Node) -> None:
         writes = [(x, part if group.aligned else Elements.whole(x.shape))]
         text = f"undo {group.size} elementwise operations together"
         kind = ("group", node, x, *group.operands) if group.aligned else None
-        board.add(Step(node, text, action, writes, [(y, part), *reads], [(y, part)], (part,), kind))
+        board.add(
+            PlanStep(node, text, action, writes, [(y, part), *reads], [(y, part)], (part,), kind)
+        )
 
 
-def _used(region: Region) -> Any:
+def _used(region: ElementRegion) -> Any:
     return region.pattern if isinstance(region.pattern, np.ndarray) else np.True_
 
 
-def _static(facts: Facts, group: Group, index: int, region: Region) -> Any:
+def _static(facts: StaticInfo, group: Group, index: int, region: ElementRegion) -> Any:
     value, axes = group.operands[index]
     number = np.asarray(facts.static(value))
     number = cut(number, region.frame) if group.aligned else group.arrange(number, axes)
     return number if number.dtype == np.bool_ else number.astype(np.float64)
 
 
-def _trials(facts: Facts, group: Group, region: Region) -> Iterator[list[Any]]:
+def _trials(facts: StaticInfo, group: Group, region: ElementRegion) -> Iterator[list[Any]]:
     """The static operands, with a few values in turn for the traced ones."""
     traced = [not facts.is_static(value) for value, _ in group.operands]
     random, numbers = np.random.default_rng(0), [0.5, 0.1, 1.0, -0.5, 2.0, -2.0]
@@ -111,11 +113,11 @@ def _trials(facts: Facts, group: Group, region: Region) -> Iterator[list[Any]]:
             number = numbers[attempt] if attempt < len(numbers) else random.choice(numbers)
             low, high = facts.range(value)
             number = number if low <= number <= high else interior(low, high)
-            operands.append(np.float64(number if is_float(value) else number > 0))
+            operands.append(np.float64(number if is_real_float(value) else number > 0))
         yield operands
 
 
-def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blame | None:
+def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) -> Failure | None:
     """None if the function is one-to-one or, with traced operands, could be."""
     blame, bounds = None, facts.range(group.unknown)
     trial = not all(facts.is_static(value) for value, _ in group.operands)
@@ -129,25 +131,25 @@ def _objection(facts: Facts, group: Group, node: Node, region: Elements) -> Blam
             continue
         if always(analysis.valid):
             if analysis.hides_nan(group.root) and _may_be_nan(facts, group.unknown):
-                return Blame(
+                return Failure(
                     node, "it gives a number for every input at which an earlier step is NaN"
                 )
             return None
         fault = analysis.faults[0]
         remedy = {"remedy": PROMISE} if fault == "turns" else {}
-        blame = blame or Blame(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
+        blame = blame or Failure(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
     return blame
 
 
-def _blame(error: Unsupported, node: Node) -> Blame:
+def _blame(error: Unsupported, node: Node) -> Failure:
     if isinstance(error, TooManyPieces):
-        return Blame(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
+        return Failure(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
     if (culprit := error.node or node).name in _STEPWISE:
-        return Blame(culprit, "it maps many inputs to the same result")
-    return Blame(culprit, _FAULTS["turns"], PROMISE)
+        return Failure(culprit, "it maps many inputs to the same result")
+    return Failure(culprit, _FAULTS["turns"], PROMISE)
 
 
-def _may_be_nan(facts: Facts, value: Value) -> bool:
+def _may_be_nan(facts: StaticInfo, value: Value) -> bool:
     for node in ancestors([value], through=sources_of):
         for slot, x in enumerate(node.inputs):
             if (curve := curve_of(node, slot)) is not None and curve.beyond == "undefined":

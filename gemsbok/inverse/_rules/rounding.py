@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import vary, varying_axes
-from gemsbok.inverse._execution.run import Undone
-from gemsbok.inverse._planning.state import Board
+from gemsbok._jaxpr.graph_parts import vary_tree, varying_axes_of_any
+from gemsbok.inverse._execution.run import InverseResult
+from gemsbok.inverse._planning.state import PlannerState
 
 # Each check repeats the chain, so its length is bounded to keep the inverse linear in size.
 _LONGEST = 8
@@ -31,7 +31,7 @@ class Chain:
     reads: list[Value]
 
     @classmethod
-    def after(cls, board: Board, value: Value) -> "Chain":
+    def after(cls, board: PlannerState, value: Value) -> "Chain":
         links: list[tuple[Node, int]] = []
         operands: list[Value] = []
         # A rebuilt activation must not keep later ones alive.
@@ -47,7 +47,7 @@ class Chain:
         values, operands = [lax.stop_gradient(start)], iter(lax.stop_gradient(reads[1:]))
         for node, slot in self.links:
             args = [values[-1] if i == slot else next(operands) for i in range(len(node.inputs))]
-            values += node.apply(vary(args, varying_axes([node.outputs[0].aval])))
+            values += node.apply(vary_tree(args, varying_axes_of_any([node.outputs[0].aval])))
         return values
 
     def gives(self, start: Any, reads: Sequence[Any]) -> Any:
@@ -55,7 +55,9 @@ class Chain:
         result, given = self.values(start, reads)[-1], reads[0]
         return jnp.abs(result - given) <= 2 * _eps(given) * jnp.abs(given)
 
-    def nearest_integer(self, y: Any, reads: Sequence[Any], limits: tuple[int, int]) -> Undone:
+    def nearest_integer(
+        self, y: Any, reads: Sequence[Any], limits: tuple[int, int]
+    ) -> InverseResult:
         """The integer within limits that `y` is. It is valid if no neighbour gives its result."""
         y = lax.stop_gradient(y)
         nearest, (low, high) = jnp.round(y), map(float, limits)
@@ -82,7 +84,7 @@ class Chain:
         # Steps that aren't on the chain may have added a few roundings too.
         slack = jnp.maximum(jnp.minimum(32 * _eps(y) * (1 + jnp.abs(y)), 0.05), 2 * blur)
         inside = (jnp.abs(y - nearest) <= slack) & (nearest >= low) & (nearest <= high)
-        return Undone(jnp.where(inside, nearest, 0), inside=inside, valid=valid | ~inside)
+        return InverseResult(jnp.where(inside, nearest, 0), inside=inside, valid=valid | ~inside)
 
 
 def _eps(array: Any) -> float:

@@ -9,14 +9,14 @@ import numpy as np
 
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.normalise import Seed
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate
-from gemsbok._jaxpr.graph_parts import vary
+from gemsbok._jaxpr.graph_parts import vary_tree
 from gemsbok.inverse._execution.double_inverse import run_undoably
-from gemsbok.inverse._execution.run import Marks, Run
+from gemsbok.inverse._execution.run import ElementInfo, Execution
 from gemsbok.inverse._planning.plan import Plan, Problem
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.subplans import (
     add_step,
     autonomous,
@@ -40,7 +40,7 @@ class ScanPlan(NamedTuple):
     known: list[int]
 
 
-def _scan_seed(facts: Facts, node: Node, replayed: list[int]) -> Seed:
+def _scan_seed(facts: StaticInfo, node: Node, replayed: list[int]) -> Seed:
     """Pass on to a scan's body what holds at every step, and what is static at each."""
     scan = Scan.of(node.params)
     first, last = scan.num_consts, scan.num_consts + scan.num_carry
@@ -63,7 +63,7 @@ def _scan_seed(facts: Facts, node: Node, replayed: list[int]) -> Seed:
         inputs = {j: static(j) for j in range(len(node.inputs)) if j not in traced}
         return replay(scan, sorted(clocks), inputs)[first + i]
 
-    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
+    def seed(inner: StaticInfo, inputs: Sequence[Value]) -> None:
         for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True)):
             if i < first:
                 inner.inherit(value, facts, source)
@@ -101,7 +101,7 @@ def replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[i
     return scan.loop(step, {first + i: inputs[first + i] for i in carries}, xs)[1]
 
 
-def _scan(board: Board, node: Node, partial: bool) -> None:
+def _scan(board: PlannerState, node: Node, partial: bool) -> None:
     if not partial or (state := state_of(board, node)) is None:
         return
     (unknown, offered), scan = state, Scan.of(node.params)
@@ -128,7 +128,7 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
         return
     known = [i for i, x in enumerate(node.inputs) if board.has(x)]
 
-    def action(run: Run) -> list[tuple[Any, Marks]]:
+    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
         inputs = {i: run.read(node.inputs[i]) for i in known}
         consts = {i: array for i, array in inputs.items() if i < first}
         stacked = {i: array for i, array in inputs.items() if i >= first + count}
@@ -148,7 +148,7 @@ def _scan(board: Board, node: Node, partial: bool) -> None:
         start = observed(run, [node.outputs[i] for i in carries]), evolving, total
         per_step = stacked, observed(run, [node.outputs[i] for i in ys])
         (solved, _, total), found = scan.loop(
-            steady(step, node), vary(start, mesh_axes(node)), per_step, backwards=backwards
+            steady(step, node), vary_tree(start, mesh_axes(node)), per_step, backwards=backwards
         )
         run.book(total)
         return solved + found

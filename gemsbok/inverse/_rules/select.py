@@ -10,12 +10,12 @@ from jax import lax
 
 from gemsbok._analysis.limits import MOST_CASES
 from gemsbok._analysis.normalise import sources_of
-from gemsbok._analysis.primitives import is_float
+from gemsbok._analysis.primitives import is_real_float
 from gemsbok._jaxpr.graph import Node, Value, evaluate
-from gemsbok.inverse._execution.run import Marks, Run, Undone
-from gemsbok.inverse._planning.plan import Problem, Step, whole
-from gemsbok.inverse._planning.state import Board
-from gemsbok.inverse._rules.affine import Term, passages
+from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep, Problem, whole
+from gemsbok.inverse._planning.state import PlannerState
+from gemsbok.inverse._rules.affine import AffineDependence, passages
 from gemsbok.inverse._rules.subplans import inheriting, subplan
 
 
@@ -27,7 +27,7 @@ def _lane_axes(which: Value) -> list[int]:
     return [axis for axis, n in enumerate(which.shape) if n > 1]
 
 
-def _common_source(board: Board, node: Node) -> tuple[Value, list[int], list[Value]] | None:
+def _common_source(board: PlannerState, node: Node) -> tuple[Value, list[int], list[Value]] | None:
     """The one unknown that every case comes from, its lane axes, and the known values on the way.
 
     None if an operation lets one lane reach another.
@@ -50,7 +50,7 @@ def _common_source(board: Board, node: Node) -> tuple[Value, list[int], list[Val
             lanes.update({x: [] for x in frontier})
         elif len(current.outputs) > 1 and board.facts.moves(current) is None:
             return None
-        for x, y, axes, _ in passages(board, current, Term({}, [])):
+        for x, y, axes, _ in passages(board, current, AffineDependence({}, [])):
             if y in lanes and not board.has(x):
                 back = {b: a for a, b in axes.items()}
                 own = [back.get(b, -1) for b in lanes[y]]
@@ -62,16 +62,18 @@ def _common_source(board: Board, node: Node) -> tuple[Value, list[int], list[Val
     return None
 
 
-def backward(board: Board, node: Node) -> None:
+def backward(board: PlannerState, node: Node) -> None:
     if node.name != "select_n" or board.facts.moves(node) is not None:
         return
     (which, *cases), (y,) = node.inputs, node.outputs
-    if not (board.offers(y) and board.has(which) and is_float(y)) or any(map(board.has, cases)):
+    if not (board.offers(y) and board.has(which) and is_real_float(y)) or any(
+        map(board.has, cases)
+    ):
         return
     if (found := _common_source(board, node)) is None:
         return
     x, x_lanes, known = found
-    if not (board.lacks(x) and is_float(x) and board.first_try(node, x, "choice")):
+    if not (board.lacks(x) and is_real_float(x) and board.first_try(node, x, "choice")):
         return
 
     def compute(case: Value, *arrays: Any) -> Any:
@@ -93,7 +95,7 @@ def backward(board: Board, node: Node) -> None:
         plans.append(plan)
     y_lanes = _lane_axes(which)
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         given, choice = [run.read(v) for v in known], jnp.asarray(run.read(which))
         by_lane = choice[tuple(slice(None) if a in y_lanes else 0 for a in range(choice.ndim))]
         order = sorted(range(by_lane.ndim), key=x_lanes.__getitem__)
@@ -107,8 +109,8 @@ def backward(board: Board, node: Node) -> None:
             out = plan.run(mode, dict(enumerate(given)), [own], [run.marks(y)])
             results.append((out.unknowns[0], out.marks[0]))
         array, marks = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
-        run.settle_whole(x, Undone(array, marks.terms), Marks(None, marks.inside))
+        run.settle_whole(x, InverseResult(array, marks.terms), ElementInfo(None, marks.inside))
 
     uses = whole([x]), whole([y, *known]), whole([y])
     text = "undo the case that each lane took, one of"
-    board.add(Step(node, text, action, *uses, inner=[plan.steps for plan in plans]))
+    board.add(PlanStep(node, text, action, *uses, inner=[plan.steps for plan in plans]))

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from gemsbok._jaxpr.equations import run as run_jaxpr
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import LinearSolve, ShardMap, vary, varying_axes
-from gemsbok.inverse._execution.run import Marks, Mode, Run, Undone
-from gemsbok.inverse._planning.plan import Problem, Step, whole
-from gemsbok.inverse._planning.state import Board
+from gemsbok._jaxpr.graph_parts import LinearSolve, ShardMap, vary_tree, varying_axes_of_any
+from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep, Problem, whole
+from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.subplans import add_step, inheriting, observed, state_of, subplan
 
 
-def _linear_solve(board: Board, node: Node, partial: bool) -> None:
+def _linear_solve(board: PlannerState, node: Node, partial: bool) -> None:
     """The factors in a solve are cut off from gradients, so only the product can be used."""
     solve = LinearSolve.of(node)
     bs, ys, first = solve.right_sides, node.outputs[: len(solve.right_sides)], len(solve.consts)
@@ -33,21 +33,23 @@ def _linear_solve(board: Board, node: Node, partial: bool) -> None:
         board.notes[node, "singular"] = True
         return
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         consts = [run.read(x) for x in solve.consts]
         products = run_jaxpr(solve.product, *consts, *map(run.read, ys))
         terms: Sequence[Any] = [None] * len(bs)
         if run.mode.log_det:
             out = plan.run(
-                Mode(run.mode.log_det, False, run.mode.dtype), dict(enumerate(consts)), products
+                ExecutionMode(run.mode.log_det, False, run.mode.dtype),
+                dict(enumerate(consts)),
+                products,
             )
             run.book(None if out.total is None else -out.total)
             terms = [None if marks.terms is None else -marks.terms for marks in out.marks]
         for b, y, product, term in zip(bs, ys, products, terms, strict=True):
-            run.settle_whole(b, Undone(product, term), run.marks(y))
+            run.settle_whole(b, InverseResult(product, term), run.marks(y))
 
     uses = whole(bs), whole([*ys, *solve.consts]), whole(ys)
-    board.add(Step(node, "multiply by the matrix", action, *uses, spreads=plan.spreads))
+    board.add(PlanStep(node, "multiply by the matrix", action, *uses, spreads=plan.spreads))
 
 
 def _split_axes(spec: Any) -> set[Any]:
@@ -56,7 +58,7 @@ def _split_axes(spec: Any) -> set[Any]:
     }
 
 
-def _shard_map(board: Board, node: Node, partial: bool) -> None:
+def _shard_map(board: PlannerState, node: Node, partial: bool) -> None:
     if not partial or (state := state_of(board, node)) is None:
         return
     (unknown, offered), mapped = state, ShardMap.of(node)
@@ -84,17 +86,18 @@ def _shard_map(board: Board, node: Node, partial: bool) -> None:
     if (plan := plans[0]) is None:
         return
 
-    def action(run: Run) -> list[tuple[Any, Marks]]:
+    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
         def shard(given: dict[int, Any], ys: list[Any]) -> tuple[list[Any], Any]:
             out = plan.run(run.mode, given, *zip(*ys, strict=True))
-            found = vary(
+            found = vary_tree(
                 list(zip(out.unknowns, out.marks, strict=True)),
-                varying_axes(mapped.body.in_avals[i] for i in unknown),
+                varying_axes_of_any(mapped.body.in_avals[i] for i in unknown),
             )
             total = out.total
             if total is not None and axes:
                 total = jax.lax.psum(
-                    vary(jnp.asarray(total), frozenset(axes if mapped.checked else ())), tuple(axes)
+                    vary_tree(jnp.asarray(total), frozenset(axes if mapped.checked else ())),
+                    tuple(axes),
                 )
             return found, total
 

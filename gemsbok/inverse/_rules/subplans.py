@@ -8,16 +8,16 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis.limits import MOST_RETRIES
 from gemsbok._analysis.normalise import Seed
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.graph_parts import vary, varying_axes
+from gemsbok._jaxpr.graph_parts import vary_tree, varying_axes_of_any
 from gemsbok._jaxpr.mesh_axes import beside
-from gemsbok.inverse._execution.run import Marks, Run, Undone
-from gemsbok.inverse._planning.plan import Plan, Problem, Settings, Step, whole
-from gemsbok.inverse._planning.state import Blame, Board, Stuck
+from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, whole
+from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 
 
-def state_of(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
+def state_of(board: PlannerState, node: Node) -> tuple[list[int], list[int]] | None:
     """The unknown inputs and the pending outputs, the first time that they are all whole."""
     unknown = [i for i, x in enumerate(node.inputs) if not board.has(x)]
     offered = [i for i, y in enumerate(node.outputs) if y in board.pending]
@@ -33,12 +33,12 @@ def state_of(board: Board, node: Node) -> tuple[list[int], list[int]] | None:
 
 
 def subplan(
-    board: Board,
+    board: PlannerState,
     node: Node,
     body: ClosedJaxpr,
     problem: Problem,
     seed: Seed,
-    settings: Settings | None = None,
+    settings: PlanSettings | None = None,
 ) -> Plan | None:
     # Each level of nesting may try the levels inside it twice, which would take exponential time.
     if len(board.settings.failures) >= MOST_RETRIES:
@@ -47,47 +47,49 @@ def subplan(
         return None
     try:
         return board.subplan(body, problem, settings or board.settings, seed, node.location)
-    except Stuck as stuck:
+    except PlanningError as stuck:
         board.settings.failures.append(node)
         blame = stuck.blame
-        board.blames[node] = Blame(blame.node or node, blame.why, blame.remedy, blame.surplus)
+        board.blames[node] = Failure(blame.node or node, blame.why, blame.remedy, blame.surplus)
         return None
 
 
 def add_step(
-    board: Board, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
+    board: PlannerState, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
 ) -> None:
     """`action(run)` gives the inputs at `slots` and their marks."""
     used = whole([node.outputs[i] for i in plans[0].problem.observed])
     parts = {node.inputs[i]: ~board.known(node.inputs[i]) for i in slots}
     known = whole([x for x in node.inputs if board.has(x)])
 
-    def settle(run: Run) -> None:
+    def settle(run: Execution) -> None:
         results = dict(zip((node.inputs[i] for i in slots), action(run), strict=True))
         for x, (array, marks) in results.items():
             if parts[x]:
-                run.settle_whole(x, Undone(array), marks)
+                run.settle_whole(x, InverseResult(array), marks)
 
     writes = [(x, part) for x, part in parts.items() if part]
-    board.add(Step(node, text, settle, writes, known + used, used, inner=[p.steps for p in plans]))
+    board.add(
+        PlanStep(node, text, settle, writes, known + used, used, inner=[p.steps for p in plans])
+    )
 
 
-def observed(run: Run, values: Sequence[Value]) -> list[tuple[Any, Marks]]:
+def observed(run: Execution, values: Sequence[Value]) -> list[tuple[Any, ElementInfo]]:
     return [(run.read(y), run.full_marks(run.marks(y), y.shape)) for y in values]
 
 
-def no_total(run: Run, y: Value) -> Any:
+def no_total(run: Execution, y: Value) -> Any:
     zero = jnp.zeros((), run.mode.dtype)
     return beside(zero, run.read(y)) if run.mode.log_det == "total" else None
 
 
 def mesh_axes(node: Node) -> frozenset[Any]:
-    return varying_axes(value.aval for value in node.outputs)
+    return varying_axes_of_any(value.aval for value in node.outputs)
 
 
 def steady(f: Any, node: Node) -> Any:
     """Inside a shard_map, give results one type in every step and branch."""
-    return lambda *args: vary(f(*args), mesh_axes(node))
+    return lambda *args: vary_tree(f(*args), mesh_axes(node))
 
 
 def plus(total: Any, term: Any) -> Any:
@@ -105,10 +107,10 @@ def autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) ->
         tainted |= more
 
 
-def inheriting(board: Board, sources: Sequence[Value]) -> Seed:
+def inheriting(board: PlannerState, sources: Sequence[Value]) -> Seed:
     """Pass on to a body's first inputs all that is known of these values."""
 
-    def seed(inner: Facts, inputs: Sequence[Value]) -> None:
+    def seed(inner: StaticInfo, inputs: Sequence[Value]) -> None:
         for value, source in zip(inputs, sources, strict=False):
             inner.inherit(value, board.facts, source)
 
@@ -120,5 +122,5 @@ def stride_of(before: Value, after: Value) -> Any:
     node = after.node
     if node is None or node.name != "add" or node.inputs[0] is not before or before.shape:
         return None
-    step = Facts().static(node.inputs[1])
+    step = StaticInfo().static(node.inputs[1])
     return int(step) if step is not None and jnp.issubdtype(step.dtype, jnp.integer) else None

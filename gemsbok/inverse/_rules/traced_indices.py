@@ -8,14 +8,14 @@ from jax import lax
 from gemsbok._analysis.elements.movement import outgrows_a_table
 from gemsbok._jaxpr.graph import Node
 from gemsbok._jaxpr.graph_parts import typed_like
-from gemsbok.inverse._execution.run import Run, Undone
-from gemsbok.inverse._planning.plan import Step, whole
-from gemsbok.inverse._planning.state import Board
+from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.state import PlannerState
 
 _Mode = lax.GatherScatterMode
 
 
-def _permutation(board: Board, node: Node, partial: bool) -> None:
+def _permutation(board: PlannerState, node: Node, partial: bool) -> None:
     (y,), slot = node.outputs, 2 if node.name == "scatter" else 0
     x = node.inputs[slot]
     others = [other for i, other in enumerate(node.inputs) if i != slot]
@@ -32,7 +32,7 @@ def _permutation(board: Board, node: Node, partial: bool) -> None:
     mode = _Mode.CLIP if clips else _Mode.FILL_OR_DROP
     indexed, picked = (x, y) if node.name == "gather" else (y, x)
 
-    def action(run: Run) -> None:
+    def action(run: Execution) -> None:
         indices = run.read(node.inputs[1])
 
         def scatter(array: Any) -> Any:
@@ -47,11 +47,11 @@ def _permutation(board: Board, node: Node, partial: bool) -> None:
 
         restore = scatter if node.name == "gather" else gather
         reached = scatter(typed_like(jnp.ones(picked.shape, bool), picked.aval))
-        undone = Undone(restore(run.read(y)), valid=jnp.all(reached))
+        undone = InverseResult(restore(run.read(y)), valid=jnp.all(reached))
         run.settle_whole(x, undone, run.marks(y).map(restore))
 
     uses = whole([x]), whole([y, node.inputs[1]]), whole([y])
-    board.add(Step(node, "undo the permutation", action, *uses))
+    board.add(PlanStep(node, "undo the permutation", action, *uses))
 
 
 RULES = {"gather": _permutation, "scatter": _permutation}

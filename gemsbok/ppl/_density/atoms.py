@@ -6,8 +6,8 @@ from gemsbok._analysis.moves import REARRANGEMENTS, SELECTIONS
 from gemsbok._analysis.primitives import COMPARISONS
 from gemsbok._jaxpr.equations import bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density.law import Context, Region, Step
+from gemsbok._jaxpr.types import is_inexact
+from gemsbok.ppl._density.law import Context, ModelNode, Subgraph
 from gemsbok.ppl._tfp.support import Measure
 
 # Each has a point where its slope is zero or infinite, or where it changes its formula.
@@ -19,11 +19,11 @@ _IRREGULAR = COMPARISONS | set(
 )
 
 
-def has_atoms(region: Region) -> bool:
+def has_atoms(region: Subgraph) -> bool:
     return any(law.measure is not Measure.CONTINUOUS for law in region.laws)
 
 
-def irregular_nodes(region: Region) -> dict[Node, list[Value]]:
+def irregular_nodes(region: Subgraph) -> dict[Node, list[Value]]:
     """The nodes whose inverse may be wrong at an atom, each with its inputs that have atoms.
 
     An inverse needs only be right almost everywhere for a density, but an atom is a single point.
@@ -51,13 +51,13 @@ def _is_irregular(node: Node, inputs: list[Value], context: Context) -> bool:
 
 def _holds_irregular(graph: Graph) -> bool:
     return any(
-        (node.name in _IRREGULAR and is_float(node.inputs[0]))
+        (node.name in _IRREGULAR and is_inexact(node.inputs[0]))
         or any(map(_holds_irregular, map(Graph.of, bodies(node.params))))
         for node in graph.nodes
     )
 
 
-def is_switched(step: Step, random: Container[Value], context: Context) -> bool:
+def is_switched(step: ModelNode, random: Container[Value], context: Context) -> bool:
     """Whether a step multiplies a random value by a factor that is zero by design."""
     pairs = zip(step.inputs, step.inputs[::-1], strict=True)
     return step.name == "mul" and any(x in random and may_be_zero(by, context) for x, by in pairs)
@@ -66,7 +66,7 @@ def is_switched(step: Step, random: Container[Value], context: Context) -> bool:
 def may_be_zero(value: Value, context: Context) -> bool:
     """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
     node = value.node
-    if value in context.discrete or not is_float(value):
+    if value in context.discrete or not is_inexact(value):
         return not context.facts.is_static(value)
     if node is None or context.facts.is_static(value):
         return False

@@ -18,7 +18,7 @@ from gemsbok.effects._core.primitive import effect_p
 from gemsbok.ppl._density.derive import as_one_draw, derive
 from gemsbok.ppl._density.draws.find_draws import draws_in
 from gemsbok.ppl._density.draws.invalid_arguments import law_of_draw
-from gemsbok.ppl._density.law import Context, Law, Random, Region, Step
+from gemsbok.ppl._density.law import Context, Law, ModelNode, RandomNode, Subgraph
 from gemsbok.ppl._density.rules import table as rules
 from gemsbok.ppl._density.rules.rearranged import Picked
 from gemsbok.ppl._sites.draws import Draw
@@ -26,7 +26,7 @@ from gemsbok.ppl._sites.draws import Draw
 _MOST_PIECES = 32
 
 # How a scan or a cond that draws becomes steps, by name. `control` fills it.
-CONTROL: dict[str, Callable[["Body", Node], list[Step]]] = {}
+CONTROL: dict[str, Callable[["Body", Node], list[ModelNode]]] = {}
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Body:
     context: Context
     keyed: set[Value]  # keys that come from the program's own, and numbers made from their bits
     loosely: bool  # also take draws apart, which is slower to score
-    steps: list[Step]
+    steps: list[ModelNode]
 
     @classmethod
     def of(
@@ -59,18 +59,18 @@ class Body:
             body.steps += body._steps_for(node)
         return body
 
-    def _steps_for(self, node: Node) -> list[Step]:
+    def _steps_for(self, node: Node) -> list[ModelNode]:
         if node.name in CONTROL and (steps := CONTROL[node.name](self, node)):
             return steps
         if self.keyed.isdisjoint(node.inputs):
             return [node]
         if is_draw(node) and self.keyed.isdisjoint(node.params["call"].split(node.inputs)[0][1:]):
-            return [Random(law_of_draw(self.context, node), node.location)]
+            return [RandomNode(law_of_draw(self.context, node), node.location)]
         self.keyed.update(node.outputs)
         return []
 
-    def region(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> Region:
-        whole = Region(self.context, self.steps, []).behind(outputs, kept)
+    def region(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> Subgraph:
+        whole = Subgraph(self.context, self.steps, []).behind(outputs, kept)
         for value in [*whole.inputs, *kept]:
             if value in self.keyed:
                 raise self.unknown_sampler(value)
@@ -177,14 +177,14 @@ def _as_select(node: Node, x: Value, flag: Value) -> Node | None:
     return None
 
 
-def _taken_apart(region: Region) -> Region:
+def _taken_apart(region: Subgraph) -> Subgraph:
     """Make each piece of a draw that is only ever sliced a draw of its own."""
     for table in dict.fromkeys(step.inputs[0] for step in region.steps if step.name in SELECTIONS):
         if isinstance(maker := region.producers.get(table), Node):
             region = as_one_draw(region, maker)
     steps = list(region.steps)
     for source in region.steps:
-        if not (isinstance(source, Random) and source.law.is_elementwise):
+        if not (isinstance(source, RandomNode) and source.law.is_elementwise):
             continue
         (table,) = source.outputs
         readers: list[Any] = [step for step in region.steps if table in step.inputs]
@@ -201,12 +201,12 @@ def _taken_apart(region: Region) -> Region:
         ):
             continue
         laws = [
-            Picked(Region(region.context, [source, step], [value]), step, source.law)
+            Picked(Subgraph(region.context, [source, step], [value]), step, source.law)
             for step, value in pieces
         ]
         places = np.concatenate([law.places(facts.static).ravel() for law in laws])
         if len(np.unique(places)) == len(places):
             at = steps.index(source)
-            steps[at : at + 1] = [Random(law, source.location) for law in laws]
+            steps[at : at + 1] = [RandomNode(law, source.location) for law in laws]
             steps = [step for step in steps if step not in readers]
-    return Region(region.context, steps, region.outputs, region.kept)
+    return Subgraph(region.context, steps, region.outputs, region.kept)

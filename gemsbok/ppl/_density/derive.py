@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from gemsbok._analysis.moves import MOVES
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
-    Conclusive,
+    Constant,
+    FinalRefusal,
     Law,
-    Point,
-    Random,
-    Region,
-    Step,
+    ModelNode,
+    RandomNode,
+    Subgraph,
     names,
     too_many,
 )
@@ -28,7 +28,7 @@ from gemsbok.ppl._density.rules.mixtures import Mixture
 from gemsbok.ppl._tfp.support import Measure
 
 
-def derive(region: Region, *, may_be_fixed: bool = False) -> Law:
+def derive(region: Subgraph, *, may_be_fixed: bool = False) -> Law:
     """The law of a region's outputs.
 
     Where a step loses information about draws that nothing else reads, it and they become one
@@ -43,14 +43,16 @@ def derive(region: Region, *, may_be_fixed: bool = False) -> Law:
             region = _folded(region, step, private)
         except NoDensityError as refusal:
             # A limit met later is the cause, where an earlier step alone had no density.
-            first_refusal = refusal if isinstance(refusal, Conclusive) else first_refusal or refusal
+            first_refusal = (
+                refusal if isinstance(refusal, FinalRefusal) else first_refusal or refusal
+            )
     try:
         return _law(region, may_be_fixed=may_be_fixed)
     except NoDensityError as refusal:
         raise first_refusal or refusal from None
 
 
-def as_one_draw(region: Region, step: Step) -> Region:
+def as_one_draw(region: Subgraph, step: ModelNode) -> Subgraph:
     """The region, with a step and the draws that only it reads folded, if they have a law."""
     private = _private_to(step, region)
     try:
@@ -59,15 +61,15 @@ def as_one_draw(region: Region, step: Step) -> Region:
         return region
 
 
-def _with_atoms_folded(region: Region) -> Region:
+def _with_atoms_folded(region: Subgraph) -> Subgraph:
     """Leave to the rules for one draw what the planner can't undo exactly at an atom."""
     casts = [
         step
         for step in region.steps
         if step.name == "convert_element_type"
-        and isinstance(region.producers.get(step.inputs[0]), Random)
-        and not is_float(step.inputs[0])
-        and is_float(step.outputs[0])
+        and isinstance(region.producers.get(step.inputs[0]), RandomNode)
+        and not is_inexact(step.inputs[0])
+        and is_inexact(step.outputs[0])
     ]
     for node in [*reversed(irregular_nodes(region)), *casts]:
         if node in region.steps and len(_private_to(node, region).steps) < len(region.steps):
@@ -75,28 +77,28 @@ def _with_atoms_folded(region: Region) -> Region:
     return region
 
 
-def _folded(region: Region, step: Step, private: Region) -> Region:
+def _folded(region: Subgraph, step: ModelNode, private: Subgraph) -> Subgraph:
     law = _law(private, may_be_fixed=False)
     if law.measure is not Measure.CONTINUOUS:
         region.context.discrete.update(law.outputs)
     folded = {id(each) for each in private.steps}
     steps = [
-        Random(law, step.location) if each is step else each
+        RandomNode(law, step.location) if each is step else each
         for each in region.steps
         if each is step or id(each) not in folded
     ]
-    return Region(region.context, steps, region.outputs, region.kept)
+    return Subgraph(region.context, steps, region.outputs, region.kept)
 
 
-def _may_lose(step: Step, region: Region) -> bool:
+def _may_lose(step: ModelNode, region: Subgraph) -> bool:
     random = [value for value in step.inputs if region.is_random(value)]
-    if isinstance(step, Random) or not random:
+    if isinstance(step, RandomNode) or not random:
         return bool(random)
     shrinks = sum(v.size for v in random) > sum(v.size for v in step.outputs if region.readers[v])
     return shrinks or rules.loses_information(step, region.context, region.producers)
 
 
-def _private_to(step: Step, region: Region) -> Region:
+def _private_to(step: ModelNode, region: Subgraph) -> Subgraph:
     """The step, with every step that reaches the rest of the program only through it."""
     read: Counter[Value] = Counter()
     private, pending = {id(step)}, [step]
@@ -115,7 +117,7 @@ def _private_to(step: Step, region: Region) -> Region:
     return region.among((each for each in region.steps if id(each) in private), outputs)
 
 
-def _is_worth_folding(step: Step, private: Region, region: Region) -> bool:
+def _is_worth_folding(step: ModelNode, private: Subgraph, region: Subgraph) -> bool:
     # Finite draws are summed out together, where they meet something else.
     if all(law.values is not None for law in private.laws) and step.name != "reduce_max":
         return False
@@ -131,20 +133,20 @@ def _is_worth_folding(step: Step, private: Region, region: Region) -> bool:
     )
 
 
-def _law_of(region: Region, value: Value) -> Law:
+def _law_of(region: Subgraph, value: Value) -> Law:
     if not region.is_random(value):
-        return Point(region.context, value)
+        return Constant(region.context, value)
     return _law(region.behind([value]), may_be_fixed=False)
 
 
-def _law(region: Region, *, may_be_fixed: bool, budget: int = MOST_TERMS) -> Law:
+def _law(region: Subgraph, *, may_be_fixed: bool, budget: int = MOST_TERMS) -> Law:
     refusals = []
     for attempt in _attempts(region, may_be_fixed, budget):
         try:
             if (law := attempt()) is not None:
                 return law
         except NoDensityError as refusal:
-            if isinstance(refusal, Conclusive) and refusal.outputs in (None, region.outputs):
+            if isinstance(refusal, FinalRefusal) and refusal.outputs in (None, region.outputs):
                 refusal.outputs = region.outputs
                 raise
             refusals.append(refusal)
@@ -152,12 +154,12 @@ def _law(region: Region, *, may_be_fixed: bool, budget: int = MOST_TERMS) -> Law
 
 
 def _attempts(
-    region: Region, may_be_fixed: bool, budget: int
+    region: Subgraph, may_be_fixed: bool, budget: int
 ) -> Iterator[Callable[[], Law | None]]:
     def solved() -> Law:
         return Solved(_with_atoms_folded(region), may_be_fixed=may_be_fixed)
 
-    def rest(region: Region) -> Law:
+    def rest(region: Subgraph) -> Law:
         return _law(region, may_be_fixed=may_be_fixed, budget=budget)
 
     is_transformed = any(step.name not in (*MOVES, "draw") for step in region.steps)
@@ -169,7 +171,7 @@ def _attempts(
     if len(region.steps) == 1 and region.laws and region.laws[0].outputs == region.outputs:
         yield lambda: region.laws[0]
     if may_be_fixed and not region.steps and len(region.outputs) == 1:
-        yield lambda: Point(region.context, region.outputs[0])
+        yield lambda: Constant(region.context, region.outputs[0])
     if len(region.outputs) == 1 and isinstance(region.producers.get(region.outputs[0]), Node):
         yield lambda: rules.by_last_node(region, _law_of)
         yield lambda: by_elementwise_chain(region, _law_of)
@@ -179,14 +181,14 @@ def _attempts(
     mixtures = [law for law in region.laws if isinstance(law, Mixture)]
     if mixtures and len(region.laws) > 1:
         # Summed out later, what is left of a mixture may be a normal that adds to another.
-        steps: list[Step] = []
+        steps: list[ModelNode] = []
         for step in region.steps:
             steps += (
                 step.law.region.steps
-                if isinstance(step, Random) and step.law in mixtures
+                if isinstance(step, RandomNode) and step.law in mixtures
                 else [step]
             )
-        unfolded = Region(region.context, steps, region.outputs)
+        unfolded = Subgraph(region.context, steps, region.outputs)
         yield lambda: _law(unfolded, may_be_fixed=may_be_fixed, budget=budget)
     for law in region.laws:
         if not any(map(region.is_random, law.inputs)) and len(law.outputs) == 1:
@@ -200,7 +202,7 @@ def _attempts(
                 return
 
 
-def _mixture(region: Region, hidden: Law, budget: int) -> Law:
+def _mixture(region: Subgraph, hidden: Law, budget: int) -> Law:
     assert hidden.values is not None
     if len(hidden.values) > budget:
         advice = "Put a chain of hidden draws in a scan, where it costs time linear in its length."

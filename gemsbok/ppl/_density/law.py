@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value, evaluate
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.rounding import tolerance_of
 from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, signed
@@ -24,7 +24,7 @@ from gemsbok.ppl._tfp.support import Measure
 MOST_TERMS = 2**14  # that are added up for one cell
 
 
-class Conclusive(NoDensityError):
+class FinalRefusal(NoDensityError):
     """A refusal that no other rule for the same values should overrule."""
 
     outputs: list[Value] | None = None
@@ -68,7 +68,7 @@ class Env:
 class Context:
     """What is known about one graph before it runs."""
 
-    facts: Facts = field(default_factory=Facts)
+    facts: StaticInfo = field(default_factory=StaticInfo)
     open: set[Value] = field(default_factory=set)  # computed from inputs or draws
     discrete: set[Value] = field(default_factory=set)  # drawn from a law with point masses
 
@@ -84,7 +84,7 @@ class Context:
 
 
 @dataclass(eq=False)
-class Random:
+class RandomNode:
     """A step of a graph whose outputs are drawn from a law."""
 
     law: "Law"
@@ -100,25 +100,25 @@ class Random:
         return self.law.outputs
 
 
-Step = Node | Random
+ModelNode = Node | RandomNode
 
 
 @dataclass(eq=False)
-class Region:
+class Subgraph:
     """Draws and the nodes that depend on them, in order. Any other value is a known parameter."""
 
     context: Context
-    steps: list[Step]
+    steps: list[ModelNode]
     outputs: list[Value]
     kept: list[Value] = field(default_factory=list)  # also needed, but not observed
 
     @cached_property
-    def producers(self) -> dict[Value, Step]:
+    def producers(self) -> dict[Value, ModelNode]:
         return {value: step for step in self.steps for value in step.outputs}
 
     @cached_property
     def laws(self) -> list["Law"]:
-        return [step.law for step in self.steps if isinstance(step, Random)]
+        return [step.law for step in self.steps if isinstance(step, RandomNode)]
 
     @cached_property
     def inputs(self) -> list[Value]:
@@ -133,26 +133,26 @@ class Region:
     def is_random(self, value: Value) -> bool:
         return value in self.producers
 
-    def behind(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> "Region":
+    def behind(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> "Subgraph":
         """The part that those values depend on."""
         needed, steps = {*outputs, *kept}, []
         for step in reversed(self.steps):
             if not needed.isdisjoint(step.outputs):
                 steps.append(step)
                 needed.update(step.inputs)
-        return Region(self.context, steps[::-1], list(outputs), list(kept))
+        return Subgraph(self.context, steps[::-1], list(outputs), list(kept))
 
-    def among(self, steps: Iterable[Step], outputs: Sequence[Value]) -> "Region":
+    def among(self, steps: Iterable[ModelNode], outputs: Sequence[Value]) -> "Subgraph":
         """Those steps, less the nodes that depend on none of their draws."""
         random: set[Value] = set()
         chosen = []
         for step in steps:
-            if isinstance(step, Random) or not random.isdisjoint(step.inputs):
+            if isinstance(step, RandomNode) or not random.isdisjoint(step.inputs):
                 chosen.append(step)
                 random.update(step.outputs)
-        return Region(self.context, chosen, list(outputs))
+        return Subgraph(self.context, chosen, list(outputs))
 
-    def given(self, law: "Law") -> "Region":
+    def given(self, law: "Law") -> "Subgraph":
         """The region, once one law's values are known."""
         others = (step for step in self.steps if getattr(step, "law", None) is not law)
         return self.among(others, self.outputs)
@@ -170,13 +170,13 @@ class Law:
     has_mass = False  # `mass` works
     is_normal = False  # it is affine in standard normal noise
     is_symmetric = False  # its negative has the same law
-    is_whole = False
+    is_integer = False
     values: np.ndarray[Any, Any] | None = None  # all that one cell can hold, if they are few
     bounds = (-math.inf, math.inf)
     # Which elements of a cell a Jacobian counts: all (True), a mask, or unknown (None).
     free: Any = True
 
-    def __init__(self, region: Region, *parts: "Law") -> None:
+    def __init__(self, region: Subgraph, *parts: "Law") -> None:
         self.region, self.parts = region, parts
         self.inputs, self.outputs = region.inputs, region.outputs
 
@@ -241,12 +241,12 @@ class Law:
     def from_noise(self, env: Env, noise: Callable[[tuple[int, ...]], Any]) -> list[Any]:
         """For a normal law, its outputs as a function of the arrays that `noise(shape)` gives."""
         for step in self.region.steps:
-            if isinstance(step, Random):
+            if isinstance(step, RandomNode):
                 env = env.with_(step.outputs, step.law.from_noise(env, noise))
         return [env[value] for value in self.outputs]
 
 
-class Point(Law):
+class Constant(Law):
     """A value that isn't random at all."""
 
     how = ""
@@ -255,9 +255,9 @@ class Point(Law):
     is_normal = True
 
     def __init__(self, context: Context, value: Value) -> None:
-        super().__init__(Region(context, [], [value]))
+        super().__init__(Subgraph(context, [], [value]))
         self.cell_ndims = len(value.shape)
-        self.bounds, self.is_whole = context.facts.range(value), not is_float(value)
+        self.bounds, self.is_integer = context.facts.range(value), not is_inexact(value)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         point = jnp.asarray(env[self.outputs[0]])
@@ -292,4 +292,4 @@ def names(laws: Iterable[Law]) -> str:
 
 def too_many(what: str, count: int, limit: int, advice: str) -> NoDensityError:
     size = f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}"
-    return Conclusive(f"{what} takes {size} terms, and the limit is {limit:,}. {advice}")
+    return FinalRefusal(f"{what} takes {size} terms, and the limit is {limit:,}. {advice}")

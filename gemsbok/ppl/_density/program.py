@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.passes.scan_fission import with_least_looping
+from gemsbok._analysis.passes.scan_fission import fission_scans
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.refs.discharge import discharged
 from gemsbok._jaxpr.settings import own_settings, under_users_settings
 from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
-from gemsbok._jaxpr.types import is_float, select
-from gemsbok.effects._core.operation import current_interest, interested
+from gemsbok._jaxpr.types import is_inexact, select
+from gemsbok.effects._core.operation import activating, active_handlers
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.control import cond as control  # noqa: F401  (registers the rules for scan and cond)
 from gemsbok.ppl._density.draws.find_draws import replay
@@ -30,7 +30,7 @@ _MOST_UNROLLED = 32
 @own_settings()
 def trace_program(program: Callable[[Any], Any], key: Any = None) -> Traced:
     """Trace a function of a key, with its draws left whole."""
-    with interested(current_interest() | DERIVING):
+    with activating(active_handlers() | DERIVING):
         return trace(
             under_users_settings(program), default_key_type() if key is None else jax.typeof(key)
         )
@@ -49,7 +49,7 @@ class Density:
         jaxpr = discharged(jaxpr, NoDensityError)
 
         def attempt(loosely: bool, unroll: int) -> "Density":
-            with interested(DERIVING):
+            with activating(DERIVING):
                 whole = jax.make_jaxpr(partial(replay, jaxpr, unroll=unroll))(*jaxpr.in_avals)
                 whole = without_dead_code(whole)
                 if not loosely:
@@ -75,12 +75,12 @@ class Density:
             values = [select(keep, y, np.asarray(self.law.filler).astype(y.dtype)) for y in values]
         slack = 0.0
         for place, (y, output) in enumerate(zip(values, self.law.outputs, strict=True)):
-            if is_float(y) and is_float(output) and y.dtype != output.dtype:
+            if is_inexact(y) and is_inexact(output) and y.dtype != output.dtype:
                 values[place] = y.astype(output.dtype)
                 slack = rounding(y).astype(output.dtype) / 4 if len(values) == 1 else 0.0
-        score = with_least_looping(lambda: self.law.score(Env({}), values, slack))
+        score = fission_scans(lambda: self.law.score(Env({}), values, slack))
         cells = self.law.shape[: self.law.cell_ndims] if values else ()
         logp = jnp.broadcast_to(score.logp, cells)
-        for y in filter(is_float, values):
+        for y in filter(is_inexact, values):
             logp = jnp.where(jnp.isnan(y).any(tuple(range(len(cells), y.ndim))), np.nan, logp)
         return score._replace(logp=logp)

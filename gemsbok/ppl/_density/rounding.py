@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok._analysis.moves import MOVES
-from gemsbok._analysis.primitives import is_elementwise, is_float
+from gemsbok._analysis.primitives import is_elementwise, is_real_float
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, evaluate
 from gemsbok._jaxpr.tracing import vary_only
 
@@ -65,7 +65,7 @@ def with_tolerance(
 
 
 def _is_real(value: Value) -> bool:
-    return hasattr(value.aval, "dtype") and is_float(value)
+    return hasattr(value.aval, "dtype") and is_real_float(value)
 
 
 def _sources_of_error(node: Node) -> list[Value]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._density.unbroadcast import compactly
 from gemsbok.ppl._tfp.log_arithmetic import log_difference as log_difference
 from gemsbok.ppl._tfp.log_arithmetic import log_sum as log_sum
@@ -82,7 +82,7 @@ def for_each(function: Callable[[Any], Score], rows: Any) -> Score:
     return Score(logp, fixed_dims[0] if fixed_dims else dims)
 
 
-def either(ways: Score) -> Score:
+def marginalise(ways: Score) -> Score:
     """Add up exclusive ways to get a value, which run along the first axis."""
     if isinstance(ways.dims, int):
         return Score(log_sum(ways.logp), ways.dims)
@@ -97,13 +97,13 @@ def certain(condition: Any) -> Any:
 
 def real(value: Any) -> Any:
     value = jnp.asarray(value)
-    return value if is_float(value) else value.astype(float)
+    return value if is_inexact(value) else value.astype(float)
 
 
 def signed(value: Any) -> Any:
     """Floats as they are, and flags and integers in a type that can be negated without loss."""
     value = jnp.asarray(value)
-    if is_float(value):
+    if is_inexact(value):
         return value
     wide = jnp.result_type(int)
     fits = value.dtype == bool or jnp.iinfo(value.dtype).max <= jnp.iinfo(wide).max
@@ -113,7 +113,7 @@ def signed(value: Any) -> Any:
 def infinity_like(value: Any) -> Any:
     """Infinity. Among integers, which a float would round, the largest stands for it."""
     dtype = jnp.result_type(value)
-    return np.asarray(np.inf if is_float(value) else jnp.iinfo(dtype).max, dtype)
+    return np.asarray(np.inf if is_inexact(value) else jnp.iinfo(dtype).max, dtype)
 
 
 def is_infinite(value: Any) -> Any:
@@ -122,7 +122,7 @@ def is_infinite(value: Any) -> Any:
 
 def rounding(value: Any) -> Any:
     """How far rounding may have moved a value that was computed."""
-    if not is_float(value):
+    if not is_inexact(value):
         return 0.0
     size = jnp.abs(lax.stop_gradient(value))
     return 4 * jnp.finfo(value.dtype).eps * jnp.where(jnp.isfinite(size), size, 0)
@@ -159,7 +159,7 @@ class Span(NamedTuple):
         """Ends moved so that a point within the slack of one counts as being at it."""
 
         def moved(end: Any, is_closed: Any, side: int) -> Any:
-            if end is None or not is_float(end):
+            if end is None or not is_inexact(end):
                 return end
             return end + jnp.where(is_closed, side * slack, -side * slack)
 
@@ -185,7 +185,7 @@ class Span(NamedTuple):
 
 
 def _as_float(end: Any) -> Any:
-    if end is None or is_float(end):
+    if end is None or is_inexact(end):
         return end
     return jnp.where(is_infinite(end), jnp.where(end > 0, np.inf, -np.inf), real(end))
 

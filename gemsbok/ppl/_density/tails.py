@@ -11,7 +11,7 @@ from gemsbok.ppl._tfp.support_table import support_of
 def log_mass(distribution: Any, span: Span) -> Any:
     """The log-probability that a scalar distribution falls in a span."""
     low, high = span.low, span.high
-    if support_of(distribution).is_whole:
+    if support_of(distribution).is_integer:
         first, high = span.whole_ends()
         low = None if first is None else first - 1
     if low is None:

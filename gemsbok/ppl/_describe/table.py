@@ -16,8 +16,8 @@ from gemsbok._jaxpr.refs.discharge import discharged
 from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.tracing import trace
 from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards, Written
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards, Written
 from gemsbok.effects._core.scopes import by_scope
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg as _picture
@@ -109,7 +109,7 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
     def inputs_of_sites(values: list[Any], key: Any) -> list[Any]:
         named = by_scope(
             {
-                use.operation: use.operation.skeleton.fill(v)
+                use.operation: use.operation.skeleton.combine(v)
                 for use, v in zip(uses, values, strict=True)
             }
         )
@@ -161,8 +161,13 @@ class _Inspector(SiteHandler):
     is_pure = False
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         site: Any = call.operation
         own, live = call.split(operands)
 
@@ -173,7 +178,7 @@ class _Inspector(SiteHandler):
                     self.derivations[site.path] = _derivation(partial(source.density, inputs))
             return sum((jnp.sum(x).astype(float) for x in inputs if not is_key(x)), jnp.zeros(()))
 
-        return Outcome(read or [], written=Written(call.vmap(one_lane)(*own), live))
+        return HandlerResult(read or [], written=Written(call.vmap(one_lane)(*own), live))
 
 
 def _derivation(find: Callable[[], Density]) -> str:

@@ -10,9 +10,9 @@ from gemsbok._jaxpr.intercept import NEEDS_VALUES
 from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import trace, used_inputs
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards
-from gemsbok.effects._core.operation import Interest, Operation, interested
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards
+from gemsbok.effects._core.operation import ActiveHandlers, Operation, activating
 from gemsbok.effects._core.primitive import bind_in_place_of
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._handlers.score import Record, Scorer, ScoringRun
@@ -41,8 +41,13 @@ class _KeyMarker(Scorer):
     """Substitutes values as the scorer does, but marks keys and scores nothing."""
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         if isinstance(site := call.operation, RandomSite):
             use = _KeyUse(location=Location.here(), kind=_KeyUse, out_types=(), site=site)
             own, live = call.split(operands)
@@ -64,7 +69,7 @@ def has_hidden_draws(model: Callable[[Any], Any], values: Any, scored: ScoringRu
         return run.total()
 
     try:
-        with interested(Interest(frozenset([_KeyUse]))):
+        with activating(ActiveHandlers(frozenset([_KeyUse]))):
             marked = trace(lambda key: total(_KeyMarker(paths_of(values)), key), key)
         check_keys(
             marked.jaxpr, lambda operation: isinstance(operation, _KeyUse), every_key_is_random=True

@@ -8,11 +8,11 @@ import jax
 from jax import lax
 
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_float, vary, varying_axes
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Outcome, Shards
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import current_interest
+from gemsbok._jaxpr.types import is_inexact, vary, varying_axes
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import active_handlers
 from gemsbok.effects._core.primitive import bind_call
 from gemsbok.effects._core.scopes import Path, show, suggest_path
 from gemsbok.ppl._sites.draws import typed_key
@@ -29,12 +29,17 @@ class _Intervener(SiteHandler):
         return operation.path in self.given and not isinstance(operation, FactorSite)
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         pairs = list(zip(read, call.operation.out_types, strict=True))
-        if any(is_float(x) and not is_float(aval) for x, aval in pairs):
+        if any(is_inexact(x) and not is_inexact(aval) for x, aval in pairs):
             raise ValueError(f"{call.operation} is whole, but is given floats. Cast them first.")
-        return Outcome([vary(x.astype(aval.dtype), varying_axes(aval)) for x, aval in pairs])
+        return HandlerResult([vary(x.astype(aval.dtype), varying_axes(aval)) for x, aval in pairs])
 
 
 def intervene(
@@ -78,9 +83,9 @@ class _Blocker(SiteHandler):
     def slot(self, operation: Any) -> None:  # type: ignore[override]
         return None
 
-    def apply(self, call: Call, *_: Any) -> Outcome:  # type: ignore[override]
+    def apply(self, call: EffectCall, *_: Any) -> HandlerResult:  # type: ignore[override]
         is_dropped = self.hidden is not None and isinstance(call.operation, FactorSite)
-        return Outcome([], is_default=True) if is_dropped else Outcome()
+        return HandlerResult([], is_default=True) if is_dropped else HandlerResult()
 
 
 def block(program: Program, names: Names) -> Program:
@@ -98,7 +103,11 @@ def block(program: Program, names: Names) -> Program:
 
 def without_names(function: Callable[[], Any]) -> Any:
     """Call a function so that no handler outside sees its sites."""
-    return Run(_Blocker()).call(function) if Site.kind in current_interest().watched else function()
+    return (
+        HandlerRun(_Blocker()).call(function)
+        if Site.kind in active_handlers().watched
+        else function()
+    )
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,7 @@ class _Plate(Handler):
     def sees(self, operation: Any) -> bool:
         return hasattr(operation, "plates")
 
-    def forward(self, call: Call, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         site: Any = call.operation
         return bind_call(
             call, operands, operation=replace(site, plates=(*site.plates, self.axis_name))
@@ -127,7 +136,7 @@ class NamedPlate:
 
     def __call__(self, key: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = jax.random.fold_in(typed_key(key), lax.axis_index(self.axis_name))
-        return Run(_Plate(self.axis_name)).call(lambda: self.program(own, *args, **kwargs))
+        return HandlerRun(_Plate(self.axis_name)).call(lambda: self.program(own, *args, **kwargs))
 
 
 def plate(program: Program, name: Hashable = None, *, size: int | None = None) -> Program:

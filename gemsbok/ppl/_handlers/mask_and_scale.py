@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards
 from gemsbok.effects._core.primitive import bind_in_place_of
 from gemsbok.effects._core.scopes import Path, entries
 from gemsbok.effects._core.summary import Summary
@@ -58,14 +58,21 @@ class _Weighter(SiteHandler):
         return covers(self.chosen, operation.path) and not isinstance(operation, DeterministicSite)
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         site: Any = call.operation
         own, live = call.split(operands)
         if site.weighted:
             read = call.vmap(lambda *lane: _product(*lane[-2:]), 1)(*own, read)
             own = own[:-1]
-        return Outcome(bind_in_place_of(call, replace(site, weighted=True), own, [read], live))
+        return HandlerResult(
+            bind_in_place_of(call, replace(site, weighted=True), own, [read], live)
+        )
 
 
 def _product(first: Any, second: Any) -> Any:

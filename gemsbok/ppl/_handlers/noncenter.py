@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards
 from gemsbok.effects._core.operation import FlatFunction
 from gemsbok.effects._core.primitive import bind_call, bind_in_place_of
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist
@@ -18,7 +18,7 @@ from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite
 from gemsbok.ppl._tfp.distributions import checked_class, public_class
 from gemsbok.ppl._tfp.load import constructor_arguments, tfd
-from gemsbok.ppl._tfp.templates import Maker
+from gemsbok.ppl._tfp.templates import DistributionBuilder
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,7 +84,7 @@ def _copy(d: Any, **changes: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _StandardRecipe(Maker):
+class _StandardRecipe(DistributionBuilder):
     original: Any
 
     def make(self, arrays: Sequence[Any]) -> Any:
@@ -103,8 +103,13 @@ class _Noncenterer(SiteHandler):
         return None
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         site: Any = call.operation
         source: Any = getattr(site, "source", None)
         own, live = call.split(operands)
@@ -120,7 +125,7 @@ class _Noncenterer(SiteHandler):
             return None if lane[-1] is None else pair[1](lane[-1])
 
         call.vmap(to_value, 1)(*own, None)
-        types = source.skeleton.fill(source.out_types)
+        types = source.skeleton.combine(source.out_types)
         standard = DistributionSource(_StandardRecipe(source.recipe), source.label, types)
         raw = replace(site, name=f"{site.name}_raw", source=standard)
         (draw,) = bind_call(call, operands, operation=raw)
@@ -128,7 +133,7 @@ class _Noncenterer(SiteHandler):
         shared = {
             k: getattr(site, k) for k in ("name", "scopes", "location", "out_types", "skeleton")
         }
-        return Outcome(bind_in_place_of(call, DeterministicSite(**shared), [], [value], live))
+        return HandlerResult(bind_in_place_of(call, DeterministicSite(**shared), [], [value], live))
 
     def stand_in(self, operation: Any, state: Any) -> FlatFunction:
         raise NotImplementedError(

@@ -11,10 +11,10 @@ from jax import lax
 
 from gemsbok._jaxpr.equations import bind
 from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
-from gemsbok._jaxpr.types import is_float, is_key, select, vary, varying_axes
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Outcome, Shards, Written
-from gemsbok.effects._core.operation import FlatFunction, Interest
+from gemsbok._jaxpr.types import is_inexact, is_key, select, vary, varying_axes
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import HandlerResult, Shards, Written
+from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction
 from gemsbok.ppl._sites.draws import IndivisibleError, weighted
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site
@@ -36,17 +36,22 @@ class Scorer(SiteHandler):
     primitives = RANDOM_PRIMITIVES
 
     @property
-    def interest(self) -> Interest:
-        return Interest(frozenset([Site.kind]), frozenset([Site.kind]))
+    def interest(self) -> ActiveHandlers:
+        return ActiveHandlers(frozenset([Site.kind]), frozenset([Site.kind]))
 
     def apply_primitive(
         self, primitive: Any, args: Any, params: Any, state: Any, shards: Any
-    ) -> Outcome:
-        return Outcome(bind(primitive, args, params))
+    ) -> HandlerResult:
+        return HandlerResult(bind(primitive, args, params))
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         site: Any = call.operation
         own, live = call.split(operands)
 
@@ -62,10 +67,10 @@ class Scorer(SiteHandler):
             return record._replace(values=[typed_result(x, aval, live) for x, aval in pairs])
 
         record = self.pooled(call, call.vmap(one_lane, 2)(*own, read, live), shards)
-        blanks = [_filled(x, np.nan if is_float(x) else 0) for x in record.values]
+        blanks = [_filled(x, np.nan if is_inexact(x) else 0) for x in record.values]
         zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
         results = record.values if isinstance(site, RandomSite) else None
-        return Outcome(results, written=Written(record, live, zeros._replace(values=blanks)))
+        return HandlerResult(results, written=Written(record, live, zeros._replace(values=blanks)))
 
     def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Any:
         """A named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
@@ -78,7 +83,7 @@ class Scorer(SiteHandler):
             record = self.score(site, site.params(operands), read, weight)
         return Record(record.values, _summed(record.log_prob).astype(float))
 
-    def pooled(self, call: Call, record: Any, shards: Shards | None) -> Any:
+    def pooled(self, call: EffectCall, record: Any, shards: Shards | None) -> Any:
         """The record, with its terms summed over the plates that stand outside the handler."""
         site: Any = call.operation
         inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
@@ -117,7 +122,7 @@ def _summed(terms: Any) -> Any:
 
 def typed_result(value: Any, aval: Any, live: Any) -> Any:
     value = vary(value.astype(aval.dtype), varying_axes(aval))
-    if live is None or not is_float(value):
+    if live is None or not is_inexact(value):
         return value
     # A lane that isn't live may hold NaN, which would reach the gradient of the others.
     return select(live | jnp.isfinite(value), value, jnp.ones_like(value))

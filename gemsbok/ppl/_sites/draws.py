@@ -14,21 +14,21 @@ from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import is_key, select
-from gemsbok.effects._core.operation import Interest, Operation, current_interest, interested
+from gemsbok.effects._core.operation import ActiveHandlers, Operation, activating, active_handlers
 from gemsbok.effects._core.primitive import perform
 from gemsbok.effects._core.scopes import show
 from gemsbok.ppl._tfp.corrections.wrappers import shielded
 from gemsbok.ppl._tfp.distributions import adopt, log_prob
 from gemsbok.ppl._tfp.load import with_static_shapes
 from gemsbok.ppl._tfp.support_table import is_structure, support_of
-from gemsbok.ppl._tfp.templates import Family, Recipe
+from gemsbok.ppl._tfp.templates import Family, Template
 
 # While this is watched, draws stay whole in the jaxpr and aren't opened into random bits.
-DERIVING = Interest(frozenset(["gemsbok.ppl.deriving"]))
+DERIVING = ActiveHandlers(frozenset(["gemsbok.ppl.deriving"]))
 
 
 def is_deriving() -> bool:
-    return DERIVING.watched <= current_interest().watched
+    return DERIVING.watched <= active_handlers().watched
 
 
 def typed_key(key: Any) -> Any:
@@ -67,13 +67,13 @@ class DistributionSource(Source):
 
     def __init__(self, recipe: Any, label: str, types: Any) -> None:
         self.recipe, self.label = recipe, label
-        leaves, self.skeleton = Skeleton.split(types, lambda _: True)
+        leaves, self.skeleton = Skeleton.partition(types, lambda _: True)
         self.out_types = tuple(jax.core.ShapedArray(t.shape, t.dtype) for t in leaves)
 
     @classmethod
     def of(cls, distribution: Any) -> tuple["DistributionSource", list[Any]]:
         distribution = adopt(distribution)
-        recipe, params = Recipe.of(distribution)
+        recipe, params = Template.of(distribution)
         return cls(recipe, type(distribution).__name__.lstrip("_"), _types(distribution)), params
 
     def distribution(self, params: Sequence[Any]) -> Any:
@@ -90,12 +90,12 @@ class DistributionSource(Source):
         draw = Draw(
             location=Location.here(), kind=Draw, name=name, out_types=self.out_types, source=self
         )
-        is_wanted = is_deriving() or current_interest().watches(draw)
+        is_wanted = is_deriving() or active_handlers().watches(draw)
         return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
 
     @own_settings()
     def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
-        value = self.skeleton.fill(values)
+        value = self.skeleton.combine(values)
         if weight is None and (plain := self.recipe.plain(params)):
             with suppress(*NEEDS_VALUES, TypeError):  # a few classes read a parameter's value
                 return _family_log_prob(*plain, value)
@@ -108,7 +108,7 @@ class DistributionSource(Source):
             extra = len(distribution.batch_shape) - jnp.ndim(weight)
             keep = jnp.expand_dims(weight != 0, tuple(range(-extra, 0)))
             distribution = shielded(distribution, keep)
-        return weighted(log_prob(distribution, self.skeleton.fill(safe)), weight)
+        return weighted(log_prob(distribution, self.skeleton.combine(safe)), weight)
 
 
 # Making one of TFP's objects and tracing it takes milliseconds. The jit does it once for a family.
@@ -127,7 +127,7 @@ class Draw(Operation):
     counts_loops = True
 
     def default(self, *operands: Any) -> list[Any]:
-        with interested(Interest()):  # what is inside a sampler is no draw of the program's
+        with activating(ActiveHandlers()):  # what is inside a sampler is no draw of the program's
             leaves = jax.tree.leaves(
                 with_static_shapes(self.source.draw, operands[0], operands[1:])
             )

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.types import is_float
-from gemsbok.effects._core.handler import Handler, Layout, Slot
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import FlatFunction, Interest
+from gemsbok._jaxpr.types import is_inexact
+from gemsbok.effects._core.handler import Handler, Slot, SlotLayout
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction
 from gemsbok.effects._core.scopes import Path, entries, show, suggest_path, unmatched
 from gemsbok.effects._core.summary import Summary, Use
 from gemsbok.effects._core.writes import finished
@@ -36,12 +36,12 @@ class SiteHandler(Handler):
     is_pure = True
 
     @property
-    def interest(self) -> Interest:
+    def interest(self) -> ActiveHandlers:
         replaced = frozenset([Site.kind] if self.given else [])
-        return Interest(frozenset([Site.kind]), replaced)
+        return ActiveHandlers(frozenset([Site.kind]), replaced)
 
     def slot(self, operation: Any) -> Slot:
-        return Slot(operation.path, Layout.AXES)
+        return Slot(operation.path, SlotLayout.AXES)
 
     def stand_in(self, operation: Any, state: Any) -> FlatFunction:
         if operation.path not in self.given:
@@ -58,7 +58,7 @@ def paths_of(values: Mapping[Any, Any]) -> frozenset[Path]:
     return frozenset(path for path, _ in entries(values))
 
 
-class SiteRun(Run):
+class SiteRun(HandlerRun):
     """One run of a program, which reads sites' values from dicts by scope."""
 
     def __init__(self, handler: Handler, values: Mapping[Any, Any] | None = None) -> None:
@@ -121,9 +121,9 @@ def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]
             )
         # A narrower float stays so: its dtype says how near to a point mass counts as on it.
         is_narrow = (
-            is_float(array) and not array.weak_type and array.itemsize < wanted.dtype.itemsize
+            is_inexact(array) and not array.weak_type and array.itemsize < wanted.dtype.itemsize
         )
-        is_cast = is_float(wanted) and not is_narrow
+        is_cast = is_inexact(wanted) and not is_narrow
         arrays.append(lax.convert_element_type(array, wanted.dtype) if is_cast else array)
     return arrays
 

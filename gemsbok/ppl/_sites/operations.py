@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.tracing import Skeleton
 from gemsbok._jaxpr.types import per_shard
-from gemsbok.effects._core.operation import Operation, current_interest
+from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import perform
 from gemsbok.effects._core.scopes import check_hashable, show
 from gemsbok.ppl._sites.draws import DistributionSource, Source, is_deriving, typed_key
@@ -127,14 +127,14 @@ def deterministic(name: Hashable, value: T) -> T:
     check_hashable(name=name)
     if not _is_watched():
         return value
-    arrays, skeleton = Skeleton.split(value)
+    arrays, skeleton = Skeleton.partition(value)
     site = DeterministicSite(
         location=Location.here(),
         name=name,
         out_types=tuple(map(jax.typeof, arrays)),
         skeleton=skeleton,
     )
-    return skeleton.fill(perform(site, arrays))
+    return skeleton.combine(perform(site, arrays))
 
 
 def factor(name: Hashable, log_weight: Any) -> None:
@@ -145,7 +145,7 @@ def factor(name: Hashable, log_weight: Any) -> None:
         location=Location.here(),
         name=name,
         out_types=(),
-        skeleton=Skeleton.split(None)[1],
+        skeleton=Skeleton.partition(None)[1],
         shape=terms.shape,
     )
     if _is_watched():
@@ -156,7 +156,7 @@ def factor(name: Hashable, log_weight: Any) -> None:
 
 def _is_watched() -> bool:
     # A jit is traced again under a handler, so an unwatched site needn't leave a mark.
-    return Site.kind in current_interest().watched
+    return Site.kind in active_handlers().watched
 
 
 def is_distribution(value: Any) -> bool:
@@ -186,7 +186,7 @@ def _draw(given: Any, name: Hashable, key: Any, args: Any, kwargs: Any, seeded: 
     else:
         return given(key, *args, **kwargs)
     if not is_site:
-        return source.skeleton.fill(source.sample(key, params, name))
+        return source.skeleton.combine(source.sample(key, params, name))
     site = RandomSite(
         location=Location.here(),
         name=name,
@@ -195,4 +195,4 @@ def _draw(given: Any, name: Hashable, key: Any, args: Any, kwargs: Any, seeded: 
         source=source,
         seeded=seeded,
     )
-    return source.skeleton.fill(perform(site, [key, *params]))
+    return source.skeleton.combine(perform(site, [key, *params]))

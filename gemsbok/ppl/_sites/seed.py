@@ -12,10 +12,10 @@ from jax import lax
 
 from gemsbok._jaxpr.source import Location
 from gemsbok._jaxpr.types import per_shard
-from gemsbok.effects._core.call import Call
-from gemsbok.effects._core.handler import Handler, Outcome, Shards
-from gemsbok.effects._core.interpreter import Run
-from gemsbok.effects._core.operation import Interest, Operation, current_interest, interested
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import ActiveHandlers, Operation, activating, active_handlers
 from gemsbok.effects._core.primitive import perform
 from gemsbok.ppl._sites.draws import typed_key
 
@@ -47,12 +47,17 @@ class _Seeder(Handler):
     is_pure = True
 
     @property
-    def interest(self) -> Interest:
-        return Interest(frozenset([NextKey]), frozenset([NextKey]))
+    def interest(self) -> ActiveHandlers:
+        return ActiveHandlers(frozenset([NextKey]), frozenset([NextKey]))
 
     def apply(
-        self, call: Call, operands: Sequence[Any], state: Any, read: Any, shards: Shards | None
-    ) -> Outcome:
+        self,
+        call: EffectCall,
+        operands: Sequence[Any],
+        state: Any,
+        read: Any,
+        shards: Shards | None,
+    ) -> HandlerResult:
         state, key = jax.random.split(state)
         if shards:
             if shards.diverged:
@@ -63,7 +68,7 @@ class _Seeder(Handler):
             key = jax.random.fold_in(key, lax.axis_index(shards.axes))
         if call.lanes:
             key = jax.random.split(key, math.prod(call.lane_shape)).reshape(call.lane_shape)
-        return Outcome([key], state)
+        return HandlerResult([key], state)
 
     def advice(self, problem: str, operation: Operation) -> str:
         return "Every step would share one draw. Apply seed inside the grad, or pass keys yourself."
@@ -79,17 +84,17 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(f, updated=())
     def program(key: Any, /, *args: Any, **kwargs: Any) -> T:
-        key, outside = typed_key(key), current_interest()
+        key, outside = typed_key(key), active_handlers()
         others = {kind for kind in outside.watched if not isinstance(kind, _KeyType)}
         watched = frozenset([*others, _KeyType(key.dtype)])
 
         def body() -> T:
-            inside = current_interest()
-            with interested(Interest(watched | {NextKey}, inside.replaced, inside.choices)):
+            inside = active_handlers()
+            with activating(ActiveHandlers(watched | {NextKey}, inside.replaced, inside.choices)):
                 return f(*args, **kwargs)
 
         try:
-            return Run(_Seeder(), key).call(body)
+            return HandlerRun(_Seeder(), key).call(body)
         except TypeError as error:
             if not accepts(f, args, kwargs):
                 error.add_note(
@@ -112,7 +117,7 @@ def accepts(f: Any, args: Any, kwargs: Any) -> bool:
 
 def next_key(name: Any) -> Any:
     """A fresh key, for the draw of that name."""
-    for kind in current_interest().watched:
+    for kind in active_handlers().watched:
         if isinstance(kind, _KeyType):
             types = (per_shard(jax.core.ShapedArray((), kind.dtype)),)
             return perform(

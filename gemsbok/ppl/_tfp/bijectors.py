@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.monotone.monotonicity import monotony
+from gemsbok._analysis.monotone.monotonicity import monotonicity
 from gemsbok._jaxpr.settings import own_settings
 from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
 from gemsbok.ppl._sites.draws import is_deriving
@@ -125,7 +125,7 @@ class _Derived(tfb.Bijector):  # type: ignore[name-defined]
         return _over_batch(inverse_and_ildj(self._f, self._example), y, self._result)[1]
 
     def _is_increasing(self) -> Any:
-        if (shape := monotony(self._f, self._example)) is None:
+        if (shape := monotonicity(self._f, self._example)) is None:
             raise NotImplementedError("The function isn't monotone over all the reals.")
         return shape.increasing
 

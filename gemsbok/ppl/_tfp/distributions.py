@@ -15,7 +15,7 @@ import numpy as np
 
 from gemsbok._jaxpr.settings import own_settings
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._tfp.corrections import DENSITIES, SAMPLERS
 from gemsbok.ppl._tfp.corrections.samplers import ROUND_TO_AN_END, inside
 from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp, tfb, tfd, with_static_shapes
@@ -35,7 +35,7 @@ def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], An
     value, ndims = as_value(value), event_ndims(distribution)
     is_real = jnp.issubdtype(dtype, jnp.floating)
     # A count is checked before it is made a float, which may round it.
-    if is_real and not (support.is_whole and jnp.issubdtype(value.dtype, jnp.integer)):
+    if is_real and not (support.is_integer and jnp.issubdtype(value.dtype, jnp.integer)):
         value = value.astype(dtype)
     if support.ignored is not None:
         value = jnp.where(support.ignored, jnp.asarray(support.point()).astype(dtype), value)
@@ -48,7 +48,7 @@ def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], An
     point = jnp.asarray(support.point()).astype(dtype)
     safe = jnp.where(jnp.expand_dims(inside, tuple(range(-ndims, 0))), value.astype(dtype), point)
     outside: Any = -np.inf
-    if is_float(value):
+    if is_inexact(value):
         outside = jnp.where(jnp.isnan(fixed).any(tuple(range(-ndims, 0))), np.nan, -np.inf)
     return jnp.where(inside, _unchecked(distribution, safe, log_prob), outside)
 

@@ -30,7 +30,7 @@ class Support:
     low: Any = None
     high: Any = None
     is_open: bool = False  # the density is undefined at the bounds themselves
-    is_whole: bool = False
+    is_integer: bool = False
     # A further condition on a whole event, and a value that meets it.
     condition: Callable[[Any], Any] | None = None
     example: Callable[[], Any] | None = None
@@ -80,11 +80,11 @@ class Support:
         """The value with each element on the nearest point mass, if that element has any."""
         if self.nearest is not None:
             return self.nearest(value)
-        return jnp.round(value) if self.is_whole and value.dtype != bool else value
+        return jnp.round(value) if self.is_integer and value.dtype != bool else value
 
     @property
     def is_everything(self) -> bool:
-        return self.low is self.high is self.condition is None and not self.is_whole
+        return self.low is self.high is self.condition is None and not self.is_integer
 
     def contains(self, value: Any, event_ndims: int) -> Any:
         """Whether each event lies in the support."""
@@ -93,7 +93,7 @@ class Support:
             inside &= value > self.low if self.is_open else _at_most(self.low, value)
         if self.high is not None:
             inside &= value < self.high if self.is_open else _at_most(value, self.high)
-        if self.is_whole and jnp.issubdtype(value.dtype, jnp.floating):
+        if self.is_integer and jnp.issubdtype(value.dtype, jnp.floating):
             inside &= value == jnp.round(value)
         inside = inside.all(tuple(range(-event_ndims, 0))) if event_ndims else inside
         return inside if self.condition is None else inside & self.condition(value)
@@ -106,7 +106,7 @@ class Support:
         high = np.inf if self.high is None else self.high
         xp = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np
         start = xp.where(xp.isfinite(low), low, xp.where(xp.isfinite(high), high - 2.0, -1.0))
-        if self.is_whole:
+        if self.is_integer:
             is_exact = self.low is not None and _is_integer(low)
             return jax.lax.stop_gradient(low if is_exact else xp.ceil(start))
         # The step grows with the bound, so that it isn't lost in rounding.
@@ -117,7 +117,7 @@ class Support:
         """All the values, if there are finitely many and they are known before it runs."""
         if self.ignored is not None:
             return None
-        if self.values is not None or not self.is_whole or self.shape:
+        if self.values is not None or not self.is_integer or self.shape:
             return self.values
         low, high = self.static_bounds()
         return np.arange(low, high + 1) if high - low < 2**20 else None
@@ -144,7 +144,7 @@ REAL = Support()
 
 
 def whole(low: Any = 0, high: Any = None) -> Support:
-    return Support(Measure.DISCRETE, low, high, is_whole=True)
+    return Support(Measure.DISCRETE, low, high, is_integer=True)
 
 
 def simplex(size: int, *, is_open: bool = False) -> Support:

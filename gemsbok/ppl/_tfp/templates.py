@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.tracing import Traced, trace
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._tfp.distributions import log_prob
 from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
 
 
-class Hole:
+class Placeholder:
     """Where a tracer was."""
 
 
 @dataclass(frozen=True, eq=False)
-class Made:
+class Constructor:
     """One of TFP's objects, as its class and arguments."""
 
     cls: type
@@ -43,7 +43,7 @@ class _OpaqueError(Exception):
     """A user's function or class may hold tracers that we can't reach."""
 
 
-class Maker:
+class DistributionBuilder:
     """Makes a distribution from the arrays that were traced in it."""
 
     def make(self, arrays: Sequence[Any]) -> Any:
@@ -62,13 +62,13 @@ class Maker:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe(Maker):
+class Template(DistributionBuilder):
     """Makes a distribution again as the user made it."""
 
     template: Any
 
     @classmethod
-    def of(cls, distribution: Any) -> tuple["Recipe", list[Any]]:
+    def of(cls, distribution: Any) -> tuple["Template", list[Any]]:
         tracers: list[Any] = []
         try:
             return cls(_take_out(distribution, tracers)), tracers
@@ -83,13 +83,15 @@ class Recipe(Maker):
         return _put_back(self.template, iter(arrays))
 
     def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
-        if not isinstance(made := self.template, Made) or made.arguments.get("validate_args"):
+        if not isinstance(made := self.template, Constructor) or made.arguments.get(
+            "validate_args"
+        ):
             return None
         supply, options, named = iter(arrays), [], {}
         for name, value in made.arguments.items():
-            if isinstance(value, Hole):
+            if isinstance(value, Placeholder):
                 named[name] = next(supply)
-            elif isinstance(value, jax.Array) and is_float(value):
+            elif isinstance(value, jax.Array) and is_inexact(value):
                 named[name] = value
             elif isinstance(value, bool | str | type | np.dtype | None):
                 options.append((name, value))
@@ -104,7 +106,7 @@ class Recipe(Maker):
 def _take_out(value: Any, tracers: list[Any]) -> Any:
     if isinstance(value, jax.core.Tracer):
         tracers.append(value)
-        return Hole()
+        return Placeholder()
     if type(value) in (list, tuple):
         return type(value)(_take_out(item, tracers) for item in value)
     if isinstance(getattr(value, "parameters", None), dict):
@@ -112,7 +114,7 @@ def _take_out(value: Any, tracers: list[Any]) -> Any:
             raise _OpaqueError
         arguments = {k: _take_out(v, tracers) for k, v in constructor_arguments(value).items()}
         # Even from constants, TFP makes tracers of its own while a function is being traced.
-        return Made(type(value), arguments)
+        return Constructor(type(value), arguments)
     is_function = callable(value) and not isinstance(value, type)
     if (
         isinstance(value, dict)
@@ -129,9 +131,9 @@ def _holds_nothing(function: Any) -> bool:
 
 
 def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
-    if isinstance(template, Hole):
+    if isinstance(template, Placeholder):
         return next(arrays)
-    if isinstance(template, Made):
+    if isinstance(template, Constructor):
         return template.cls(**{k: _put_back(v, arrays) for k, v in template.arguments.items()})
     if type(template) in (list, tuple):
         return type(template)(_put_back(item, arrays) for item in template)
@@ -139,20 +141,20 @@ def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
 
 
 def _has_hole(template: Any) -> bool:
-    parts = template.arguments.values() if isinstance(template, Made) else template
-    is_nested = isinstance(template, Made) or type(template) in (list, tuple)
-    return any(map(_has_hole, parts)) if is_nested else isinstance(template, Hole)
+    parts = template.arguments.values() if isinstance(template, Constructor) else template
+    is_nested = isinstance(template, Constructor) or type(template) in (list, tuple)
+    return any(map(_has_hole, parts)) if is_nested else isinstance(template, Placeholder)
 
 
 def _event_ranks(template: Any) -> list[int] | None:
-    if not isinstance(template, Made):
+    if not isinstance(template, Constructor):
         return None if isinstance(template, Replay) else []
     cls: Any = template.cls
     if cls.__name__ in ("Independent", "Sample"):  # the batch is the innermost distribution's
         return _event_ranks(template.arguments["distribution"])
     ranks = []
     for name, value in template.arguments.items():
-        if isinstance(value, Hole) and name in cls.parameter_properties():
+        if isinstance(value, Placeholder) and name in cls.parameter_properties():
             ranks.append(cls.parameter_properties()[name].event_ndims)
         elif _has_hole(value):
             return None

@@ -72,7 +72,7 @@ def _relayed(support: Support, parts: Sequence[Support], relay: Relay) -> Suppor
         support,
         free_at=None if is_even or is_named else lambda x: relay(Support.counted, x),
         nearest=(lambda x: relay(Support.snapped, x))
-        if any(part.has_atoms for part in parts) and not support.is_whole
+        if any(part.has_atoms for part in parts) and not support.is_integer
         else None,
     )
 
@@ -95,7 +95,7 @@ def _outline(support: Support) -> Support:
         shape = "other" if support.has_atoms else "image"
     if support.ignored is not None:
         return Support(_measure([support]), shape="other")
-    flags = support.is_open, support.is_whole
+    flags = support.is_open, support.is_integer
     return Support(support.measure, low, high, *flags, shape=shape, free=support.free)
 
 
@@ -115,7 +115,7 @@ def _assembled(d: Any, outlines: Sequence[Support], relay: Relay, *, keeps_event
     `keeps_events` says that each part's event is still on the last axes.
     """
     first, measure = outlines[0], _measure(outlines)
-    kinds = {(s.low, s.high, s.is_open, s.is_whole, s.shape, s.measure) for s in outlines}
+    kinds = {(s.low, s.high, s.is_open, s.is_integer, s.shape, s.measure) for s in outlines}
     if len(kinds) == 1 and first.shape is None and measure is Measure.CONTINUOUS:
         support = sampled(d, measure, "image") if is_structure(d) else first
     elif all(each.is_plain for each in outlines):
@@ -279,7 +279,7 @@ def _hull(supports: list[Support], d: Any) -> Support:
         extreme([support.low for support in supports], "min"),
         extreme([support.high for support in supports], "max"),
         is_open=all(support.is_open for support in supports),
-        is_whole=all(support.is_whole for support in supports),
+        is_integer=all(support.is_integer for support in supports),
         example=first.point,
     )
 
@@ -367,8 +367,8 @@ def inflation(d: Any) -> tuple[Any, Any]:
 
 def _inflated(d: Any) -> Support:
     base, loc = support_of(d.distribution), parameter(d, "inflated_loc")
-    is_whole = not isinstance(loc, jax.core.Tracer) and np.all(np.asarray(loc) % 1 == 0)
-    if is_whole and base.is_whole and base.shape is None and base.ignored is None:
+    is_integer = not isinstance(loc, jax.core.Tracer) and np.all(np.asarray(loc) % 1 == 0)
+    if is_integer and base.is_integer and base.shape is None and base.ignored is None:
         return replace(whole(None), example=base.point)
 
     def nearest(x: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Frame(NamedTuple):
+class Preconditioner(NamedTuple):
     """Coordinates z in which the target should look standard: u = center + scale z."""
 
     center: np.ndarray
@@ -44,7 +44,7 @@ def first_scale(gradient: np.ndarray, dense: bool) -> np.ndarray:
     return np.diag(widths) if dense else widths
 
 
-def fitted_scale(draws: np.ndarray, gradients: np.ndarray, old: Frame) -> np.ndarray:
+def fitted_scale(draws: np.ndarray, gradients: np.ndarray, old: Preconditioner) -> np.ndarray:
     draws, gradients = (x - x.mean(0, float) for x in (draws, gradients))
     with np.errstate(all="ignore"):
         widths = ((draws**2).sum(0) / (gradients**2).sum(0)) ** 0.25

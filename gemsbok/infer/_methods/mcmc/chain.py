@@ -12,7 +12,7 @@ from blackjax.mcmc import nuts
 from blackjax.mcmc.hmc import HMCState
 from jax import lax
 
-from gemsbok.infer._methods.mcmc.adaptation import Frame, first_scale, fitted_scale
+from gemsbok.infer._methods.mcmc.adaptation import Preconditioner, first_scale, fitted_scale
 from gemsbok.infer._methods.mcmc.splitmix import quick_key
 from gemsbok.infer._runtime.staging import Staged, differentiable
 
@@ -44,7 +44,7 @@ class Steps(NamedTuple):
 class Chain:
     density: Staged
     seed: np.ndarray
-    frame: Frame
+    frame: Preconditioner
     state: HMCState
     tuner: DualAveragingAdaptationState
     step: int = 0
@@ -53,7 +53,7 @@ class Chain:
     def start(
         cls, density: Staged, seed: Any, u: Any, value: Any, gradient: Any, dense: bool
     ) -> "Chain":
-        frame = Frame(u, first_scale(gradient, dense).astype(u.dtype))
+        frame = Preconditioner(u, first_scale(gradient, dense).astype(u.dtype))
         state = HMCState(np.zeros_like(u), np.asarray(value, u.dtype), frame.pull(gradient))
         return cls(density, seed, frame, state, _tuner(0.25, u.dtype))
 
@@ -83,7 +83,7 @@ class Chain:
             gradients = window.gradients / wide
         else:
             gradients = np.linalg.solve(wide.T, window.gradients.T).T
-        frame = Frame(
+        frame = Preconditioner(
             window.positions[-1], fitted_scale(window.positions, gradients, old).astype(dtype)
         )
         gradient = frame.pull(gradients[-1]).astype(dtype)

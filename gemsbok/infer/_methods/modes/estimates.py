@@ -10,7 +10,7 @@ import numpy as np
 from gemsbok.effects._core.scopes import Path
 from gemsbok.infer._methods.modes.curvature import Curvature, Differences, by_autodiff, is_belied
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
-from gemsbok.infer._methods.modes.lbfgs import climb
+from gemsbok.infer._methods.modes.lbfgs import maximise
 from gemsbok.infer._model.angles import centre_angles
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.initialise import Starts
@@ -168,7 +168,7 @@ def _find(
 
     gradient = stage(jax.value_and_grad(objective, 1), model.data, model.example)
     ends = [
-        climb(gradient, starts.find(gradient.run, rng)[0], max_steps) for _ in range(num_starts)
+        maximise(gradient, starts.find(gradient.run, rng)[0], max_steps) for _ in range(num_starts)
     ]
     u = max(ends, key=lambda end: gradient.run(end)[0])
     if model.size > MAX_HESSIAN:
@@ -244,7 +244,7 @@ def _checked_by_climbing(model: Model, gradient: Staged, u: np.ndarray, max_step
     """The mode of a model that is too large for a Hessian, if no further step gains anything."""
     value, slope = gradient.run(u)
     steps = [u + (10.0**-k * slope).astype(u.dtype) for k in range(12)]
-    steps.append(climb(gradient, u, max_steps))
+    steps.append(maximise(gradient, u, max_steps))
     gain = np.nanmax([value, *(gradient.run(step)[0] for step in steps)]) - value
     if not gain < max(_CLOSE**2, 16 * np.finfo(u.dtype).eps * abs(value)):
         return _Mode(u, float(value), None, _rising(model, np.abs(slope).argmax()))

@@ -12,7 +12,7 @@ from gemsbok.infer._runtime.staging import Staged, differentiable
 _STEPS_A_CALL = 50  # between looks at Ctrl-C
 
 
-def climb(gradient: Staged, start: Any, max_steps: int) -> Any:
+def maximise(gradient: Staged, start: Any, max_steps: int) -> Any:
     """The highest point reached. `gradient` returns a value and its gradient."""
     state = _begin(start)
     for _ in range(0, max_steps, _STEPS_A_CALL):

@@ -20,7 +20,7 @@ from gemsbok.ppl._density.control.scan import Loop
 from gemsbok.ppl._density.derive import derive
 from gemsbok.ppl._density.draws.find_draws import draws_in
 from gemsbok.ppl._density.draws.samplers import SamplerSource
-from gemsbok.ppl._density.law import Env, Law, Random, Region, Step
+from gemsbok.ppl._density.law import Env, Law, ModelNode, RandomNode, Subgraph
 from gemsbok.ppl._density.rules.mixtures import Chosen
 from gemsbok.ppl._density.scores import Score, Span
 
@@ -30,10 +30,10 @@ class _Arm(Law):
 
     how = ""
 
-    def __init__(self, region: Region, inner: Law, passed: dict[Value, Value]) -> None:
+    def __init__(self, region: Subgraph, inner: Law, passed: dict[Value, Value]) -> None:
         super().__init__(region, inner)
         self.inner, self.passed = inner, passed
-        for name in ("cell_ndims", "measure", "is_whole", "bounds", "free"):
+        for name in ("cell_ndims", "measure", "is_integer", "bounds", "free"):
             setattr(self, name, getattr(inner, name))
 
     @cached_property
@@ -53,7 +53,7 @@ class _Arm(Law):
 class _Branches(Chosen):
     """A cond. Only the arm that is taken is scored, so the others' NaNs reach no gradient."""
 
-    def __init__(self, region: Region, arms: Sequence[_Arm], inputs: list[Value]) -> None:
+    def __init__(self, region: Subgraph, arms: Sequence[_Arm], inputs: list[Value]) -> None:
         super().__init__(region, arms, lambda env: env[inputs[0]])
         self.inputs = inputs
 
@@ -80,7 +80,7 @@ class _Branches(Chosen):
         return None
 
 
-def _as_selects(node: Node) -> list[Step]:
+def _as_selects(node: Node) -> list[ModelNode]:
     """A cond between two arms as both arms and a `where`, which may then test a draw's own size."""
     cast, graph = node.inputs[0].node, Graph([])
     if cast is None or cast.name != "convert_element_type" or cast.inputs[0].dtype != bool:
@@ -95,7 +95,7 @@ def _as_selects(node: Node) -> list[Step]:
     return list(graph.nodes)
 
 
-def _cond(outer: Body, node: Node) -> list[Step]:
+def _cond(outer: Body, node: Node) -> list[ModelNode]:
     if outer.loosely and outer.keyed.isdisjoint(node.inputs):
         return _as_selects(node)
     if (
@@ -112,7 +112,7 @@ def _cond(outer: Body, node: Node) -> list[Step]:
     ]
     outer.keyed.update(filter(is_key, node.outputs))
     places = [i for i, value in enumerate(node.outputs) if value in read and not is_key(value)]
-    region = Region(outer.context, [], [node.outputs[i] for i in places])
+    region = Subgraph(outer.context, [], [node.outputs[i] for i in places])
     arms = []
     for body in bodies:
         inner = derive(body.region([body.graph.outputs[i] for i in places]), may_be_fixed=True)
@@ -121,14 +121,14 @@ def _cond(outer: Body, node: Node) -> list[Step]:
             _Arm(region, inner, {own: value for own, value in pairs if value not in outer.keyed})
         )
     inputs = [value for value in dict.fromkeys(node.inputs) if value not in outer.keyed]
-    return [Random(_Branches(region, arms, inputs), node.location)]
+    return [RandomNode(_Branches(region, arms, inputs), node.location)]
 
 
 def _read(body: Body) -> set[Value]:
     return {*body.graph.outputs, *(value for node in body.graph.nodes for value in node.inputs)}
 
 
-def _scan(outer: Body, node: Node) -> list[Step]:
+def _scan(outer: Body, node: Node) -> list[ModelNode]:
     scan, inputs = Scan.of(node.params), node.inputs
     if outer.loosely:
         scan, inputs = _with_noise_inside(outer, scan, inputs)
@@ -152,7 +152,7 @@ def _scan(outer: Body, node: Node) -> list[Step]:
         )
         for place, value in loop.derived
     ]
-    return [Random(law, node.location), *derived]
+    return [RandomNode(law, node.location), *derived]
 
 
 def _with_noise_inside(outer: Body, scan: Scan, inputs: list[Value]) -> tuple[Scan, list[Value]]:

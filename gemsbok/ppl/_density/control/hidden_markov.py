@@ -9,13 +9,13 @@ import numpy as np
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Value, ancestors
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.control.scan import Loop, LoopLaw, Steps
 from gemsbok.ppl._density.derive import derive
-from gemsbok.ppl._density.law import MOST_TERMS, Env, Law, Region, names, too_many
+from gemsbok.ppl._density.law import MOST_TERMS, Env, Law, Subgraph, names, too_many
 from gemsbok.ppl._density.rules.mixtures import shared_ndims
-from gemsbok.ppl._density.scores import Score, either, joined, log_sum, real
+from gemsbok.ppl._density.scores import Score, joined, log_sum, marginalise, real
 from gemsbok.ppl._tfp.support import Measure
 
 
@@ -45,7 +45,7 @@ class _States:
     def _reachable(self, before: list[Value], after: list[Value]) -> np.ndarray[Any, Any]:
         start = self.loop.context.facts.static(self.loop.carry[self.hidden[0]][1])
         is_flag = before[0].dtype == bool
-        if len(before) != 1 or is_float(before[0]) or before[0].shape != self.z.shape:
+        if len(before) != 1 or is_inexact(before[0]) or before[0].shape != self.z.shape:
             raise self.unreadable()
         values = np.unique(np.array([0, 1] if is_flag or start is None else start, before[0].dtype))
         while len(values) * len(self.choices) <= MOST_TERMS // 16:
@@ -139,7 +139,7 @@ class _States:
 
             logp, dims, new = jax.vmap(jax.vmap(move, (None, 0)), (0, None))(states, self.choices)
             logp = logp + belief[:, None]
-            whole = either(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
+            whole = marginalise(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
             logp = jnp.where(
                 dims > whole.dims,
                 -np.inf,
@@ -272,7 +272,7 @@ class MarkovPath(Steps):
     def find(cls, loop: Loop) -> "MarkovPath | None":
         if (
             len(loop.ys) != 1
-            or is_float(loop.observed[0])
+            or is_inexact(loop.observed[0])
             or (found := _state_draw(loop, [])) is None
         ):
             return None
@@ -289,7 +289,7 @@ class MarkovPath(Steps):
             return path
         return None
 
-    def summed_out(self, region: Region, rest: Law) -> Law | None:
+    def summed_out(self, region: Subgraph, rest: Law) -> Law | None:
         fits = shared_ndims(self.outputs[0], len(self.shape), rest) == len(self.shape)
         return _Emissions(region, self, rest) if fits else None
 
@@ -297,7 +297,7 @@ class MarkovPath(Steps):
 class _Emissions(Law):
     """Values drawn, step by step, from the states of a hidden path."""
 
-    def __init__(self, region: Region, path: MarkovPath, rest: Law) -> None:
+    def __init__(self, region: Subgraph, path: MarkovPath, rest: Law) -> None:
         super().__init__(region, rest)
         self.path, self.rest, self.measure = path, rest, rest.measure
         self.free = rest.free if rest.measure is not Measure.MIXED else None

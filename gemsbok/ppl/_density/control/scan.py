@@ -12,7 +12,7 @@ from gemsbok._jaxpr.types import is_key
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.derive import derive
-from gemsbok.ppl._density.law import Env, Law, Region, names
+from gemsbok.ppl._density.law import Env, Law, Subgraph, names
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._tfp.support import Measure
 
@@ -67,9 +67,9 @@ class Loop:
     def observed(self) -> list[Value]:
         return [own for own, _ in self.ys]
 
-    def region(self) -> Region:
+    def region(self) -> Subgraph:
         """The scan, as a region outside it."""
-        return Region(self.context, [], [out for _, out in self.ys])
+        return Subgraph(self.context, [], [out for _, out in self.ys])
 
     def unrevealed(self, values: Sequence[Value], given: Sequence[Value]) -> list[Value]:
         """Those of the values that depend on a draw other than through the given ones."""
@@ -111,7 +111,7 @@ class LoopLaw(Law):
     def __init__(self, loop: Loop, step: Law) -> None:
         super().__init__(loop.region(), step)
         self.loop, self.step, self.inputs = loop, step, loop.inputs
-        self.measure, self.is_whole, self.bounds = step.measure, step.is_whole, step.bounds
+        self.measure, self.is_integer, self.bounds = step.measure, step.is_integer, step.bounds
         self.free = step.free if step.measure is not Measure.MIXED else None
 
     @property

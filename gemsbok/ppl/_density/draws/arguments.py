@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 
 
 def chance(p: Any) -> Any:
@@ -25,7 +25,7 @@ def _module_for(array: Any) -> Any:
 
 
 def trials_and_chance(dtype: Any, trials: Any, p: Any) -> tuple[Any, Any]:
-    return _module_for(trials).floor(trials) if is_float(trials) else trials, p
+    return _module_for(trials).floor(trials) if is_inexact(trials) else trials, p
 
 
 def integer_bounds(dtype: Any, low: Any, stop: Any) -> tuple[Any, Any]:

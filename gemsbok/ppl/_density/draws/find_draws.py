@@ -13,7 +13,7 @@ from gemsbok._jaxpr.equations import Scan, bodies
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
 from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
 from gemsbok._jaxpr.randomness import is_random
-from gemsbok.effects._core.operation import current_interest
+from gemsbok.effects._core.operation import active_handlers
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.summary import ARM, ARMS
 from gemsbok.effects._rules.control_flow import named_jit
@@ -56,7 +56,7 @@ def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
 def _is_unclaimed_site(node: Node) -> bool:
     """A site that a handler passed on, and that no other waits for, is just a draw."""
     site = node.params["call"].operation if node.primitive is effect_p else None
-    return isinstance(site, RandomSite) and not current_interest().watches(site)
+    return isinstance(site, RandomSite) and not active_handlers().watches(site)
 
 
 def _before_narrowing(value: Value) -> Value:

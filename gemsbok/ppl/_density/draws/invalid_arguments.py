@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.static_info import Facts
+from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value, ancestors
 from gemsbok.effects._core.primitive import effect_p
@@ -41,7 +41,7 @@ def law_of_draw(context: Context, node: Node) -> Drawn:
 
 def _extremes(context: Context, values: Sequence[Value]) -> list[Any]:
     """The least and the most that each value can be, given the supports of earlier draws."""
-    facts = Facts()
+    facts = StaticInfo()
     for node in ancestors(values, through=lambda node: () if _is_draw(node) else node.inputs):
         if _is_draw(node):
             facts.assume(node.outputs[0], Drawn(context, node).bounds)

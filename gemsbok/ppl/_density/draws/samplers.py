@@ -16,14 +16,14 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._jaxpr.graph import Function, Graph, Node, Value
 from gemsbok._jaxpr.match import match, reference
 from gemsbok._jaxpr.tracing import is_same_jit
-from gemsbok._jaxpr.types import is_float, is_key
+from gemsbok._jaxpr.types import is_inexact, is_key
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density.draws import arguments
 from gemsbok.ppl._density.draws.arguments import Stray, Strays, if_negative
 from gemsbok.ppl._sites.draws import DistributionSource, Draw
 from gemsbok.ppl._tfp import extra_distributions as extra
 from gemsbok.ppl._tfp.parameters import default_float
-from gemsbok.ppl._tfp.templates import Maker
+from gemsbok.ppl._tfp.templates import DistributionBuilder
 
 d: Any = distributions  # whose classes are made on demand, so a type checker can't see them
 
@@ -170,7 +170,7 @@ JIT_NAMES = frozenset([*_IN_A_JIT, *_INLINED])
 
 
 @dataclass(frozen=True, eq=False)
-class _SamplerRecipe(Maker):
+class _SamplerRecipe(DistributionBuilder):
     """Holds the concrete parameters. The traced ones are given to `make`."""
 
     sampler: Sampler
@@ -184,7 +184,7 @@ class _SamplerRecipe(Maker):
 
     def compact(self, arrays: Sequence[Any]) -> Any:
         # A sampler may work in float32 whatever the default is. Its density needn't.
-        wide = (x.astype(default_float()) if is_float(x) else x for x in self.arguments(arrays))
+        wide = (x.astype(default_float()) if is_inexact(x) else x for x in self.arguments(arrays))
         return self.sampler.distribution(*self.sampler.reads(self.dtype, *wide))
 
     def make(self, arrays: Sequence[Any]) -> Any:

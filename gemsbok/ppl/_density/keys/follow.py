@@ -270,8 +270,8 @@ class _Frame:
             sources = [each for each in node.inputs if each in self.keys] if node else []
             if node is None or len(sources) != 1 or value.dtype.itemsize < 4:
                 return None
-            is_whole = np.issubdtype(value.dtype, np.integer) and sources[0].size == value.size
-            if node.name != "random_bits" and not (node.name in _KEEP_BITS and is_whole):
+            is_integer = np.issubdtype(value.dtype, np.integer) and sources[0].size == value.size
+            if node.name != "random_bits" and not (node.name in _KEEP_BITS and is_integer):
                 return None
             (value,) = sources
         return value

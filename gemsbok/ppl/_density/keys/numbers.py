@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.static_info import Facts, is_pure
+from gemsbok._analysis.static_info import StaticInfo, is_pure
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, evaluate
 
@@ -40,7 +40,7 @@ class Numbers:
     def __init__(
         self, graph: Graph, passes: int, inputs: Sequence[Callable[[], ByPass | None]]
     ) -> None:
-        self.graph, self.passes, self._facts = graph, passes, Facts()
+        self.graph, self.passes, self._facts = graph, passes, StaticInfo()
         self._inputs = dict(zip(graph.inputs, inputs, strict=True))
         self._known: dict[Value, ByPass | None] = {}
         self._bodies: dict[tuple[Node, Graph], Numbers] = {}

@@ -12,8 +12,8 @@ from jax import lax
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok._jaxpr.tracing import is_same_jit
-from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density.law import Env, Law, Region
+from gemsbok._jaxpr.types import is_inexact
+from gemsbok.ppl._density.law import Env, Law, Subgraph
 from gemsbok.ppl._density.rules.extremes import Binned
 from gemsbok.ppl._density.scores import Span, infinity_like, real, signed
 
@@ -33,14 +33,14 @@ def sides(comparison: str, bound: Any, holds: Any) -> list[Span]:
     return [Span(*ends, is_closed, is_closed)]
 
 
-def compared(region: Region, base: Law, comparison: str, bound: Value | None) -> Law:
+def compared(region: Subgraph, base: Law, comparison: str, bound: Value | None) -> Law:
     def spans(env: Env, y: Any) -> Sequence[Span]:
         return sides(comparison, 0.0 if bound is None else signed(env[bound]), y == 1)
 
     return Binned(region, base, "thresholded", spans, (0, 1), rises=False)
 
 
-def rounded(region: Region, base: Law, node: Node) -> Law:
+def rounded(region: Subgraph, base: Law, node: Node) -> Law:
     low, high = base.bounds
     bounds = (
         low if math.isinf(low) else math.floor(low),
@@ -91,11 +91,11 @@ def search_side(node: Node) -> str | None:
     return None
 
 
-def searched(region: Region, base: Law, table: Value, side: str) -> Law:
+def searched(region: Subgraph, base: Law, table: Value, side: str) -> Law:
     def spans(env: Env, y: Any) -> Sequence[Span]:
         edges = real(env[table])
         is_sorted = (jnp.diff(edges) >= 0).all(-1, keepdims=True)
-        is_exact = is_float(table) or jnp.abs(edges) < 2 / jnp.finfo(edges.dtype).eps
+        is_exact = is_inexact(table) or jnp.abs(edges) < 2 / jnp.finfo(edges.dtype).eps
         edges = jnp.where(is_sorted & is_exact, edges, np.nan)
         widths = [(0, 0)] * (edges.ndim - 1) + [(1, 1)]
         edges = jnp.pad(edges, widths, constant_values=(-np.inf, np.inf))

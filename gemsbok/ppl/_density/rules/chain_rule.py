@@ -6,7 +6,7 @@ from typing import Any
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Value
 from gemsbok.ppl._density.atoms import is_switched
-from gemsbok.ppl._density.law import Env, Law, Random, Region, joint_measure
+from gemsbok.ppl._density.law import Env, Law, RandomNode, Subgraph, joint_measure
 from gemsbok.ppl._density.rules.change_of_variables import independent_ndims
 from gemsbok.ppl._density.rules.elementwise import Mapped
 from gemsbok.ppl._density.rules.elementwise_chains import by_elementwise_chain
@@ -23,16 +23,16 @@ class InTurn(Law):
 
     how = ""
 
-    def __init__(self, region: Region, parts: Sequence[Law], places: Sequence[list[int]]) -> None:
+    def __init__(self, region: Subgraph, parts: Sequence[Law], places: Sequence[list[int]]) -> None:
         super().__init__(region, *parts)
         self.places, self.measure = places, joint_measure(parts)
         self.cell_ndims = min(independent_ndims(region), *(part.cell_ndims for part in parts))
-        self.is_whole = all(part.is_whole for part in parts)
+        self.is_integer = all(part.is_integer for part in parts)
         is_plain = self.measure is not Measure.MIXED and all(part.free is True for part in parts)
         self.free = True if is_plain or self.is_elementwise else None
 
     @classmethod
-    def find(cls, region: Region, law_of_rest: Callable[[Region], Law]) -> "InTurn | None":
+    def find(cls, region: Subgraph, law_of_rest: Callable[[Subgraph], Law]) -> "InTurn | None":
         rest, left, parts, places = region, list(range(len(region.outputs))), [], []
         while (found := _first_revealing(rest)) is not None:
             place, law, draw = found
@@ -61,7 +61,7 @@ class InTurn(Law):
         return joined(scores, self.cell_ndims), env
 
 
-def _first_revealing(region: Region) -> tuple[int, Law, Law] | None:
+def _first_revealing(region: Subgraph) -> tuple[int, Law, Law] | None:
     """An output that is a draw, or one-to-one in it: its place, its law, and the draw's law."""
     for place, output in enumerate(region.outputs):
         own = region.behind([output])
@@ -78,9 +78,9 @@ def _first_revealing(region: Region) -> tuple[int, Law, Law] | None:
     return None
 
 
-def _as_function_of(draw: Law, region: Region) -> Law | None:
-    def only_the_draw(region: Region, value: Value) -> Law:
-        if not isinstance(region.producers[value], Random):
+def _as_function_of(draw: Law, region: Subgraph) -> Law | None:
+    def only_the_draw(region: Subgraph, value: Value) -> Law:
+        if not isinstance(region.producers[value], RandomNode):
             raise NoDensityError("The output isn't an elementwise function of the draw.")
         return draw
 

@@ -12,11 +12,11 @@ from jax import lax
 from gemsbok._analysis.moves import MOVES
 from gemsbok._errors import NoDensityError, NonInvertibleError
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.inverse._solve import Solution, solve
 from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.axes import arrives, follow
-from gemsbok.ppl._density.law import Env, Law, Point, Region, joint_measure, names, typed
+from gemsbok.ppl._density.law import Constant, Env, Law, Subgraph, joint_measure, names, typed
 from gemsbok.ppl._density.rounding import own_rounding
 from gemsbok.ppl._density.scores import Score, joined, real, rounding
 from gemsbok.ppl._tfp.support import Measure
@@ -31,8 +31,8 @@ _HINTS = {
 class Solved(Law):
     """Any one-to-one function of any laws, whose parameters may depend on one another."""
 
-    def __init__(self, region: Region, *, may_be_fixed: bool = False) -> None:
-        fixed = [Point(region.context, v) for v in region.outputs if not region.is_random(v)]
+    def __init__(self, region: Subgraph, *, may_be_fixed: bool = False) -> None:
+        fixed = [Constant(region.context, v) for v in region.outputs if not region.is_random(v)]
         super().__init__(region, *region.laws, *fixed)
         if fixed and not may_be_fixed:
             raise NoDensityError(
@@ -48,7 +48,7 @@ class Solved(Law):
         self.only_moves = all(node.name in MOVES for node in between)
         self.how = "" if self.only_moves else "inverted"
         self.cell_ndims = independent_ndims(region)
-        self.is_whole = self.only_moves and all(law.is_whole for law in self.parts)
+        self.is_integer = self.only_moves and all(law.is_integer for law in self.parts)
         is_plain = self.measure is not Measure.MIXED and all(law.free is True for law in self.laws)
         self.free = True if is_plain or self.is_elementwise else None
         spread = region.context.probe(self.inputs, self._spreads, [v.aval for v in self.outputs])
@@ -116,7 +116,7 @@ class Solved(Law):
 
     def _tolerance(self, env: Env, ys: Sequence[Any]) -> Any:
         """How far rounding may have moved any output of a cell, as all may feed the inverse."""
-        floats = [i for i in self.observed if is_float(self.outputs[i])]
+        floats = [i for i in self.observed if is_inexact(self.outputs[i])]
         each = [
             4 * (rounding(1 + abs(real(ys[i]))) + env.tolerance(self.outputs[i])) for i in floats
         ]
@@ -139,7 +139,7 @@ class Solved(Law):
         for law in self.laws:
             own = slice(start, start := start + len(law.outputs))
             xs, own_slack = solution.unknowns[own], 0.0
-            if law.measure is not Measure.CONTINUOUS and len(xs) == 1 and is_float(xs[0]):
+            if law.measure is not Measure.CONTINUOUS and len(xs) == 1 and is_inexact(xs[0]):
                 own_slack = self._over(law.outputs[0], reach)
                 if is_rounded:
                     slope = jnp.exp(lax.stop_gradient(solution.log_det[own][0]))
@@ -167,7 +167,7 @@ class Solved(Law):
 
 def _one_way(x: Any) -> Any:
     """Something of x's type that depends on x, and that the planner can't undo."""
-    return lax.floor(x) if is_float(x) else x & x
+    return lax.floor(x) if is_inexact(x) else x & x
 
 
 def with_jacobian(
@@ -204,7 +204,7 @@ def _without_parameters(nodes: list[Node], outputs: Sequence[Any]) -> list[Node]
     return kept[::-1]
 
 
-def independent_ndims(region: Region) -> int:
+def independent_ndims(region: Subgraph) -> int:
     """How many leading axes run side by side from every draw to every output."""
     drawn = [value for law in region.laws for value in law.outputs]
     most = min(
@@ -218,7 +218,7 @@ def independent_ndims(region: Region) -> int:
     return most
 
 
-def refusal(error: Any, lost: Sequence[Law], region: Region) -> NoDensityError:
+def refusal(error: Any, lost: Sequence[Law], region: Subgraph) -> NoDensityError:
     """The planner's refusal, in terms of draws."""
     where = f"`{error.operation}` at {error.location}" if error.operation else None
     size = sum(math.prod(v.shape) for law in region.laws for v in law.outputs)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_float
-from gemsbok.effects._core.call import Call
+from gemsbok._jaxpr.types import is_inexact
+from gemsbok.effects._core.call import EffectCall
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.draws.samplers import sampler_name
-from gemsbok.ppl._density.law import Conclusive, Context, Env, Law, Region
+from gemsbok.ppl._density.law import Context, Env, FinalRefusal, Law, Subgraph
 from gemsbok.ppl._density.scores import Score, Span, rounding, total
 from gemsbok.ppl._tfp.corrections.samplers import off_the_pole
 from gemsbok.ppl._tfp.distributions import log_prob, public_class
@@ -32,8 +32,8 @@ class Drawn(Law):
     """A distribution, in each lane of the vmaps that were around the draw."""
 
     def __init__(self, context: Context, node: Node) -> None:
-        super().__init__(Region(context, [], node.outputs))
-        self.call: Call = node.params["call"]
+        super().__init__(Subgraph(context, [], node.outputs))
+        self.call: EffectCall = node.params["call"]
         self.operation: Any = self.call.operation
         if self.operation.plates and set(self.operation.plates) - {
             n.axis_name for n in self.call.lanes
@@ -58,11 +58,11 @@ class Drawn(Law):
         support, is_array = support_of(part), not is_structure(part)
         self.cell_ndims = len(self.shape) - event_ndims(part) if is_array else len(self.lanes)
         self.batch_axes = [a for a in range(self.cell_ndims) if a - len(self.shape) not in axes]
-        self.measure, self.is_whole = support.measure, support.is_whole
+        self.measure, self.is_integer = support.measure, support.is_integer
         self.bounds, self.manifold = support.static_bounds(), support.shape
         self.has_atoms, self.has_own_atoms = support.has_atoms, support.nearest is not None
         if support.ignored is not None:  # some elements may hold anything, and take no Jacobian
-            self.bounds, self.is_whole = Law.bounds, False
+            self.bounds, self.is_integer = Law.bounds, False
             self.measure = Measure.MIXED if self.measure is Measure.CONTINUOUS else self.measure
         if support.values is not None or self.is_elementwise:
             self.values = support.finite_values()
@@ -71,7 +71,7 @@ class Drawn(Law):
             self.free = support.free if self.measure is Measure.CONTINUOUS else None
         self.dims = _fixed_dims(support, self.outputs, self.cell_ndims)
         self.uses_tails = self.is_elementwise and tails.has_tails(part)
-        self.uses_tails &= self.measure is Measure.CONTINUOUS or self.is_whole
+        self.uses_tails &= self.measure is Measure.CONTINUOUS or self.is_integer
         if self.values is not None and len(self.values) <= _MOST_ENUMERATED:
             self.uses_tails = False
         self.has_mass = self.uses_tails or (self.is_elementwise and self.values is not None)
@@ -88,7 +88,7 @@ class Drawn(Law):
         """`function(distribution, *arrays)`, where each array has the lanes' axes in front."""
         self.uses += 1
         if self.uses > _MOST_USES:
-            raise Conclusive(
+            raise FinalRefusal(
                 f"{self.operation} goes through so many nested comparisons that its "
                 f"density would be evaluated more than {_MOST_USES} times, which is the limit. "
                 "Nest fewer of them, or merge them into one jnp.clip or jnp.digitize."
@@ -115,7 +115,7 @@ class Drawn(Law):
 
         def one_lane(distribution: Any, *leaves: Any) -> Any:
             if is_structure(distribution):
-                return function(distribution, self.operation.source.skeleton.fill(leaves))
+                return function(distribution, self.operation.source.skeleton.combine(leaves))
             part, axes = _innermost(distribution)
             if not axes:
                 return function(part, leaves[0])
@@ -160,7 +160,7 @@ class Drawn(Law):
     def _nearest(self, env: Env, ys: Sequence[Any]) -> list[Any]:
         """The points with mass that are nearest to the values."""
         if not self.has_own_atoms:
-            return [jnp.round(y) if self.is_whole and is_float(y) else y for y in ys]
+            return [jnp.round(y) if self.is_integer and is_inexact(y) else y for y in ys]
         return jax.tree.leaves(self.per_cell(env, lambda d, y: support_of(d).snapped(y), ys))
 
     def _snapped(self, y: Any, nearest: Any, slack: Any) -> Any:

@@ -11,23 +11,23 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis.monotone.monotonicity import Monotony, monotony, output_range
+from gemsbok._analysis.monotone.monotonicity import Monotonicity, monotonicity, output_range
 from gemsbok._analysis.moves import REARRANGEMENTS
-from gemsbok._analysis.normalise import prepare
+from gemsbok._analysis.normalise import normalise
 from gemsbok._analysis.primitives import COMPARISONS
 from gemsbok._errors import NoDensityError, NonInvertibleError
 from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.inverse._solve import Solution, solve
-from gemsbok.ppl._density.law import Env, Law, Region, names, typed
+from gemsbok.ppl._density.law import Env, Law, Subgraph, names, typed
 from gemsbok.ppl._density.rounding import own_rounding, with_tolerance
 from gemsbok.ppl._density.rules.change_of_variables import refusal, with_jacobian
 from gemsbok.ppl._density.scores import (
     Score,
     Span,
-    either,
     infinity_like,
     is_infinite,
+    marginalise,
     real,
     signed,
     stacked,
@@ -43,7 +43,7 @@ _BISECTIONS = 24
 _LARGE_COUNT = 2.0**12
 
 
-def mapped(region: Region, base: Law, function: Elementwise) -> "Mapped":
+def mapped(region: Subgraph, base: Law, function: Elementwise) -> "Mapped":
     """The law of a one-to-one function of each element of another."""
     has_atoms = base.measure is not Measure.CONTINUOUS
     return (MappedAtoms if has_atoms else Mapped)(region, base, function)
@@ -55,12 +55,12 @@ class Mapped(Law):
     how = "inverted elementwise"
     reveals_base = True  # a value tells what the base's was
 
-    def __init__(self, region: Region, base: Law, function: Elementwise) -> None:
+    def __init__(self, region: Subgraph, base: Law, function: Elementwise) -> None:
         super().__init__(region, base)
         self.base, self.function = base, function
         self.cell_ndims, self.measure = base.cell_ndims, base.measure
-        self.is_whole = not is_float(self.outputs[0])
-        dtype = base.outputs[0].dtype if is_float(base.outputs[0]) else jnp.result_type(float)
+        self.is_integer = not is_inexact(self.outputs[0])
+        dtype = base.outputs[0].dtype if is_inexact(base.outputs[0]) else jnp.result_type(float)
         self.type = jax.ShapeDtypeStruct(self.shape, dtype)
         region.context.probe(self.inputs, self._inspect, self.type)
 
@@ -71,7 +71,7 @@ class Mapped(Law):
     @cached_property
     def has_mass(self) -> bool:  # type: ignore[override]
         def is_monotone(env: Env) -> bool:
-            return monotony(self._bound_to(env), self.type, self.base.bounds) is not None
+            return monotonicity(self._bound_to(env), self.type, self.base.bounds) is not None
 
         return self.base.has_mass and self.region.context.probe(self.inputs, is_monotone)
 
@@ -100,7 +100,7 @@ class Mapped(Law):
         score, x = self._score_and_base(env, y, 0.0)
         known = [*self.base.outputs, *self.outputs]
         after = env.with_(known, typed([x, y], known))
-        if self.base.is_whole or not is_float(known[0]):
+        if self.base.is_integer or not is_inexact(known[0]):
             return score, after
         slope = jnp.exp(lax.stop_gradient(self._solve(env, y).log_det[0]))
         error = jnp.where(jnp.isfinite(slope), 2 * slope * self._image(env, x)[1], 0)
@@ -122,7 +122,7 @@ class Mapped(Law):
         return score, solution.unknowns[0]
 
     def mass(self, env: Env, span: Span) -> Any:
-        shape = monotony(self._bound_to(env), self.type, self.base.bounds)
+        shape = monotonicity(self._bound_to(env), self.type, self.base.bounds)
         assert shape is not None
         increasing = True if self.base.is_symmetric else shape.increasing  # then either will do
         is_uneven = isinstance(increasing, jax.Array) or np.ptp(np.asarray(increasing, int)) > 0
@@ -148,7 +148,7 @@ class Mapped(Law):
         return jnp.where(is_known, self.base.mass(env, back), np.nan)
 
     def _end_before(
-        self, env: Env, shape: Monotony, end: ArrayLike, is_closed: ArrayLike, side: int
+        self, env: Env, shape: Monotonicity, end: ArrayLike, is_closed: ArrayLike, side: int
     ) -> "_End":
         """What the lower (side -1) or upper (side 1) end of a span was before the function."""
         is_finite = jnp.isfinite(end)
@@ -164,7 +164,7 @@ class _End(NamedTuple):
     is_closed: Any
     is_known: Any
 
-    def or_beyond(self, end: ArrayLike, shape: Monotony) -> "_End":
+    def or_beyond(self, end: ArrayLike, shape: Monotonicity) -> "_End":
         """Where no point maps to an end, it is infinite if the end is past the function's range."""
         is_endless = is_infinite(end)
         above = (end >= shape.high) | (is_endless & (end > 0))  # type: ignore[operator]
@@ -197,8 +197,8 @@ class MappedAtoms(Mapped):
     whether the function itself takes an atom to the value.
     """
 
-    def __init__(self, region: Region, base: Law, function: Elementwise) -> None:
-        self.on_integers = base.is_whole or not is_float(base.outputs[0])
+    def __init__(self, region: Subgraph, base: Law, function: Elementwise) -> None:
+        self.on_integers = base.is_integer or not is_inexact(base.outputs[0])
         super().__init__(region, base, function)
 
     def _inspect(self, env: Env, y: Array) -> None:
@@ -209,7 +209,7 @@ class MappedAtoms(Mapped):
         self.comparisons = {node.name for node in filter(_compares, nodes)}
         if self.comparisons & {"eq", "ne", "sign"}:
             self.has_mass = False  # it may be monotone but for one point, which has mass
-        self.is_whole |= self.on_integers and all(
+        self.is_integer |= self.on_integers and all(
             node.name in ("convert_element_type", "neg") for node in nodes
         )
         self.reveals_base = not self._breakpoints(env)
@@ -227,11 +227,11 @@ class MappedAtoms(Mapped):
         return low - 1e-3 * abs(low), high + 1e-3 * abs(high)
 
     def _graph(self, env: Env) -> tuple[Graph, set[Value]]:
-        program = prepare(jax.make_jaxpr(self._bound_to(env))(self.type), [0])
+        program = normalise(jax.make_jaxpr(self._bound_to(env))(self.type), [0])
         return program.graph, program.varying
 
     def _may_wrap(self, env: Env) -> bool:
-        if is_float(self.outputs[0]):
+        if is_inexact(self.outputs[0]):
             return False
         limits = jnp.iinfo(self.outputs[0].dtype)
         low, high = self.base.bounds
@@ -295,7 +295,7 @@ class MappedAtoms(Mapped):
     def _maps_to(self, env: Env, x: Array, y: ArrayLike, slack: ArrayLike) -> Array:
         """Whether the function takes x to y, but for rounding."""
         image, tolerance = self._image(env, x)
-        if not is_float(image):
+        if not is_inexact(image):
             return image == y
         return (image == y) | (jnp.abs(image - real(y)) <= slack + tolerance)
 
@@ -340,10 +340,10 @@ class MappedAtoms(Mapped):
 
     def _nearest_integer(self, env: Env, point: Array, y: ArrayLike) -> Array:
         """The integer that comes closest to mapping to y, given a float near it."""
-        if is_float(self.base.outputs[0]):
+        if is_inexact(self.base.outputs[0]):
             return jnp.round(lax.stop_gradient(point))
         nearest = jnp.round(lax.stop_gradient(point)).astype(int)
-        if self.is_affine and not is_float(self.outputs[0]) and not is_float(y):
+        if self.is_affine and not is_inexact(self.outputs[0]) and not is_inexact(y):
             # Floats skip large integers, so the rest of the way is found in integers.
             function = self._bound_to(env)
             image = function(nearest)
@@ -360,7 +360,7 @@ class MappedAtoms(Mapped):
         # Where the planner gives NaN, traced parameters leave the function not one-to-one.
         is_singular = jnp.isnan(guess.solution.unknowns[0]) & jnp.isfinite(real(y))
         # A function that levels off, as tanh does, takes all large values to one float.
-        levels_off = not self.is_affine and is_float(self.outputs[0])
+        levels_off = not self.is_affine and is_inexact(self.outputs[0])
         for bound in filter(math.isinf, self.base.bounds if levels_off else ()):
             far = jnp.full_like(x, math.copysign(2**30, bound))
             is_singular |= (self._bound_to(env)(far) == y) & jnp.isfinite(y)
@@ -376,8 +376,8 @@ class MappedAtoms(Mapped):
         for place, point in enumerate([*points, nearest]):
             counts = self._maps_to(env, point, y, slack) & _is_none_of(point, points[:place])
             ways.append(self.base.score(env, [point]).only(counts))
-        score = ways[0] if len(ways) == 1 else either(stacked(ways))
-        if not is_float(self.outputs[0]):
+        score = ways[0] if len(ways) == 1 else marginalise(stacked(ways))
+        if not is_inexact(self.outputs[0]):
             return score, nearest
         is_unclear = self._is_lost_in_rounding(env, y, slack, nearest, guess.is_found, points)
         return Score(jnp.where(is_unclear, np.nan, score.logp), score.dims), nearest
@@ -420,13 +420,13 @@ class MappedAtoms(Mapped):
         x = guess.point
         for landmark in self._landmarks():
             x = jnp.where(is_atom & (jnp.abs(x - landmark) <= guess.slack), landmark, x)
-        return ways[0] if len(ways) == 1 else either(stacked(ways)), x
+        return ways[0] if len(ways) == 1 else marginalise(stacked(ways)), x
 
     def mass(self, env: Env, span: Span) -> Any:
         return self._unless_wrapped(env, super().mass(env, span))
 
     def _end_before(
-        self, env: Env, shape: Monotony, end: ArrayLike, is_closed: ArrayLike, side: int
+        self, env: Env, shape: Monotonicity, end: ArrayLike, is_closed: ArrayLike, side: int
     ) -> _End:
         """An atom at the end is inside if the program's own floats put it inside."""
         is_finite = ~is_infinite(end) & ~jnp.isnan(end)

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from gemsbok._analysis.moves import COPIES
 from gemsbok._analysis.primitives import MARKER, is_elementwise
 from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.types import is_float
-from gemsbok.ppl._density.law import Env, Law, Region
+from gemsbok._jaxpr.types import is_inexact
+from gemsbok.ppl._density.law import Env, Law, Subgraph
 from gemsbok.ppl._density.rules.elementwise import mapped
 
 # The law of one value of a region, whether it is random there or not.
-LawOf = Callable[[Region, Value], Law]
+LawOf = Callable[[Subgraph, Value], Law]
 
 
 _ON_REALS = {"add", "sub", "mul", "neg", "convert_element_type", "integer_pow", "square"}
 
 
-def by_elementwise_chain(region: Region, law_of: LawOf) -> Law | None:
+def by_elementwise_chain(region: Subgraph, law_of: LawOf) -> Law | None:
     """The longest run of elementwise nodes that ends the region, and has one random input."""
     (output,) = region.outputs
     needed, chain, best = {output}, [], None
@@ -39,16 +39,16 @@ def by_elementwise_chain(region: Region, law_of: LawOf) -> Law | None:
 
 def _takes_reals(entry: Value, nodes: Sequence[Node]) -> bool:
     """Whether the nodes still work when a whole or boolean entry is given as a float."""
-    whole = set() if is_float(entry) else {entry}
+    whole = set() if is_inexact(entry) else {entry}
     for node in reversed(nodes):
         if not whole.isdisjoint(node.inputs):
             if node.name not in _ON_REALS or node.outputs[0].dtype == bool:
                 return False
-            whole.update(value for value in node.outputs if not is_float(value))
+            whole.update(value for value in node.outputs if not is_inexact(value))
     return True
 
 
-def _acts_elementwise(node: Node, region: Region) -> bool:
+def _acts_elementwise(node: Node, region: Subgraph) -> bool:
     shapes = {value.shape for value in node.inputs if region.is_random(value)}
     if shapes != {node.outputs[0].shape}:
         return False
@@ -58,8 +58,8 @@ def _acts_elementwise(node: Node, region: Region) -> bool:
         reached = graph.downstream(inner for inner, outer in pairs if region.is_random(outer))
         inner = (each for each in graph.nodes if not reached.isdisjoint(each.inputs))
         return all(is_elementwise(each) or each.name in COPIES for each in inner)
-    is_whole = not is_float(node.outputs[0]) and node.outputs[0].dtype != bool
-    if is_whole and (node.name not in _ON_REALS or is_float(node.inputs[0])):
+    is_integer = not is_inexact(node.outputs[0]) and node.outputs[0].dtype != bool
+    if is_integer and (node.name not in _ON_REALS or is_inexact(node.inputs[0])):
         return False
     return is_elementwise(node) or node.name in (*COPIES, MARKER, "stop_gradient")
 
@@ -74,7 +74,7 @@ def on_reals(entry: Value, nodes: Sequence[Node]) -> Callable[[Env, Any], Any]:
         own = {entry: x}
         for node in nodes:
             args = [own[value] if value in own else env[value] for value in node.inputs]
-            if node.name in _ON_REALS and not is_float(node.outputs[0]):
+            if node.name in _ON_REALS and not is_inexact(node.outputs[0]):
                 args = [jnp.asarray(arg).astype(x.dtype) for arg in args]
                 results = args if node.name == "convert_element_type" else node.apply(args)
             else:

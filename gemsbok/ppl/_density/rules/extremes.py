@@ -11,13 +11,13 @@ import numpy as np
 from jax import nn
 
 from gemsbok._jaxpr.graph import Value
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
+    Constant,
     Env,
     Law,
-    Point,
-    Region,
+    Subgraph,
     joint_measure,
     names,
     too_many,
@@ -26,10 +26,10 @@ from gemsbok.ppl._density.rounding import own_rounding
 from gemsbok.ppl._density.scores import (
     Score,
     Span,
-    either,
     for_each,
     infinity_like,
     log_sum,
+    marginalise,
     real,
     signed,
 )
@@ -41,10 +41,10 @@ class Folded(Law):
 
     how = "both signs added"
 
-    def __init__(self, region: Region, base: Law) -> None:
+    def __init__(self, region: Subgraph, base: Law) -> None:
         super().__init__(region, base)
         self.base, self.cell_ndims = base, base.cell_ndims
-        self.measure, self.is_whole = base.measure, base.is_whole
+        self.measure, self.is_integer = base.measure, base.is_integer
         self.bounds = 0.0, max(map(abs, base.bounds))
         self.cost = 2 * base.cost
         if self.cost > MOST_TERMS:
@@ -62,7 +62,7 @@ class Folded(Law):
             score = self.base.score(env.with_(), [sign * y], slack)
             return score.only((sign > 0) | (y > slack) | (score.dims > 0))  # zero counts once
 
-        return either(for_each(with_sign, np.array([1, -1], y.dtype))).only(y >= -slack)
+        return marginalise(for_each(with_sign, np.array([1, -1], y.dtype))).only(y >= -slack)
 
     def mass(self, env: Env, span: Span) -> Any:
         span = span & Span(low=0)
@@ -77,12 +77,12 @@ class Extreme(Law):
     """The largest or smallest of independent elements: of several laws, or along axes of one."""
 
     def __init__(
-        self, region: Region, parts: Sequence[Law], axes: Sequence[int], sign: int
+        self, region: Subgraph, parts: Sequence[Law], axes: Sequence[int], sign: int
     ) -> None:
         super().__init__(region, *parts)
         self.axes, self.sign = tuple(axes), sign
         self.cell_ndims, self.measure, self.has_mass = len(self.shape), joint_measure(parts), True
-        self.is_whole = all(part.is_whole for part in parts) or not is_float(self.outputs[0])
+        self.is_integer = all(part.is_integer for part in parts) or not is_inexact(self.outputs[0])
         pick = max if sign > 0 else min
         self.bounds = pick(p.bounds[0] for p in parts), pick(p.bounds[1] for p in parts)
         self.how = "largest of" if sign > 0 else "smallest of"
@@ -125,7 +125,7 @@ class Extreme(Law):
             # A density can't tie, even with a mass that is too small for a float.
             untied = self._lined_up([score.logp for score in scores]) + _others(short, short)
             logp = jnp.where(dims > 0, untied, logp)
-        return either(Score(logp, dims))
+        return marginalise(Score(logp, dims))
 
     def mass(self, env: Env, span: Span) -> Any:
         span = span if self.sign > 0 else span.mirrored
@@ -139,7 +139,7 @@ class Extreme(Law):
 class Censored(Extreme):
     """The larger or smaller of a law and a bound. It takes one tail where `Extreme` takes two."""
 
-    def __init__(self, region: Region, base: Law, bound: Point, sign: int) -> None:
+    def __init__(self, region: Subgraph, base: Law, bound: Constant, sign: int) -> None:
         super().__init__(region, [base, bound], (), sign)
         self.base, self.bound, self.how = base, bound, "censored"
 
@@ -183,11 +183,11 @@ class Binned(Law):
 
     measure = Measure.DISCRETE
     has_mass = True
-    is_whole = True
+    is_integer = True
 
     def __init__(
         self,
-        region: Region,
+        region: Subgraph,
         base: Law,
         how: str,
         spans: Callable[[Env, Any], Sequence[Span]],
@@ -237,9 +237,9 @@ class Softmax(Law):
     how = "categorical"
     measure = Measure.DISCRETE
     has_mass = True
-    is_whole = True
+    is_integer = True
 
-    def __init__(self, region: Region, noise: Law, logits: Value, axis: int) -> None:
+    def __init__(self, region: Subgraph, noise: Law, logits: Value, axis: int) -> None:
         super().__init__(region)
         self.noise, self.logits, self.axis = noise, logits, axis
         self.cell_ndims, self.values = len(self.shape), np.arange(logits.shape[axis])

@@ -14,11 +14,11 @@ from gemsbok._analysis.primitives import MARKER
 from gemsbok._jaxpr.equations import Scan
 from gemsbok._jaxpr.graph import Graph, Node, Value
 from gemsbok._jaxpr.primal import primal
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.axes import follow
-from gemsbok.ppl._density.law import Env, Law, Region, names, too_many
+from gemsbok.ppl._density.law import Env, Law, Subgraph, names, too_many
 from gemsbok.ppl._density.rounding import with_tolerance
 from gemsbok.ppl._density.scores import Score, Span, certain, rounding
 from gemsbok.ppl._tfp.support import Measure
@@ -37,7 +37,7 @@ class Gaussian(Law):
     how = "normals added"
     is_normal = True
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Subgraph) -> None:
         super().__init__(region, *region.laws)
         self.noise_shapes: list[tuple[int, ...]] = []
         self.graph = graph = region.context.probe(self.inputs, self._trace)
@@ -55,7 +55,7 @@ class Gaussian(Law):
             self.measure = Measure.MIXED
 
     @classmethod
-    def find(cls, region: Region) -> "Gaussian | None":
+    def find(cls, region: Subgraph) -> "Gaussian | None":
         if not all(law.is_normal for law in region.laws):
             return None
         law = cls(region)
@@ -167,7 +167,7 @@ def _is_singular(graph: Graph, size: int) -> bool:
     """Whether a small affine map fixes some outputs by others, at arbitrary traced parameters."""
     read = [value for node in graph.nodes for value in node.inputs] + graph.outputs
     traced = [value for value in dict.fromkeys(read) if isinstance(value.const, jax.core.Tracer)]
-    if size > _MOST_CHECKED or not all(is_float(v) and v.size <= MOST_ENTRIES for v in traced):
+    if size > _MOST_CHECKED or not all(is_inexact(v) and v.size <= MOST_ENTRIES for v in traced):
         return False
     generator = np.random.default_rng(0)
     arbitrary = [generator.uniform(0.5, 0.9, value.shape).astype(value.dtype) for value in traced]
@@ -222,9 +222,9 @@ def _keeps_affine(node: Node, places: list[int]) -> bool:
     if node.name in ("mul", "dot_general", "conv_general_dilated"):
         return len(places) == 1
     if node.name == "convert_element_type":
-        return is_float(node.outputs[0])
+        return is_inexact(node.outputs[0])
     if node.name in ("scatter", "scatter-add", "scatter-sub", "dynamic_update_slice"):
-        return all(is_float(node.inputs[place]) for place in places)
+        return all(is_inexact(node.inputs[place]) for place in places)
     if node.name in ("select_n", "triangular_solve"):
         return 0 not in places
     return node.name in _ADDITIVE or (places == [0] and (node.name in MOVES or node.name == "div"))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr.graph import Value
-from gemsbok.ppl._density.law import Env, Law, Region
+from gemsbok.ppl._density.law import Env, Law, Subgraph
 from gemsbok.ppl._density.rules.distribution import Drawn
 from gemsbok.ppl._density.scores import Score, log_sum
 from gemsbok.ppl._tfp.support import Measure
@@ -17,7 +17,7 @@ class _WithoutReplacement(Law):
     how = "drawn without replacement"
     measure = Measure.DISCRETE
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Subgraph) -> None:
         super().__init__(region)
         self.cell_ndims = len(self.shape) - 1
 
@@ -31,7 +31,7 @@ def _seen_before(y: Any, items: Any) -> Any:
 class FirstShuffled(_WithoutReplacement):
     """Some places of a shuffle. Which ones doesn't matter, as every order is as likely."""
 
-    def __init__(self, region: Region, shuffle: Drawn) -> None:
+    def __init__(self, region: Subgraph, shuffle: Drawn) -> None:
         super().__init__(region)
         self.shuffle = shuffle
 
@@ -47,9 +47,9 @@ class FirstShuffled(_WithoutReplacement):
 class Ranked(_WithoutReplacement):
     """The places of the largest of logits plus Gumbel noise: each is a category among the rest."""
 
-    is_whole = True
+    is_integer = True
 
-    def __init__(self, region: Region, noise: Law, logits: Value) -> None:
+    def __init__(self, region: Subgraph, noise: Law, logits: Value) -> None:
         super().__init__(region)
         self.noise, self.logits = noise, logits
 

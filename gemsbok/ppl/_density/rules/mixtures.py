@@ -14,15 +14,15 @@ from jax import lax
 
 from gemsbok._jaxpr.graph import Value, ancestors
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_float, select
+from gemsbok._jaxpr.types import is_inexact, select
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
+    Constant,
     Env,
     Law,
-    Point,
-    Random,
-    Region,
+    RandomNode,
+    Subgraph,
     joint_bounds,
     joint_measure,
     names,
@@ -32,10 +32,10 @@ from gemsbok.ppl._density.rounding import own_rounding
 from gemsbok.ppl._density.scores import (
     Score,
     Span,
-    either,
     for_each,
     joined,
     log_sum,
+    marginalise,
     signed,
     stacked,
 )
@@ -45,12 +45,14 @@ from gemsbok.ppl._tfp.support import Measure
 class _OneOf(Law):
     """What alternatives have in common."""
 
-    def __init__(self, region: Region, parts: Sequence[Law], cell_ndims: int | None = None) -> None:
+    def __init__(
+        self, region: Subgraph, parts: Sequence[Law], cell_ndims: int | None = None
+    ) -> None:
         super().__init__(region, *parts)
         fewest = min(part.cell_ndims for part in parts)
         self.cell_ndims = fewest if cell_ndims is None else cell_ndims
         self.measure, self.bounds = joint_measure(parts), joint_bounds(parts)
-        self.is_whole = all(part.is_whole for part in parts)
+        self.is_integer = all(part.is_integer for part in parts)
         is_plain = self.measure is not Measure.MIXED and all(part.free is True for part in parts)
         self.free = True if is_plain or self.is_elementwise else None
 
@@ -64,7 +66,7 @@ class Chosen(_OneOf):
 
     how = "branch taken"
 
-    def __init__(self, region: Region, parts: Sequence[Law], index: Callable[[Env], Any]) -> None:
+    def __init__(self, region: Subgraph, parts: Sequence[Law], index: Callable[[Env], Any]) -> None:
         super().__init__(region, parts)
         self.index = index
 
@@ -79,7 +81,9 @@ class Chosen(_OneOf):
         root = part
         while root.parts:
             root = root.parts[0]
-        is_inflated = any(isinstance(each, Point) and each.bounds == (0, 0) for each in self.parts)
+        is_inflated = any(
+            isinstance(each, Constant) and each.bounds == (0, 0) for each in self.parts
+        )
         if (
             is_inflated
             and part.is_elementwise
@@ -106,7 +110,7 @@ class Chosen(_OneOf):
 class Mixture(_OneOf):
     """A finite draw summed out: cell by cell where each cell sees only its own."""
 
-    def __init__(self, region: Region, hidden: Law, rest: Law) -> None:
+    def __init__(self, region: Subgraph, hidden: Law, rest: Law) -> None:
         (self.z,) = hidden.outputs
         super().__init__(region, [rest], shared_ndims(self.z, hidden.cell_ndims, rest))
         self.hidden, self.rest = hidden, rest
@@ -139,7 +143,7 @@ class Mixture(_OneOf):
         return for_each(one, self.table)
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        return either(self._for_each(env, lambda given: self.rest.score(given, ys, slack)))
+        return marginalise(self._for_each(env, lambda given: self.rest.score(given, ys, slack)))
 
     def mass(self, env: Env, span: Span) -> Any:
         def given_z(given: Env) -> Score:
@@ -150,7 +154,7 @@ class Mixture(_OneOf):
 
 def shared_ndims(z: Value, cell_ndims: int, rest: Law) -> int:
     """How many leading axes a hidden draw's cells share with those of what depends on it."""
-    steps = [*ancestors(rest.inputs, [z]), Random(rest, Location.here())]
+    steps = [*ancestors(rest.inputs, [z]), RandomNode(rest, Location.here())]
     most = min(cell_ndims, rest.cell_ndims)
     mixed = (
         axis for axis in range(most) if not arrives(follow(steps, {z: axis}), rest.outputs, axis)
@@ -169,7 +173,7 @@ class Restricted(Law):
         super().__init__(base.region, base)
         self.inputs, self.base, self.spans = base.inputs, base, spans
         self.cell_ndims, self.measure, self.has_mass = base.cell_ndims, base.measure, base.has_mass
-        self.bounds, self.is_whole = bounds, base.is_whole
+        self.bounds, self.is_integer = bounds, base.is_integer
 
     @property
     def draws(self) -> list[Any]:
@@ -177,10 +181,10 @@ class Restricted(Law):
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         y, score = signed(ys[0]), self.base.score(env, ys, slack)
-        if self.is_whole and is_float(y):
+        if self.is_integer and is_inexact(y):
             y = jnp.round(y)
         is_inside = functools.reduce(operator.or_, (s.contains(y) for s in self.spans(env)))
-        if self.is_whole or self.measure is Measure.CONTINUOUS or not is_float(y):
+        if self.is_integer or self.measure is Measure.CONTINUOUS or not is_inexact(y):
             return score.only(is_inside)
         # An atom within rounding of an end is on the side where the program's floats put it.
         window = Span(y, y).loosened(slack + own_rounding(y))
@@ -204,7 +208,7 @@ class Piecewise(_OneOf):
 
     how = "pieces added"
 
-    def __init__(self, region: Region, pieces: Sequence[Law], sides: Sequence[Law]) -> None:
+    def __init__(self, region: Subgraph, pieces: Sequence[Law], sides: Sequence[Law]) -> None:
         super().__init__(region, pieces)
         self.sides = sides
 
@@ -215,7 +219,7 @@ class Piecewise(_OneOf):
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         pairs = zip(self.parts, self._weights(env), strict=True)
-        return either(
+        return marginalise(
             stacked([piece.score(env, ys, slack).plus(weight) for piece, weight in pairs])
         )
 

@@ -12,10 +12,10 @@ import numpy as np
 from gemsbok._analysis.moves import move
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.ppl._density.law import (
-    Conclusive,
     Env,
+    FinalRefusal,
     Law,
-    Region,
+    Subgraph,
     joint_bounds,
     joint_measure,
     names,
@@ -28,12 +28,12 @@ class _Moved(Law):
 
     how = ""
 
-    def __init__(self, region: Region, node: Node, *parts: Law) -> None:
+    def __init__(self, region: Subgraph, node: Node, *parts: Law) -> None:
         super().__init__(region, *parts)
         self.node, self.cell_ndims = node, len(self.shape)
         self.measure, self.bounds = joint_measure(parts), joint_bounds(parts)
         self.is_normal = all(part.is_normal for part in parts)
-        self.is_whole = all(part.is_whole for part in parts)
+        self.is_integer = all(part.is_integer for part in parts)
         if all(part.values is not None for part in parts):
             self.values = np.unique(np.concatenate([part.values for part in parts]))  # type: ignore[misc]
 
@@ -91,7 +91,7 @@ class Picked(_Moved):
 
     how = "unused elements left out"
 
-    def __init__(self, region: Region, node: Node, table: Law) -> None:
+    def __init__(self, region: Subgraph, node: Node, table: Law) -> None:
         self.result = node.outputs.index(region.outputs[0])
         super().__init__(region, node, table)
         self.table = table
@@ -99,7 +99,7 @@ class Picked(_Moved):
         # Traced indices are tried at zero: what matters is whether they differ by position.
         taken = self.places(lambda value: _static_or_zero(region, value))
         if len(np.unique(taken)) < taken.size or taken.min(initial=0) < 0:
-            raise Conclusive(
+            raise FinalRefusal(
                 f"`{node.name}` at {node.location} may take one element of {names([table])} "
                 "twice, so some outputs would be fixed by others. Draw one for each output."
             )
@@ -146,7 +146,7 @@ def _moved_back(
     return jax.linear_transpose(move, *types)(carrier)[place].astype(array.dtype)
 
 
-def _static_or_zero(region: Region, value: Value) -> Any:
+def _static_or_zero(region: Subgraph, value: Value) -> Any:
     facts = region.context.facts
     if facts.is_static(value):
         return np.broadcast_to(facts.static(value), value.shape)  # type: ignore[arg-type]
@@ -161,7 +161,7 @@ class Completed(Law):
 
     how = "simplex completed"
 
-    def __init__(self, region: Region, simplex: Law, *, at_end: bool) -> None:
+    def __init__(self, region: Subgraph, simplex: Law, *, at_end: bool) -> None:
         super().__init__(region, simplex)
         self.at_end, self.cell_ndims, self.bounds = at_end, simplex.cell_ndims, (0.0, 1.0)
 

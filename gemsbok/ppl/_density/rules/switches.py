@@ -7,7 +7,7 @@ import numpy as np
 
 from gemsbok._jaxpr.graph import Node, Value
 from gemsbok.ppl._density.atoms import may_be_zero
-from gemsbok.ppl._density.law import Env, Law, Point, Region
+from gemsbok.ppl._density.law import Constant, Env, Law, Subgraph
 from gemsbok.ppl._density.rules.elementwise import mapped
 from gemsbok.ppl._density.rules.mixtures import Chosen
 
@@ -17,13 +17,15 @@ class _Gated(Chosen):
 
     how = "point mass at zero"
 
-    def __init__(self, region: Region, gate: Value, scaled: Law) -> None:
+    def __init__(self, region: Subgraph, gate: Value, scaled: Law) -> None:
         zero = Value.constant(np.broadcast_to(np.zeros((), scaled.outputs[0].dtype), scaled.shape))
-        super().__init__(region, [Point(region.context, zero), scaled], lambda env: env[gate] != 0)
+        super().__init__(
+            region, [Constant(region.context, zero), scaled], lambda env: env[gate] != 0
+        )
         self.gate, self.is_normal = gate, scaled.parts[0].is_normal
 
 
-def gated(region: Region, node: Node, u: Value, gate: Value, base: Law) -> Law | None:
+def gated(region: Subgraph, node: Node, u: Value, gate: Value, base: Law) -> Law | None:
     if not may_be_zero(gate, region.context):
         return None
 
@@ -33,7 +35,7 @@ def gated(region: Region, node: Node, u: Value, gate: Value, base: Law) -> Law |
     return _Gated(region, gate, mapped(region, base, times_gate))
 
 
-def gated_sum(region: Region, node: Node) -> Law | None:
+def gated_sum(region: Subgraph, node: Node) -> Law | None:
     """z * a + (1 - z) * b, which is a choice as long as one factor is zero."""
     parts = [getattr(region.producers[value], "law", None) for value in node.inputs]
     first, second = parts

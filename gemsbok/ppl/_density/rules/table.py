@@ -10,10 +10,10 @@ from jax import lax
 from gemsbok._analysis.moves import JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_float
+from gemsbok._jaxpr.types import is_inexact
 from gemsbok.ppl._density.atoms import is_switched
 from gemsbok.ppl._density.draws.samplers import sampler_name
-from gemsbok.ppl._density.law import Context, Env, Law, Point, Random, Region, names
+from gemsbok.ppl._density.law import Constant, Context, Env, Law, RandomNode, Subgraph, names
 from gemsbok.ppl._density.rules import binning as bins
 from gemsbok.ppl._density.rules.distribution import Drawn
 from gemsbok.ppl._density.rules.elementwise import mapped
@@ -52,7 +52,7 @@ def loses_information(node: Node, context: Context, random: Container[Value] = (
     """Whether a node may map several values of a random input to one."""
     if node.name == "convert_element_type":
         before, after = node.inputs[0], node.outputs[0]
-        return not is_float(after) and (is_float(before) or after.dtype == bool != before.dtype)
+        return not is_inexact(after) and (is_inexact(before) or after.dtype == bool != before.dtype)
     if is_switched(node, random, context):
         return True
     return (
@@ -60,7 +60,7 @@ def loses_information(node: Node, context: Context, random: Container[Value] = (
     )
 
 
-def by_last_node(region: Region, law_of: LawOf) -> Law | None:
+def by_last_node(region: Subgraph, law_of: LawOf) -> Law | None:
     """None if no rule fits."""
     node = region.producers[region.outputs[0]]
     assert isinstance(node, Node)
@@ -73,10 +73,10 @@ def by_last_node(region: Region, law_of: LawOf) -> Law | None:
         return _largest_with_gumbel_noise(region, node)
     if node.name in ("add", "sub") and len(random) == 2:
         return gated_sum(region, node)
-    if node.name in bins.FLIPPED and len(random) == 2 and is_float(random[0]):
+    if node.name in bins.FLIPPED and len(random) == 2 and is_inexact(random[0]):
         gap = Value(random[0].aval.update(shape=node.outputs[0].shape))
         steps = [*region.steps[:-1], Node(lax.sub_p, {}, node.inputs, [gap], node.location)]
-        base = law_of(Region(region.context, steps, [gap]), gap)
+        base = law_of(Subgraph(region.context, steps, [gap]), gap)
         return bins.compared(region, _with_mass(base, node), node.name, None)
     if len(random) != 1:
         return None
@@ -105,7 +105,7 @@ def _with_mass(law: Law, node: Node) -> Law:
     return law
 
 
-def _many_to_one(region: Region, node: Node, u: Value, law_of: LawOf) -> Law | None:
+def _many_to_one(region: Subgraph, node: Node, u: Value, law_of: LawOf) -> Law | None:
     base = law_of(region, u)
     other = next((value for value in node.inputs if value is not u), None)
     if node.name == "abs" or _is_even(node, region.context):
@@ -127,14 +127,14 @@ def _many_to_one(region: Region, node: Node, u: Value, law_of: LawOf) -> Law | N
         return None
     if node.outputs[0].dtype == bool:
         return bins.compared(region, _with_mass(base, node), "ne", None)
-    if base.is_whole and base.is_elementwise and node.name != "sign":
+    if base.is_integer and base.is_elementwise and node.name != "sign":
         return _unchanged(region, base)
     return bins.rounded(region, _with_mass(base, node), node)
 
 
-def _unchanged(region: Region, base: Law) -> Law:
+def _unchanged(region: Subgraph, base: Law) -> Law:
     law = mapped(region, base, lambda _, x: x)
-    law.how, law.is_whole, law.values = "", True, base.values
+    law.how, law.is_integer, law.values = "", True, base.values
     return law
 
 
@@ -148,18 +148,18 @@ def _is_even(node: Node, context: Context) -> bool:
     )
 
 
-def _folded(region: Region, node: Node, u: Value, base: Law) -> Law:
+def _folded(region: Subgraph, node: Node, u: Value, base: Law) -> Law:
     if node.name == "abs":
         return Folded(region, base)
     return mapped(region, Folded(region.behind([u]), base), on_reals(u, [node]))
 
 
-def _are_independent(region: Region, values: Sequence[Value]) -> bool:
+def _are_independent(region: Subgraph, values: Sequence[Value]) -> bool:
     owned = [id(law) for value in values for law in region.behind([value]).laws]
     return len(owned) == len(set(owned))
 
 
-def _of_independent_parts(region: Region, node: Node, law_of: LawOf) -> Law | None:
+def _of_independent_parts(region: Subgraph, node: Node, law_of: LawOf) -> Law | None:
     shape = node.outputs[0].shape
     is_broadcast = any(region.is_random(v) and v.shape != shape for v in node.inputs)
     if not _are_independent(region, node.inputs) or (node.name in ("max", "min") and is_broadcast):
@@ -171,14 +171,14 @@ def _of_independent_parts(region: Region, node: Node, law_of: LawOf) -> Law | No
         return Rearranged(region, node, *parts) if all(p.is_elementwise for p in parts) else None
     parts = [law_of(region, value) for value in node.inputs]
     parts = [_with_mass(part, node) for part in parts]
-    if len(parts) == 2 and any(isinstance(part, Point) for part in parts):
-        base, bound = sorted(parts, key=lambda part: isinstance(part, Point))
-        assert isinstance(bound, Point)
+    if len(parts) == 2 and any(isinstance(part, Constant) for part in parts):
+        base, bound = sorted(parts, key=lambda part: isinstance(part, Constant))
+        assert isinstance(bound, Constant)
         return Censored(region, base, bound, _EXTREMES[node.name])
     return Extreme(region, parts, node.params.get("axes", ()), _EXTREMES[node.name])
 
 
-def _table(region: Region, table: Value, law_of: LawOf) -> Law:
+def _table(region: Subgraph, table: Value, law_of: LawOf) -> Law:
     """The law of an array that is picked from. Unlike a result, it may hold constants."""
     node = region.producers[table]
     if isinstance(node, Node) and node.name in JOINS and _are_independent(region, node.inputs):
@@ -188,7 +188,7 @@ def _table(region: Region, table: Value, law_of: LawOf) -> Law:
     return law_of(region, table)
 
 
-def _picked(region: Region, node: Node, table: Law) -> Law | None:
+def _picked(region: Subgraph, node: Node, table: Law) -> Law | None:
     if table.is_elementwise:
         return Picked(region, node, table)
     manifold, shape = getattr(table, "manifold", None), region.outputs[0].shape
@@ -201,10 +201,10 @@ def _picked(region: Region, node: Node, table: Law) -> Law | None:
     return None
 
 
-def _largest_with_gumbel_noise(region: Region, node: Node) -> Law | None:
+def _largest_with_gumbel_noise(region: Subgraph, node: Node) -> Law | None:
     """How JAX draws categories, with replacement or without."""
     (logits,), (noise, *between) = node.inputs, region.steps[:-1]
-    if not (isinstance(noise, Random) and isinstance(noise.law, Drawn)):
+    if not (isinstance(noise, RandomNode) and isinstance(noise.law, Drawn)):
         return None
     is_shift = all(
         step.name in ("add", "transpose") and sum(map(region.is_random, step.inputs)) == 1
@@ -223,7 +223,7 @@ def _largest_with_gumbel_noise(region: Region, node: Node) -> Law | None:
     )
 
 
-def _selected(region: Region, node: Node, law_of: LawOf) -> Law | None:
+def _selected(region: Subgraph, node: Node, law_of: LawOf) -> Law | None:
     which, *cases = node.inputs
     if region.is_random(which):
         return _piecewise(region, node, law_of)
@@ -252,7 +252,7 @@ def _has_pieces(law: Law) -> bool:
     return isinstance(law, Piecewise) or any(map(_has_pieces, law.parts))
 
 
-def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
+def _piecewise(region: Subgraph, node: Node, law_of: LawOf) -> Law | None:
     test = region.producers[node.inputs[0]]
     random = [value for value in test.inputs if region.is_random(value)]
     if test.name not in bins.FLIPPED or len(random) != 1 or test.inputs[0] is test.inputs[1]:
@@ -262,7 +262,7 @@ def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
     inner = region.behind([u])
     after = [step for step in region.steps if step not in inner.steps]
     leaks = any(v is not u and inner.is_random(v) for step in after for v in step.inputs)
-    if leaks or u.shape != node.outputs[0].shape or any(isinstance(s, Random) for s in after):
+    if leaks or u.shape != node.outputs[0].shape or any(isinstance(s, RandomNode) for s in after):
         return None
     base = law_of(region, u)
     is_equality = test.name in ("eq", "ne")
@@ -286,7 +286,7 @@ def _piecewise(region: Region, node: Node, law_of: LawOf) -> Law | None:
         )
         spans = partial(_side, comparison, bound, holds == 1)
         side = Restricted(base, spans, base.bounds if is_equality else bounds)
-        piece = Region(region.context, [Random(side, test.location), *after], [case])
+        piece = Subgraph(region.context, [RandomNode(side, test.location), *after], [case])
         pieces.append(law_of(piece, case))
         sides.append(side)
     return Piecewise(region, pieces, sides) if all(p.is_elementwise for p in pieces) else None

@@ -193,7 +193,7 @@ def _zipf(d: Any, x: Any) -> Tails:
 def _summed(d: Any, x: Any) -> Tails:
     """For a family with finitely many values."""
     support = support_of(d)
-    values = jnp.arange(support.high + 1) if support.is_whole else parameter(d, "outcomes")
+    values = jnp.arange(support.high + 1) if support.is_integer else parameter(d, "outcomes")
     values = values.reshape(-1, *[1] * max(x.ndim, len(d.batch_shape)))
     terms = d.log_prob(values)
     return log_sum(jnp.where(values <= x, terms, -np.inf)), log_sum(

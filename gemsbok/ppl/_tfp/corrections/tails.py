@@ -29,7 +29,7 @@ def log_tails(d: Any, x: Any) -> Tails:
     support, rule = support_of(d), _rule(d)
     assert rule is not None
     x = jnp.asarray(x, jnp.result_type(d.dtype, float))
-    x = jnp.floor(x) if support.is_whole else x
+    x = jnp.floor(x) if support.is_integer else x
     least = -np.inf if support.low is None else support.low
     under = (x < least) | (x == -np.inf) if support.has_atoms else x <= least
     over = x >= (np.inf if support.high is None else support.high)
