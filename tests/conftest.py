@@ -1,6 +1,7 @@
 """Settings for every test: float64, two CPU devices, and repeatable property tests."""
 
 import gc
+from pathlib import Path
 
 import jax
 import pytest
@@ -43,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True, scope="module")
 def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
-    folder = request.path.parent.name
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
     is_quick = folder in ("_jaxpr", "compat", "effects", "ppl")
     is_quick |= request.path.name in ("test_composition.py", "test_families.py")
     jax.config.update("jax_disable_most_optimizations", is_quick)

@@ -1,0 +1,63 @@
+"""What is true of a graph whatever the data."""
+
+# ruff: noqa: F401
+from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place, spans
+from gemsbok._analysis.elements.movement import IDENTITIES, Move, outgrows_a_table
+from gemsbok._analysis.elements.ndslice import NDSlice, within
+from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.intervals import Interval
+from gemsbok._analysis.limits import (
+    LONGEST_UNROLLED,
+    MOST_CASES,
+    MOST_ENTRIES,
+    MOST_PIECES,
+    MOST_RETRIES,
+    MOST_ROUNDS,
+    MOST_ROWS,
+    MOST_UNKNOWNS,
+    MOST_UNROLLED,
+)
+from gemsbok._analysis.monotone.curves import LOGADDEXP, POWER, Curve, curve_of, power
+from gemsbok._analysis.monotone.extract import Group, find_group
+from gemsbok._analysis.monotone.injectivity import Branch, End, Injectivity, analyse
+from gemsbok._analysis.monotone.monotonicity import Monotonicity, monotonicity, output_range
+from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
+from gemsbok._analysis.monotone.symbolic import Line, Variable
+from gemsbok._analysis.moves import COPIES, JOINS, MOVES, REARRANGEMENTS, SELECTIONS, move
+from gemsbok._analysis.normalise import (
+    NormalisedGraph,
+    Ranges,
+    Seed,
+    normalise,
+    range_seed,
+    snapshot,
+    sources_of,
+)
+from gemsbok._analysis.numerics import (
+    always,
+    fits,
+    interior,
+    is_number,
+    is_static,
+    like,
+    logical_and,
+    logical_or,
+    never,
+    pick,
+    xp,
+)
+from gemsbok._analysis.passes.scan_fission import fission_scans
+from gemsbok._analysis.primitives import (
+    COMPARISONS,
+    CUMULATIVE,
+    MARKER,
+    REDUCTIONS,
+    InlinedNode,
+    dot_labels,
+    has_tangent,
+    is_elementwise,
+    is_real_float,
+    title,
+)
+from gemsbok._analysis.root_finding import find_root, value_and_slope
+from gemsbok._analysis.static_info import StaticInfo, broadcast, is_pure

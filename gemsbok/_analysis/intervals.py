@@ -9,7 +9,7 @@ import numpy as np
 from gemsbok._analysis.monotone.curves import INF, POSITIVE, REALS, Curve, curve_of, power
 from gemsbok._analysis.numerics import product_bounds
 from gemsbok._analysis.primitives import is_real_float
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr import Node
 
 Interval = tuple[float, float]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr import Node
 
 COPIES = {
     "copy",

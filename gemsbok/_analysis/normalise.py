@@ -12,13 +12,23 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis.elements.movement import writes_once
+from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.monotone.curves import LIBRARY
 from gemsbok._analysis.primitives import MARKER, InlinedNode, is_elementwise
 from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._jaxpr.equations import Scan, bodies
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors
-from gemsbok._jaxpr.match import fold_elementwise
-from gemsbok._jaxpr.source import Location
+from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr import (
+    Graph,
+    Location,
+    Node,
+    Scan,
+    Traced,
+    Value,
+    ancestors,
+    bodies,
+    discharged,
+    fold_elementwise,
+)
 
 Seed = Callable[[StaticInfo, Sequence[Value]], None]
 
@@ -185,3 +195,22 @@ def _identity(node: Node) -> Hashable:
     except TypeError:
         return node
     return node if node.eqn is not None and node.eqn.effects else key
+
+
+Ranges = Sequence[Interval | None] | None
+
+
+def snapshot(f: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
+    """The function as it is now, with no ref and no shared array, and its results' types."""
+    # A new function each time: JAX would otherwise reuse a trace with stale closed-over values.
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
+    return Traced(discharged(jaxpr, NonInvertibleError), None).detached().jaxpr, shapes
+
+
+def range_seed(ranges: Ranges) -> Callable[[StaticInfo, Sequence[Value]], None]:
+    def seed(facts: StaticInfo, inputs: Sequence[Value]) -> None:
+        for value, bounds in zip(inputs, ranges or (), strict=False):
+            if bounds is not None:
+                facts.assume(value, (float(bounds[0]), float(bounds[1])))
+
+    return seed

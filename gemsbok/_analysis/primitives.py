@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.graph import Function, Node, Value
+from gemsbok._jaxpr import Function, Node, Value
 
 MARKER = "gemsbok_inverse_rule"
 
@@ -55,3 +55,12 @@ def title(node: Node) -> str:
     if node.name == MARKER:
         return node.params["rule"].name
     return node.params.get("name", node.name) if node.name.startswith("custom_") else node.name
+
+
+def dot_labels(node: Node) -> list[list[int]]:
+    """An einsum's labels for the axes of a dot_general's two operands and result."""
+    summed, batch = node.params["dimension_numbers"]
+    left = list(range(len(node.inputs[0].shape)))
+    paired = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+    right = [paired.get(axis, len(left) + axis) for axis in range(len(node.inputs[1].shape))]
+    return [left, right, [*batch[0], *(a for a in left + right if a not in paired.values())]]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gemsbok._analysis.numerics import interior
-from gemsbok._jaxpr.mesh_axes import beside
+from gemsbok._jaxpr import beside
 
 _MOST_STEPS = 200
 # After this many steps the root is taken to be very small or very large.

@@ -16,8 +16,7 @@ from gemsbok._analysis.intervals import Interval, bounds_of, has_bounds
 from gemsbok._analysis.limits import MOST_STEP_ENTRIES
 from gemsbok._analysis.monotone.curves import REALS
 from gemsbok._analysis.primitives import InlinedNode, is_elementwise
-from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.graph import Node, Value, ancestors, evaluate
+from gemsbok._jaxpr import Node, Value, ancestors, bodies, evaluate
 
 # JAX compiles each operation that it runs, which would be most of the time spent planning.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {

@@ -6,17 +6,16 @@ from typing import Any
 
 from jax import lax
 
-from gemsbok._jaxpr.equations import bind
-from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.operation import Operation
-from gemsbok.effects._core.primitive import bind_call
-from gemsbok.ppl._density.program import trace_program
-from gemsbok.ppl._handlers.intervene import without_names
-from gemsbok.ppl._log_prob import derived_log_prob
-from gemsbok.ppl._sites.draws import Draw
+from gemsbok._jaxpr import RANDOM_PRIMITIVES, bind
+from gemsbok.effects._internal import (
+    EffectCall,
+    Handler,
+    HandlerResult,
+    HandlerRun,
+    Operation,
+    bind_call,
+)
+from gemsbok.ppl._internal import Draw, derived_log_prob, trace_program, without_names
 
 
 class _Unplate(Handler):

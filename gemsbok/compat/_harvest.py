@@ -7,17 +7,22 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr.types import zeros_of
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Slot, SlotLayout
-from gemsbok.effects._core.operation import FlatFunction, active_handlers
-from gemsbok.effects._core.primitive import effect_p
-from gemsbok.effects._core.scopes import Path, check_hashable, entries
-from gemsbok.effects._core.summary import Summary
-from gemsbok.harvest._handler import Harvester, Selection
-from gemsbok.harvest._run import HarvestRun, plant_arrays
-from gemsbok.harvest._sow import Sow, Tag
-from gemsbok.ppl._sites.operations import RandomSite
+from gemsbok._jaxpr import zeros_of
+from gemsbok.effects._internal import (
+    EffectCall,
+    FlatFunction,
+    HandlerResult,
+    Path,
+    Slot,
+    SlotLayout,
+    Summary,
+    active_handlers,
+    check_hashable,
+    effect_p,
+    entries,
+)
+from gemsbok.harvest._internal import Harvester, HarvestRun, Selection, Sow, Tag, plant_arrays
+from gemsbok.ppl._internal import RandomSite
 
 RANDOM_VARIABLE = "random_variable"
 

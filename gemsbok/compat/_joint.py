@@ -7,10 +7,10 @@ import jax
 
 import gemsbok.ppl as native
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.tracing import used_inputs
+from gemsbok._jaxpr import used_inputs
 from gemsbok.compat._density import plated_log_prob
 from gemsbok.compat._harvest import RANDOM_VARIABLE, Settings, run_harvest, without_variables
-from gemsbok.effects._core.scopes import Path, entries, nested
+from gemsbok.effects._internal import Path, entries, nested
 
 Model = Callable[[Any], Any]
 

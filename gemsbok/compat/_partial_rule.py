@@ -8,9 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
-from gemsbok.inverse._custom.registry import guarded
-from gemsbok.inverse._custom.traced_call import TracedCall, is_dynamic, replaced
+from gemsbok.inverse._internal import (
+    InverseRule,
+    Recovered,
+    Request,
+    TracedCall,
+    guarded,
+    is_dynamic,
+    replaced,
+)
 
 
 def partial_rule(rule: Callable[..., Any], call: TracedCall, name: str) -> InverseRule:

@@ -4,13 +4,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.operation import Operation, active_handlers
-from gemsbok.effects._core.primitive import bind_call
+from gemsbok.effects._internal import (
+    EffectCall,
+    Handler,
+    HandlerRun,
+    Operation,
+    active_handlers,
+    bind_call,
+)
 from gemsbok.ppl import random_variable
-from gemsbok.ppl._sites.operations import RandomSite, Site, is_distribution
+from gemsbok.ppl._internal import RandomSite, Site, is_distribution
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr.equations import Scan, While, bind, call_body, run
-from gemsbok._jaxpr.intercept import intercept
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_key
+from gemsbok._jaxpr import (
+    Location,
+    Scan,
+    While,
+    bind,
+    call_body,
+    intercept,
+    is_key,
+    own_settings,
+    run,
+)
 
 Rule = Callable[..., Any]
 

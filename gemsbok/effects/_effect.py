@@ -7,10 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
-from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.refs.discharge import holds_refs
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton, Traced, is_array, trace
+from gemsbok._jaxpr import Location, Skeleton, Traced, bodies, holds_refs, is_array, trace
 from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import effect_p, perform
 

@@ -8,12 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from gemsbok._jaxpr.hooks import KEPT
-from gemsbok._jaxpr.pruning import is_ref
-from gemsbok._jaxpr.settings import under_users_settings
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton, Traced, trace
-from gemsbok._jaxpr.types import is_inexact, is_key
+from gemsbok._jaxpr import (
+    KEPT,
+    Location,
+    Skeleton,
+    Traced,
+    is_inexact,
+    is_key,
+    is_ref,
+    trace,
+    under_users_settings,
+)
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
 from gemsbok.effects._core.interpreter import HandlerRun

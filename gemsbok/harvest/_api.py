@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from gemsbok.effects._core.scopes import check_hashable, entries
+from gemsbok.effects._internal import check_hashable, entries
 from gemsbok.harvest._gradients import call_and_reap_grads
 from gemsbok.harvest._handler import Harvester, Selection
 from gemsbok.harvest._run import HarvestRun

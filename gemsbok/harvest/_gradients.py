@@ -14,18 +14,32 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from gemsbok._jaxpr.equations import bind, bodies, equations_in
-from gemsbok._jaxpr.graph_parts import is_on_mesh
-from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
-from gemsbok._jaxpr.refs.write_back import write_refs
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.types import is_inexact, vary, varying_axes
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.frame import ByName
-from gemsbok.effects._core.handler import HandlerResult, Shards, SlotLayout
-from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
-from gemsbok.effects._core.scopes import Path
-from gemsbok.effects._core.summary import Summary, Use
+from gemsbok._jaxpr import (
+    Discharged,
+    bind,
+    bodies,
+    equations_in,
+    holds_refs,
+    is_inexact,
+    is_on_mesh,
+    own_settings,
+    vary,
+    varying_axes,
+    write_refs,
+)
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    ByName,
+    EffectCall,
+    FlatFunction,
+    HandlerResult,
+    Operation,
+    Path,
+    Shards,
+    SlotLayout,
+    Summary,
+    Use,
+)
 from gemsbok.harvest._handler import Harvester, Selection
 from gemsbok.harvest._run import HarvestRun
 

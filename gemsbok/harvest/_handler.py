@@ -9,12 +9,19 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._jaxpr.source import user_stack_level
-from gemsbok._jaxpr.types import select
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, Slot, Written
-from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
-from gemsbok.effects._core.scopes import Path
+from gemsbok._jaxpr import select, user_stack_level
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    EffectCall,
+    FlatFunction,
+    Handler,
+    HandlerResult,
+    Operation,
+    Path,
+    Shards,
+    Slot,
+    Written,
+)
 from gemsbok.harvest._sow import LAYOUTS, Tag
 
 _ADVICE = {

@@ -7,13 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
-from gemsbok._jaxpr.types import is_inexact, is_key
-from gemsbok.effects._core.handler import SlotLayout
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.scopes import by_scope, entries, show, suggest_path, unmatched
-from gemsbok.effects._core.summary import Summary, Use
-from gemsbok.effects._core.writes import finished
+from gemsbok._jaxpr import is_inexact, is_key, naming_disable_jit, own_settings
+from gemsbok.effects._internal import (
+    HandlerRun,
+    SlotLayout,
+    Summary,
+    Use,
+    by_scope,
+    entries,
+    finished,
+    show,
+    suggest_path,
+    unmatched,
+)
 from gemsbok.harvest._handler import Harvester
 
 

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import suggest
-from gemsbok._jaxpr.hooks import is_in_unrolled_reverse_scan
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton
-from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.handler import SlotLayout
-from gemsbok.effects._core.operation import Operation, active_handlers
-from gemsbok.effects._core.primitive import perform
-from gemsbok.effects._core.scopes import check_hashable, show
+from gemsbok._jaxpr import Location, Skeleton, is_in_unrolled_reverse_scan, is_key
+from gemsbok.effects._internal import (
+    Operation,
+    SlotLayout,
+    active_handlers,
+    check_hashable,
+    perform,
+    show,
+)
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Inverses and log-determinants, derived from a function's forward pass."""
 
-from gemsbok._analysis.elements.ndslice import NDSlice
+from gemsbok._analysis import NDSlice
 from gemsbok.inverse._api import explain, ildj, inverse, inverse_and_ildj
 from gemsbok.inverse._custom.custom_inverse import custom_inverse
 from gemsbok.inverse._custom.monotone import monotone

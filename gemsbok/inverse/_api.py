@@ -9,9 +9,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.settings import own_settings, under_users_settings
+from gemsbok._analysis import snapshot
+from gemsbok._jaxpr import own_settings, under_users_settings
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, describe
-from gemsbok.inverse._solve import conform, execute, plan_inverse, snapshot
+from gemsbok.inverse._solve import conform, execute, plan_inverse
 
 Branch = Literal["principal"] | None
 

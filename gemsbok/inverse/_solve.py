@@ -11,25 +11,25 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.intervals import Interval
-from gemsbok._analysis.numerics import fits, interior
-from gemsbok._analysis.primitives import MARKER, has_tangent, is_elementwise, is_real_float
-from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.refs.discharge import discharged
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Traced
+from gemsbok._analysis import (
+    MARKER,
+    Elements,
+    Ranges,
+    fits,
+    has_tangent,
+    interior,
+    is_elementwise,
+    is_real_float,
+    range_seed,
+    snapshot,
+)
+from gemsbok._jaxpr import Location, Node, own_settings
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, blanked
 from gemsbok.inverse._planning.errors import refusal
 from gemsbok.inverse._planning.plan import Plan, PlanResult, PlanSettings, Problem, walk
 from gemsbok.inverse._planning.planner import make_plan
 from gemsbok.inverse._planning.state import Failure, PlanningError
-
-Ranges = Sequence[Interval | None] | None
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,6 @@ class Solution:
     log_det: Any
     inside: list[Any]
     spread: bool
-
-
-def snapshot(f: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
-    """The function as it is now, with no ref and no shared array, and its results' types."""
-    # A new function each time: JAX would otherwise reuse a trace with stale closed-over values.
-    jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
-    return Traced(discharged(jaxpr, NonInvertibleError), None).detached().jaxpr, shapes
 
 
 @own_settings()
@@ -84,15 +77,6 @@ def solve(
             unknowns[i], inside[i] = jnp.where(outside, stand_in, unknowns[i]), inside[i] & ~outside
     log_det = [marks.terms for marks in outcome.marks] if per_element else outcome.total
     return Solution(unknowns, log_det, inside, plan.spreads)
-
-
-def range_seed(ranges: Ranges) -> Callable[[StaticInfo, Sequence[Value]], None]:
-    def seed(facts: StaticInfo, inputs: Sequence[Value]) -> None:
-        for value, bounds in zip(inputs, ranges or (), strict=False):
-            if bounds is not None:
-                facts.assume(value, (float(bounds[0]), float(bounds[1])))
-
-    return seed
 
 
 def plan_inverse(

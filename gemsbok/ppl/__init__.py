@@ -1,6 +1,6 @@
 """Probabilistic programs: functions whose first argument is a random key."""
 
-from gemsbok.effects._core.scopes import nest
+from gemsbok.effects._internal import nest
 from gemsbok.ppl import bijectors, distributions
 from gemsbok.ppl._describe.table import describe
 from gemsbok.ppl._handlers.intervene import block, conditional, intervene, plate

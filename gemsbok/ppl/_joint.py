@@ -7,10 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.sharding import with_auto_axes
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards, Written
-from gemsbok.effects._core.scopes import by_scope, entries
+from gemsbok._jaxpr import with_auto_axes
+from gemsbok.effects._internal import EffectCall, HandlerResult, Shards, Written, by_scope, entries
 from gemsbok.ppl._handlers.hidden_draws import has_hidden_draws
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, conditional, intervene
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun

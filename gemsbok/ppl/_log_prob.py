@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from gemsbok._jaxpr.sharding import with_auto_axes
+from gemsbok._jaxpr import with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import NamedPlate, without_names
 from gemsbok.ppl._sites.handler import arrays_like

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.hooks import KEPT
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton, Traced
-from gemsbok.effects._core.operation import active_handlers
+from gemsbok._jaxpr import KEPT, Location, Skeleton, Traced
+from gemsbok.effects._internal import active_handlers
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import without_names

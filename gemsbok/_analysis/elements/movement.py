@@ -20,7 +20,7 @@ from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
 from gemsbok._analysis.elements.sets import Elements, as_range
 from gemsbok._analysis.limits import MOST_ENTRIES
 from gemsbok._analysis.primitives import MARKER, InlinedNode
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr import Node, Value
 
 # A value as a NumPy array, or None if it isn't static.
 Static = Callable[[Value], Any]

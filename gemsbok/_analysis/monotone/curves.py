@@ -11,8 +11,7 @@ import jax.scipy.special as jsp
 import numpy as np
 
 from gemsbok._analysis.numerics import is_static, pick, xp
-from gemsbok._jaxpr.graph import Function, Node
-from gemsbok._jaxpr.match import LibraryFunction
+from gemsbok._jaxpr import Function, LibraryFunction, Node
 
 Bounds = tuple[Any, Any]
 INF = math.inf

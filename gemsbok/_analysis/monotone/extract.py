@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemsbok._analysis.elements.index_maps import BlockLink
-from gemsbok._analysis.primitives import is_elementwise, is_real_float
+from gemsbok._analysis.primitives import dot_labels, is_elementwise, is_real_float
 from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok.inverse._rules.affine import dot_labels
+from gemsbok._jaxpr import Node, Value
 
 # For each axis of a value: the result's axis that it runs along, -1 for an axis that is summed
 # over, or None if its length is 1.

@@ -7,28 +7,21 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.limits import MOST_PIECES
 from gemsbok._analysis.monotone import symbolic as terms
 from gemsbok._analysis.monotone.extract import Group
 from gemsbok._analysis.monotone.split_interval import Piece, TooManyPieces, Unsupported
-from gemsbok._analysis.monotone.symbolic import ZERO, Expr, Line, Variable
+from gemsbok._analysis.monotone.symbolic import ZERO, Expr
 from gemsbok._analysis.monotone.to_symbolic import Expansion
 from gemsbok._analysis.numerics import (
-    always,
-    interior,
-    is_number,
     is_static,
-    like,
     logical_and,
     logical_or,
-    never,
     pick,
     xp,
 )
-from gemsbok.inverse._execution.run import InverseResult
 
 
 class End(NamedTuple):
@@ -108,70 +101,3 @@ def analyse(
         return Injectivity(group, operands, start, refine)
     except RecursionError:
         raise Unsupported(None) from None
-
-
-def _between(least: End, most: End, y: Any) -> Any:
-    holds: Any = np.True_
-    for end, sign, outside, inside in (
-        (least, -1, xp.less, xp.greater),
-        (most, 1, xp.greater, xp.less),
-    ):
-        if not is_number(end.value, sign * np.inf):
-            # The forward pass may have rounded a closed end's result to just outside.
-            loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
-            strict = always(end.closed) or inside(y, like(end.value, y))
-            holds = logical_and(holds, pick(end.closed, loose, strict))
-    return holds
-
-
-def _hull(branches: list[Branch]) -> tuple[End, End] | None:
-    """The ends of the whole image, if the branches' images are known to leave no gap."""
-    if not all(always(b.piece.alive) and is_static(*b.least, *b.most) for b in branches):
-        return None
-    ranked = sorted(branches, key=lambda branch: np.min(branch.least.value))
-    for below, above in itertools.pairwise(ranked):
-        most, least = below.most, above.least
-        meet = (
-            abs(least.value - most.value) <= least.slack * least.closed + most.slack * most.closed
-        )
-        if not np.all(meet & (least.closed | most.closed)):
-            return None
-    return ranked[0].least, ranked[-1].most
-
-
-def invert(analysis: Injectivity, y: Any, safe: bool) -> InverseResult:
-    x = term = None
-    inside: Any = np.False_
-    with np.errstate(all="ignore"):
-        for branch in analysis.branches:
-            piece, own = branch.piece, y
-            holds = logical_and(piece.alive, _between(branch.least, branch.most, y))
-            line = branch.term.base if isinstance(branch.term, Line) else branch.term
-            if not isinstance(line, Variable):
-                stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
-                stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
-                for bound, beyond in (
-                    (branch.least.value, xp.less),
-                    (branch.most.value, xp.greater),
-                ):
-                    if not always(xp.isinf(bound)):
-                        own = jnp.where(beyond(own, like(bound, y)), like(bound, y), own)
-                own = pick(holds, own, lax.stop_gradient(jnp.asarray(stand_in, y.dtype)))
-            found, log_slope = branch.term.invert(
-                jnp.broadcast_to(own, y.shape), piece.low, piece.high
-            )
-            log_slope = like(log_slope, y)
-            if x is None:
-                x, term = found, -log_slope
-            else:
-                x, term = pick(holds, found, x), pick(holds, -log_slope, term)
-            inside = logical_or(inside, holds)
-    if x is None:
-        return InverseResult(y, valid=jnp.zeros((), bool))
-    valid = analysis.valid
-    with np.errstate(all="ignore"):
-        inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
-    if safe and not always(inside):
-        # Outside the range is no answer where the function isn't one-to-one.
-        inside = logical_or(inside, logical_or(xp.logical_not(valid), jnp.isnan(y)))
-    return InverseResult(x, term, inside, valid)

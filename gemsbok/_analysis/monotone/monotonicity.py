@@ -14,11 +14,9 @@ from gemsbok._analysis.monotone.curves import REALS
 from gemsbok._analysis.monotone.extract import find_group
 from gemsbok._analysis.monotone.injectivity import analyse
 from gemsbok._analysis.monotone.split_interval import Unsupported
-from gemsbok._analysis.normalise import normalise
+from gemsbok._analysis.normalise import normalise, range_seed, snapshot
 from gemsbok._analysis.numerics import is_static, logical_and, logical_or, pick, xp
-from gemsbok._jaxpr.graph import evaluate
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok.inverse._solve import range_seed, snapshot
+from gemsbok._jaxpr import evaluate, own_settings
 
 
 class Monotonicity(NamedTuple):

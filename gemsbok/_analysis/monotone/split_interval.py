@@ -24,7 +24,7 @@ from gemsbok._analysis.numerics import (
     pick,
     xp,
 )
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr import Node
 
 _MOST_SAMPLES = 4_000_000
 _MAGNITUDES = np.concatenate([np.geomspace(1e-6, 0.1, 30), np.geomspace(0.1, 100, 500)[1:-1]])

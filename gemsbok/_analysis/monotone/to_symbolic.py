@@ -15,7 +15,7 @@ from gemsbok._analysis.monotone.split_interval import Cases, Cutter, Piece, Unsu
 from gemsbok._analysis.monotone.symbolic import ONE, Bend, Expr, scaled
 from gemsbok._analysis.numerics import always, is_static, logical_or, xp
 from gemsbok._analysis.primitives import COMPARISONS, is_real_float
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr import Node
 
 NAN = np.float64(np.nan)
 

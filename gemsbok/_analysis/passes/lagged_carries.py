@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._analysis.moves import JOINS, MOVES, move
-from gemsbok._jaxpr.graph import Node, Value, ancestors, evaluate
+from gemsbok._jaxpr import Node, Value, ancestors, evaluate
 
 _MOST_ELEMENTS = 2**14
 _MOST_SLICES = 512

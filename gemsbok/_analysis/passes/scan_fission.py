@@ -12,12 +12,20 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._analysis.passes.lagged_carries import Lags
-from gemsbok._jaxpr.equations import Scan, bind, bodies, run
-from gemsbok._jaxpr.graph import Graph, Value, ancestors, evaluate
-from gemsbok._jaxpr.graph_parts import is_on_mesh
-from gemsbok._jaxpr.intercept import intercept
-from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
-from gemsbok._jaxpr.refs.discharge import holds_refs
+from gemsbok._jaxpr import (
+    KEYLESS_SAMPLERS,
+    Graph,
+    Scan,
+    Value,
+    ancestors,
+    bind,
+    bodies,
+    evaluate,
+    holds_refs,
+    intercept,
+    is_on_mesh,
+    run,
+)
 
 T = TypeVar("T")
 

@@ -9,10 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr.equations import bind, walk
-from gemsbok._jaxpr.hooks import count_vmaps
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import vary, varying_axes
+from gemsbok._jaxpr import Location, bind, count_vmaps, vary, varying_axes, walk
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, SlotLayout, Written

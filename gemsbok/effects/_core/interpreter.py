@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr.hooks import count_vmaps
-from gemsbok._jaxpr.intercept import intercept
-from gemsbok._jaxpr.settings import naming_disable_jit, own_settings
+from gemsbok._jaxpr import count_vmaps, intercept, naming_disable_jit, own_settings
 from gemsbok.effects._core.frame import Frame, HandledEqn, Result, Scope, carry
 from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.operation import activating, active_handlers

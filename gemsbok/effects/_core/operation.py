@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import jax
 
-from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr import Location
 
 FlatFunction = Callable[..., Sequence[Any]]
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._jaxpr.hooks import (
+from gemsbok._jaxpr import (
     KEPT,
     drop_when_a_library_asks,
     echo_when_known,
     is_in_custom_derivative,
+    vary_only,
 )
-from gemsbok._jaxpr.tracing import vary_only
 from gemsbok.effects._core.call import Derivative, EffectCall, Lanes
 from gemsbok.effects._core.operation import FlatFunction, Operation, active_handlers
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from jax.extend.core import Primitive
 
-from gemsbok._jaxpr.hooks import PRINTS
+from gemsbok._jaxpr import PRINTS
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
 from gemsbok.effects._core.interpreter import HandlerRun

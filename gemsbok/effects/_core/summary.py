@@ -7,9 +7,16 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr.equations import Scan, While, bodies, call_body, closed, solver_body
-from gemsbok._jaxpr.hooks import count_vmaps
-from gemsbok._jaxpr.tracing import trace_rules
+from gemsbok._jaxpr import (
+    Scan,
+    While,
+    bodies,
+    call_body,
+    closed,
+    count_vmaps,
+    solver_body,
+    trace_rules,
+)
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, SlotLayout
 from gemsbok.effects._core.operation import Operation, active_handlers

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.types import is_inexact, select, vary, varying_axes, zeros_of
+from gemsbok._jaxpr import is_inexact, select, vary, varying_axes, zeros_of
 from gemsbok.effects._core.handler import SlotLayout, Written
 from gemsbok.effects._core.summary import Use
 

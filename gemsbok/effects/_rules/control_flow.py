@@ -10,11 +10,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gemsbok._analysis.passes.scan_fission import fission_scans
-from gemsbok._jaxpr.equations import Scan, While, call_body, closed
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Traced, cancel_reshapes, trace
-from gemsbok._jaxpr.types import select, widen, zeros_of
+from gemsbok._analysis import fission_scans
+from gemsbok._jaxpr import (
+    Location,
+    Scan,
+    Traced,
+    While,
+    call_body,
+    cancel_reshapes,
+    closed,
+    select,
+    trace,
+    widen,
+    zeros_of,
+)
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.frame import RULES, ByName, Frame, HandledEqn, Result, Scope
 from gemsbok.effects._core.handler import SlotLayout, Written

@@ -14,11 +14,16 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from gemsbok._jaxpr.equations import bind, call_body, solver_body
-from gemsbok._jaxpr.hooks import KEPT
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import trace, vary_only
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import (
+    KEPT,
+    Location,
+    bind,
+    call_body,
+    is_inexact,
+    solver_body,
+    trace,
+    vary_only,
+)
 from gemsbok.effects._core.frame import RULES, HandledEqn, Result
 from gemsbok.effects._core.interpreter import HandlerRun
 from gemsbok.effects._core.operation import Operation

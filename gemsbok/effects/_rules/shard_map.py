@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from gemsbok._jaxpr.equations import closed
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import vary
+from gemsbok._jaxpr import Location, closed, vary
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.frame import RULES, ByName, HandledEqn, Result
 from gemsbok.effects._core.handler import Shards, SlotLayout

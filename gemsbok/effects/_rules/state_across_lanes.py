@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._jaxpr.types import widen, zeros_of
+from gemsbok._jaxpr import widen, zeros_of
 from gemsbok.effects._core.call import Lanes
 from gemsbok.effects._core.frame import ByName, Result
 from gemsbok.effects._core.handler import Shards

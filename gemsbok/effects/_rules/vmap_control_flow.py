@@ -14,9 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.equations import Scan, While
-from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
-from gemsbok._jaxpr.types import is_inexact, select
+from gemsbok._jaxpr import Scan, While, batch_by_vmap, is_inexact, select, wrap_batching_rule
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.frame import Scope
 from gemsbok.effects._core.handler import Handler

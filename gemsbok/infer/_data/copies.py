@@ -12,10 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from gemsbok._jaxpr.equations import with_consts
-from gemsbok._jaxpr.primal import primal_jaxpr
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_key
+from gemsbok._jaxpr import Location, is_key, primal_jaxpr, with_consts
 
 T = TypeVar("T")
 

@@ -13,10 +13,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis.moves import MOVES, REARRANGEMENTS
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate, is_plain_call
-from gemsbok.effects._core.summary import ARMS
+from gemsbok._analysis import MOVES, REARRANGEMENTS
+from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, is_plain_call
+from gemsbok.effects._internal import ARMS
 from gemsbok.infer._runtime.cache import Memo
 from gemsbok.infer._warning import warn
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.sharding import on_auto_mesh
+from gemsbok._jaxpr import on_auto_mesh
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.processes import exchange, is_global
 from gemsbok.infer._warning import warn

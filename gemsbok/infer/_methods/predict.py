@@ -5,17 +5,24 @@ from typing import Any
 
 import jax
 
-from gemsbok.effects._core.scopes import Path, entries, nested, show
+from gemsbok.effects._internal import Path, entries, nested, show
 from gemsbok.infer._model.model import ByPath, as_key, check_counts, host_rng, seeds
 from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.map_draws import check_room, evenly, over_draws
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, covers, intervene
-from gemsbok.ppl._joint import Recorder
-from gemsbok.ppl._sites.handler import SiteRun, site_types
-from gemsbok.ppl._sites.operations import RandomSite
+from gemsbok.ppl._internal import (
+    Names,
+    RandomSite,
+    Recorder,
+    SiteRun,
+    as_paths,
+    check_exist,
+    covers,
+    intervene,
+    site_types,
+)
 
 
 @placed()

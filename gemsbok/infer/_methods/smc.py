@@ -21,7 +21,7 @@ from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._handlers.intervene import Names
+from gemsbok.ppl._internal import Names
 
 MAX_STAGES = 1000
 _KEPT_SHARE = 0.7  # of the effective sample size, at each rise in temperature

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok.effects._core.scopes import nested
+from gemsbok._jaxpr import own_settings
+from gemsbok.effects._internal import nested
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Data, Model, host_rng

@@ -26,7 +26,7 @@ from gemsbok.infer._runtime.map_draws import over_draws
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.staging import stage
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._handlers.intervene import Names
+from gemsbok.ppl._internal import Names
 
 MAX_FULL_RANK = 2000  # coordinates
 _STEPS_A_CALL = 100

@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Shards
-from gemsbok.effects._core.scopes import Path
-from gemsbok.effects._core.summary import Summary
+from gemsbok.effects._internal import EffectCall, Path, Shards, Summary
 from gemsbok.infer._model.site_info import SiteInfo
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.support_maps import box
-from gemsbok.ppl._handlers.score import Scorer, weight_of
-from gemsbok.ppl._sites.draws import DistributionSource, weighted
-from gemsbok.ppl._sites.handler import SiteRun
-from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite
-from gemsbok.ppl._tfp.pointwise import finest_terms
+from gemsbok.ppl._internal import (
+    DeterministicSite,
+    DistributionSource,
+    FactorSite,
+    RandomSite,
+    Scorer,
+    SiteRun,
+    finest_terms,
+    weight_of,
+    weighted,
+)
 
 
 class Task(enum.Enum):

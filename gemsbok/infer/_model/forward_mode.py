@@ -8,8 +8,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.tracing import Traced
+from gemsbok._jaxpr import Traced, bodies
 from gemsbok.infer._model.model import Data, Model
 
 MAX_FORWARD = 200  # coordinates, each of which costs a pass

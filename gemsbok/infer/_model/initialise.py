@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.scopes import Path
+from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import at, check_fits, first_where, read_array
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.model import ByPath, Data, Model, as_key, named_values, seeds
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.ppl._sites.operations import DeterministicSite
+from gemsbok.ppl._internal import DeterministicSite
 
 # Tries are uniform within these distances of the origin. None is a draw from the prior.
 _RADII = [2.0] * 10 + [0.5, 0.1, 5.0, 10.0] * 5 + [None] * 70

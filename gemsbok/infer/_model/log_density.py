@@ -11,9 +11,8 @@ import numpy as np
 from jax.nn import logsumexp
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.dependence import any_marked, marks, reached, union
-from gemsbok._jaxpr.tracing import Traced, trace
-from gemsbok.effects._core.scopes import Path, nested
+from gemsbok._jaxpr import Traced, any_marked, marks, reached, trace, union
+from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._data.copies import Copier
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.forward_mode import needs_forward_mode, with_forward_gradient
@@ -21,9 +20,7 @@ from gemsbok.infer._model.model import ByPath, Data, Model
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE
 from gemsbok.infer._runtime.staging import Staged
-from gemsbok.ppl._handlers.intervene import block
-from gemsbok.ppl._handlers.mask_and_scale import mask
-from gemsbok.ppl._joint import joint_log_prob
+from gemsbok.ppl._internal import block, joint_log_prob, mask
 
 # Discrete latents with this many joint values or fewer are tried one by one, and then drawn.
 MAX_COMBINATIONS = 4096

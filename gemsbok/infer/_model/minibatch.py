@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok._jaxpr.dependence import marks, reached
-from gemsbok._jaxpr.tracing import trace
-from gemsbok.effects._core.scopes import Path, nested
+from gemsbok._jaxpr import marks, reached, trace
+from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import ByPath, Data, Model, check_counts

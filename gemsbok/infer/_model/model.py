@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.dependence import bits_of, marks, reached, union
-from gemsbok._jaxpr.tracing import trace
-from gemsbok.effects._core.scopes import Path, entries, show, suggest_path, unmatched
+from gemsbok._jaxpr import bits_of, marks, reached, trace, union
+from gemsbok.effects._internal import Path, entries, show, suggest_path, unmatched
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._data.read import (
     as_site_array,
@@ -29,10 +28,7 @@ from gemsbok.infer._model.support_maps import Shape
 from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
 from gemsbok.infer._runtime.cache import Memo, types_of
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._sites.draws import typed_key
-from gemsbok.ppl._sites.handler import site_types
-from gemsbok.ppl._sites.operations import FactorSite
-from gemsbok.ppl._tfp.support import Measure
+from gemsbok.ppl._internal import FactorSite, Measure, site_types, typed_key
 
 # Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByPath = OrderedDict

@@ -8,19 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards
-from gemsbok.effects._core.scopes import Path
-from gemsbok.effects._core.summary import Summary, Use
+from gemsbok.effects._internal import EffectCall, HandlerResult, Path, Shards, Summary, Use
 from gemsbok.infer._data.read import at, first_where
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.support_maps import Shape
 from gemsbok.infer._model.transforms import NoChartError
-from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result
-from gemsbok.ppl._sites.draws import DistributionSource
-from gemsbok.ppl._sites.operations import RandomSite
-from gemsbok.ppl._tfp.pointwise import joint_rank
-from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._internal import (
+    DistributionSource,
+    Measure,
+    RandomSite,
+    Scorer,
+    ScoringRun,
+    Support,
+    joint_rank,
+    typed_result,
+)
 
 
 @dataclass

@@ -9,19 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, Slot, SlotLayout, Written
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.operation import ActiveHandlers
-from gemsbok.effects._core.summary import Summary
-from gemsbok.effects._core.writes import finished
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    EffectCall,
+    Handler,
+    HandlerResult,
+    HandlerRun,
+    Shards,
+    Slot,
+    SlotLayout,
+    Summary,
+    Written,
+    finished,
+)
 from gemsbok.infer._model.support_maps import box
 from gemsbok.infer._model.transforms import Chart, NoChartError, chart_of, scored
 from gemsbok.inverse import inverse
-from gemsbok.ppl._sites.draws import DistributionSource, Draw
-from gemsbok.ppl._tfp.load import tfd
-from gemsbok.ppl._tfp.support import Measure, Support
-from gemsbok.ppl._tfp.support_table import support_of
+from gemsbok.ppl._internal import DistributionSource, Draw, Measure, Support, support_of, tfd
 
 
 def support_for(source: Any, params: Sequence[Any]) -> Support:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid
 
-from gemsbok.ppl._tfp.support import Support
+from gemsbok.ppl._internal import Support
 
 Shape = tuple[int, ...]
 

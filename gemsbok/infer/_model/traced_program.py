@@ -5,18 +5,14 @@ from typing import Any
 
 import jax
 
-from gemsbok._jaxpr.intercept import NEEDS_VALUES
-from gemsbok._jaxpr.refs.discharge import discharged
-from gemsbok._jaxpr.settings import under_users_settings
-from gemsbok._jaxpr.source import line_in
-from gemsbok._jaxpr.tracing import Skeleton, trace
-from gemsbok.effects._core.operation import activating
+from gemsbok._jaxpr import NEEDS_VALUES, Skeleton, discharged, line_in, trace, under_users_settings
+from gemsbok.effects._internal import activating
 from gemsbok.infer._data.copies import Copier, on_device
 from gemsbok.infer._data.index_checks import check_data
 from gemsbok.infer._data.read import is_data, read_arguments, tables
 from gemsbok.infer._model.constrain import ConstrainHandler
 from gemsbok.infer._runtime.cache import Memo
-from gemsbok.ppl._sites.seed import accepts
+from gemsbok.ppl._internal import accepts
 
 Program = Callable[..., Any]
 

@@ -14,11 +14,17 @@ import numpy as np
 from jax import lax
 
 from gemsbok.infer._model.support_maps import SURFACES, Map, Shape, box
-from gemsbok.ppl._tfp.bijector_parts import parts_of
-from gemsbok.ppl._tfp.distributions import log_prob, log_prob_inside
-from gemsbok.ppl._tfp.load import is_from_tfp, tfd, with_static_shapes
-from gemsbok.ppl._tfp.support import Measure, Support
-from gemsbok.ppl._tfp.support_table import support_of
+from gemsbok.ppl._internal import (
+    Measure,
+    Support,
+    is_from_tfp,
+    log_prob,
+    log_prob_inside,
+    parts_of,
+    support_of,
+    tfd,
+    with_static_shapes,
+)
 
 T = TypeVar("T")
 

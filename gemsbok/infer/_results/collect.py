@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok.effects._core.scopes import Path, nested
+from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import ByPath, Data, Model, as_key, seeds
@@ -17,8 +17,7 @@ from gemsbok.infer._runtime.map_draws import bytes_of, check_room, over_draws
 from gemsbok.infer._runtime.processes import is_global
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, covers
-from gemsbok.ppl._sites.operations import DeterministicSite
+from gemsbok.ppl._internal import DeterministicSite, Names, as_paths, check_exist, covers
 
 MAX_UNASKED_BYTES = 2**28  # of deterministic sites, in all
 

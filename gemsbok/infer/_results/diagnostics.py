@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok._jaxpr.dependence import marks, reached
-from gemsbok._jaxpr.tracing import trace
-from gemsbok.effects._core.scopes import Path, nested, show
+from gemsbok._jaxpr import marks, reached, trace
+from gemsbok.effects._internal import Path, nested, show
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.model import ByPath, Data, Model, imputed_name
 from gemsbok.infer._results import quick_check as _screen

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 import jax
 import numpy as np
 
-from gemsbok.effects._core.scopes import Path
+from gemsbok.effects._internal import Path
 from gemsbok.infer._model.model import check_counts
 from gemsbok.infer._results import arviz as _arviz
 from gemsbok.infer._runtime.map_draws import evenly

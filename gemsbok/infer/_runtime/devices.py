@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from gemsbok._errors import suggest
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.sharding import explicit_mesh, is_about_meshes
+from gemsbok._jaxpr import explicit_mesh, is_about_meshes, own_settings
 from gemsbok.infer._runtime.processes import (
     OutOfStepError,
     check_same,

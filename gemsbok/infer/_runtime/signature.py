@@ -10,15 +10,26 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr.equations import call_body, closed
-from gemsbok._jaxpr.primal import has_library_rule
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton, Traced, trace_rules
-from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.ppl._sites.draws import Draw, Source
-from gemsbok.ppl._sites.operations import Site
-from gemsbok.ppl._tfp.templates import Constructor, DistributionBuilder, Placeholder, Template
+from gemsbok._jaxpr import (
+    Location,
+    Skeleton,
+    Traced,
+    call_body,
+    closed,
+    has_library_rule,
+    is_key,
+    trace_rules,
+)
+from gemsbok.effects._internal import EffectCall
+from gemsbok.ppl._internal import (
+    Constructor,
+    DistributionBuilder,
+    Draw,
+    Placeholder,
+    Site,
+    Source,
+    Template,
+)
 
 # Work that is kept for a program keeps its constants alive.
 _MOST_KEPT_BYTES = 2**24

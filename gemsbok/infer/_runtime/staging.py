@@ -14,9 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, context_of
-from gemsbok._jaxpr.sharding import explicit_mesh
-from gemsbok._jaxpr.tracing import trace
+from gemsbok._jaxpr import Scan, While, bind, bodies, call_body, context_of, explicit_mesh, trace
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.processes import agreed, check_same, fetch, is_global
 from gemsbok.infer._runtime.signature import of_code

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from gemsbok._analysis.limits import MOST_UNKNOWNS
-from gemsbok._analysis.numerics import pick, xp
-from gemsbok._analysis.primitives import is_elementwise
-from gemsbok._analysis.root_finding import value_and_slope
-from gemsbok._jaxpr.graph import Graph
+from gemsbok._analysis import MOST_UNKNOWNS, is_elementwise, pick, value_and_slope, xp
+from gemsbok._jaxpr import Graph
 from gemsbok.inverse._api import inverse
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import fit_term, guarded

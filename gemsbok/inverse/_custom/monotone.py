@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis.root_finding import find_root, value_and_slope
+from gemsbok._analysis import find_root, value_and_slope
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.slopes import Differentiable
 from gemsbok.inverse._custom.traced_call import Part, name_of, traced_call

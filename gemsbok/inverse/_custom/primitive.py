@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._analysis.intervals import Interval
-from gemsbok._analysis.primitives import MARKER
+from gemsbok._analysis import MARKER, Interval
 from gemsbok.inverse._execution.run import ExecutionMode
 
 

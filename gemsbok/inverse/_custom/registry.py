@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from gemsbok._analysis.numerics import logical_and
-from gemsbok._analysis.primitives import MARKER
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._analysis import MARKER, logical_and
+from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, whole

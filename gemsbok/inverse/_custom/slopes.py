@@ -9,8 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.equations import bodies, run
-from gemsbok._jaxpr.primal import primal_jaxpr
+from gemsbok._jaxpr import bodies, primal_jaxpr, run
 
 
 class Differentiable(NamedTuple):

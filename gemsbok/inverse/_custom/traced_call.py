@@ -9,11 +9,17 @@ import jax
 import numpy as np
 
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.graph import Graph, ancestors, evaluate, hoist_tracers
-from gemsbok._jaxpr.pruning import is_ref
-from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
-from gemsbok._jaxpr.refs.write_back import write_refs
+from gemsbok._jaxpr import (
+    Discharged,
+    Graph,
+    ancestors,
+    bodies,
+    evaluate,
+    hoist_tracers,
+    holds_refs,
+    is_ref,
+    write_refs,
+)
 from gemsbok.inverse._custom.primitive import InverseRule, mark
 
 _TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())

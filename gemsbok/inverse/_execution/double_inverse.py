@@ -6,8 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._analysis.primitives import is_real_float
-from gemsbok._jaxpr.graph import Value
+from gemsbok._analysis import is_real_float
+from gemsbok._jaxpr import Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
 from gemsbok.inverse._custom.traced_call import TracedCall, needs_rule, replaced

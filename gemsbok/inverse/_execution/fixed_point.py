@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.graph import hoist_tracers
+from gemsbok._jaxpr import hoist_tracers
 
 
 def fixed_point(

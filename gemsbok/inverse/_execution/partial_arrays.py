@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.index_maps import cut, place
-from gemsbok._analysis.elements.ndslice import NDSlice, within
-from gemsbok._jaxpr.graph import Value
-from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok._analysis import NDSlice, cut, place, within
+from gemsbok._jaxpr import Value, typed_like
 
 
 class ElementRegion(Protocol):

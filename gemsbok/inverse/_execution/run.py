@@ -8,13 +8,17 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.elements.index_maps import cut
-from gemsbok._analysis.elements.ndslice import NDSlice
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import NormalisedGraph
-from gemsbok._analysis.numerics import always, logical_and, never, xp
-from gemsbok._jaxpr.graph import Value, evaluate
-from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok._analysis import (
+    Elements,
+    NDSlice,
+    NormalisedGraph,
+    always,
+    cut,
+    logical_and,
+    never,
+    xp,
+)
+from gemsbok._jaxpr import Value, evaluate, typed_like
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 
 

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 
-from gemsbok._analysis.elements.movement import outgrows_a_table
-from gemsbok._analysis.limits import MOST_ENTRIES
-from gemsbok._analysis.normalise import sources_of
-from gemsbok._analysis.primitives import COMPARISONS, CUMULATIVE, MARKER, REDUCTIONS, title
+from gemsbok._analysis import (
+    COMPARISONS,
+    CUMULATIVE,
+    MARKER,
+    MOST_ENTRIES,
+    REDUCTIONS,
+    outgrows_a_table,
+    sources_of,
+    title,
+)
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, enclosing_calls
+from gemsbok._jaxpr import Graph, Node, Value, ancestors, enclosing_calls
 from gemsbok.inverse._planning.plan import Problem
 from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 

@@ -4,10 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import NormalisedGraph
-from gemsbok._analysis.primitives import title
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._analysis import Elements, NormalisedGraph, title
+from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 
 Uses = list[tuple[Value, Elements]]

@@ -12,14 +12,20 @@ from dataclasses import replace
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis.elements.movement import Move
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.limits import LONGEST_UNROLLED, MOST_ROUNDS, MOST_UNROLLED
-from gemsbok._analysis.normalise import NormalisedGraph, Seed, normalise
-from gemsbok._analysis.primitives import MARKER, InlinedNode, is_elementwise
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.source import Location
+from gemsbok._analysis import (
+    LONGEST_UNROLLED,
+    MARKER,
+    MOST_ROUNDS,
+    MOST_UNROLLED,
+    Elements,
+    InlinedNode,
+    Move,
+    NormalisedGraph,
+    Seed,
+    is_elementwise,
+    normalise,
+)
+from gemsbok._jaxpr import Graph, Location, Node, Scan, Value
 from gemsbok.inverse._custom import registry as _supplied
 from gemsbok.inverse._planning.errors import diagnose
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses, whole

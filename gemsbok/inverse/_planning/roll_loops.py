@@ -15,11 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.ndslice import NDSlice
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import NormalisedGraph
-from gemsbok._jaxpr.graph import Value
-from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok._analysis import Elements, NDSlice, NormalisedGraph
+from gemsbok._jaxpr import Value, typed_like
 from gemsbok.inverse._execution.fixed_point import fixed_point
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 from gemsbok.inverse._execution.run import Execution

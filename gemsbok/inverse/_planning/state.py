@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import NormalisedGraph
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._analysis import Elements, NormalisedGraph
+from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep
 
 OWN_RULE = "If you know an inverse, supply it with gemsbok.inverse.custom_inverse."

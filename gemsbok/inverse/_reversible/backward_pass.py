@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis.primitives import MARKER, InlinedNode, has_tangent
-from gemsbok._jaxpr.equations import Scan, run
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
-from gemsbok._jaxpr.graph_parts import typed_like
-from gemsbok._jaxpr.mesh_axes import beside
+from gemsbok._analysis import MARKER, InlinedNode, has_tangent
+from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, beside, lookup, run, typed_like
 from gemsbok.inverse._custom.registry import parts_of
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.errors import refusal

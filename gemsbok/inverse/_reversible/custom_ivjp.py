@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.primitives import has_tangent
+from gemsbok._analysis import has_tangent
 from gemsbok._errors import NonInvertibleError
 from gemsbok.inverse._api import ildj
 from gemsbok.inverse._custom.custom_inverse import autodiff_terms

@@ -10,21 +10,33 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gemsbok._analysis.primitives import has_tangent
+from gemsbok._analysis import has_tangent
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr.equations import closed, equations_in, run
-from gemsbok._jaxpr.graph import Graph, hoist_tracers
-from gemsbok._jaxpr.mesh_axes import beside
-from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
-from gemsbok._jaxpr.refs.write_back import write_refs
-from gemsbok._jaxpr.settings import own_settings, under_users_settings
-from gemsbok._jaxpr.source import Location, user_stack_level
-from gemsbok._jaxpr.tracing import trace
-from gemsbok.effects._core.frame import RULES, HandledEqn, Result
-from gemsbok.effects._core.operation import active_handlers
-from gemsbok.effects._core.primitive import effect_p
-from gemsbok.effects._core.quiet import quietly
-from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok._jaxpr import (
+    Discharged,
+    Graph,
+    Location,
+    beside,
+    closed,
+    equations_in,
+    hoist_tracers,
+    holds_refs,
+    own_settings,
+    run,
+    trace,
+    under_users_settings,
+    user_stack_level,
+    write_refs,
+)
+from gemsbok.effects._internal import (
+    RULES,
+    HandledEqn,
+    Result,
+    active_handlers,
+    effect_p,
+    named_jit,
+    quietly,
+)
 from gemsbok.inverse._api import leaf_names
 from gemsbok.inverse._planning.errors import refusal
 from gemsbok.inverse._planning.plan import PlanSettings, Problem

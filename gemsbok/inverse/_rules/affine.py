@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemsbok._analysis.elements.index_maps import MaskLink
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.primitives import MARKER, is_elementwise
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import LinearSolve
+from gemsbok._analysis import MARKER, Elements, MaskLink, dot_labels, is_elementwise
+from gemsbok._jaxpr import LinearSolve, Node, Value
 from gemsbok.inverse._planning.state import PlannerState
 
 _ADDITIVE = {
@@ -103,15 +100,6 @@ def _reached(board: PlannerState, node: Node, slot: int, part: Elements) -> Elem
         operands = part.mask, labels[2], nonzero, labels[1 - slot], filler, labels[slot]
         return Elements.where(x.shape, np.einsum(*operands, labels[slot]))
     return Elements.whole(x.shape)
-
-
-def dot_labels(node: Node) -> list[list[int]]:
-    """An einsum's labels for the axes of a dot_general's two operands and result."""
-    summed, batch = node.params["dimension_numbers"]
-    left = list(range(len(node.inputs[0].shape)))
-    paired = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
-    right = [paired.get(axis, len(left) + axis) for axis in range(len(node.inputs[1].shape))]
-    return [left, right, [*batch[0], *(a for a in left + right if a not in paired.values())]]
 
 
 class Passage(NamedTuple):

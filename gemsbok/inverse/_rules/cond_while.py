@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.graph import Graph, Node, evaluate
-from gemsbok._jaxpr.graph_parts import WhileNode, vary_tree
+from gemsbok._jaxpr import Graph, Node, WhileNode, evaluate, vary_tree
 from gemsbok.inverse._execution.run import ElementInfo, Execution
 from gemsbok.inverse._planning.plan import Problem
 from gemsbok.inverse._planning.state import PlannerState

@@ -4,11 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._analysis.elements.index_maps import Link
-from gemsbok._analysis.elements.movement import Move
-from gemsbok._analysis.elements.ndslice import NDSlice
-from gemsbok._analysis.primitives import InlinedNode
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._analysis import InlinedNode, Link, Move, NDSlice
+from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep

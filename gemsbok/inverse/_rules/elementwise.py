@@ -10,13 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.monotone.curves import POWER, Curve, curve_of, power
-from gemsbok._analysis.numerics import fits, interior, logical_and
-from gemsbok._analysis.primitives import is_real_float
-from gemsbok._analysis.root_finding import find_root
-from gemsbok._analysis.static_info import broadcast
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._analysis import (
+    POWER,
+    Curve,
+    Elements,
+    broadcast,
+    curve_of,
+    find_root,
+    fits,
+    interior,
+    is_real_float,
+    logical_and,
+    power,
+)
+from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, Uses

@@ -9,11 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.elements.index_maps import BlockLink, cut
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.primitives import CUMULATIVE, MARKER, REDUCTIONS, is_elementwise
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import vary_tree, varying_axes_of_any
+from gemsbok._analysis import (
+    CUMULATIVE,
+    MARKER,
+    REDUCTIONS,
+    BlockLink,
+    Elements,
+    cut,
+    is_elementwise,
+)
+from gemsbok._jaxpr import Node, Value, vary_tree, varying_axes_of_any
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import PlanStep, whole

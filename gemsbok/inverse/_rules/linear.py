@@ -9,12 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.index_maps import BlockLink, cut, spans
-from gemsbok._analysis.elements.ndslice import NDSlice
-from gemsbok._analysis.limits import MOST_ROWS
-from gemsbok._analysis.monotone.curves import LOGADDEXP
-from gemsbok._analysis.primitives import is_real_float
-from gemsbok._jaxpr.graph import Node
+from gemsbok._analysis import LOGADDEXP, MOST_ROWS, BlockLink, NDSlice, cut, is_real_float, spans
+from gemsbok._jaxpr import Node
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, whole

@@ -17,13 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.movement import IDENTITIES
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.limits import MOST_ENTRIES, MOST_UNKNOWNS
-from gemsbok._analysis.normalise import sources_of
-from gemsbok._analysis.primitives import InlinedNode, is_real_float
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import is_on_mesh, typed_like
+from gemsbok._analysis import (
+    IDENTITIES,
+    MOST_ENTRIES,
+    MOST_UNKNOWNS,
+    Elements,
+    InlinedNode,
+    is_real_float,
+    sources_of,
+)
+from gemsbok._jaxpr import Node, Value, is_on_mesh, typed_like
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep
 from gemsbok.inverse._planning.state import PlannerState

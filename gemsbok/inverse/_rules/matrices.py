@@ -10,8 +10,8 @@ import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.numerics import xp
-from gemsbok._jaxpr.mesh_axes import may_be_sharded
+from gemsbok._analysis import xp
+from gemsbok._jaxpr import may_be_sharded
 from gemsbok.inverse._execution.run import ElementInfo, InverseResult
 
 # Beyond this many rows an SVD takes seconds, and an inverse is far quicker.

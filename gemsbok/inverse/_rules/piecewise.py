@@ -1,23 +1,44 @@
 """Undo an elementwise function that uses its unknown more than once, or that branches on it."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from gemsbok._analysis.elements.index_maps import cut
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.limits import MOST_PIECES
-from gemsbok._analysis.monotone.curves import curve_of
-from gemsbok._analysis.monotone.extract import Group, find_group
-from gemsbok._analysis.monotone.injectivity import analyse, invert
-from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
-from gemsbok._analysis.normalise import sources_of
-from gemsbok._analysis.numerics import always, interior
-from gemsbok._analysis.primitives import is_elementwise, is_real_float
-from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._jaxpr.graph import Node, Value, ancestors
+from gemsbok._analysis import (
+    MOST_PIECES,
+    Branch,
+    Elements,
+    End,
+    Group,
+    Injectivity,
+    Line,
+    StaticInfo,
+    TooManyPieces,
+    Unsupported,
+    Variable,
+    always,
+    analyse,
+    curve_of,
+    cut,
+    find_group,
+    interior,
+    is_elementwise,
+    is_number,
+    is_real_float,
+    is_static,
+    like,
+    logical_and,
+    logical_or,
+    never,
+    pick,
+    sources_of,
+    xp,
+)
+from gemsbok._jaxpr import Node, Value, ancestors
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.errors import refusal
@@ -157,3 +178,70 @@ def _may_be_nan(facts: StaticInfo, value: Value) -> bool:
                 if low < curve.domain[0] or high > curve.domain[1]:
                     return True
     return False
+
+
+def _between(least: End, most: End, y: Any) -> Any:
+    holds: Any = np.True_
+    for end, sign, outside, inside in (
+        (least, -1, xp.less, xp.greater),
+        (most, 1, xp.greater, xp.less),
+    ):
+        if not is_number(end.value, sign * np.inf):
+            # The forward pass may have rounded a closed end's result to just outside.
+            loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
+            strict = always(end.closed) or inside(y, like(end.value, y))
+            holds = logical_and(holds, pick(end.closed, loose, strict))
+    return holds
+
+
+def _hull(branches: list[Branch]) -> tuple[End, End] | None:
+    """The ends of the whole image, if the branches' images are known to leave no gap."""
+    if not all(always(b.piece.alive) and is_static(*b.least, *b.most) for b in branches):
+        return None
+    ranked = sorted(branches, key=lambda branch: np.min(branch.least.value))
+    for below, above in itertools.pairwise(ranked):
+        most, least = below.most, above.least
+        meet = (
+            abs(least.value - most.value) <= least.slack * least.closed + most.slack * most.closed
+        )
+        if not np.all(meet & (least.closed | most.closed)):
+            return None
+    return ranked[0].least, ranked[-1].most
+
+
+def invert(analysis: Injectivity, y: Any, safe: bool) -> InverseResult:
+    x = term = None
+    inside: Any = np.False_
+    with np.errstate(all="ignore"):
+        for branch in analysis.branches:
+            piece, own = branch.piece, y
+            holds = logical_and(piece.alive, _between(branch.least, branch.most, y))
+            line = branch.term.base if isinstance(branch.term, Line) else branch.term
+            if not isinstance(line, Variable):
+                stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
+                stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
+                for bound, beyond in (
+                    (branch.least.value, xp.less),
+                    (branch.most.value, xp.greater),
+                ):
+                    if not always(xp.isinf(bound)):
+                        own = jnp.where(beyond(own, like(bound, y)), like(bound, y), own)
+                own = pick(holds, own, lax.stop_gradient(jnp.asarray(stand_in, y.dtype)))
+            found, log_slope = branch.term.invert(
+                jnp.broadcast_to(own, y.shape), piece.low, piece.high
+            )
+            log_slope = like(log_slope, y)
+            if x is None:
+                x, term = found, -log_slope
+            else:
+                x, term = pick(holds, found, x), pick(holds, -log_slope, term)
+            inside = logical_or(inside, holds)
+    if x is None:
+        return InverseResult(y, valid=jnp.zeros((), bool))
+    valid = analysis.valid
+    with np.errstate(all="ignore"):
+        inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
+    if safe and not always(inside):
+        # Outside the range is no answer where the function isn't one-to-one.
+        inside = logical_or(inside, logical_or(xp.logical_not(valid), jnp.isnan(y)))
+    return InverseResult(x, term, inside, valid)

@@ -11,8 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import Node, Value, vary_tree, varying_axes_of_any
 from gemsbok.inverse._execution.run import InverseResult
 from gemsbok.inverse._planning.state import PlannerState
 

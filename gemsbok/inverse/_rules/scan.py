@@ -7,12 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.normalise import Seed
-from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate
-from gemsbok._jaxpr.graph_parts import vary_tree
+from gemsbok._analysis import Elements, Seed, StaticInfo
+from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, vary_tree
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.run import ElementInfo, Execution
 from gemsbok.inverse._planning.plan import Plan, Problem

@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis.limits import MOST_CASES
-from gemsbok._analysis.normalise import sources_of
-from gemsbok._analysis.primitives import is_real_float
-from gemsbok._jaxpr.graph import Node, Value, evaluate
+from gemsbok._analysis import MOST_CASES, is_real_float, sources_of
+from gemsbok._jaxpr import Node, Value, evaluate
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, Problem, whole
 from gemsbok.inverse._planning.state import PlannerState

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.equations import run as run_jaxpr
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.graph_parts import LinearSolve, ShardMap, vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import LinearSolve, Node, ShardMap, Value, vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import run as run_jaxpr
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, Problem, whole
 from gemsbok.inverse._planning.state import PlannerState

@@ -6,12 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis.limits import MOST_RETRIES
-from gemsbok._analysis.normalise import Seed
-from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.graph_parts import vary_tree, varying_axes_of_any
-from gemsbok._jaxpr.mesh_axes import beside
+from gemsbok._analysis import MOST_RETRIES, Seed, StaticInfo
+from gemsbok._jaxpr import Graph, Node, Value, beside, vary_tree, varying_axes_of_any
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, whole
 from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError

@@ -5,9 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis.elements.movement import outgrows_a_table
-from gemsbok._jaxpr.graph import Node
-from gemsbok._jaxpr.graph_parts import typed_like
+from gemsbok._analysis import outgrows_a_table
+from gemsbok._jaxpr import Node, typed_like
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, whole
 from gemsbok.inverse._planning.state import PlannerState

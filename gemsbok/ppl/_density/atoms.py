@@ -2,11 +2,8 @@
 
 from collections.abc import Container
 
-from gemsbok._analysis.moves import REARRANGEMENTS, SELECTIONS
-from gemsbok._analysis.primitives import COMPARISONS
-from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._analysis import COMPARISONS, REARRANGEMENTS, SELECTIONS
+from gemsbok._jaxpr import Graph, Node, Value, bodies, is_inexact
 from gemsbok.ppl._density.law import Context, ModelNode, Subgraph
 from gemsbok.ppl._tfp.support import Measure
 

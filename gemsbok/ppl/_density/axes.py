@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gemsbok._analysis.moves import COPIES
-from gemsbok._analysis.primitives import MARKER, is_elementwise
-from gemsbok._jaxpr.graph import Graph, Node, Value
+from gemsbok._analysis import COPIES, MARKER, is_elementwise
+from gemsbok._jaxpr import Graph, Node, Value
 
 # For each value that depends on the start: the axis that runs with it, or None if they mix.
 Axes = dict[Value, int | None]

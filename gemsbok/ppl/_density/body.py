@@ -8,13 +8,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis.moves import SELECTIONS
-from gemsbok._analysis.primitives import is_elementwise
+from gemsbok._analysis import SELECTIONS, is_elementwise
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Graph, Node, Value, is_plain_call
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.primitive import effect_p
+from gemsbok._jaxpr import Graph, Location, Node, Value, is_key, is_plain_call
+from gemsbok.effects._internal import effect_p
 from gemsbok.ppl._density.derive import as_one_draw, derive
 from gemsbok.ppl._density.draws.find_draws import draws_in
 from gemsbok.ppl._density.draws.invalid_arguments import law_of_draw

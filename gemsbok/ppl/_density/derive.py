@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from gemsbok._analysis.moves import MOVES
+from gemsbok._analysis import MOVES
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Node, Value, is_inexact
 from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.law import (
     MOST_TERMS,

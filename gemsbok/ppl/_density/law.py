@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.static_info import StaticInfo
+from gemsbok._analysis import StaticInfo
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Node, Value, evaluate
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Location, Node, Value, evaluate, is_inexact
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.rounding import tolerance_of
 from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, signed

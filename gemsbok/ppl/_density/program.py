@@ -9,13 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.passes.scan_fission import fission_scans
+from gemsbok._analysis import fission_scans
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.refs.discharge import discharged
-from gemsbok._jaxpr.settings import own_settings, under_users_settings
-from gemsbok._jaxpr.tracing import Traced, trace, without_dead_code
-from gemsbok._jaxpr.types import is_inexact, select
-from gemsbok.effects._core.operation import activating, active_handlers
+from gemsbok._jaxpr import (
+    Traced,
+    discharged,
+    is_inexact,
+    own_settings,
+    select,
+    trace,
+    under_users_settings,
+    without_dead_code,
+)
+from gemsbok.effects._internal import activating, active_handlers
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.control import cond as control  # noqa: F401  (registers the rules for scan and cond)
 from gemsbok.ppl._density.draws.find_draws import replay

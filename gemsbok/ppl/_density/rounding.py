@@ -14,10 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis.moves import MOVES
-from gemsbok._analysis.primitives import is_elementwise, is_real_float
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, evaluate
-from gemsbok._jaxpr.tracing import vary_only
+from gemsbok._analysis import MOVES, is_elementwise, is_real_float
+from gemsbok._jaxpr import Graph, Node, Value, ancestors, evaluate, vary_only
 
 # These are rounded correctly, and are exact on integers that a float can hold.
 _ARITHMETIC = {"add", "add_any", "convert_element_type", "div", "mul", "sub"}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import is_inexact
 from gemsbok.ppl._density.unbroadcast import compactly
 from gemsbok.ppl._tfp.log_arithmetic import log_difference as log_difference
 from gemsbok.ppl._tfp.log_arithmetic import log_sum as log_sum

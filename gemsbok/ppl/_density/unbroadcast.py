@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.primitives import REDUCTIONS, is_elementwise
-from gemsbok._jaxpr.graph import Graph, Node, Value, lookup
-from gemsbok._jaxpr.graph_parts import is_on_mesh
-from gemsbok._jaxpr.tracing import trace
+from gemsbok._analysis import REDUCTIONS, is_elementwise
+from gemsbok._jaxpr import Graph, Node, Value, is_on_mesh, lookup, trace
 
 
 def compactly(function: Callable[[], Any]) -> Any:

@@ -11,14 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.dependence import bits_of, marks, reached
-from gemsbok._jaxpr.refs.discharge import discharged
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.tracing import trace
-from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards, Written
-from gemsbok.effects._core.scopes import by_scope
+from gemsbok._jaxpr import bits_of, discharged, is_key, marks, own_settings, reached, trace
+from gemsbok.effects._internal import EffectCall, HandlerResult, Shards, Written, by_scope
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg as _picture
 from gemsbok.ppl._joint import Recorder

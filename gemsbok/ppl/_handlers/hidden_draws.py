@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
-from gemsbok._jaxpr.intercept import NEEDS_VALUES
-from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import trace, used_inputs
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards
-from gemsbok.effects._core.operation import ActiveHandlers, Operation, activating
-from gemsbok.effects._core.primitive import bind_in_place_of
+from gemsbok._jaxpr import KEYLESS_SAMPLERS, NEEDS_VALUES, Location, trace, used_inputs
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    EffectCall,
+    HandlerResult,
+    Operation,
+    Shards,
+    activating,
+    bind_in_place_of,
+)
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._handlers.score import Record, Scorer, ScoringRun
 from gemsbok.ppl._sites.handler import paths_of

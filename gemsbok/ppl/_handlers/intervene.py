@@ -7,14 +7,19 @@ from typing import Any
 import jax
 from jax import lax
 
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_inexact, vary, varying_axes
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.operation import active_handlers
-from gemsbok.effects._core.primitive import bind_call
-from gemsbok.effects._core.scopes import Path, show, suggest_path
+from gemsbok._jaxpr import Location, is_inexact, vary, varying_axes
+from gemsbok.effects._internal import (
+    EffectCall,
+    Handler,
+    HandlerResult,
+    HandlerRun,
+    Path,
+    Shards,
+    active_handlers,
+    bind_call,
+    show,
+    suggest_path,
+)
 from gemsbok.ppl._sites.draws import typed_key
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
 from gemsbok.ppl._sites.operations import FactorSite, Site

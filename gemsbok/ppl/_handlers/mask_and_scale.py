@@ -7,11 +7,15 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards
-from gemsbok.effects._core.primitive import bind_in_place_of
-from gemsbok.effects._core.scopes import Path, entries
-from gemsbok.effects._core.summary import Summary
+from gemsbok.effects._internal import (
+    EffectCall,
+    HandlerResult,
+    Path,
+    Shards,
+    Summary,
+    bind_in_place_of,
+    entries,
+)
 from gemsbok.ppl._handlers.intervene import check_exist, covers
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite

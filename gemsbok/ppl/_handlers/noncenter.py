@@ -8,10 +8,14 @@ from typing import Any, ParamSpec, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards
-from gemsbok.effects._core.operation import FlatFunction
-from gemsbok.effects._core.primitive import bind_call, bind_in_place_of
+from gemsbok.effects._internal import (
+    EffectCall,
+    FlatFunction,
+    HandlerResult,
+    Shards,
+    bind_call,
+    bind_in_place_of,
+)
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist
 from gemsbok.ppl._sites.draws import DistributionSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun

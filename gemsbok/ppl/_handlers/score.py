@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.equations import bind
-from gemsbok._jaxpr.randomness import RANDOM_PRIMITIVES
-from gemsbok._jaxpr.types import is_inexact, is_key, select, vary, varying_axes
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import HandlerResult, Shards, Written
-from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction
+from gemsbok._jaxpr import RANDOM_PRIMITIVES, bind, is_inexact, is_key, select, vary, varying_axes
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    EffectCall,
+    FlatFunction,
+    HandlerResult,
+    Shards,
+    Written,
+)
 from gemsbok.ppl._sites.draws import IndivisibleError, weighted
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site

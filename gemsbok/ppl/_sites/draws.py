@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.intercept import NEEDS_VALUES
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton
-from gemsbok._jaxpr.types import is_key, select
-from gemsbok.effects._core.operation import ActiveHandlers, Operation, activating, active_handlers
-from gemsbok.effects._core.primitive import perform
-from gemsbok.effects._core.scopes import show
+from gemsbok._jaxpr import NEEDS_VALUES, Location, Skeleton, is_key, own_settings, select
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    Operation,
+    activating,
+    active_handlers,
+    perform,
+    show,
+)
 from gemsbok.ppl._tfp.corrections.wrappers import shielded
 from gemsbok.ppl._tfp.distributions import adopt, log_prob
 from gemsbok.ppl._tfp.load import with_static_shapes

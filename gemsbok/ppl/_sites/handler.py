@@ -9,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.types import is_inexact
-from gemsbok.effects._core.handler import Handler, Slot, SlotLayout
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction
-from gemsbok.effects._core.scopes import Path, entries, show, suggest_path, unmatched
-from gemsbok.effects._core.summary import Summary, Use
-from gemsbok.effects._core.writes import finished
+from gemsbok._jaxpr import is_inexact
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    FlatFunction,
+    Handler,
+    HandlerRun,
+    Path,
+    Slot,
+    SlotLayout,
+    Summary,
+    Use,
+    entries,
+    finished,
+    show,
+    suggest_path,
+    unmatched,
+)
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
 T = TypeVar("T")

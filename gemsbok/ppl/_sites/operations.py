@@ -8,12 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.tracing import Skeleton
-from gemsbok._jaxpr.types import per_shard
-from gemsbok.effects._core.operation import Operation, active_handlers
-from gemsbok.effects._core.primitive import perform
-from gemsbok.effects._core.scopes import check_hashable, show
+from gemsbok._jaxpr import Location, Skeleton, per_shard
+from gemsbok.effects._internal import Operation, active_handlers, check_hashable, perform, show
 from gemsbok.ppl._sites.draws import DistributionSource, Source, is_deriving, typed_key
 from gemsbok.ppl._sites.seed import next_key
 

@@ -10,13 +10,19 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import per_shard
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
-from gemsbok.effects._core.interpreter import HandlerRun
-from gemsbok.effects._core.operation import ActiveHandlers, Operation, activating, active_handlers
-from gemsbok.effects._core.primitive import perform
+from gemsbok._jaxpr import Location, per_shard
+from gemsbok.effects._internal import (
+    ActiveHandlers,
+    EffectCall,
+    Handler,
+    HandlerResult,
+    HandlerRun,
+    Operation,
+    Shards,
+    activating,
+    active_handlers,
+    perform,
+)
 from gemsbok.ppl._sites.draws import typed_key
 
 T = TypeVar("T")

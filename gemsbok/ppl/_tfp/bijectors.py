@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.monotone.monotonicity import monotonicity
-from gemsbok._jaxpr.settings import own_settings
+from gemsbok._analysis import monotonicity
+from gemsbok._jaxpr import own_settings
 from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
 from gemsbok.ppl._sites.draws import is_deriving
 from gemsbok.ppl._tfp.bijector_parts import assumes_a_sign, parts_of

@@ -13,9 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Location, is_inexact, own_settings
 from gemsbok.ppl._tfp.corrections import DENSITIES, SAMPLERS
 from gemsbok.ppl._tfp.corrections.samplers import ROUND_TO_AN_END, inside
 from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp, tfb, tfd, with_static_shapes

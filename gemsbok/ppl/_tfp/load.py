@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from gemsbok._jaxpr.settings import own_settings
-from gemsbok._jaxpr.source import hide_frames_in
+from gemsbok._jaxpr import hide_frames_in, own_settings
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.source import Location
+from gemsbok._jaxpr import Location
 
 # Parameters that are indices or labels: integers there stay integers.
 _MAY_BE_WHOLE = {"permutation", "outcomes", "samples", "mask", "validity_mask", "constant_values"}

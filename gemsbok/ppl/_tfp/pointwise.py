@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._jaxpr.types import select
+from gemsbok._jaxpr import select
 from gemsbok.ppl._tfp.distributions import log_prob
 from gemsbok.ppl._tfp.load import tfd
 from gemsbok.ppl._tfp.support_table import support_of

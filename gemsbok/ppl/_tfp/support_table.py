@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr import own_settings
 from gemsbok.ppl._tfp.load import is_from_tfp
 from gemsbok.ppl._tfp.support import (
     REAL,

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.tracing import Traced, trace
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Traced, is_inexact, trace
 from gemsbok.ppl._tfp.distributions import log_prob
 from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp
 from gemsbok.ppl._tfp.support import Measure, Support

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._jaxpr.hooks import batch_by_vmap
+from gemsbok._jaxpr import batch_by_vmap
 from gemsbok.compat._absent import explain_missing
 
 __all__ = ["FlatPrimitive", "tie_all", "tie_in"]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from gemsbok._jaxpr.settings import own_settings
+from gemsbok._jaxpr import own_settings
 from gemsbok.infer._runtime.processes import agreed, exchange, is_together
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from gemsbok.infer._runtime.devices import placed, spread
 from gemsbok.infer._runtime.processes import check_same, is_together, slowest
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._handlers.intervene import Names
+from gemsbok.ppl._internal import Names
 
 # Importing BlackJAX starts JAX's backend, after which jax.distributed can't be initialised.
 if TYPE_CHECKING:

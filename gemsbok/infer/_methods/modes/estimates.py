@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._core.scopes import Path
+from gemsbok.effects._internal import Path
 from gemsbok.infer._methods.modes.curvature import Curvature, Differences, by_autodiff, is_belied
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
@@ -23,7 +23,7 @@ from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._handlers.intervene import Names
+from gemsbok.ppl._internal import Names
 
 MAX_HESSIAN = 2000  # coordinates
 # A mode is found when a Newton step would move less than this many standard deviations.

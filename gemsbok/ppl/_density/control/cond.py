@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis.primitives import is_elementwise
+from gemsbok._analysis import is_elementwise
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.equations import Scan, run
-from gemsbok._jaxpr.graph import Function, Graph, Node, Value
-from gemsbok._jaxpr.types import is_key
+from gemsbok._jaxpr import Function, Graph, Node, Scan, Value, is_key, run
 from gemsbok.ppl._density.body import CONTROL, Body, is_draw
 from gemsbok.ppl._density.control.hidden_markov import HiddenChain, MarkovPath
 from gemsbok.ppl._density.control.scan import Loop

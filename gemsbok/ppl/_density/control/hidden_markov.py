@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Value, ancestors
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Value, ancestors, is_inexact
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.control.scan import Loop, LoopLaw, Steps
 from gemsbok.ppl._density.derive import derive

@@ -6,9 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Node, Value, ancestors
-from gemsbok._jaxpr.types import is_key
+from gemsbok._jaxpr import Node, Scan, Value, ancestors, is_key
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.derive import derive

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import is_inexact
 
 
 def chance(p: Any) -> Any:

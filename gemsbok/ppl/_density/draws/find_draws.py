@@ -9,14 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, primitives
 
-from gemsbok._jaxpr.equations import Scan, bodies
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, lookup
-from gemsbok._jaxpr.hooks import batch_by_vmap, wrap_batching_rule
-from gemsbok._jaxpr.randomness import is_random
-from gemsbok.effects._core.operation import active_handlers
-from gemsbok.effects._core.primitive import effect_p
-from gemsbok.effects._core.summary import ARM, ARMS
-from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok._jaxpr import (
+    Graph,
+    Node,
+    Scan,
+    Value,
+    ancestors,
+    batch_by_vmap,
+    bodies,
+    is_random,
+    lookup,
+    wrap_batching_rule,
+)
+from gemsbok.effects._internal import ARM, ARMS, active_handlers, effect_p, named_jit
 from gemsbok.ppl._density.draws.samplers import JIT_NAMES, fold_inlined, is_from_jax, recognise_jit
 from gemsbok.ppl._sites.draws import Draw, is_deriving
 from gemsbok.ppl._sites.operations import RandomSite

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.static_info import StaticInfo
+from gemsbok._analysis import StaticInfo
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Node, Value, ancestors
-from gemsbok.effects._core.primitive import effect_p
+from gemsbok._jaxpr import Node, Value, ancestors
+from gemsbok.effects._internal import effect_p
 from gemsbok.ppl._density.draws.samplers import SamplerSource
 from gemsbok.ppl._density.law import Context, Env
 from gemsbok.ppl._density.rules.distribution import Drawn

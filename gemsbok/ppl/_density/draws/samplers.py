@@ -13,10 +13,17 @@ import numpy as np
 from jax import random
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.graph import Function, Graph, Node, Value
-from gemsbok._jaxpr.match import match, reference
-from gemsbok._jaxpr.tracing import is_same_jit
-from gemsbok._jaxpr.types import is_inexact, is_key
+from gemsbok._jaxpr import (
+    Function,
+    Graph,
+    Node,
+    Value,
+    is_inexact,
+    is_key,
+    is_same_jit,
+    match,
+    reference,
+)
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density.draws import arguments
 from gemsbok.ppl._density.draws.arguments import Stray, Strays, if_negative

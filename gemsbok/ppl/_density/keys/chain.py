@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr import Node, Scan
 from gemsbok.ppl._density.keys.labels import Followed, Labels, Lost, are_equal, is_labels
 from gemsbok.ppl._density.keys.ledger import KeyReuse, Ledger
 from gemsbok.ppl._density.keys.numbers import by_step, spread

@@ -9,12 +9,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis.moves import COPIES, JOINS, MOVES, move
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.types import is_key
-from gemsbok.effects._core.primitive import effect_p
-from gemsbok.effects._core.summary import ARM, ARMS
+from gemsbok._analysis import COPIES, JOINS, MOVES, move
+from gemsbok._jaxpr import Graph, Node, Scan, Value, is_key
+from gemsbok.effects._internal import ARM, ARMS, effect_p
 from gemsbok.ppl._density.keys.chain import Chain
 from gemsbok.ppl._density.keys.keyless import check_repeatable
 from gemsbok.ppl._density.keys.labels import (

@@ -4,9 +4,7 @@ from collections.abc import Container
 
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.equations import bodies
-from gemsbok._jaxpr.graph import Graph, ancestors
-from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS
+from gemsbok._jaxpr import KEYLESS_SAMPLERS, Graph, ancestors, bodies
 from gemsbok.ppl._density.keys.ledger import KeyReuse
 
 # A callback with side effects may return something else on each call.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemsbok._jaxpr.graph import Node
+from gemsbok._jaxpr import Node
 from gemsbok.ppl._density.keys.numbers import spread
 
 Labels = np.ndarray[Any, Any]

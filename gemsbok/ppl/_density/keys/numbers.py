@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.static_info import StaticInfo, is_pure
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Graph, Node, Value, ancestors, evaluate
+from gemsbok._analysis import StaticInfo, is_pure
+from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, evaluate
 
 ByPass = np.ndarray[Any, Any]
 MOST_ENTRIES = 2**26  # in one array over passes

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.tracing import is_same_jit
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Node, Value, is_inexact, is_same_jit
 from gemsbok.ppl._density.law import Env, Law, Subgraph
 from gemsbok.ppl._density.rules.extremes import Binned
 from gemsbok.ppl._density.scores import Span, infinity_like, real, signed

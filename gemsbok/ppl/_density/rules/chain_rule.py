@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr import Value
 from gemsbok.ppl._density.atoms import is_switched
 from gemsbok.ppl._density.law import Env, Law, RandomNode, Subgraph, joint_measure
 from gemsbok.ppl._density.rules.change_of_variables import independent_ndims

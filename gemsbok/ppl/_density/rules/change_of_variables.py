@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.moves import MOVES
+from gemsbok._analysis import MOVES
 from gemsbok._errors import NoDensityError, NonInvertibleError
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_inexact
-from gemsbok.inverse._solve import Solution, solve
+from gemsbok._jaxpr import Node, Value, is_inexact
+from gemsbok.inverse._internal import Solution, solve
 from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.law import Constant, Env, Law, Subgraph, joint_measure, names, typed

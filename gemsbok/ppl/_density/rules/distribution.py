@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_inexact
-from gemsbok.effects._core.call import EffectCall
+from gemsbok._jaxpr import Node, Value, is_inexact
+from gemsbok.effects._internal import EffectCall
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.law import Context, Env, FinalRefusal, Law, Subgraph

@@ -11,14 +11,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis.monotone.monotonicity import Monotonicity, monotonicity, output_range
-from gemsbok._analysis.moves import REARRANGEMENTS
-from gemsbok._analysis.normalise import normalise
-from gemsbok._analysis.primitives import COMPARISONS
+from gemsbok._analysis import (
+    COMPARISONS,
+    REARRANGEMENTS,
+    Monotonicity,
+    monotonicity,
+    normalise,
+    output_range,
+)
 from gemsbok._errors import NoDensityError, NonInvertibleError
-from gemsbok._jaxpr.graph import Graph, Node, Value, evaluate
-from gemsbok._jaxpr.types import is_inexact
-from gemsbok.inverse._solve import Solution, solve
+from gemsbok._jaxpr import Graph, Node, Value, evaluate, is_inexact
+from gemsbok.inverse._internal import Solution, solve
 from gemsbok.ppl._density.law import Env, Law, Subgraph, names, typed
 from gemsbok.ppl._density.rounding import own_rounding, with_tolerance
 from gemsbok.ppl._density.rules.change_of_variables import refusal, with_jacobian

@@ -5,10 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._analysis.moves import COPIES
-from gemsbok._analysis.primitives import MARKER, is_elementwise
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._analysis import COPIES, MARKER, is_elementwise
+from gemsbok._jaxpr import Graph, Node, Value, is_inexact
 from gemsbok.ppl._density.law import Env, Law, Subgraph
 from gemsbok.ppl._density.rules.elementwise import mapped
 

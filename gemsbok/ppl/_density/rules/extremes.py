@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import nn
 
-from gemsbok._jaxpr.graph import Value
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Value, is_inexact
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
     Constant,

@@ -9,12 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from gemsbok._analysis.moves import JOINS, MOVES
-from gemsbok._analysis.primitives import MARKER
-from gemsbok._jaxpr.equations import Scan
-from gemsbok._jaxpr.graph import Graph, Node, Value
-from gemsbok._jaxpr.primal import primal
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._analysis import JOINS, MARKER, MOVES
+from gemsbok._jaxpr import Graph, Node, Scan, Value, is_inexact, primal
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density import tails
 from gemsbok.ppl._density.axes import follow

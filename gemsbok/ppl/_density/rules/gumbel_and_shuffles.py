@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.graph import Value
+from gemsbok._jaxpr import Value
 from gemsbok.ppl._density.law import Env, Law, Subgraph
 from gemsbok.ppl._density.rules.distribution import Drawn
 from gemsbok.ppl._density.scores import Score, log_sum

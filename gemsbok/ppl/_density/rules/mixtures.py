@@ -12,9 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr.graph import Value, ancestors
-from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_inexact, select
+from gemsbok._jaxpr import Location, Value, ancestors, is_inexact, select
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.law import (
     MOST_TERMS,

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.moves import move
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._analysis import move
+from gemsbok._jaxpr import Node, Value
 from gemsbok.ppl._density.law import (
     Env,
     FinalRefusal,

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr.graph import Node, Value
+from gemsbok._jaxpr import Node, Value
 from gemsbok.ppl._density.atoms import may_be_zero
 from gemsbok.ppl._density.law import Constant, Env, Law, Subgraph
 from gemsbok.ppl._density.rules.elementwise import mapped

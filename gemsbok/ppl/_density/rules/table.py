@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.moves import JOINS, REARRANGEMENTS, SELECTIONS
+from gemsbok._analysis import JOINS, REARRANGEMENTS, SELECTIONS
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr.graph import Node, Value
-from gemsbok._jaxpr.types import is_inexact
+from gemsbok._jaxpr import Node, Value, is_inexact
 from gemsbok.ppl._density.atoms import is_switched
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.law import Constant, Context, Env, Law, RandomNode, Subgraph, names

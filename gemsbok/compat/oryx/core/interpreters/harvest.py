@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gemsbok.compat._absent import explain_missing
 from gemsbok.compat._harvest import Names, Settings, as_list, run_harvest
 from gemsbok.harvest import nest
-from gemsbok.harvest._sow import perform_sow
+from gemsbok.harvest._internal import perform_sow
 
 __all__ = ["call_and_reap", "harvest", "nest", "plant", "reap", "sow", "sow_cond"]
 

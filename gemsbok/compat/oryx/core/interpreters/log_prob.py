@@ -8,7 +8,7 @@ from jax import lax
 from gemsbok.compat._absent import explain_missing
 from gemsbok.compat._density import plated_log_prob
 from gemsbok.compat._harvest import without_variables
-from gemsbok.ppl._handlers.intervene import NamedPlate
+from gemsbok.ppl._internal import NamedPlate
 
 __all__ = ["log_prob"]
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import gemsbok.effects as native
-from gemsbok._jaxpr.tracing import is_array
+from gemsbok._jaxpr import is_array
 
 __all__ = ["make_effect_handler"]
 

@@ -13,11 +13,9 @@ from gemsbok.compat._joint import traced_log_prob
 from gemsbok.compat._sites import as_site
 from gemsbok.compat.oryx.core.interpreters import log_prob as derived
 from gemsbok.compat.oryx.core.interpreters.harvest import call_and_reap, nest, plant, sow
-from gemsbok.effects._core.scopes import entries
-from gemsbok.ppl._handlers.intervene import check_exist
-from gemsbok.ppl._sites.operations import is_distribution
-from gemsbok.ppl._tfp.distributions import adopt
-from gemsbok.ppl._tfp.distributions import log_prob as distribution_log_prob
+from gemsbok.effects._internal import entries
+from gemsbok.ppl._internal import adopt, check_exist, is_distribution
+from gemsbok.ppl._internal import log_prob as distribution_log_prob
 
 __all__ = [
     "RANDOM_VARIABLE",

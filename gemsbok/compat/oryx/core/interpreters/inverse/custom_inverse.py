@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import gemsbok.inverse as native
 from gemsbok._errors import NonInvertibleError
 from gemsbok.compat._partial_rule import partial_rule
-from gemsbok.inverse._custom.custom_inverse import autodiff_terms, name_of, traced_call
+from gemsbok.inverse._internal import autodiff_terms, name_of, traced_call
 
 __all__ = ["CustomInverse", "NonInvertibleError", "custom_inverse"]
 

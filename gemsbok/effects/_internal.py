@@ -1,0 +1,30 @@
+"""What the packages above may use of `effects`, beyond its public names. It is no public API."""
+
+# ruff: noqa: F401
+from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.frame import RULES, ByName, HandledEqn, Result
+from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, Slot, SlotLayout, Written
+from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.operation import (
+    ActiveHandlers,
+    FlatFunction,
+    Operation,
+    activating,
+    active_handlers,
+)
+from gemsbok.effects._core.primitive import bind_call, bind_in_place_of, effect_p, perform
+from gemsbok.effects._core.quiet import quietly
+from gemsbok.effects._core.scopes import (
+    Path,
+    by_scope,
+    check_hashable,
+    entries,
+    nest,
+    nested,
+    show,
+    suggest_path,
+    unmatched,
+)
+from gemsbok.effects._core.summary import ARM, ARMS, Summary, Use
+from gemsbok.effects._core.writes import finished
+from gemsbok.effects._rules.control_flow import named_jit

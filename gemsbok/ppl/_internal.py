@@ -1,0 +1,35 @@
+"""What the packages above may use of `ppl`, beyond its public names. It is no public API."""
+
+# ruff: noqa: F401
+from gemsbok.ppl._density.program import trace_program
+from gemsbok.ppl._handlers.intervene import (
+    NamedPlate,
+    Names,
+    as_paths,
+    block,
+    check_exist,
+    covers,
+    intervene,
+    without_names,
+)
+from gemsbok.ppl._handlers.mask_and_scale import mask
+from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result, weight_of
+from gemsbok.ppl._joint import Recorder, joint_log_prob, joint_sample
+from gemsbok.ppl._log_prob import derived_log_prob
+from gemsbok.ppl._sites.draws import DistributionSource, Draw, Source, typed_key, weighted
+from gemsbok.ppl._sites.handler import SiteRun, site_types
+from gemsbok.ppl._sites.operations import (
+    DeterministicSite,
+    FactorSite,
+    RandomSite,
+    Site,
+    is_distribution,
+)
+from gemsbok.ppl._sites.seed import accepts
+from gemsbok.ppl._tfp.bijector_parts import parts_of
+from gemsbok.ppl._tfp.distributions import adopt, log_prob, log_prob_inside
+from gemsbok.ppl._tfp.load import is_from_tfp, tfd, with_static_shapes
+from gemsbok.ppl._tfp.pointwise import finest_terms, joint_rank
+from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support_table import support_of
+from gemsbok.ppl._tfp.templates import Constructor, DistributionBuilder, Placeholder, Template
