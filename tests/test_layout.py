@@ -12,23 +12,41 @@ import pytest
 import gemsbok
 
 PACKAGE = Path(gemsbok.__file__).parent
-LAYERS = ["_errors", "_jaxpr", "effects", "harvest", "inverse", "ppl", "infer", "compat"]
+PUBLIC = ["effects", "harvest", "inverse", "ppl", "infer", "compat"]
+LAYERS = ["_errors", "_jaxpr", "_analysis", *PUBLIC]
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
 def imports(path):
+    """Every dotted name that a file imports, inside its functions too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def our_modules_in(path):
+    names = (name if name in MODULES else name.rpartition(".")[0] for name in imports(path))
+    return {name for name in names if name in MODULES}
+
+
 @pytest.mark.parametrize("layer", LAYERS[1:])
-def test_a_layer_imports_only_those_above_it_and_public_jax(layer):
-    found = [name for path in (PACKAGE / layer).rglob("*.py") for name in imports(path)]
-    ours = {name.split(".")[1] for name in found if name.startswith("gemsbok.")}
-    assert ours <= set(LAYERS[: LAYERS.index(layer) + 1])
-    assert [name for name in found if name.startswith("jax") and "._" in name] == []
+def test_a_layer_imports_only_the_seams_of_lower_layers_and_public_jax(layer):
+    lower = [f"gemsbok.{name}" for name in LAYERS[: LAYERS.index(layer)]]
+    seams = {"gemsbok", *lower, *(f"{name}._internal" for name in lower)}
+    seams |= {name for name in MODULES if "._" not in name and name.startswith(tuple(lower))}
+    # A private package's seam is its __init__, where a function may have its module's name.
+    for seam in {"gemsbok._jaxpr", "gemsbok._analysis"} & seams:
+        seams |= {f"{seam}.{name.rpartition('.')[2]}" for name in imports(MODULES[seam])}
+    for path in (PACKAGE / layer).rglob("*.py"):
+        others = {name for name in our_modules_in(path) if f".{layer}." not in f"{name}."}
+        assert others <= seams, path
+        assert [name for name in imports(path) if name.startswith("jax") and "._" in name] == []
 
 
 def test_the_first_layers_load_no_heavy_library():
@@ -40,7 +58,7 @@ def test_the_first_layers_load_no_heavy_library():
 
 
 def test_the_root_exports_the_subpackages_and_the_errors():
-    assert dir(gemsbok) == sorted(["NoDensityError", "NonInvertibleError", *LAYERS[2:]])
+    assert dir(gemsbok) == sorted(["NoDensityError", "NonInvertibleError", *PUBLIC])
     assert issubclass(gemsbok.NoDensityError, ValueError)
     assert issubclass(gemsbok.NonInvertibleError, ValueError)
     with pytest.raises(AttributeError):
