@@ -8,7 +8,7 @@ from gemsbok.ppl._handlers.mask_and_scale import mask, scale
 from gemsbok.ppl._handlers.noncenter import noncenter
 from gemsbok.ppl._joint import graph_replace, joint_log_prob, joint_sample, trace, trace_log_prob
 from gemsbok.ppl._log_prob import log_prob
-from gemsbok.ppl._sites.operations import deterministic, factor, random_variable, sample
+from gemsbok.ppl._sample import deterministic, factor, random_variable, sample
 from gemsbok.ppl._sites.seed import seed
 from gemsbok.ppl._tfp.bijectors import to_bijector
 

@@ -9,8 +9,9 @@ from jax import lax
 from gemsbok._jaxpr import with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import NamedPlate, without_names
+from gemsbok.ppl._sample import random_variable
 from gemsbok.ppl._sites.handler import arrays_like
-from gemsbok.ppl._sites.operations import is_distribution, random_variable
+from gemsbok.ppl._sites.operations import is_distribution
 
 
 def log_prob(program: Any) -> Callable[..., Any]:

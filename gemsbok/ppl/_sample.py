@@ -1,0 +1,134 @@
+"""What a model calls: `sample`, `random_variable`, `deterministic` and `factor`."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._jaxpr import Location, Skeleton, per_shard
+from gemsbok.effects._internal import active_handlers, check_hashable, perform
+from gemsbok.ppl._simulator import SimulatorSource
+from gemsbok.ppl._sites.draws import DistributionSource, Source, typed_key
+from gemsbok.ppl._sites.operations import (
+    DeterministicSite,
+    FactorSite,
+    RandomSite,
+    Site,
+    is_distribution,
+)
+from gemsbok.ppl._sites.seed import next_key
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+_INSTEAD = {
+    "obs": "Leave it out, and give the data to the fit: infer.nuts(..., observed={name: values}).",
+    "sample_shape": "Use tfd.Sample(distribution, shape), or parameters of that shape.",
+    "rng_key": "Use ppl.random_variable(distribution, name)(key).",
+}
+
+
+def _without_numpyro_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for keyword in kwargs.keys() & _INSTEAD.keys():
+            raise TypeError(f"sample at {Location.here()} takes no {keyword}=. {_INSTEAD[keyword]}")
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def random_variable(source: Any, name: Hashable = None) -> Callable[..., Any]:
+    """Make a program that draws from a distribution, or runs a simulator, under a name.
+
+    The result takes a key, and any further arguments of the simulator. A distribution may have
+    a batch shape. A named simulator is one site, whose density is derived from its code.
+
+    >>> from gemsbok.ppl import distributions as tfd
+    >>> random_variable(tfd.Normal([0, 10], 1), name="x")(jax.random.key(0)).shape
+    (2,)
+    """
+    _check(source, name)
+    return lambda key, *args, **kwargs: _draw(source, name, typed_key(key), args, kwargs, False)
+
+
+@_without_numpyro_keywords
+def sample(name: Hashable, source: Any) -> Any:
+    """Draw from a distribution or a simulator `key -> value`, with a key from `seed`."""
+    if is_distribution(name):
+        raise TypeError("sample takes the name first: sample(name, distribution).")
+    _check(source, name)
+    return _draw(source, name, next_key(name), (), {}, True)
+
+
+def deterministic(name: Hashable, value: T) -> T:
+    """Record a value under a name, beside the draws. It adds nothing to the density."""
+    check_hashable(name=name)
+    if not _is_watched():
+        return value
+    arrays, skeleton = Skeleton.partition(value)
+    site = DeterministicSite(
+        location=Location.here(),
+        name=name,
+        out_types=tuple(map(jax.typeof, arrays)),
+        skeleton=skeleton,
+    )
+    return skeleton.combine(perform(site, arrays))
+
+
+def factor(name: Hashable, log_weight: Any) -> None:
+    """Add a term to the joint log-density. An array's elements are all added."""
+    check_hashable(name=name)
+    terms = jnp.asarray(log_weight)
+    site = FactorSite(
+        location=Location.here(),
+        name=name,
+        out_types=(),
+        skeleton=Skeleton.partition(None)[1],
+        shape=terms.shape,
+    )
+    if _is_watched():
+        perform(site, [terms.astype(jnp.result_type(terms, float))])
+    else:
+        site.default()
+
+
+def _is_watched() -> bool:
+    # A jit is traced again under a handler, so an unwatched site needn't leave a mark.
+    return Site.kind in active_handlers().watched
+
+
+def _check(source: Any, name: Hashable) -> None:
+    check_hashable(name=name)
+    if isinstance(source, type) or not (is_distribution(source) or callable(source)):
+        raise TypeError(
+            f"The draw {name!r} at {Location.here()} needs a distribution, such as "
+            f"Normal(0, 1), or a function of a key, but got {source!r}."
+        )
+
+
+def _draw(given: Any, name: Hashable, key: Any, args: Any, kwargs: Any, seeded: bool) -> Any:
+    is_site = name is not None and _is_watched()
+    source: Source
+    if is_distribution(given):
+        if args or kwargs:
+            raise TypeError(f"The draw {name!r} is from a distribution, and takes only a key.")
+        source, params = DistributionSource.of(given)
+    elif is_site:
+        source, params = SimulatorSource.of(lambda key: given(key, *args, **kwargs), key, name)
+    else:
+        return given(key, *args, **kwargs)
+    if not is_site:
+        return source.skeleton.combine(source.sample(key, params, name))
+    site = RandomSite(
+        location=Location.here(),
+        name=name,
+        out_types=tuple(map(per_shard, source.out_types)),
+        skeleton=source.skeleton,
+        source=source,
+        seeded=seeded,
+    )
+    return source.skeleton.combine(perform(site, [key, *params]))
