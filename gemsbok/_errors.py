@@ -5,9 +5,26 @@ from collections.abc import Hashable, Iterable
 
 
 class NonInvertibleError(ValueError):
-    """The function loses information, or no rule recovers its input."""
+    """The function loses information, or no rule recovers its input.
+
+    `operation` and `location` name the operation at fault and its "file:line", if one is.
+    `unresolved` holds the positions, among the argument's leaves, of those left unknown. `surplus`
+    is true if all of them were recovered, but some outputs were left over.
+    """
 
     __module__ = "gemsbok"
+
+    def __init__(
+        self,
+        *args: object,
+        operation: str | None = None,
+        location: str | None = None,
+        unresolved: tuple[int, ...] = (),
+        surplus: bool = False,
+    ) -> None:
+        super().__init__(*args)
+        self.operation, self.location = operation, location
+        self.unresolved, self.surplus = unresolved, surplus
 
 
 class NoDensityError(ValueError):

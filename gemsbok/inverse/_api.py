@@ -112,7 +112,7 @@ def _invert(
     structure: Any = jax.tree.structure(args[0] if len(args) == 1 else tuple(args))
     terms = outcome.total
     if log_det == "elements":
-        terms = structure.unflatten(marks.terms for marks in outcome.marks)
+        terms = structure.unflatten(marks.terms for marks in outcome.infos)
     return structure.unflatten(outcome.unknowns), terms
 
 

@@ -69,13 +69,13 @@ def solve(
     ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
     plan = plan_inverse(jaxpr, names, PlanSettings(principal), ranges)
     outcome = execute(plan, ys, "elements" if per_element else "total", safe=True)
-    unknowns, inside = outcome.unknowns, [marks.inside for marks in outcome.marks]
+    unknowns, inside = outcome.unknowns, [marks.inside for marks in outcome.infos]
     for i, bounds in enumerate(ranges or ()):
         if bounds is not None and bounds != (-math.inf, math.inf):
             outside = (unknowns[i] < bounds[0]) | (unknowns[i] > bounds[1])
             stand_in = jnp.asarray(interior(*bounds)).astype(unknowns[i].dtype)
             unknowns[i], inside[i] = jnp.where(outside, stand_in, unknowns[i]), inside[i] & ~outside
-    log_det = [marks.terms for marks in outcome.marks] if per_element else outcome.total
+    log_det = [marks.terms for marks in outcome.infos] if per_element else outcome.total
     return Solution(unknowns, log_det, inside, plan.spreads)
 
 
@@ -103,9 +103,9 @@ def _check_measures(plan: Plan) -> None:
     for step in reversed(plan.steps):
         leads_to = set().union(*(kinds.get(x, ()) for x, _ in step.writes))
         if step.spreads and len(leads_to) > 1:
-            blame = Failure(step.node, "it mixes discrete with continuous unknowns")
+            failure = Failure(step.node, "it mixes discrete with continuous unknowns")
             raise PlanningError(
-                blame, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)}, []
+                failure, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)}, []
             )
         for y, _ in step.consumes:
             kinds.setdefault(y, set()).update(leads_to)
@@ -125,7 +125,7 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> PlanR
     outcome = plan.run(
         mode, {}, cast, [_wrapped(*pair, mode) for pair in zip(ys, cast, strict=True)]
     )
-    sums = [jnp.sum(marks.terms) for marks in outcome.marks]
+    sums = [jnp.sum(marks.terms) for marks in outcome.infos]
     unknowns = outcome.unknowns if safe else _with_faults_shown(plan, outcome)
     return outcome._replace(unknowns=unknowns, total=functools.reduce(operator.add, sums))
 
@@ -145,7 +145,7 @@ def _wrapped(given: Any, cast: Any, mode: ExecutionMode) -> ElementInfo:
 def _with_faults_shown(plan: Plan, outcome: PlanResult) -> list[Any]:
     """The unknowns, less those that may have been worked out from an integer that is missing."""
     inputs = plan.program.graph.inputs
-    faults = [jnp.isnan(marks.terms) for marks in outcome.marks]
+    faults = [jnp.isnan(marks.terms) for marks in outcome.infos]
     faults = [f & (not is_real_float(x)) for f, x in zip(faults, inputs, strict=True)]
     if not all(_keeps_elements_apart(plan, step.node) for step in plan.steps):
         faults = [functools.reduce(operator.or_, map(jnp.any, faults))] * len(faults)

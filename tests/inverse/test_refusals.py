@@ -1,5 +1,7 @@
 """Functions that lose information, and what the user is told."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +113,13 @@ def test_a_traced_parameter_that_loses_information_gives_nan(f, good, bad):
     assert_trees_close(xs[0], X)
     assert np.isnan(xs[1]).all()
     assert np.isnan(log_dets).tolist() == [False, True]
+
+
+def test_the_error_keeps_its_fields_when_pickled():
+    with pytest.raises(NonInvertibleError) as caught:
+        inverse(jnp.abs)(1.0)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.operation, copy.unresolved) == (str(caught.value), "abs", (0,))
+    assert "test_refusals.py:" in copy.location
+    bare = pickle.loads(pickle.dumps(NonInvertibleError("No.")))
+    assert (str(bare), bare.operation, bare.unresolved, bare.surplus) == ("No.", None, (), False)

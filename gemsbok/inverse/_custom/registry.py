@@ -12,7 +12,7 @@ from gemsbok._analysis import MARKER, logical_and
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 
 _REGISTERED: dict[Any, dict[int, Callable[..., tuple[Any, Any]]]] = {}
@@ -124,21 +124,21 @@ def parts_of(node: Node) -> tuple[InverseRule, list[Value]]:
     return rule, node.inputs[rule.num_results :]
 
 
-def backward(board: PlannerState, node: Node, partial: bool) -> None:
-    if not all(map(board.offers, node.outputs)):
+def backward(state: PlannerState, node: Node, partial: bool) -> None:
+    if not all(map(state.is_pending, node.outputs)):
         return
     rule, operands = parts_of(node)
-    unknown = tuple(i for i, x in enumerate(operands) if not board.has(x))
+    unknown = tuple(i for i, x in enumerate(operands) if not state.is_known(x))
     xs = [operands[i] for i in unknown]
-    if not xs or not all(map(board.lacks, xs)) or len(set(xs)) < len(xs):
+    if not xs or not all(map(state.is_unknown, xs)) or len(set(xs)) < len(xs):
         return
     if not rule.can_recover(unknown):
         why = "its rule needs arguments that are unknown"
-        return board.blame(node, why, "Make the other arguments outputs too, or constants.")
+        return state.fail(node, why, "Make the other arguments outputs too, or constants.")
     sizes = [sum(value.size for value in side) for side in (xs, node.outputs)]
-    if sizes[0] != sizes[1] and not (rule.resizes or board.settings.rebuilding):
-        return board.blame(node, f"it maps {sizes[0]} unknown numbers to {sizes[1]}")
-    bounds = tuple(map(board.facts.range, xs))
+    if sizes[0] != sizes[1] and not (rule.resizes or state.settings.rebuilding):
+        return state.fail(node, f"it maps {sizes[0]} unknown numbers to {sizes[1]}")
+    bounds = tuple(map(state.facts.range, xs))
 
     def action(run: Execution) -> None:
         known = [None if i in unknown else jnp.asarray(run.read(x)) for i, x in enumerate(operands)]
@@ -148,10 +148,10 @@ def backward(board: PlannerState, node: Node, partial: bool) -> None:
         if found.terms is None:
             for i, x in enumerate(xs):
                 inside = True if found.inside is None else _trail(found.inside[i], len(x.shape))
-                run.settle_whole(x, InverseResult(found.xs[i], inside=inside), ElementInfo())
+                run.record_full(x, InverseResult(found.xs[i], inside=inside), ElementInfo())
             return
         rank = _shared_rank([*xs, *node.outputs], found.terms)
-        arriving = _gathered([run.marks(y) for y in node.outputs], rank)
+        arriving = _gathered([run.info(y) for y in node.outputs], rank)
         lanes = math.prod(found.terms[0].shape[:rank])
         for i, (x, term) in enumerate(zip(xs, found.terms, strict=True)):
             trail = len(x.shape)
@@ -163,12 +163,19 @@ def backward(board: PlannerState, node: Node, partial: bool) -> None:
             if marks.terms is not None:
                 marks = marks._replace(terms=marks.terms * (lanes / sizes[0]))
             term = _trail(term if shared == 1 else term / shared, trail)
-            run.settle_whole(x, InverseResult(found.xs[i], term, inside), marks)
+            run.record_full(x, InverseResult(found.xs[i], term, inside), marks)
 
-    reads = whole([*node.outputs, *(x for x in operands if board.has(x))])
-    step = PlanStep(node, "undo by its own rule", action, whole(xs), reads, whole(node.outputs))
+    reads = in_full([*node.outputs, *(x for x in operands if state.is_known(x))])
+    step = PlanStep(
+        node=node,
+        text="undo by its own rule",
+        action=action,
+        writes=in_full(xs),
+        reads=reads,
+        consumes=in_full(node.outputs),
+    )
     step.detail = unknown
-    board.add(step)
+    state.add(step)
 
 
 def _gathered(marks: Sequence[ElementInfo], rank: int) -> ElementInfo:

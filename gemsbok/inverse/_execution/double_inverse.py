@@ -64,7 +64,7 @@ def _forward(
     """The outputs, and then the log-det of the forward pass."""
     # With nothing varying, each step reads values computed forward, and adds only its term.
     run = Execution(replace(plan.program, varying=set()), replace(mode, log_det="total"), env)
-    run.book(0.0)
+    run.add_log_det(0.0)
     for step in plan.steps:
         if step.consumes:
             (step.account or step.run)(run)

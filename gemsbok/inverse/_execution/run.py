@@ -99,11 +99,11 @@ class Execution:
             array = jnp.asarray(array, value.dtype)
         self.values.write(value, region, array)
 
-    def marks(self, value: Value, region: ElementRegion | None = None) -> ElementInfo:
+    def info(self, value: Value, region: ElementRegion | None = None) -> ElementInfo:
         frame = NDSlice.whole(value.shape) if region is None else region.frame
         return ElementInfo(self.terms.read(value, frame), self.flags.read(value, frame))
 
-    def full_marks(self, marks: ElementInfo, shape: tuple[int, ...]) -> ElementInfo:
+    def full_info(self, marks: ElementInfo, shape: tuple[int, ...]) -> ElementInfo:
         """Marks of a fixed structure, as a loop or a branch needs."""
         terms, inside = marks
         if terms is None and self.mode.log_det == "elements":
@@ -112,7 +112,7 @@ class Execution:
             terms, jnp.ones(shape, bool) if inside is None and self.mode.safe else inside
         )
 
-    def settle(
+    def record(
         self, value: Value, region: ElementRegion, undone: InverseResult, marks: ElementInfo
     ) -> None:
         """Record recovered elements, with the marks of the elements that they came from."""
@@ -132,7 +132,7 @@ class Execution:
                 term = jnp.where(region.pattern, term, 0)
             copies = region.frame.size // max(math.prod(jnp.shape(term)), 1)
             term = jnp.sum(term, dtype=self.mode.dtype) if jnp.ndim(term) else term
-            self.book(term if copies == 1 else copies * term)
+            self.add_log_det(term if copies == 1 else copies * term)
         elif term is not None and self.mode.log_det == "elements":
             term = jnp.asarray(term, self.mode.dtype)
             terms = term if terms is None else terms + term
@@ -141,10 +141,10 @@ class Execution:
             if mark is not None:
                 store.write(value, region, jnp.asarray(mark))
 
-    def settle_whole(self, value: Value, undone: InverseResult, marks: ElementInfo) -> None:
-        self.settle(value, Elements.whole(value.shape), undone, marks)
+    def record_full(self, value: Value, undone: InverseResult, marks: ElementInfo) -> None:
+        self.record(value, Elements.whole(value.shape), undone, marks)
 
-    def book(self, term: Any) -> None:
+    def add_log_det(self, term: Any) -> None:
         if term is not None:
             term = jnp.asarray(term, self.mode.dtype)
             self.total = term if self.total is None else self.total + term

@@ -23,50 +23,50 @@ _MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUC
 
 
 def diagnose(
-    board: PlannerState, graph: Graph, problem: Problem, spare: Sequence[Value]
+    state: PlannerState, graph: Graph, problem: Problem, spare: Sequence[Value]
 ) -> PlanningError:
     inputs = {i: graph.inputs[i] for i in problem.unknown}
-    missing = {i: ~board.known(x) for i, x in inputs.items() if not board.has(x)}
-    stuck = sorted({y.node for y in board.pending if y.node}, key=board.order.__getitem__)[::-1]
-    if not missing and (board.pending or spare):
+    missing = {i: ~state.known(x) for i, x in inputs.items() if not state.is_known(x)}
+    stuck = sorted({y.node for y in state.pending if y.node}, key=state.order.__getitem__)[::-1]
+    if not missing and (state.pending or spare):
         node = stuck[0] if stuck else spare[0].node
         why = "the outputs aren't free to vary, since some are constant or fixed by the others"
         return PlanningError(Failure(node, why, _FEWER, surplus=True), {}, [])
-    waiting = [node for node in stuck if not all(map(board.has, sources_of(node)))]
+    waiting = [node for node in stuck if not all(map(state.is_known, sources_of(node)))]
     # A loop that isn't stuck itself may still hide what a later operation needs.
-    unknown = [x for node in waiting for x in sources_of(node) if not board.has(x)]
+    unknown = [x for node in waiting for x in sources_of(node) if not state.is_known(x)]
     loops = [node for node in waiting if node.name in ("scan", "cond", MARKER)]
-    loops = loops or [n for n in ancestors(unknown, board.solved, sources_of) if _hides(board, n)]
+    loops = loops or [n for n in ancestors(unknown, state.solved, sources_of) if _hides(state, n)]
     for node in [*waiting, *stuck]:
-        if node in board.blames:
-            return PlanningError(board.blames[node], missing, loops)
+        if node in state.failures:
+            return PlanningError(state.failures[node], missing, loops)
     if waiting:
-        node = min(waiting, key=lambda node: _count_unknown(board, node) > 1)
-        return PlanningError(_default(board, node), missing, loops)
+        node = min(waiting, key=lambda node: _count_unknown(state, node) > 1)
+        return PlanningError(_default(state, node), missing, loops)
     return PlanningError(
-        _dropped(board, graph, [inputs[i] for i in missing], stuck), missing, loops
+        _dropped(state, graph, [inputs[i] for i in missing], stuck), missing, loops
     )
 
 
-def _hides(board: PlannerState, node: Node) -> bool:
-    return node.name in ("scan", "cond") and not all(map(board.has, node.outputs))
+def _hides(state: PlannerState, node: Node) -> bool:
+    return node.name in ("scan", "cond") and not all(map(state.is_known, node.outputs))
 
 
-def _count_unknown(board: PlannerState, node: Node) -> int:
-    return sum(not board.has(x) for x in node.inputs)
+def _count_unknown(state: PlannerState, node: Node) -> int:
+    return sum(not state.is_known(x) for x in node.inputs)
 
 
-def _default(board: PlannerState, node: Node) -> Failure:
+def _default(state: PlannerState, node: Node) -> Failure:
     if node.name in _MANY_TO_ONE:
         return Failure(node, "it maps many inputs to the same result")
-    if board.facts.moves(node) is not None:
+    if state.facts.moves(node) is not None:
         return Failure(node, "it drops some elements", _MORE)
-    if outgrows_a_table(node) and all(map(board.facts.is_static, node.inputs[1:2])):
+    if outgrows_a_table(node) and all(map(state.facts.is_static, node.inputs[1:2])):
         why = f"it needs a table of every element's position, and the limit is {MOST_ENTRIES}"
         return Failure(node, why, "Write the function for one row, and jax.vmap its inverse.")
-    if node.name == "mul" and any(map(board.facts.zeros, node.inputs)):
+    if node.name == "mul" and any(map(state.facts.zeros, node.inputs)):
         return Failure(node, "it multiplies some elements by zero", _MORE)
-    if _count_unknown(board, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:
+    if _count_unknown(state, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:
         return Failure(node, "it mixes unknown elements, and the other outputs don't separate them")
     remedy = (
         "If it is one-to-one, supply an inverse with gemsbok.inverse.custom_inverse, or a rule "
@@ -76,13 +76,13 @@ def _default(board: PlannerState, node: Node) -> Failure:
 
 
 def _dropped(
-    board: PlannerState, graph: Graph, lost: Sequence[Value], stuck: Sequence[Node]
+    state: PlannerState, graph: Graph, lost: Sequence[Value], stuck: Sequence[Node]
 ) -> Failure:
     """Follow the unknown elements forward, to the operation after which none is left."""
     unknown, culprit = set(lost), None
     for node in graph.nodes:
         if not unknown.isdisjoint(node.inputs):
-            left = [y for y in node.outputs if not board.has(y)]
+            left = [y for y in node.outputs if not state.is_known(y)]
             unknown.update(left)
             if culprit is None or not left:
                 culprit = node
@@ -97,7 +97,7 @@ def _dropped(
 
 def refusal(stuck: PlanningError, names: Sequence[str]) -> NonInvertibleError:
     """The error for users. Its attributes let the density layer reword it."""
-    blame, node = stuck.blame, stuck.blame.node
+    failure, node = stuck.failure, stuck.failure.node
     subject = "the function"
     if node is not None:
         calls = [f"`{name}`" for name in enclosing_calls(node.location) if name != title(node)]
@@ -105,14 +105,13 @@ def refusal(stuck: PlanningError, names: Sequence[str]) -> NonInvertibleError:
         subject = f"`{title(node)}`{within} at {node.location}"
     lost = "; ".join(f"{part} of {names[i]}" for i, part in stuck.missing.items())
     unknown = f" This leaves unknown: {lost}." if lost else ""
-    if node is None and not blame.surplus:
-        error = NonInvertibleError(f"Can't recover {lost}: {blame.why}. {blame.remedy}")
-    else:
-        error = NonInvertibleError(f"Can't invert {subject}: {blame.why}.{unknown} {blame.remedy}")
-    vars(error).update(
+    message = f"Can't invert {subject}: {failure.why}.{unknown} {failure.remedy}"
+    if node is None and not failure.surplus:
+        message = f"Can't recover {lost}: {failure.why}. {failure.remedy}"
+    return NonInvertibleError(
+        message,
         operation=title(node) if node else None,
-        location=node.location if node else None,
+        location=str(node.location) if node else None,
         unresolved=tuple(stuck.missing),
-        surplus=blame.surplus,
+        surplus=failure.surplus,
     )
-    return error

@@ -11,7 +11,7 @@ from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode
 Uses = list[tuple[Value, Elements]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class PlanStep:
     """`action(run, *regions)` computes `writes` from `reads`.
 
@@ -38,7 +38,7 @@ class PlanStep:
         self.action(run, *self.regions)
 
 
-def whole(values: Sequence[Value]) -> Uses:
+def in_full(values: Sequence[Value]) -> Uses:
     return [(value, Elements.whole(value.shape)) for value in values]
 
 
@@ -60,14 +60,14 @@ class PlanSettings:
     # The operations added by each scan written out so far, here and in every nested plan.
     unrolled: list[int] = field(default_factory=list)
     # The nodes whose bodies have had no plan so far, once for each attempt.
-    failures: list[Node] = field(default_factory=list)
+    failed_bodies: list[Node] = field(default_factory=list)
     # Inside a case of a `where`: the cases planned so far for the outermost one.
     cases: list[Value] | None = None
 
 
 class PlanResult(NamedTuple):
     unknowns: list[Any]
-    marks: list[ElementInfo]
+    infos: list[ElementInfo]
     total: Any
     wanted: list[Any]
 
@@ -98,7 +98,7 @@ class Plan:
             self.problem.observed, ys, marks or [ElementInfo()] * len(ys), strict=True
         ):
             if graph.outputs[i] in self.program.varying:
-                run.settle_whole(graph.outputs[i], InverseResult(y), mark)
+                run.record_full(graph.outputs[i], InverseResult(y), mark)
         return run
 
     def run(
@@ -114,10 +114,10 @@ class Plan:
             step.run(run)
         unknown = [graph.inputs[i] for i in self.problem.unknown]
         if run.total is None and mode.log_det == "total":
-            run.book(0.0)
+            run.add_log_det(0.0)
         return PlanResult(
             [run.read(x) for x in unknown],
-            [run.full_marks(run.marks(x), x.shape) for x in unknown],
+            [run.full_info(run.info(x), x.shape) for x in unknown],
             run.total,
             [run.read(graph.outputs[i]) for i in self.problem.wanted],
         )

@@ -28,7 +28,7 @@ from gemsbok._analysis import (
 from gemsbok._jaxpr import Graph, Location, Node, Scan, Value
 from gemsbok.inverse._custom import registry as _supplied
 from gemsbok.inverse._planning.errors import diagnose
-from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses, whole
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses, in_full
 from gemsbok.inverse._planning.roll_loops import roll
 from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 from gemsbok.inverse._rules import cond_while as _control
@@ -58,7 +58,7 @@ def make_plan(
 ) -> Plan:
     """Raises `PlanningError`."""
     return _plan_or_unroll(
-        jaxpr, problem, replace(settings, unrolled=[], failures=[]), seed, caller
+        jaxpr, problem, replace(settings, unrolled=[], failed_bodies=[]), seed, caller
     )
 
 
@@ -81,13 +81,13 @@ def _plan_or_unroll(
             first = first or stuck
             if not more:
                 # Blaming a loop as a whole says less than what was found inside it.
-                raise (first if isinstance(stuck.blame.node, InlinedNode) else stuck) from None
+                raise (first if isinstance(stuck.failure.node, InlinedNode) else stuck) from None
             scans = [n for n in program.graph.nodes if n.name == "scan" and id(n.eqn) in more]
             settings.unrolled.extend(map(_unrolled_size, scans))
             if scans and sum(settings.unrolled) > MOST_UNROLLED:
                 note = f"Writing its loops out would pass the limit of {MOST_UNROLLED} operations."
-                if note not in first.blame.remedy:
-                    first.blame = replace(first.blame, remedy=f"{first.blame.remedy} {note}")
+                if note not in first.failure.remedy:
+                    first.failure = replace(first.failure, remedy=f"{first.failure.remedy} {note}")
                 raise first from None
             spell_out |= more
 
@@ -121,7 +121,7 @@ class _Queue:
 class _Planner:
     def __init__(self, program: NormalisedGraph, problem: Problem, settings: PlanSettings) -> None:
         self.program, self.problem = program, problem
-        self.board = PlannerState(program, settings, _plan_or_unroll)
+        self.state = PlannerState(program, settings, _plan_or_unroll)
         self.whole_first, self.then_parts = _Queue(), _Queue()
         # A task is a node, or one link of a node that moves data. Lower numbers go first.
         self.tasks: list[tuple[Node, Move | None]] = []
@@ -135,7 +135,7 @@ class _Planner:
                 self.enlist(node)
 
     def enlist(self, node: Node) -> None:
-        moves = self.board.facts.moves(node)
+        moves = self.state.facts.moves(node)
         watchers = self.on_any if moves is None or node.name == MARKER else self.on_whole
         for value in {*node.inputs, *node.outputs} & self.program.varying:
             watchers[value].append(len(self.tasks))
@@ -147,7 +147,7 @@ class _Planner:
 
     def woken(self, value: Value, new: Elements) -> Iterator[int]:
         yield from self.on_any.get(value, ())
-        if self.board.has(value):
+        if self.state.is_known(value):
             yield from self.on_whole.get(value, ())
         readers = self.on_overlap.get(value, [])
         if len(readers) <= 8:
@@ -162,55 +162,55 @@ class _Planner:
         yield from (readers[i] for i in np.flatnonzero(touched))
 
     def plan(self) -> Plan:
-        board, graph, problem = self.board, self.program.graph, self.problem
+        state, graph, problem = self.state, self.program.graph, self.problem
         # In graph order, so that finding static zeros never recurses.
         for node in graph.nodes:
             for value in self.program.varying.intersection(node.outputs):
-                board.known(value)
+                state.known(value)
         spare: list[Value] = []
         for y in (graph.outputs[i] for i in problem.observed):
-            if y in board.solved or y not in self.program.varying:
+            if y in state.solved or y not in self.program.varying:
                 spare += [y] if y.size else []
             else:
-                board.learn(y, Elements.whole(y.shape), backward=True)
+                state.learn(y, Elements.whole(y.shape), backward=True)
         for task in range(len(self.tasks)):
             self.whole_first.push(task)
             self.then_parts.push(task)
         goals = [graph.inputs[i] for i in problem.unknown]
         goals += [graph.outputs[i] for i in problem.wanted]
         self.spread(list(goals))
-        if not all(map(board.has, goals)) or (
-            (board.pending or spare) and not board.settings.rebuilding
+        if not all(map(state.is_known, goals)) or (
+            (state.pending or spare) and not state.settings.rebuilding
         ):
-            raise diagnose(board, graph, problem, spare)
-        steps = board.steps if board.settings.rebuilding else _needed(board.steps, whole(goals))
-        lost = {value for value in self.program.varying if not board.has(value)}
-        return Plan(self.program, problem, board.settings, roll(steps, self.program), lost)
+            raise diagnose(state, graph, problem, spare)
+        steps = state.steps if state.settings.rebuilding else _needed(state.steps, in_full(goals))
+        lost = {value for value in self.program.varying if not state.is_known(value)}
+        return Plan(self.program, problem, state.settings, roll(steps, self.program), lost)
 
     def spread(self, goals: list[Value]) -> None:
-        board = self.board
+        state = self.state
         while True:
-            while board.news:
-                for task in self.woken(*board.news.pop()):
+            while state.worklist:
+                for task in self.woken(*state.worklist.pop()):
                     self.whole_first.push(task)
                     self.then_parts.push(task)
-            while goals and board.has(goals[-1]):
+            while goals and state.is_known(goals[-1]):
                 goals.pop()
-            if not goals and not board.settings.rebuilding:
+            if not goals and not state.settings.rebuilding:
                 return
             if self.whole_first.heap:
                 self.attempt(*self.tasks[self.whole_first.pop()], partial=False)
             elif self.then_parts.heap:
                 task = self.then_parts.pop()
                 self.attempt(*self.tasks[task], partial=True)
-                if board.news:
+                if state.worklist:
                     self.count_round(task)
             elif not goals or not self.solve_together():
                 return
 
     def count_round(self, task: int) -> None:
         (node, move), left = self.tasks[task], self.left_after_rounds[task]
-        pending = self.board.pending.get(node.outputs[0]) if move is None else None
+        pending = self.state.pending.get(node.outputs[0]) if move is None else None
         left.append(pending.size if pending else 0)
         rounds: float = len(left)
         if len(left) % _LAP == 1 and len(left) > 2 * _LAP:
@@ -224,31 +224,31 @@ class _Planner:
             )
 
     def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:
-        board = self.board
+        state = self.state
         if move is not None:
             if node.name != MARKER:
-                _moving.backward(board, node, move, partial)
-            _moving.forward(board, node, move, partial)
+                _moving.backward(state, node, move, partial)
+            _moving.forward(state, node, move, partial)
             return
-        moves_data = board.facts.moves(node) is not None
+        moves_data = state.facts.moves(node) is not None
         if _supplied.has_rule(node):
-            _supplied.backward(board, node, partial)
-        elif not moves_data and any(y in board.pending for y in node.outputs):
+            _supplied.backward(state, node, partial)
+        elif not moves_data and any(y in state.pending for y in node.outputs):
             if is_elementwise(node):
-                _elementwise.backward(board, node, partial)
+                _elementwise.backward(state, node, partial)
             elif node.name in _RULES:
-                _RULES[node.name](board, node, partial)
-        _forward.forward(board, node, partial and not moves_data)
+                _RULES[node.name](state, node, partial)
+        _forward.forward(state, node, partial and not moves_data)
 
     def solve_together(self) -> bool:
-        board = self.board
-        stuck = sorted({y.node for y in board.pending if y.node}, key=board.order.__getitem__)
+        state = self.state
+        stuck = sorted({y.node for y in state.pending if y.node}, key=state.order.__getitem__)
         for node in reversed(stuck):
-            _groups.backward(board, node)
-            _choices.backward(board, node)
-        if not board.news:
-            _systems.backward(board, stuck)
-        return bool(board.news)
+            _groups.backward(state, node)
+            _choices.backward(state, node)
+        if not state.worklist:
+            _systems.backward(state, stuck)
+        return bool(state.worklist)
 
 
 def _extent(elements: Elements) -> np.ndarray:

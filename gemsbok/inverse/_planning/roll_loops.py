@@ -111,8 +111,16 @@ def _loop(steps: list[PlanStep], program: NormalisedGraph) -> PlanStep | None:
     )
     loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, dict(writes), dict(reads))
     text = f"loop over the elements, {rounds} rounds of steps like"
-    uses = writes, reads, consumes
-    return PlanStep(steps[0].node, text, loop.run, *uses, inner=[body], account=loop.account)
+    return PlanStep(
+        node=steps[0].node,
+        text=text,
+        action=loop.run,
+        writes=writes,
+        reads=reads,
+        consumes=consumes,
+        inner=[body],
+        account=loop.account,
+    )
 
 
 class _Loop:

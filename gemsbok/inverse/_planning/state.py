@@ -1,8 +1,9 @@
 """What the planner knows so far. Rules read it, and add steps to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from gemsbok._analysis import Elements, NormalisedGraph
 from gemsbok._jaxpr import Node, Value
@@ -26,9 +27,9 @@ class Failure:
 
 
 class PlanningError(Exception):
-    def __init__(self, blame: Failure, missing: dict[int, Elements], loops: list[Node]) -> None:
-        super().__init__(blame.why)
-        self.blame, self.missing, self.loops = blame, missing, loops
+    def __init__(self, failure: Failure, missing: dict[int, Elements], loops: list[Node]) -> None:
+        super().__init__(failure.why)
+        self.failure, self.missing, self.loops = failure, missing, loops
 
 
 class PlannerState:
@@ -47,11 +48,13 @@ class PlannerState:
         self.pending: dict[Value, Elements] = {}
         self.solved: set[Value] = set()
         self.steps: list[PlanStep] = []
-        self.blames: dict[Node, Failure] = {}
+        self.failures: dict[Node, Failure] = {}
         # For a value recovered whole from one elementwise node: that node, and its slot there.
         self.undone: dict[Value, tuple[Node, int]] = {}
-        self.notes: dict[Any, Any] = {}
-        self.news: list[tuple[Value, Elements]] = []
+        self.singular: set[Node] = set()
+        self.nonzero: dict[Value, np.ndarray] = {}
+        self._tried: set[Hashable] = set()
+        self.worklist: list[tuple[Value, Elements]] = []
         self._known: dict[Value, Elements] = {}
 
     def known(self, value: Value) -> Elements:
@@ -60,14 +63,14 @@ class PlannerState:
             self._known[value] = self.facts.zeros(value) if varies else Elements.whole(value.shape)
         return self._known[value]
 
-    def has(self, value: Value) -> bool:
+    def is_known(self, value: Value) -> bool:
         return value not in self.varying or self.known(value).is_whole
 
-    def lacks(self, value: Value) -> bool:
+    def is_unknown(self, value: Value) -> bool:
         """Whether none of the value is known."""
         return value in self.varying and not self.known(value)
 
-    def offers(self, value: Value) -> bool:
+    def is_pending(self, value: Value) -> bool:
         """Whether all of the value is pending."""
         return value in self.pending and self.pending[value].is_whole
 
@@ -75,7 +78,7 @@ class PlannerState:
         if not elements:
             return
         self._known[value] = self.known(value) | elements
-        self.news.append((value, elements))
+        self.worklist.append((value, elements))
         if backward:
             self.solved.add(value)
             if value.node is not None:
@@ -89,11 +92,11 @@ class PlannerState:
         for value, elements in step.writes:
             self.learn(value, elements, backward=bool(step.consumes))
 
-    def blame(self, node: Node, why: str, remedy: str = OWN_RULE) -> None:
-        self.blames[node] = Failure(node, why, remedy)
+    def fail(self, node: Node, why: str, remedy: str = OWN_RULE) -> None:
+        self.failures[node] = Failure(node, why, remedy)
 
-    def first_try(self, *key: Any) -> bool:
+    def first_try(self, *key: Hashable) -> bool:
         """True once for each key, so that a costly rule isn't tried again on the same state."""
-        fresh = key not in self.notes
-        self.notes[key] = True
+        fresh = key not in self._tried
+        self._tried.add(key)
         return fresh

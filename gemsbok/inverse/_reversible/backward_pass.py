@@ -201,7 +201,7 @@ class Backprop:
         if self.done == position:
             self.done += 1
             for x, _ in step.writes:
-                self.run.settle_whole(x, InverseResult(rebuilt[x]), ElementInfo())
+                self.run.record_full(x, InverseResult(rebuilt[x]), ElementInfo())
 
     def custom(self, step: PlanStep, cts: dict[int, Any]) -> dict[Value, Any]:
         (rule, operands), outputs, unknown = parts_of(step.node), step.node.outputs, step.detail

@@ -34,23 +34,23 @@ class AffineDependence(NamedTuple):
 
 
 def linear_in(
-    board: PlannerState, node: Node, wanted: Mapping[Value, Elements]
+    state: PlannerState, node: Node, wanted: Mapping[Value, Elements]
 ) -> AffineDependence | None:
     """What the `wanted` elements of a node's results are an affine function of, if they are."""
-    if node.name == MARKER or (node, "singular") in board.notes:
+    if node.name == MARKER or node in state.singular:
         return None
-    moves = board.facts.moves(node)
+    moves = state.facts.moves(node)
     if moves is not None:
         uses = [(x, link.preimage(wanted[y])) for x, y, link in moves if y in wanted]
     elif node.name == "custom_linear_solve":
         uses = [(x, Elements.whole(x.shape)) for x in node.inputs]
     elif node.name in _ADDITIVE | _PRODUCTS | _PARTLY.keys() and not _rounds(node):
         (part,) = wanted.values()
-        uses = [(x, _reached(board, node, i, part)) for i, x in enumerate(node.inputs)]
+        uses = [(x, _reached(state, node, i, part)) for i, x in enumerate(node.inputs)]
     else:
         return None
     uses = [
-        (x, part - board.known(x) if x in board.varying else Elements.none(x.shape))
+        (x, part - state.known(x) if x in state.varying else Elements.none(x.shape))
         for x, part in uses
     ]
     unknown = [i for i, (_, part) in enumerate(uses) if part]
@@ -87,15 +87,15 @@ def _rounds(node: Node) -> bool:
     return np.dtype(node.outputs[0].dtype).kind not in "fc"
 
 
-def _reached(board: PlannerState, node: Node, slot: int, part: Elements) -> Elements:
+def _reached(state: PlannerState, node: Node, slot: int, part: Elements) -> Elements:
     x = node.inputs[slot]
-    if x not in board.varying or (is_elementwise(node) and x.shape == part.shape):
+    if x not in state.varying or (is_elementwise(node) and x.shape == part.shape):
         return part
     if node.name == "reduce_sum":
         return Elements.where(x.shape, np.expand_dims(part.mask, node.params["axes"]))
     if node.name == "dot_general":
         labels = dot_labels(node)
-        nonzero = ~board.facts.zeros(node.inputs[1 - slot]).mask
+        nonzero = ~state.facts.zeros(node.inputs[1 - slot]).mask
         filler = np.ones((1,) * len(x.shape), bool)
         operands = part.mask, labels[2], nonzero, labels[1 - slot], filler, labels[slot]
         return Elements.where(x.shape, np.einsum(*operands, labels[slot]))
@@ -112,8 +112,8 @@ class Passage(NamedTuple):
     uneven: set[int]
 
 
-def passages(board: PlannerState, node: Node, term: AffineDependence) -> Iterator[Passage]:
-    if (moves := board.facts.moves(node)) is not None:
+def passages(state: PlannerState, node: Node, term: AffineDependence) -> Iterator[Passage]:
+    if (moves := state.facts.moves(node)) is not None:
         for x, y, link in moves:
             axes = {a: b for a in range(len(x.shape)) if (b := link.passes(a)) is not None}
             lengths = link.chosen.mask.shape if isinstance(link, MaskLink) else ()
@@ -126,7 +126,7 @@ def passages(board: PlannerState, node: Node, term: AffineDependence) -> Iterato
         if is_elementwise(node):
             axes = same
             for coefficient in term.coefficients:
-                static = board.facts.static(coefficient)
+                static = state.facts.static(coefficient)
                 lengths = coefficient.shape if static is None else static.shape
                 uneven |= {a for a, n in enumerate(lengths) if n > 1}
         elif node.name == "cumsum":

@@ -19,27 +19,27 @@ from gemsbok.inverse._rules.subplans import (
     no_total,
     observed,
     plus,
-    state_of,
     steady,
     stride_of,
     subplan,
+    untried_slots,
 )
 
 
-def _cond(board: PlannerState, node: Node, partial: bool) -> None:
-    if not partial or (state := state_of(board, node)) is None:
+def _cond(state: PlannerState, node: Node, partial: bool) -> None:
+    if not partial or (slots := untried_slots(state, node)) is None:
         return
-    unknown, offered = state
+    unknown, offered = slots
     if unknown[0] == 0:
-        return board.blame(node, "which branch ran can't be told from the outputs")
+        return state.fail(node, "which branch ran can't be told from the outputs")
 
-    seed = inheriting(board, node.inputs[1:])
+    seed = inheriting(state, node.inputs[1:])
     branches, problem = node.params["branches"], Problem([i - 1 for i in unknown], offered)
-    if (index := board.facts.static(node.inputs[0])) is not None:
+    if (index := state.facts.static(node.inputs[0])) is not None:
         branches = [branches[int(np.clip(index, 0, len(branches) - 1))]]
     plans = []
     for branch in branches:
-        if (plan := subplan(board, node, branch, problem, seed)) is None:
+        if (plan := subplan(state, node, branch, problem, seed)) is None:
             return
         plans.append(plan)
 
@@ -48,17 +48,17 @@ def _cond(board: PlannerState, node: Node, partial: bool) -> None:
         index, ys = known.pop(-1), observed(run, [node.outputs[i] for i in offered])
         arms = [steady(functools.partial(plan.run, run.mode), node) for plan in plans]
         out = lax.switch(index, arms, known, *zip(*ys, strict=True))
-        run.book(out.total)
-        return list(zip(out.unknowns, out.marks, strict=True))
+        run.add_log_det(out.total)
+        return list(zip(out.unknowns, out.infos, strict=True))
 
-    add_step(board, node, "undo the branch that ran, one of", action, plans, unknown)
+    add_step(state, node, "undo the branch that ran, one of", action, plans, unknown)
 
 
-def _while(board: PlannerState, node: Node, partial: bool) -> None:
+def _while(state: PlannerState, node: Node, partial: bool) -> None:
     """Count the steps by running the known part of the loop, then go back as many."""
-    if not partial or (state := state_of(board, node)) is None:
+    if not partial or (slots := untried_slots(state, node)) is None:
         return
-    (unknown, offered), loop = state, WhileNode.of(node)
+    (unknown, offered), loop = slots, WhileNode.of(node)
     offset, first, count = (
         len(node.inputs) - len(loop.carry),
         len(loop.body_consts),
@@ -71,14 +71,14 @@ def _while(board: PlannerState, node: Node, partial: bool) -> None:
     hidden = test.downstream(x for i, x in enumerate(test_carry) if i not in clocks)
     if carries[0] < 0 or test.outputs[0] in hidden or test.outputs[0].shape:
         remedy = "Use jax.lax.scan or jax.lax.fori_loop, with the unknowns in the carry."
-        return board.blame(node, "its number of steps can't be told from the outputs", remedy)
+        return state.fail(node, "its number of steps can't be told from the outputs", remedy)
     if not set(carries) <= set(offered):
-        return board.blame(node, "its last carry isn't among the outputs", "Return it too.")
+        return state.fail(node, "its last carry isn't among the outputs", "Return it too.")
 
-    seed = inheriting(board, loop.body_consts)
+    seed = inheriting(state, loop.body_consts)
     ignored = [first + i for i in range(count) if i not in (*clocks, *carries)]
     problem = Problem([first + i for i in carries], carries, ignored)
-    if (plan := subplan(board, node, loop.body, problem, seed)) is None:
+    if (plan := subplan(state, node, loop.body, problem, seed)) is None:
         return
     strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in clocks]
 
@@ -92,8 +92,8 @@ def _while(board: PlannerState, node: Node, partial: bool) -> None:
             env = {body.inputs[i]: value for i, value in given.items()}
             return evaluate([body.outputs[i] for i in clocks], env)
 
-        def running(state: Any) -> Any:
-            now = {test_carry[i]: value for i, value in zip(clocks, state[1], strict=True)}
+        def running(counted: Any) -> Any:
+            now = {test_carry[i]: value for i, value in zip(clocks, counted[1], strict=True)}
             return evaluate(test.outputs, limits | now)[0]
 
         steps, _ = lax.while_loop(running, lambda s: (s[0] + 1, tick(s[1])), (0, start))
@@ -106,17 +106,17 @@ def _while(board: PlannerState, node: Node, partial: bool) -> None:
                 now = [x + (t * d).astype(x.dtype) for x, d in zip(start, strides, strict=True)]
             given = consts | {first + i: value for i, value in zip(clocks, now, strict=True)}
             out = plan.run(run.mode, given, *zip(*carry[0], strict=True))
-            return list(zip(out.unknowns, out.marks, strict=True)), plus(carry[1], out.total)
+            return list(zip(out.unknowns, out.infos, strict=True)), plus(carry[1], out.total)
 
         ends = [node.outputs[i] for i in carries]
         last = observed(run, ends), no_total(run, ends[0])
         solved, total = lax.fori_loop(
             0, steps, steady(step, node), vary_tree(last, mesh_axes(node))
         )
-        run.book(total)
+        run.add_log_det(total)
         return solved
 
-    add_step(board, node, "count the steps, then undo each by", action, [plan], unknown)
+    add_step(state, node, "count the steps, then undo each by", action, [plan], unknown)
 
 
 RULES = {"cond": _cond, "while": _while}

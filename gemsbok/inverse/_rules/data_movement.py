@@ -13,13 +13,13 @@ from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.forward import evaluate_part
 
 
-def backward(board: PlannerState, node: Node, move: Move, partial: bool) -> None:
+def backward(state: PlannerState, node: Node, move: Move, partial: bool) -> None:
     x, y, link = move
-    if y not in board.pending or board.has(x):
+    if y not in state.pending or state.is_known(x):
         return
-    if not partial and not link.reach <= board.pending[y]:
+    if not partial and not link.reach <= state.pending[y]:
         return
-    usable = board.pending[y] & (link.image(~board.known(x)) if board.known(x) else link.reach)
+    usable = state.pending[y] & (link.image(~state.known(x)) if state.known(x) else link.reach)
     if not usable:
         return
     back = link.back(usable)
@@ -29,12 +29,23 @@ def backward(board: PlannerState, node: Node, move: Move, partial: bool) -> None
         marks = ElementInfo(
             *(_carry(store, y, back, region.frame) for store in (run.terms, run.flags))
         )
-        run.settle(x, region, InverseResult(array), marks)
+        run.record(x, region, InverseResult(array), marks)
 
     for part in back.image(usable).parts():
         used = [(y, back.preimage(part))]
         text = f"recover {part} of an operand of shape {x.shape}"
-        board.add(PlanStep(node, text, action, [(x, part)], used, used, (part,), ("back", back)))
+        state.add(
+            PlanStep(
+                node=node,
+                text=text,
+                action=action,
+                writes=[(x, part)],
+                reads=used,
+                consumes=used,
+                regions=(part,),
+                kind=("back", back),
+            )
+        )
 
 
 def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
@@ -48,26 +59,34 @@ def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
     return link.fetch(read, frame)
 
 
-def forward(board: PlannerState, node: Node, move: Move, partial: bool) -> None:
+def forward(state: PlannerState, node: Node, move: Move, partial: bool) -> None:
     x, y, link = move
-    if board.has(y) or not board.known(x):
+    if state.is_known(y) or not state.known(x):
         return
     if not partial and (
-        link.reach.size + board.known(y).size < y.size or not link.footprint <= board.known(x)
+        link.reach.size + state.known(y).size < y.size or not link.footprint <= state.known(x)
     ):
         return
-    new = link.image(board.known(x)) - board.known(y)
+    new = link.image(state.known(x)) - state.known(y)
     if isinstance(node, InlinedNode) and node.name not in ("scan", "cond"):
-        untouched = board.solved.isdisjoint(node.outputs)
+        untouched = state.solved.isdisjoint(node.outputs)
         # Only the call itself has the custom derivative; its body would give the plain one.
         if untouched and node.body is not None:
-            return evaluate_part(board, node, {y: new})
+            return evaluate_part(state, node, {y: new})
 
     def action(run: Execution, region: ElementRegion) -> None:
         run.write(y, region, link.fetch(lambda frame: run.block(x, frame), region.frame))
 
     for part in new.parts():
         reads = [(x, link.preimage(part))]
-        board.add(
-            PlanStep(node, "compute", action, [(y, part)], reads, [], (part,), ("copy", link))
+        state.add(
+            PlanStep(
+                node=node,
+                text="compute",
+                action=action,
+                writes=[(y, part)],
+                reads=reads,
+                regions=(part,),
+                kind=("copy", link),
+            )
         )

@@ -36,32 +36,32 @@ Undo = Callable[..., InverseResult]
 _BRANCH = 'Keep its input to one side, or pass branch="principal" to get the principal solution.'
 
 
-def backward(board: PlannerState, node: Node, partial: bool) -> None:
+def backward(state: PlannerState, node: Node, partial: bool) -> None:
     (y,) = node.outputs
     for slot, x in enumerate(node.inputs):
-        if y not in board.pending or board.has(x):
+        if y not in state.pending or state.is_known(x):
             continue
         others = node.inputs[:slot] + node.inputs[slot + 1 :]
-        region = board.pending[y] - board.known(x)
-        for other in board.varying.intersection(others):
-            region &= board.known(other)
+        region = state.pending[y] - state.known(x)
+        for other in state.varying.intersection(others):
+            region &= state.known(other)
         if node.name in ("mul", "div") and region:
-            region -= broadcast(board.facts.zeros(others[0]), y.shape)
-            if node.name == "div" and board.facts.zeros(node.inputs[1]):
-                board.blame(node, "it divides by zero")
-                board.notes[node, "singular"] = True
+            region -= broadcast(state.facts.zeros(others[0]), y.shape)
+            if node.name == "div" and state.facts.zeros(node.inputs[1]):
+                state.fail(node, "it divides by zero")
+                state.singular.add(node)
         if not (region.is_whole or (partial and region)):
             continue
-        if rule := _rule(board, node, slot, others, region):
+        if rule := _rule(state, node, slot, others, region):
             add_steps(
-                board, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
+                state, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
             )
             if region.is_whole and is_real_float(x):
-                board.undone[x] = node, slot
+                state.undone[x] = node, slot
 
 
 def add_steps(
-    board: PlannerState,
+    state: PlannerState,
     node: Node,
     x: Value,
     elements: Elements,
@@ -76,54 +76,64 @@ def add_steps(
 
     def action(run: Execution, region: ElementRegion) -> None:
         undone = undo(run, run.read(y, region), *(run.read(other, region) for other in others))
-        marks = run.marks(y, region)
+        marks = run.info(y, region)
         if not is_real_float(x) and marks.terms is not None:
             # What was booked on the way to a count or a flag is no Jacobian, but a NaN is a fault.
             terms = lax.stop_gradient(marks.terms)
             marks = marks._replace(terms=jnp.where(jnp.isnan(terms), terms, 0))
-        run.settle(x, region, undone, marks)
+        run.record(x, region, undone, marks)
 
     for part in elements.parts():
         reads: Uses = [(v, part if v.shape == y.shape else Elements.whole(v.shape)) for v in others]
         label = text if part.is_whole else f"{text} {part}"
-        uses = [(x, part)], [(y, part), *reads], [(y, part)]
-        board.add(PlanStep(node, label, action, *uses, (part,), kind))
+        state.add(
+            PlanStep(
+                node=node,
+                text=label,
+                action=action,
+                writes=[(x, part)],
+                reads=[(y, part), *reads],
+                consumes=[(y, part)],
+                regions=(part,),
+                kind=kind,
+            )
+        )
 
 
 def _rule(
-    board: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
+    state: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
 ) -> tuple[Undo, list[Value]] | None:
     x, (y,) = node.inputs[slot], node.outputs
     if any(jnp.issubdtype(value.dtype, jnp.complexfloating) for value in (x, y)):
-        board.blame(node, "complex numbers aren't supported here")
+        state.fail(node, "complex numbers aren't supported here")
         return None
     undo: Undo | None
     if node.name == "convert_element_type" and is_real_float(y) and not is_real_float(x):
-        return _nearest_integer(board, node)
+        return _nearest_integer(state, node)
     if node.name == "convert_element_type":
-        undo = _cast(board, node)
+        undo = _cast(state, node)
     elif node.name in ("add", "add_any", "sub", "mul", "div") and not _finite(
-        board, others, region
+        state, others, region
     ):
-        board.blame(node, "its other operand is infinite or NaN")
-        board.notes[node, "singular"] = True
+        state.fail(node, "its other operand is infinite or NaN")
+        state.singular.add(node)
         undo = None
     elif node.name in ("add", "add_any", "sub"):
-        undo = _shift(node, slot, region <= broadcast(board.facts.zeros(others[0]), y.shape))
+        undo = _shift(node, slot, region <= broadcast(state.facts.zeros(others[0]), y.shape))
     elif node.name in ("neg", "not", "xor"):
         return lambda run, y, *rest: InverseResult(node.apply([y, *rest])[0]), others
     elif not is_real_float(x):
         undo = _multiple if node.name == "mul" else None
     elif node.name in ("mul", "div"):
-        return _scale(board, node, slot, others[0], region)
+        return _scale(state, node, slot, others[0], region)
     else:
-        return _curve(board, node, slot, others, region)
+        return _curve(state, node, slot, others, region)
     return None if undo is None else (undo, others)
 
 
-def _finite(board: PlannerState, others: list[Value], region: Elements) -> bool:
-    number = board.facts.static(others[0])
-    if number is None or all(map(math.isfinite, board.facts.range(others[0]))):
+def _finite(state: PlannerState, others: list[Value], region: Elements) -> bool:
+    number = state.facts.static(others[0])
+    if number is None or all(map(math.isfinite, state.facts.range(others[0]))):
         return True
     return _holds(np.isfinite(number), region)
 
@@ -149,14 +159,14 @@ def _multiple(run: Execution, y: Any, factor: Any) -> InverseResult:
 
 
 def _scale(
-    board: PlannerState, node: Node, slot: int, other: Value, region: Elements
+    state: PlannerState, node: Node, slot: int, other: Value, region: Elements
 ) -> tuple[Undo, list[Value]] | None:
-    certain = board.facts.never_zero(other)
-    if not certain and (steps := board.facts.at_each_step(other)) is not None:
+    certain = state.facts.never_zero(other)
+    if not certain and (steps := state.facts.at_each_step(other)) is not None:
         certain = _holds(steps.all(0), region)
         if not certain:
-            board.blame(node, "at some step of the loop it multiplies by zero")
-            board.notes[node, "singular"] = True
+            state.fail(node, "at some step of the loop it multiplies by zero")
+            state.singular.add(node)
             return None
     divides = node.name == "mul"
     if node.name == "div" and slot == 1:
@@ -169,13 +179,13 @@ def _scale(
 
         return reciprocal, [other]
 
-    static = board.facts.static(other) if other.size == 1 else None
-    exponent = _exponent(board, other, region)
+    static = state.facts.static(other) if other.size == 1 else None
+    exponent = _exponent(state, other, region)
     # The derivative of a needless abs would store its sign.
-    positive = board.facts.range(other)[0] > 0
+    positive = state.facts.range(other)[0] > 0
     # A mask scales by one wherever it doesn't by zero.
-    is_mask = board.facts.is_static(other) and board.facts.range(other) in ((0, 1), (1, 1))
-    if is_mask and _holds(board.facts.static(other) == 1, region):
+    is_mask = state.facts.is_static(other) and state.facts.range(other) in ((0, 1), (1, 1))
+    if is_mask and _holds(state.facts.static(other) == 1, region):
         return _same, []
 
     def undo(run: Execution, y: Any, scale: Any, *log_scale: Any) -> InverseResult:
@@ -191,31 +201,31 @@ def _scale(
     return undo, [other] if exponent is None else [other, exponent]
 
 
-def _exponent(board: PlannerState, scale: Value, region: Elements) -> Value | None:
+def _exponent(state: PlannerState, scale: Value, region: Elements) -> Value | None:
     """The h of a scale exp(h), which is its logarithm with no rounding and no overflow."""
     if scale.node is None or scale.node.name != "exp":
         return None
     (h,) = scale.node.inputs
-    return h if board.has(h) or region <= board.known(h) else None
+    return h if state.is_known(h) or region <= state.known(h) else None
 
 
-def _cast(board: PlannerState, node: Node) -> Undo | None:
+def _cast(state: PlannerState, node: Node) -> Undo | None:
     (x,), (y,) = node.inputs, node.outputs
     if is_real_float(x):
         if is_real_float(y) and (y.dtype.itemsize >= 4 or y.dtype.itemsize > x.dtype.itemsize):
             return _same
-        board.blame(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
+        state.fail(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
         return None
-    (low, high), (least, most) = _limits(x.dtype), board.facts.range(x)
+    (low, high), (least, most) = _limits(x.dtype), state.facts.range(x)
     floor, ceiling = _limits(y.dtype)
     if max(low, least) < floor or min(high, most) > ceiling:
-        board.blame(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
+        state.fail(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
         return None
     return lambda run, y: InverseResult(y, inside=fits(y, x.dtype))
 
 
-def _nearest_integer(board: PlannerState, node: Node) -> tuple[Undo, list[Value]]:
-    chain, limits = Chain.after(board, *node.outputs), _limits(node.inputs[0].dtype)
+def _nearest_integer(state: PlannerState, node: Node) -> tuple[Undo, list[Value]]:
+    chain, limits = Chain.after(state, *node.outputs), _limits(node.inputs[0].dtype)
     return lambda run, y, *reads: chain.nearest_integer(y, reads, limits), chain.reads
 
 
@@ -224,20 +234,20 @@ def _limits(dtype: Any) -> tuple[int, int]:
 
 
 def _curve(
-    board: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
+    state: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
 ) -> tuple[Undo, list[Value]] | None:
-    curve, facts = curve_of(node, slot), board.facts
+    curve, facts = curve_of(node, slot), state.facts
     if curve is None:
         return None
     low, high = facts.range(node.inputs[slot])
     if curve is POWER:
         least, most = facts.range(others[0])
         if least != most or least == 0:
-            return _any_power(board, node, others, region, low >= 0 or board.settings.principal)
+            return _any_power(state, node, others, region, low >= 0 or state.settings.principal)
         curve, others = power(least), []
     static = all(map(facts.is_static, others))
     if curve.valid and static and not _holds(curve.valid(*map(facts.static, others)), region):
-        board.blame(node, "it isn't strictly monotone for this value of its other operand")
+        state.fail(node, "it isn't strictly monotone for this value of its other operand")
         return None
     if curve.inverse is None and static and all(other.size == 1 for other in others):
         # As literals they are never differentiated, which betainc doesn't allow.
@@ -248,28 +258,28 @@ def _curve(
     if curve.beyond == "odd" and not fits_domain:
         return functools.partial(_undo_odd, undo), others
     if ends := curve.closed_ends():
-        chain = Chain.after(board, *node.outputs)
+        chain = Chain.after(state, *node.outputs)
         undo = functools.partial(_undo_with_ends, curve, ends, chain, len(others))
         others = [*others, *chain.reads]
     if fits_domain:
         return undo, others
     if curve.beyond == "even" and high <= 0:
         return functools.partial(_undo_negated, undo), others
-    if board.settings.principal:
+    if state.settings.principal:
         return undo, others
-    board.blame(node, "it gives the same result for more than one input", _BRANCH)
+    state.fail(node, "it gives the same result for more than one input", _BRANCH)
     return None
 
 
 def _any_power(
-    board: PlannerState, node: Node, others: list[Value], region: Elements, positive: bool
+    state: PlannerState, node: Node, others: list[Value], region: Elements, positive: bool
 ) -> tuple[Undo, list[Value]] | None:
     """x ** p, where p varies or is traced. A negative x is possible wherever p is whole."""
-    exponents = board.facts.static(others[0])
+    exponents = state.facts.static(others[0])
     if exponents is not None and not _holds(
         exponents != 0 if positive else exponents % 2 != 0, region
     ):
-        board.blame(node, "an even power gives the same result for more than one input", _BRANCH)
+        state.fail(node, "an even power gives the same result for more than one input", _BRANCH)
         return None
 
     def undo(run: Execution, y: Any, p: Any) -> InverseResult:

@@ -21,28 +21,28 @@ from gemsbok._analysis import (
 from gemsbok._jaxpr import Node, Value, vary_tree, varying_axes_of_any
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution
-from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 
 
-def forward(board: PlannerState, node: Node, partial: bool) -> None:
-    if node.name == MARKER or all(map(board.has, node.outputs)):
+def forward(state: PlannerState, node: Node, partial: bool) -> None:
+    if node.name == MARKER or all(map(state.is_known, node.outputs)):
         return
-    moves = board.facts.moves(node) if node.name in ("gather", "scatter") else None
+    moves = state.facts.moves(node) if node.name in ("gather", "scatter") else None
     if moves and all(isinstance(move.link, BlockLink) for move in moves):
         return  # Its links do the same with slices.
-    ready = all(map(board.has, node.inputs))
-    if is_elementwise(node) and board.facts.moves(node) is None:
+    ready = all(map(state.is_known, node.inputs))
+    if is_elementwise(node) and state.facts.moves(node) is None:
         if ready or partial:
-            _elementwise(board, node)
+            _elementwise(state, node)
     elif ready:
-        evaluate_part(board, node, {y: ~board.known(y) for y in node.outputs})
-    elif partial and (tainted := _tainted(board, node)) is not None:
+        evaluate_part(state, node, {y: ~state.known(y) for y in node.outputs})
+    elif partial and (tainted := _tainted(state, node)) is not None:
         (y,) = node.outputs
-        evaluate_part(board, node, {y: Elements.where(y.shape, ~tainted) - board.known(y)})
+        evaluate_part(state, node, {y: Elements.where(y.shape, ~tainted) - state.known(y)})
 
 
-def evaluate_part(board: PlannerState, node: Node, parts: dict[Value, Elements]) -> None:
+def evaluate_part(state: PlannerState, node: Node, parts: dict[Value, Elements]) -> None:
     """Run the whole operation, and keep the elements that no unknown one reaches."""
     parts = {y: part for y, part in parts.items() if part}
 
@@ -55,15 +55,22 @@ def evaluate_part(board: PlannerState, node: Node, parts: dict[Value, Elements])
 
     if parts:
         kind = ("evaluate", node, *parts)
-        uses = list(parts.items()), whole(node.inputs)
-        board.add(
-            PlanStep(node, "compute", action, *uses, regions=tuple(parts.values()), kind=kind)
+        state.add(
+            PlanStep(
+                node=node,
+                text="compute",
+                action=action,
+                writes=list(parts.items()),
+                reads=in_full(node.inputs),
+                regions=tuple(parts.values()),
+                kind=kind,
+            )
         )
 
 
-def _elementwise(board: PlannerState, node: Node) -> None:
+def _elementwise(state: PlannerState, node: Node) -> None:
     (y,) = node.outputs
-    varying = [x for x in node.inputs if x in board.varying]
+    varying = [x for x in node.inputs if x in state.varying]
 
     def action(run: Execution, region: ElementRegion) -> None:
         args = [run.read(x, region) for x in node.inputs]
@@ -71,35 +78,43 @@ def _elementwise(board: PlannerState, node: Node) -> None:
             args = list(jnp.broadcast_arrays(*args))
         run.write(y, region, node.apply(vary_tree(args, varying_axes_of_any([y.aval])))[0])
 
-    ready = functools.reduce(operator.and_, map(board.known, varying)) - board.known(y)
+    ready = functools.reduce(operator.and_, map(state.known, varying)) - state.known(y)
     for part in ready.parts():
         reads = [(x, part if x in varying else Elements.whole(x.shape)) for x in node.inputs]
-        board.add(
-            PlanStep(node, "compute", action, [(y, part)], reads, [], (part,), ("compute", node))
+        state.add(
+            PlanStep(
+                node=node,
+                text="compute",
+                action=action,
+                writes=[(y, part)],
+                reads=reads,
+                regions=(part,),
+                kind=("compute", node),
+            )
         )
 
 
-def _tainted(board: PlannerState, node: Node) -> Any:
+def _tainted(state: PlannerState, node: Node) -> Any:
     """A mask of the result's elements that depend on unknown ones. None if there's no telling."""
     x = node.inputs[0]
-    if node.name in REDUCTIONS | {"argmax", "argmin"} and board.known(x):
-        return (~board.known(x).mask).any(tuple(node.params["axes"]))
-    if node.name in CUMULATIVE and board.known(x):
+    if node.name in REDUCTIONS | {"argmax", "argmin"} and state.known(x):
+        return (~state.known(x).mask).any(tuple(node.params["axes"]))
+    if node.name in CUMULATIVE and state.known(x):
         axis = node.params["axis"]
         flip = (lambda mask: np.flip(mask, axis)) if node.params["reverse"] else np.asarray
-        return flip(np.logical_or.accumulate(flip(~board.known(x).mask), axis))
+        return flip(np.logical_or.accumulate(flip(~state.known(x).mask), axis))
     if node.name not in ("dot_general", "conv_general_dilated"):
         return None
     left, right = node.inputs
     tainted = np.zeros((), bool)
     for side, (own, other) in enumerate(((left, right), (right, left))):
-        if not board.has(own):
-            zeros = board.facts.zeros(other)
-            if not zeros and not board.known(own):
+        if not state.is_known(own):
+            zeros = state.facts.zeros(other)
+            if not zeros and not state.known(own):
                 return None
-            if (node, side) not in board.notes:
-                board.notes[node, side] = (~zeros.mask).astype(np.float32)
-            masks = [(~board.known(own).mask).astype(np.float32), board.notes[node, side]]
+            if other not in state.nonzero:
+                state.nonzero[other] = (~zeros.mask).astype(np.float32)
+            masks = [(~state.known(own).mask).astype(np.float32), state.nonzero[other]]
             multiply = _mask_product if node.name == "dot_general" else _mask_convolution
             tainted = tainted | (multiply(node, *(masks[::-1] if side else masks)) > 0.5)
     return tainted

@@ -13,7 +13,7 @@ from gemsbok._analysis import LOGADDEXP, MOST_ROWS, BlockLink, NDSlice, cut, is_
 from gemsbok._jaxpr import Node
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules import matrices as _matrices
 from gemsbok.inverse._rules.elementwise import Undo, undo_curve
@@ -40,13 +40,13 @@ class _Layout:
         return array.transpose(np.argsort(self.order).tolist())
 
 
-def _product(board: PlannerState, node: Node, partial: bool) -> None:
-    (y,), side = node.outputs, int(board.has(node.inputs[0]))
+def _product(state: PlannerState, node: Node, partial: bool) -> None:
+    (y,), side = node.outputs, int(state.is_known(node.inputs[0]))
     x, matrix = node.inputs[side], node.inputs[1 - side]
     if not (
-        board.offers(y)
-        and board.lacks(x)
-        and board.has(matrix)
+        state.is_pending(y)
+        and state.is_unknown(x)
+        and state.is_known(matrix)
         and is_real_float(x)
         and is_real_float(y)
     ):
@@ -64,35 +64,44 @@ def _product(board: PlannerState, node: Node, partial: bool) -> None:
     rows, columns = of_matrix.lengths[-2:]
     if rows != columns:
         why = f"it maps {columns} numbers to {rows}"
-        return board.blame(node, why, "Only a square matrix has an inverse and a determinant.")
-    if not board.first_try(node, "product"):
+        return state.fail(node, why, "Only a square matrix has an inverse and a determinant.")
+    if not state.first_try(node, "product"):
         return
-    lower = triangle(of_matrix.pack(board.facts.zeros(matrix).mask))
+    lower = triangle(of_matrix.pack(state.facts.zeros(matrix).mask))
     if lower is None and rows > MOST_ROWS:
         why = f"it needs a dense solve for {rows} unknowns, and the limit is {MOST_ROWS}"
-        return board.blame(node, why)
-    static = board.facts.static(matrix)
-    steps = board.facts.at_each_step(matrix) if static is None else [static]
+        return state.fail(node, why)
+    static = state.facts.static(matrix)
+    steps = state.facts.at_each_step(matrix) if static is None else [static]
     certain = steps is not None
     if certain and singular(np.stack([of_matrix.pack(m) for m in steps]), lower, y.dtype):
-        board.notes[node, "singular"] = True
-        return board.blame(node, *SINGULAR)
+        state.singular.add(node)
+        return state.fail(node, *SINGULAR)
 
     def action(run: Execution) -> None:
         given = jnp.asarray(run.read(matrix)) if static is None else static
         a, b = of_matrix.pack(given.astype(y.dtype)), of_y.pack(run.read(y))
-        marks = run.marks(y).map(of_y.pack)
+        marks = run.info(y).map(of_y.pack)
         if lower is None:
             undone = _matrices.solve_dense(a, b, certain=certain)
             marks = _matrices.mixed(marks)
         else:
             undone = _matrices.solve_triangular(a, b, lower=lower, certain=certain)
         restored = InverseResult(*(part if part is True else of_x.unpack(part) for part in undone))
-        run.settle_whole(x, restored, marks.map(of_x.unpack))
+        run.record_full(x, restored, marks.map(of_x.unpack))
 
     text = f"solve a {'dense' if lower is None else 'triangular'} {rows} by {rows} system"
-    uses = whole([x]), whole([y, matrix]), whole([y])
-    board.add(PlanStep(node, text, action, *uses, spreads=lower is None))
+    state.add(
+        PlanStep(
+            node=node,
+            text=text,
+            action=action,
+            writes=in_full([x]),
+            reads=in_full([y, matrix]),
+            consumes=in_full([y]),
+            spreads=lower is None,
+        )
+    )
 
 
 def triangle(zeros: np.ndarray) -> bool | None:
@@ -110,9 +119,9 @@ def singular(matrices: np.ndarray, lower: bool | None, dtype: Any) -> bool:
     return not (np.isfinite(matrices).all() and np.diagonal(matrices, 0, -2, -1).all())
 
 
-def _triangular_solve(board: PlannerState, node: Node, partial: bool) -> None:
+def _triangular_solve(state: PlannerState, node: Node, partial: bool) -> None:
     (a, b), (y,), params = node.inputs, node.outputs, node.params
-    if not (board.offers(y) and board.has(a) and board.lacks(b) and is_real_float(b)):
+    if not (state.is_pending(y) and state.is_known(a) and state.is_unknown(b) and is_real_float(b)):
         return
     unit, factored = params["unit_diagonal"], a.node is not None and a.node.name == "lu"
 
@@ -121,10 +130,10 @@ def _triangular_solve(board: PlannerState, node: Node, partial: bool) -> None:
             return _matrices.pivots_survive(matrix)
         return (matrix.diagonal(0, -2, -1) != 0).all(-1)
 
-    static = None if unit else board.facts.static(a)
+    static = None if unit else state.facts.static(a)
     if static is not None and not regular(np.broadcast_to(static, a.shape)).all():
-        board.notes[node, "singular"] = True
-        return board.blame(node, *SINGULAR)
+        state.singular.add(node)
+        return state.fail(node, *SINGULAR)
 
     def action(run: Execution) -> None:
         given, solved = jnp.asarray(run.read(a)), run.read(y)
@@ -139,10 +148,19 @@ def _triangular_solve(board: PlannerState, node: Node, partial: bool) -> None:
             undone = InverseResult(
                 product, jnp.expand_dims(term, -1 if params["left_side"] else -2), True, valid
             )
-        run.settle_whole(b, undone, run.marks(y))
+        run.record_full(b, undone, run.info(y))
 
-    uses = whole([b]), whole([y, a]), whole([y])
-    board.add(PlanStep(node, "multiply by the triangle", action, *uses, spreads=factored))
+    state.add(
+        PlanStep(
+            node=node,
+            text="multiply by the triangle",
+            action=action,
+            writes=in_full([b]),
+            reads=in_full([y, a]),
+            consumes=in_full([y]),
+            spreads=factored,
+        )
+    )
 
 
 def _undo_running_product(run: Execution, y: Any, previous: Any) -> InverseResult:
@@ -160,16 +178,16 @@ _RUNNING: dict[str, tuple[float, Undo]] = {
 }
 
 
-def _running(board: PlannerState, node: Node, partial: bool) -> None:
+def _running(state: PlannerState, node: Node, partial: bool) -> None:
     """Each element comes from its own total and the one before."""
     (x,), (y,), axis = node.inputs, node.outputs, node.params["axis"]
-    if not (partial or board.offers(y)) or not (is_real_float(x) or node.name == "cumsum"):
+    if not (partial or state.is_pending(y)) or not (is_real_float(x) or node.name == "cumsum"):
         return
     neutral, undo = _RUNNING[node.name]
     early, late = (spans(y.shape, axis, range(i, y.shape[axis] - 1 + i)) for i in (0, 1))
     take, put = (late, early) if node.params["reverse"] else (early, late)
     shift = BlockLink.of(y.shape, y.shape, take, put)
-    ready = (board.pending[y] - board.known(x)) - shift.image(~board.known(y))
+    ready = (state.pending[y] - state.known(x)) - shift.image(~state.known(y))
     widths = [
         (span.start, n - span.stop, 0)
         for span, n in zip(NDSlice(*put).ranges, y.shape, strict=True)
@@ -184,13 +202,22 @@ def _running(board: PlannerState, node: Node, partial: bool) -> None:
         previous = cut(previous, region.frame)
         if region.pattern is not None:
             previous = jnp.where(region.pattern, previous, first)
-        run.settle(x, region, undo(run, run.read(y, region), previous), run.marks(y, region))
+        run.record(x, region, undo(run, run.read(y, region), previous), run.info(y, region))
 
     for part in ready.parts():
         reads = [(y, part | shift.preimage(part))]
         text = "compare each total with the one before"
-        board.add(
-            PlanStep(node, text, action, [(x, part)], reads, [(y, part)], (part,), ("undo", node))
+        state.add(
+            PlanStep(
+                node=node,
+                text=text,
+                action=action,
+                writes=[(x, part)],
+                reads=reads,
+                consumes=[(y, part)],
+                regions=(part,),
+                kind=("undo", node),
+            )
         )
 
 

@@ -42,28 +42,28 @@ class _System:
     sources: dict[Value, Elements] = field(default_factory=dict)
 
 
-def backward(board: PlannerState, stuck: Sequence[Node]) -> None:
+def backward(state: PlannerState, stuck: Sequence[Node]) -> None:
     # One result that also holds a nonlinear term mustn't keep the others from being solved.
     sizes = range(len(stuck), 0, -1) if len(stuck) <= 6 else [len(stuck)]
     for seeds in (seeds for size in sizes for seeds in itertools.combinations(stuck, size)):
-        if any(_add(board, system) for system in _square_systems(board, seeds)):
+        if any(_add(state, system) for system in _square_systems(state, seeds)):
             return
 
 
-def _square_systems(board: PlannerState, seeds: Sequence[Node]) -> Iterator[_System]:
-    heap = sorted((-board.order[node], node) for node in seeds)
+def _square_systems(state: PlannerState, seeds: Sequence[Node]) -> Iterator[_System]:
+    heap = sorted((-state.order[node], node) for node in seeds)
     queued, owner = set(seeds), dict[Value, _System]()
     while heap:
         _, node = heapq.heappop(heap)
         targets = {
-            y: board.pending[y] - board.facts.zeros(y)
+            y: state.pending[y] - state.facts.zeros(y)
             for y in node.outputs
-            if y in board.pending and node in seeds
+            if y in state.pending and node in seeds
         }
         targets = {y: part for y, part in targets.items() if part}
         wanted = {y: owner[y].sources[y] for y in node.outputs if y in owner}
         wanted |= {y: part | wanted.get(y, part) for y, part in targets.items()}
-        if not wanted or (term := linear_in(board, node, wanted)) is None or not term.needs:
+        if not wanted or (term := linear_in(state, node, wanted)) is None or not term.needs:
             continue
         system = _System({node: term}, targets)
         for other in {owner[v]: None for v in (*node.outputs, *term.needs) if v in owner}:
@@ -77,7 +77,7 @@ def _square_systems(board: PlannerState, seeds: Sequence[Node]) -> Iterator[_Sys
             system.sources[x] = part | system.sources.get(x, part)
             if x.node is not None and x.node not in queued:
                 queued.add(x.node)
-                heapq.heappush(heap, (-board.order[x.node], x.node))
+                heapq.heappush(heap, (-state.order[x.node], x.node))
         owner.update(dict.fromkeys(system.sources, system))
         sizes = [
             sum(part.size for part in side.values()) for side in (system.targets, system.sources)
@@ -86,13 +86,13 @@ def _square_systems(board: PlannerState, seeds: Sequence[Node]) -> Iterator[_Sys
             yield system
 
 
-def _batch_axes(board: PlannerState, system: _System) -> list[tuple[dict[Value, int], bool]]:
+def _batch_axes(state: PlannerState, system: _System) -> list[tuple[dict[Value, int], bool]]:
     """Each batch axis: its position in every value, and whether one matrix serves all of it."""
     inside = {x for term in system.terms.values() for x in term.needs} | system.targets.keys()
     links = [
         passage
         for node, term in system.terms.items()
-        for passage in passages(board, node, term)
+        for passage in passages(state, node, term)
         if passage.source in term.needs and passage.target in inside
     ]
     first, found = next(iter(system.targets)), []
@@ -154,28 +154,28 @@ class _Vector:
         return arrays
 
 
-def _add(board: PlannerState, system: _System) -> bool:
-    nodes = sorted(system.terms, key=board.order.__getitem__)
-    state = [
-        (value, part.size, board.known(value).size)
+def _add(state: PlannerState, system: _System) -> bool:
+    nodes = sorted(system.terms, key=state.order.__getitem__)
+    sizes = [
+        (value, part.size, state.known(value).size)
         for value, part in (*system.targets.items(), *system.sources.items())
     ]
-    if not board.first_try(frozenset(nodes), frozenset(state)):
+    if not state.first_try(frozenset(nodes), frozenset(sizes)):
         return False
-    axes = _batch_axes(board, system)
+    axes = _batch_axes(state, system)
     xs, ys = _Vector(system.sources, axes), _Vector(system.targets, axes)
     if (n := xs.length) > MOST_UNKNOWNS:
         why = f"it needs a dense solve for {n} unknowns, and the limit is {MOST_UNKNOWNS}"
         # A lone operation's own rule has said more.
-        if len(nodes) > 1 or nodes[-1] not in board.blames:
-            board.blame(nodes[-1], why)
+        if len(nodes) > 1 or nodes[-1] not in state.failures:
+            state.fail(nodes[-1], why)
         return False
     if (entries := math.prod(xs.batch) * n * n) > MOST_ENTRIES:
         why = f"it needs matrices with {entries} entries in all, and the limit is {MOST_ENTRIES}"
-        board.blame(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
+        state.fail(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
         return False
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
-    known = {v: board.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}
+    known = {v: state.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}
 
     def affine(read: Callable[[Value], Any], vector: Any, squared: bool = False) -> Any:
         env: dict[Value, Any] = {}
@@ -219,21 +219,21 @@ def _add(board: PlannerState, system: _System) -> bool:
 
     static, lower = None, None
     coefficients = {x for term in system.terms.values() for x in term.coefficients}
-    if all(map(board.facts.is_static, coefficients)) and not any(
+    if all(map(state.facts.is_static, coefficients)) and not any(
         is_on_mesh(x.aval) for x in xs.parts
     ):
 
         def constant(x: Value) -> Any:
-            number = board.facts.static(x) if board.facts.is_static(x) else np.zeros((), x.dtype)
+            number = state.facts.static(x) if state.facts.is_static(x) else np.zeros((), x.dtype)
             return np.broadcast_to(number, x.shape)
 
         # Compiled, so that only one column of a long batch is ever computed.
         compiled = jax.jit(lambda: with_magnitudes(constant)).lower().compile()
-        static, sizes = map(np.asarray, compiled())
+        static, scales = map(np.asarray, compiled())
         lower = triangle(static == 0)
-        if singular(static, lower, dtype) or _matrices.cancels(static, sizes, lower is not None):
-            if len(nodes) > 1 and nodes[-1] not in board.blames:
-                board.blame(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
+        if singular(static, lower, dtype) or _matrices.cancels(static, scales, lower is not None):
+            if len(nodes) > 1 and nodes[-1] not in state.failures:
+                state.fail(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
             return False
 
     def action(run: Execution) -> None:
@@ -241,7 +241,7 @@ def _add(board: PlannerState, system: _System) -> bool:
             run.read, jnp.zeros(xs.shape, dtype)
         )
         matrix, magnitudes = with_magnitudes(run.read) if static is None else (static, None)
-        given = [run.full_marks(run.marks(y), y.shape) for y in ys.parts]
+        given = [run.full_info(run.info(y), y.shape) for y in ys.parts]
         marks = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
         if lower is None:
             undone = _matrices.solve_dense(
@@ -256,9 +256,18 @@ def _add(board: PlannerState, system: _System) -> bool:
         ]
         for (x, part), *own in zip(xs.parts.items(), *fields, strict=True):
             own = [f if f is True or f is None else f[part.frame.index] for f in own]
-            run.settle(x, part, InverseResult(*own[:4]), type(marks)(*own[4:]))
+            run.record(x, part, InverseResult(*own[:4]), type(marks)(*own[4:]))
 
-    uses = list(system.sources.items()), list(known.items()), list(system.targets.items())
     text = f"solve {len(nodes)} linear operations as a {n} by {n} system"
-    board.add(PlanStep(nodes[-1], text, action, *uses, spreads=lower is None))
+    state.add(
+        PlanStep(
+            node=nodes[-1],
+            text=text,
+            action=action,
+            writes=list(system.sources.items()),
+            reads=list(known.items()),
+            consumes=list(system.targets.items()),
+            spreads=lower is None,
+        )
+    )
     return True

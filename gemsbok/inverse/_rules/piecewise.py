@@ -53,50 +53,50 @@ _FAULTS = {
 _STEPWISE = {"ceil", "convert_element_type", "floor", "reduce_precision", "rem", "round"}
 
 
-def backward(board: PlannerState, node: Node) -> None:
+def backward(state: PlannerState, node: Node) -> None:
     y = node.outputs[0]
-    if y not in board.pending or board.facts.moves(node) is not None or not is_real_float(y):
+    if y not in state.pending or state.facts.moves(node) is not None or not is_real_float(y):
         return
-    region = board.pending[y]
+    region = state.pending[y]
 
     def is_known(x: Value, aligned: bool) -> bool:
         nonlocal region
-        if not board.has(x) and aligned and (shared := region & board.known(x)):
+        if not state.is_known(x) and aligned and (shared := region & state.known(x)):
             region = shared
             return True
-        return board.has(x)
+        return state.is_known(x)
 
-    group = find_group(y, board.facts, board.order, is_known)
+    group = find_group(y, state.facts, state.order, is_known)
     if group is None or not (group.aligned or region.is_whole):
         return
     x = group.unknown
-    if not board.lacks(x) and not (group.aligned and not region & board.known(x)):
+    if not state.is_unknown(x) and not (group.aligned and not region & state.known(x)):
         return
-    if group.size == 1 and (node in board.blames or node.name == "mul"):
+    if group.size == 1 and (node in state.failures or node.name == "mul"):
         return
-    if not board.first_try(node, x, region.size, board.known(x).size):
+    if not state.first_try(node, x, region.size, state.known(x).size):
         return
-    if (blame := _objection(board.facts, group, node, region)) is not None:
+    if (failure := _objection(state.facts, group, node, region)) is not None:
         if is_elementwise(node) or group.size > 1:
-            board.blames[node] = blame
+            state.failures[node] = failure
         return
-    bounds = board.facts.range(x)
+    bounds = state.facts.range(x)
 
     def action(run: Execution, part: ElementRegion) -> None:
         own = part if group.aligned else Elements.whole(x.shape)
         operands = [
-            _static(board.facts, group, i, part)
-            if board.facts.is_static(value)
+            _static(state.facts, group, i, part)
+            if state.facts.is_static(value)
             else group.arrange(jnp.asarray(run.read(value, part if group.aligned else None)), axes)
             for i, (value, axes) in enumerate(group.operands)
         ]
         try:
             analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
         except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
-            raise refusal(PlanningError(_blame(error, node), {}, []), []) from None
+            raise refusal(PlanningError(_failure(error, node), {}, []), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
-        marks = run.marks(y, part).map(group.restore)
-        run.settle(x, own, InverseResult(*map(group.restore, undone)), marks)
+        marks = run.info(y, part).map(group.restore)
+        run.record(x, own, InverseResult(*map(group.restore, undone)), marks)
 
     for part in region.parts():
         reads = [
@@ -105,8 +105,17 @@ def backward(board: PlannerState, node: Node) -> None:
         writes = [(x, part if group.aligned else Elements.whole(x.shape))]
         text = f"undo {group.size} elementwise operations together"
         kind = ("group", node, x, *group.operands) if group.aligned else None
-        board.add(
-            PlanStep(node, text, action, writes, [(y, part), *reads], [(y, part)], (part,), kind)
+        state.add(
+            PlanStep(
+                node=node,
+                text=text,
+                action=action,
+                writes=writes,
+                reads=[(y, part), *reads],
+                consumes=[(y, part)],
+                regions=(part,),
+                kind=kind,
+            )
         )
 
 
@@ -140,15 +149,15 @@ def _trials(facts: StaticInfo, group: Group, region: ElementRegion) -> Iterator[
 
 def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) -> Failure | None:
     """None if the function is one-to-one or, with traced operands, could be."""
-    blame, bounds = None, facts.range(group.unknown)
+    failure, bounds = None, facts.range(group.unknown)
     trial = not all(facts.is_static(value) for value, _ in group.operands)
     for operands in _trials(facts, group, region):
         try:
             analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
         except Unsupported as error:
             if isinstance(error, TooManyPieces) or (error.node or node).name in _STEPWISE:
-                return _blame(error, node)
-            blame = blame or _blame(error, node)
+                return _failure(error, node)
+            failure = failure or _failure(error, node)
             continue
         if always(analysis.valid):
             if analysis.hides_nan(group.root) and _may_be_nan(facts, group.unknown):
@@ -158,11 +167,11 @@ def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) ->
             return None
         fault = analysis.faults[0]
         remedy = {"remedy": PROMISE} if fault == "turns" else {}
-        blame = blame or Failure(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
-    return blame
+        failure = failure or Failure(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
+    return failure
 
 
-def _blame(error: Unsupported, node: Node) -> Failure:
+def _failure(error: Unsupported, node: Node) -> Failure:
     if isinstance(error, TooManyPieces):
         return Failure(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
     if (culprit := error.node or node).name in _STEPWISE:

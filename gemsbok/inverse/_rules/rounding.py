@@ -30,12 +30,12 @@ class Chain:
     reads: list[Value]
 
     @classmethod
-    def after(cls, board: PlannerState, value: Value) -> "Chain":
+    def after(cls, state: PlannerState, value: Value) -> "Chain":
         links: list[tuple[Node, int]] = []
         operands: list[Value] = []
         # A rebuilt activation must not keep later ones alive.
-        while value in board.undone and len(links) < _LONGEST and not board.settings.rebuilding:
-            node, slot = board.undone[value]
+        while value in state.undone and len(links) < _LONGEST and not state.settings.rebuilding:
+            node, slot = state.undone[value]
             links.append((node, slot))
             operands += node.inputs[:slot] + node.inputs[slot + 1 :]
             (value,) = node.outputs

@@ -20,10 +20,10 @@ from gemsbok.inverse._rules.subplans import (
     no_total,
     observed,
     plus,
-    state_of,
     steady,
     stride_of,
     subplan,
+    untried_slots,
 )
 
 
@@ -97,32 +97,32 @@ def replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[i
     return scan.loop(step, {first + i: inputs[first + i] for i in carries}, xs)[1]
 
 
-def _scan(board: PlannerState, node: Node, partial: bool) -> None:
-    if not partial or (state := state_of(board, node)) is None:
+def _scan(state: PlannerState, node: Node, partial: bool) -> None:
+    if not partial or (slots := untried_slots(state, node)) is None:
         return
-    (unknown, offered), scan = state, Scan.of(node.params)
+    (unknown, offered), scan = slots, Scan.of(node.params)
     first, count = scan.num_consts, scan.num_carry
     if unknown[0] < first:
-        return board.blame(node, "its body closes over unknown values", "Pass them as xs or carry.")
+        return state.fail(node, "its body closes over unknown values", "Pass them as xs or carry.")
     xs = [i for i in unknown if i >= first + count]
     ys = [i for i in offered if i >= count]
     backwards = len(xs) < len(unknown)
     if backwards:
         replayed = autonomous(Graph.of(scan.body), first, count, unknown)
         free = set(range(count)).difference(replayed)
-        if not board.settings.rebuilding:
+        if not state.settings.rebuilding:
             free &= {i - first for i in unknown}
         carries = sorted(free.intersection(offered))
         ignored = [first + i for i in range(count) if i not in (*replayed, *carries)]
         problem = Problem([*(first + i for i in carries), *xs], [*carries, *ys], ignored)
         if not carries:
-            return board.blame(node, "its last carry isn't among the outputs", "Return it too.")
+            return state.fail(node, "its last carry isn't among the outputs", "Return it too.")
     else:
         replayed, carries, problem = [], [], Problem(xs, ys, wanted=range(count))
-    plan = subplan(board, node, scan.body, problem, _scan_seed(board.facts, node, replayed))
+    plan = subplan(state, node, scan.body, problem, _scan_seed(state.facts, node, replayed))
     if plan is None:
         return
-    known = [i for i, x in enumerate(node.inputs) if board.has(x)]
+    known = [i for i, x in enumerate(node.inputs) if state.is_known(x)]
 
     def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
         inputs = {i: run.read(node.inputs[i]) for i in known}
@@ -135,7 +135,7 @@ def _scan(board: PlannerState, node: Node, partial: bool) -> None:
             (solved, evolving, total), (given, rows) = carry, x
             given = consts | given | dict(enumerate(evolving, first))
             out = run_undoably(plan, run.mode, given, *zip(*solved, *rows, strict=True))
-            found = list(zip(out.unknowns, out.marks, strict=True))
+            found = list(zip(out.unknowns, out.infos, strict=True))
             return (found[: len(carries)], out.wanted, plus(total, out.total)), found[
                 len(carries) :
             ]
@@ -146,12 +146,12 @@ def _scan(board: PlannerState, node: Node, partial: bool) -> None:
         (solved, _, total), found = scan.loop(
             steady(step, node), vary_tree(start, mesh_axes(node)), per_step, backwards=backwards
         )
-        run.book(total)
+        run.add_log_det(total)
         return solved + found
 
     text = "scan in reverse from the last carry" if backwards else "scan over the outputs"
-    add_step(board, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
-    board.steps[-1].detail = ScanPlan(plan, carries, replayed, known)
+    add_step(state, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
+    state.steps[-1].detail = ScanPlan(plan, carries, replayed, known)
 
 
 RULES = {"scan": _scan}

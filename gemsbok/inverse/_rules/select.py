@@ -11,7 +11,7 @@ from jax import lax
 from gemsbok._analysis import MOST_CASES, is_real_float, sources_of
 from gemsbok._jaxpr import Node, Value, evaluate
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, Problem, whole
+from gemsbok.inverse._planning.plan import PlanStep, Problem, in_full
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.affine import AffineDependence, passages
 from gemsbok.inverse._rules.subplans import inheriting, subplan
@@ -25,31 +25,31 @@ def _lane_axes(which: Value) -> list[int]:
     return [axis for axis, n in enumerate(which.shape) if n > 1]
 
 
-def _common_source(board: PlannerState, node: Node) -> tuple[Value, list[int], list[Value]] | None:
+def _common_source(state: PlannerState, node: Node) -> tuple[Value, list[int], list[Value]] | None:
     """The one unknown that every case comes from, its lane axes, and the known values on the way.
 
     None if an operation lets one lane reach another.
     """
     lanes = {node.outputs[0]: _lane_axes(node.inputs[0])}
     frontier, known = {node.outputs[0]}, dict[Value, None]()
-    heap, queued = [(-board.order[node], node)], {node}
+    heap, queued = [(-state.order[node], node)], {node}
     while heap:
         _, current = heapq.heappop(heap)
         frontier.difference_update(current.outputs)
         for x in sources_of(current):
-            if board.has(x):
+            if state.is_known(x):
                 known[x] = None
                 continue
             frontier.add(x)
             if x.node is not None and x.node not in queued:
                 queued.add(x.node)
-                heapq.heappush(heap, (-board.order[x.node], x.node))
+                heapq.heappush(heap, (-state.order[x.node], x.node))
         if not lanes[node.outputs[0]]:
             lanes.update({x: [] for x in frontier})
-        elif len(current.outputs) > 1 and board.facts.moves(current) is None:
+        elif len(current.outputs) > 1 and state.facts.moves(current) is None:
             return None
-        for x, y, axes, _ in passages(board, current, AffineDependence({}, [])):
-            if y in lanes and not board.has(x):
+        for x, y, axes, _ in passages(state, current, AffineDependence({}, [])):
+            if y in lanes and not state.is_known(x):
                 back = {b: a for a, b in axes.items()}
                 own = [back.get(b, -1) for b in lanes[y]]
                 if -1 in own or lanes.setdefault(x, own) != own:
@@ -60,34 +60,34 @@ def _common_source(board: PlannerState, node: Node) -> tuple[Value, list[int], l
     return None
 
 
-def backward(board: PlannerState, node: Node) -> None:
-    if node.name != "select_n" or board.facts.moves(node) is not None:
+def backward(state: PlannerState, node: Node) -> None:
+    if node.name != "select_n" or state.facts.moves(node) is not None:
         return
     (which, *cases), (y,) = node.inputs, node.outputs
-    if not (board.offers(y) and board.has(which) and is_real_float(y)) or any(
-        map(board.has, cases)
+    if not (state.is_pending(y) and state.is_known(which) and is_real_float(y)) or any(
+        map(state.is_known, cases)
     ):
         return
-    if (found := _common_source(board, node)) is None:
+    if (found := _common_source(state, node)) is None:
         return
     x, x_lanes, known = found
-    if not (board.lacks(x) and is_real_float(x) and board.first_try(node, x, "choice")):
+    if not (state.is_unknown(x) and is_real_float(x) and state.first_try(node, x, "choice")):
         return
 
     def compute(case: Value, *arrays: Any) -> Any:
         return evaluate([case], dict(zip([*known, x], arrays, strict=True)))[0]
 
     plans, problem = [], Problem([len(known)], [0])
-    planned = board.settings.cases or []
-    settings = replace(board.settings, cases=planned)
+    planned = state.settings.cases or []
+    settings = replace(state.settings, cases=planned)
     for case in cases:
         # Cases that share an earlier `where` each plan it again, which can take exponential time.
         if len(planned) >= MOST_CASES:
             why = f"its cases branch too often, and the limit is {MOST_CASES} cases"
-            return board.blame(node, why, "Write the steps as a jax.lax.scan.")
+            return state.fail(node, why, "Write the steps as a jax.lax.scan.")
         planned.append(case)
         jaxpr = jax.make_jaxpr(compute, static_argnums=0)(case, *(v.aval for v in (*known, x)))
-        plan = subplan(board, node, jaxpr, problem, inheriting(board, known), settings)
+        plan = subplan(state, node, jaxpr, problem, inheriting(state, known), settings)
         if plan is None:
             return
         plans.append(plan)
@@ -104,11 +104,20 @@ def backward(board: PlannerState, node: Node) -> None:
         for i, (case, plan) in enumerate(zip(cases, plans, strict=True)):
             stand_in = lax.stop_gradient(compute(case, *given, run.values.fill(x.shape, x.dtype)))
             own = jnp.where(choice == i, run.read(y), stand_in)
-            out = plan.run(mode, dict(enumerate(given)), [own], [run.marks(y)])
-            results.append((out.unknowns[0], out.marks[0]))
+            out = plan.run(mode, dict(enumerate(given)), [own], [run.info(y)])
+            results.append((out.unknowns[0], out.infos[0]))
         array, marks = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
-        run.settle_whole(x, InverseResult(array, marks.terms), ElementInfo(None, marks.inside))
+        run.record_full(x, InverseResult(array, marks.terms), ElementInfo(None, marks.inside))
 
-    uses = whole([x]), whole([y, *known]), whole([y])
     text = "undo the case that each lane took, one of"
-    board.add(PlanStep(node, text, action, *uses, inner=[plan.steps for plan in plans]))
+    state.add(
+        PlanStep(
+            node=node,
+            text=text,
+            action=action,
+            writes=in_full([x]),
+            reads=in_full([y, *known]),
+            consumes=in_full([y]),
+            inner=[plan.steps for plan in plans],
+        )
+    )

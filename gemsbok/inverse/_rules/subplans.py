@@ -9,27 +9,27 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._analysis import MOST_RETRIES, Seed, StaticInfo
 from gemsbok._jaxpr import Graph, Node, Value, beside, vary_tree, varying_axes_of_any
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
-from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, whole
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, in_full
 from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 
 
-def state_of(board: PlannerState, node: Node) -> tuple[list[int], list[int]] | None:
+def untried_slots(state: PlannerState, node: Node) -> tuple[list[int], list[int]] | None:
     """The unknown inputs and the pending outputs, the first time that they are all whole."""
-    unknown = [i for i, x in enumerate(node.inputs) if not board.has(x)]
-    offered = [i for i, y in enumerate(node.outputs) if y in board.pending]
-    if not all(board.offers(node.outputs[i]) for i in offered):
+    unknown = [i for i, x in enumerate(node.inputs) if not state.is_known(x)]
+    offered = [i for i, y in enumerate(node.outputs) if y in state.pending]
+    if not all(state.is_pending(node.outputs[i]) for i in offered):
         return None
-    if not board.settings.rebuilding:
+    if not state.settings.rebuilding:
         targets = [node.inputs[i] for i in unknown]
-        if not all(map(board.lacks, targets)) or len(set(targets)) < len(targets):
+        if not all(map(state.is_unknown, targets)) or len(set(targets)) < len(targets):
             return None
     return (
-        (unknown, offered) if unknown and board.first_try(node, *unknown, None, *offered) else None
+        (unknown, offered) if unknown and state.first_try(node, *unknown, None, *offered) else None
     )
 
 
 def subplan(
-    board: PlannerState,
+    state: PlannerState,
     node: Node,
     body: ClosedJaxpr,
     problem: Problem,
@@ -37,41 +37,51 @@ def subplan(
     settings: PlanSettings | None = None,
 ) -> Plan | None:
     # Each level of nesting may try the levels inside it twice, which would take exponential time.
-    if len(board.settings.failures) >= MOST_RETRIES:
+    if len(state.settings.failed_bodies) >= MOST_RETRIES:
         why = f"too many nested loops and branches have no plan, and the limit is {MOST_RETRIES}"
-        board.blame(node, why)
+        state.fail(node, why)
         return None
     try:
-        return board.subplan(body, problem, settings or board.settings, seed, node.location)
+        return state.subplan(body, problem, settings or state.settings, seed, node.location)
     except PlanningError as stuck:
-        board.settings.failures.append(node)
-        blame = stuck.blame
-        board.blames[node] = Failure(blame.node or node, blame.why, blame.remedy, blame.surplus)
+        state.settings.failed_bodies.append(node)
+        failure = stuck.failure
+        state.failures[node] = Failure(
+            failure.node or node, failure.why, failure.remedy, failure.surplus
+        )
         return None
 
 
 def add_step(
-    board: PlannerState, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
+    state: PlannerState, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
 ) -> None:
     """`action(run)` gives the inputs at `slots` and their marks."""
-    used = whole([node.outputs[i] for i in plans[0].problem.observed])
-    parts = {node.inputs[i]: ~board.known(node.inputs[i]) for i in slots}
-    known = whole([x for x in node.inputs if board.has(x)])
+    used = in_full([node.outputs[i] for i in plans[0].problem.observed])
+    parts = {node.inputs[i]: ~state.known(node.inputs[i]) for i in slots}
+    known = in_full([x for x in node.inputs if state.is_known(x)])
 
-    def settle(run: Execution) -> None:
+    def record(run: Execution) -> None:
         results = dict(zip((node.inputs[i] for i in slots), action(run), strict=True))
         for x, (array, marks) in results.items():
             if parts[x]:
-                run.settle_whole(x, InverseResult(array), marks)
+                run.record_full(x, InverseResult(array), marks)
 
     writes = [(x, part) for x, part in parts.items() if part]
-    board.add(
-        PlanStep(node, text, settle, writes, known + used, used, inner=[p.steps for p in plans])
+    state.add(
+        PlanStep(
+            node=node,
+            text=text,
+            action=record,
+            writes=writes,
+            reads=known + used,
+            consumes=used,
+            inner=[p.steps for p in plans],
+        )
     )
 
 
 def observed(run: Execution, values: Sequence[Value]) -> list[tuple[Any, ElementInfo]]:
-    return [(run.read(y), run.full_marks(run.marks(y), y.shape)) for y in values]
+    return [(run.read(y), run.full_info(run.info(y), y.shape)) for y in values]
 
 
 def no_total(run: Execution, y: Value) -> Any:
@@ -103,12 +113,12 @@ def autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) ->
         tainted |= more
 
 
-def inheriting(board: PlannerState, sources: Sequence[Value]) -> Seed:
+def inheriting(state: PlannerState, sources: Sequence[Value]) -> Seed:
     """Pass on to a body's first inputs all that is known of these values."""
 
     def seed(inner: StaticInfo, inputs: Sequence[Value]) -> None:
         for value, source in zip(inputs, sources, strict=False):
-            inner.inherit(value, board.facts, source)
+            inner.inherit(value, state.facts, source)
 
     return seed
 

@@ -8,22 +8,22 @@ from jax import lax
 from gemsbok._analysis import outgrows_a_table
 from gemsbok._jaxpr import Node, typed_like
 from gemsbok.inverse._execution.run import Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, whole
+from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 
 _Mode = lax.GatherScatterMode
 
 
-def _permutation(board: PlannerState, node: Node, partial: bool) -> None:
+def _permutation(state: PlannerState, node: Node, partial: bool) -> None:
     (y,), slot = node.outputs, 2 if node.name == "scatter" else 0
     x = node.inputs[slot]
     others = [other for i, other in enumerate(node.inputs) if i != slot]
-    if not (board.offers(y) and board.lacks(x) and all(map(board.has, others))):
+    if not (state.is_pending(y) and state.is_unknown(x) and all(map(state.is_known, others))):
         return
-    if outgrows_a_table(node) and board.facts.is_static(node.inputs[1]):
+    if outgrows_a_table(node) and state.facts.is_static(node.inputs[1]):
         return
-    if x.size != y.size or board.facts.is_static(node.inputs[1]):
-        return board.blame(node, "its indices don't pick each element exactly once")
+    if x.size != y.size or state.facts.is_static(node.inputs[1]):
+        return state.fail(node, "its indices don't pick each element exactly once")
     # Each of the two undoes the other, and their dimension numbers correspond field by field.
     fields, mode = tuple(node.params["dimension_numbers"]), node.params["mode"]
     numbers = lax.ScatterDimensionNumbers(*fields)
@@ -47,10 +47,18 @@ def _permutation(board: PlannerState, node: Node, partial: bool) -> None:
         restore = scatter if node.name == "gather" else gather
         reached = scatter(typed_like(jnp.ones(picked.shape, bool), picked.aval))
         undone = InverseResult(restore(run.read(y)), valid=jnp.all(reached))
-        run.settle_whole(x, undone, run.marks(y).map(restore))
+        run.record_full(x, undone, run.info(y).map(restore))
 
-    uses = whole([x]), whole([y, node.inputs[1]]), whole([y])
-    board.add(PlanStep(node, "undo the permutation", action, *uses))
+    state.add(
+        PlanStep(
+            node=node,
+            text="undo the permutation",
+            action=action,
+            writes=in_full([x]),
+            reads=in_full([y, node.inputs[1]]),
+            consumes=in_full([y]),
+        )
+    )
 
 
 RULES = {"gather": _permutation, "scatter": _permutation}

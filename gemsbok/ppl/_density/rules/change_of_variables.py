@@ -105,7 +105,7 @@ class Solved(Law):
             return solve(function, avals, typed(given, outputs), per_element=True, ranges=ranges)
         except NonInvertibleError as error:
             owners = [law for law in self.laws for _ in law.outputs]
-            raise refusal(error, [owners[i] for i in error.unresolved], self.region) from None  # type: ignore[attr-defined]
+            raise refusal(error, [owners[i] for i in error.unresolved], self.region) from None
 
     def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
         return self._recover(env, ys, slack)[0]
