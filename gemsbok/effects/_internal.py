@@ -13,8 +13,11 @@ from gemsbok.effects._core.operation import (
     active_handlers,
 )
 from gemsbok.effects._core.primitive import bind_call, bind_in_place_of, effect_p, perform
-from gemsbok.effects._core.quiet import quietly
-from gemsbok.effects._core.scopes import (
+from gemsbok.effects._core.summary import ARM, ARMS, Summary, Use
+from gemsbok.effects._core.writes import finished
+from gemsbok.effects._quiet import quietly
+from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok.effects._scopes import (
     Path,
     by_scope,
     check_hashable,
@@ -25,6 +28,3 @@ from gemsbok.effects._core.scopes import (
     suggest_path,
     unmatched,
 )
-from gemsbok.effects._core.summary import ARM, ARMS, Summary, Use
-from gemsbok.effects._core.writes import finished
-from gemsbok.effects._rules.control_flow import named_jit
