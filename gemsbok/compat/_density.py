@@ -1,24 +1,25 @@
 """Gemsbok's derived density, summed over the plates whose axes are outside the program."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jax import lax
 
-from gemsbok._jaxpr import RANDOM_PRIMITIVES, bind
+from gemsbok._jaxpr import RANDOM_PRIMITIVES
 from gemsbok.effects._internal import (
     EffectCall,
     Handler,
     HandlerResult,
     HandlerRun,
     Operation,
+    PrimitiveRequest,
     bind_call,
 )
 from gemsbok.ppl._internal import Draw, derived_log_prob, trace_program, without_names
 
 
-class _Unplate(Handler):
+class _Unplate(Handler[Draw]):
     """Takes the plates off the draws, and notes each one's outer axes."""
 
     is_relay = True
@@ -31,15 +32,13 @@ class _Unplate(Handler):
         return isinstance(operation, Draw)
 
     def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
-        draw: Any = call.operation
+        draw = call.operation.as_a(Draw)
         self.axes.add(frozenset(draw.plates) - {lanes.axis_name for lanes in call.lanes})
         return bind_call(call, operands, operation=replace(draw, plates=()))
 
-    def apply_primitive(
-        self, primitive: Any, args: Any, params: Mapping[str, Any], state: Any, shards: Any
-    ) -> HandlerResult:
+    def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
         self.axes.add(frozenset())
-        return HandlerResult(bind(primitive, args, params))
+        return super().apply_primitive(request)
 
 
 def plated_log_prob(program: Callable[[Any], Any], value: Any) -> Any:

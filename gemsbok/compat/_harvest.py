@@ -9,10 +9,11 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr import zeros_of
 from gemsbok.effects._internal import (
-    EffectCall,
     FlatFunction,
     HandlerResult,
+    Operation,
     Path,
+    Request,
     Slot,
     SlotLayout,
     Summary,
@@ -84,39 +85,38 @@ def without_variables(f: Callable[..., Any]) -> Callable[..., Any]:
 class _LenientHarvester(Harvester):
     selection: Settings
 
-    def sees(self, operation: Any) -> bool:
+    def sees(self, operation: Operation) -> bool:
         if isinstance(operation, RandomSite):
             # A random variable is also a site, which must lose its name along with the sow.
             return operation.shared and self.selection.tag.value == RANDOM_VARIABLE
         return super().sees(operation) or (self.selection.exclusive and isinstance(operation, Sow))
 
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Sow) -> bool:
         if isinstance(operation, Sow) and operation.kind != self.selection.tag:
             return True
         return super().takes(operation) or not self.selection.admits(operation.path)
 
-    def _drops(self, operation: Any) -> bool:
+    def _drops(self, operation: Sow) -> bool:
         return operation.kind != self.selection.tag or not self.selection.admits(operation.path)
 
-    def slot(self, operation: Any) -> Slot | None:  # type: ignore[override]
-        if self._drops(operation):
+    def slot(self, operation: Sow) -> Slot | None:
+        if self._drops(operation) or (slot := super().slot(operation)) is None:
             return None
-        slot = super().slot(operation)
         return slot._replace(layout=SlotLayout.AXES) if slot.layout is SlotLayout.APPEND else slot
 
-    def apply(self, call: EffectCall, *args: Any) -> HandlerResult:  # type: ignore[override]
-        return HandlerResult() if self._drops(call.operation) else super().apply(call, *args)
+    def apply(self, request: Request[Sow]) -> HandlerResult:
+        return HandlerResult() if self._drops(request.operation) else super().apply(request)
 
-    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: Any) -> FlatFunction:
         return operation.default if self._drops(operation) else super().stand_in(operation, state)
 
-    def advice(self, problem: str, operation: Any) -> str:
+    def advice(self, problem: str, operation: Sow) -> str:
         if problem == "twice":
             return (
                 'Give each its own name or scope, or use mode="clobber". To stack appended sows '
                 "that aren't steps of a scan, use gemsbok.harvest.reap."
             )
-        if problem == "scan" and operation.kind.value == RANDOM_VARIABLE:
+        if problem == "scan" and operation.kind == Tag(RANDOM_VARIABLE):
             return "Name the scan's result, or use gemsbok.ppl, whose sites may stand in a scan."
         return super().advice(problem, operation)
 
@@ -134,9 +134,11 @@ class _LenientRun(HarvestRun):
         finally:
             self._in_jaxpr = outside
 
-    def step(self, primitive: Primitive, *args: Any) -> Sequence[Any]:  # type: ignore[override]
+    def step(
+        self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
+    ) -> Sequence[Any]:
         self._is_untyped = primitive is effect_p and not self._in_jaxpr
-        return super().step(primitive, *args)
+        return super().step(primitive, args, params, vmaps)
 
     def read(self, name: Any, summary: Summary) -> Any:
         try:

@@ -17,7 +17,7 @@ from gemsbok.ppl._internal import RandomSite, Site, is_distribution
 
 
 @dataclass(frozen=True)
-class _Share(Handler):
+class _Share(Handler[RandomSite]):
     is_pure = True
     is_relay = True
 

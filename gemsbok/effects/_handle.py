@@ -20,12 +20,12 @@ from gemsbok._jaxpr import (
     under_users_settings,
 )
 from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
-from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.handler import Handler, HandlerResult, PrimitiveRequest, Request
 from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
 from gemsbok.effects._counters import Counting, counting, needs_counting
-from gemsbok.effects._effect import Effect
+from gemsbok.effects._effect import Effect, EffectUse
 from gemsbok.effects._rules.state_across_lanes import in_order
+from gemsbok.effects._run import HandlerRun
 
 Rules = Mapping[Any, Callable[..., tuple[Any, Any]]]
 
@@ -52,9 +52,7 @@ def handle(f: Callable[..., Any], rules: Rules) -> Callable[..., tuple[Any, Any]
     def handled(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         counts = needs_counting(state)
         own = {key: under_users_settings(rule) for key, rule in rules.items()}
-        handler = _RuleHandler(
-            {key: counting(rule) for key, rule in own.items()} if counts else own
-        )
+        handler = _RuleHandler({k: counting(rule) for k, rule in own.items()} if counts else own)
         run = HandlerRun(handler, Counting(state) if counts else state)
         out = run.call(lambda: f(*args, **kwargs))
         handler.check_no_derivative_through_state()
@@ -83,7 +81,7 @@ def _checked(rules: Rules) -> Rules:
     return dict(rules)
 
 
-class _RuleHandler(Handler):
+class _RuleHandler(Handler[EffectUse]):
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.primitives = frozenset(key for key in rules if isinstance(key, Primitive))
@@ -95,48 +93,32 @@ class _RuleHandler(Handler):
     def interest(self) -> ActiveHandlers:
         return self._interest
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        self._applied.append((call, jax.tree.map(_type_or_value, state)))
-        rule = functools.partial(self._apply_rule, call.operation)
-        return HandlerResult(
-            *in_order(rule, call.operation, call.lanes, shards, state, *call.split(operands))
-        )
+    def apply(self, request: Request[EffectUse]) -> HandlerResult:
+        use, state = request.operation, request.state
+        self._applied.append((request.call, jax.tree.map(_type_or_value, state)))
+        rule, lanes = functools.partial(self._apply_rule, use), request.call.lanes
+        return in_order(rule, use, lanes, request.shards, state, request.operands, request.live)
 
-    def apply_primitive(
-        self,
-        primitive: Primitive,
-        args: Sequence[Any],
-        params: Mapping[str, Any],
-        state: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
+    def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
+        primitive, args, params = request.primitive, request.args, request.params
         what = _PrimitiveUse(primitive)
         types = primitive.abstract_eval(*map(jax.typeof, args), **params)[0]
         types = list(types) if primitive.multiple_results else [types]
 
         def rule(state: Any, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-            out, state = _pair(
-                self.rules[primitive](state, *map(_as_argument, args), **params), what
-            )
-            return _conformed(
-                list(out) if primitive.multiple_results else [out], types, what
-            ), state
+            returned = self.rules[primitive](state, *map(_as_argument, args), **params)
+            out, state = _pair(returned, what)
+            results = list(out) if primitive.multiple_results else [out]
+            return _conformed(results, types, what), state
 
-        return HandlerResult(*in_order(rule, what, (), shards, state, args, None))
+        return in_order(rule, what, (), request.shards, request.state, args, None)
 
-    def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
+    def stand_in(self, operation: EffectUse, state: Any) -> FlatFunction:
         traced = self._trace_rule(operation, state)
         if any(traced.depends(lambda pair: pair[0])[: len(jax.tree.leaves(state))]):
             _refuse_derivative(operation, "its rule's result depends on the state")
         results = _results_of(traced, state)
-        if KEPT in trace(results, *operation.in_types).jaxpr.effects:  # type: ignore[attr-defined]
+        if KEPT in trace(results, *operation.in_types).jaxpr.effects:
             _refuse_derivative(operation, "its rule's result comes from another handler")
         return results
 
@@ -166,12 +148,13 @@ class _RuleHandler(Handler):
         num_state = len(jax.tree.leaves(state))
         return any(used[num_state:] if into_state else used[:num_state])
 
-    def _trace_rule(self, operation: Any, state: Any) -> Traced:
-        return trace(
-            functools.partial(self._apply_rule, operation), state, list(operation.in_types)
-        )
+    def _trace_rule(self, operation: Operation, state: Any) -> Traced:
+        use = operation.as_a(EffectUse)
+        return trace(functools.partial(self._apply_rule, use), state, list(use.in_types))
 
-    def _apply_rule(self, use: Any, state: Any, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+    def _apply_rule(
+        self, use: EffectUse, state: Any, operands: Sequence[Any]
+    ) -> tuple[list[Any], Any]:
         args, kwargs = use.arguments.combine(map(_as_argument, operands))
         out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
         arrays, skeleton = Skeleton.partition(out)

@@ -2,9 +2,17 @@
 
 # ruff: noqa: F401
 from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.frame import RULES, ByName, HandledEqn, Result
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, Slot, SlotLayout, Written
-from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.frame import ByName, HandledEqn, Result
+from gemsbok.effects._core.handler import (
+    Handler,
+    HandlerResult,
+    PrimitiveRequest,
+    Request,
+    Shards,
+    Slot,
+    SlotLayout,
+    Written,
+)
 from gemsbok.effects._core.operation import (
     ActiveHandlers,
     FlatFunction,
@@ -12,11 +20,12 @@ from gemsbok.effects._core.operation import (
     activating,
     active_handlers,
 )
-from gemsbok.effects._core.primitive import bind_call, bind_in_place_of, effect_p, perform
+from gemsbok.effects._core.primitive import bind_call, effect_p, perform
 from gemsbok.effects._core.summary import ARM, ARMS, Summary, Use
 from gemsbok.effects._core.writes import finished
 from gemsbok.effects._quiet import quietly
 from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok.effects._run import HandlerRun
 from gemsbok.effects._scopes import (
     Path,
     by_scope,

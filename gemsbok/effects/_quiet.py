@@ -1,15 +1,12 @@
 """Run a function again, for its values alone."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
-
-from jax.extend.core import Primitive
+from collections.abc import Callable
+from typing import TypeVar
 
 from gemsbok._jaxpr import PRINTS
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards
-from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.handler import Handler, HandlerResult, PrimitiveRequest
 from gemsbok.effects._core.operation import Operation, active_handlers
+from gemsbok.effects._run import HandlerRun
 
 T = TypeVar("T")
 
@@ -19,7 +16,7 @@ def quietly(function: Callable[[], T]) -> T:
     return HandlerRun(_Quiet()).call(function)
 
 
-class _Quiet(Handler):
+class _Quiet(Handler[Operation]):
     primitives = PRINTS
 
     def __init__(self) -> None:
@@ -28,22 +25,5 @@ class _Quiet(Handler):
     def sees(self, operation: Operation) -> bool:
         return self._outside.watches(operation)
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        return HandlerResult()
-
-    def apply_primitive(
-        self,
-        primitive: Primitive,
-        args: Sequence[Any],
-        params: Mapping[str, Any],
-        state: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
+    def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
         return HandlerResult([])

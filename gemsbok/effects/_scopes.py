@@ -8,9 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 from gemsbok._errors import suggest
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler
-from gemsbok.effects._core.interpreter import HandlerRun
 from gemsbok.effects._core.operation import Operation, activating, active_handlers
 from gemsbok.effects._core.primitive import bind_call
+from gemsbok.effects._run import HandlerRun
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,7 +18,7 @@ Path = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
-class _Nest(Handler):
+class _Nest(Handler[Operation]):
     scope: Hashable
 
     is_pure = True

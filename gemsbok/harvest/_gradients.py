@@ -30,18 +30,17 @@ from gemsbok._jaxpr import (
 from gemsbok.effects._internal import (
     ActiveHandlers,
     ByName,
-    EffectCall,
     FlatFunction,
     HandlerResult,
-    Operation,
     Path,
-    Shards,
+    Request,
     SlotLayout,
     Summary,
     Use,
 )
 from gemsbok.harvest._handler import Harvester, Selection
 from gemsbok.harvest._run import HarvestRun
+from gemsbok.harvest._sow import Sow
 
 
 def call_and_reap_grads(function: Callable[[], Any], selection: Selection) -> tuple[Any, Any, Any]:
@@ -70,25 +69,18 @@ class _Nudger(Harvester):
     """Reaps each sown value, and adds what it reads to it."""
 
     @cached_property
-    def interest(self) -> ActiveHandlers:  # type: ignore[override]
+    def interest(self) -> ActiveHandlers:
         return ActiveHandlers(frozenset([self.selection.tag]), choices=frozenset([self.selection]))
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        written = super().apply(call, operands, state, None, shards).written
-        return super().apply(call, operands, state, read, shards)._replace(written=written)
+    def apply(self, request: Request[Sow]) -> HandlerResult:
+        written = super().apply(replace(request, read=None)).written
+        return super().apply(request)._replace(written=written)
 
     def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
         nudged = [x + nudge if is_inexact(x) else x for x, nudge in zip(values, read, strict=True)]
         return super().replace(values, nudged, predicate)
 
-    def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: Any) -> FlatFunction:
         return operation.default
 
 
@@ -116,12 +108,8 @@ class _NudgedRun(HarvestRun):
         if not _makes_a_ref_in_a_scan(primitive, params):
             return super().step(primitive, args, params, vmaps)
         pure = Discharged.of(jax.make_jaxpr(lambda: bind(primitive, args, params))())
-        values, scope = pure.read_refs(), self.scope
-        self.scope = replace(scope, vmaps=scope.vmaps + vmaps)
-        try:
-            out = self.run(pure.jaxpr, values)
-        finally:
-            self.scope = scope
+        values = pure.read_refs()
+        out = self.run_inside(vmaps, pure.jaxpr, values)
         count = len(out) - len(pure.writes)
         write_refs(pure, out[count:], values, [])
         return out[:count]

@@ -1,7 +1,7 @@
 """The handler that reaps and plants."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,17 +12,16 @@ from jax import lax
 from gemsbok._jaxpr import select, user_stack_level
 from gemsbok.effects._internal import (
     ActiveHandlers,
-    EffectCall,
     FlatFunction,
     Handler,
     HandlerResult,
     Operation,
     Path,
-    Shards,
+    Request,
     Slot,
     Written,
 )
-from gemsbok.harvest._sow import LAYOUTS, Tag
+from gemsbok.harvest._sow import LAYOUTS, Sow, Tag
 
 _ADVICE = {
     "twice": 'Give each its own name or scope, or use mode="append" or mode="clobber".',
@@ -59,7 +58,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Harvester(Handler):
+class Harvester(Handler[Sow]):
     """Reads the planted sows and writes the others."""
 
     selection: Selection
@@ -69,28 +68,20 @@ class Harvester(Handler):
     is_pure = True
 
     @cached_property
-    def interest(self) -> ActiveHandlers:  # type: ignore[override]
+    def interest(self) -> ActiveHandlers:
         tag = self.selection.tag
         return ActiveHandlers(frozenset([tag]), frozenset((tag, path[-1]) for path in self.planted))
 
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Sow) -> bool:
         wanted = self.reaps or operation.path in self.planted
         return wanted and self.selection.admits(operation.path)
 
-    def slot(self, operation: Any) -> Slot:
+    def slot(self, operation: Sow) -> Slot | None:
         return Slot(operation.path, LAYOUTS[operation.mode], operation.has_predicate)
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        sown: Any = call.operation
-        own, live = call.split(operands)
-        values, defaults, predicate = call.vmap(lambda *lane: sown.unpack(lane))(*own)
+    def apply(self, request: Request[Sow]) -> HandlerResult:
+        read, live = request.read, request.live
+        values, defaults, predicate = request.per_lane(lambda *lane: request.operation.unpack(lane))
         values = list(map(jnp.asarray, values))
         if read is not None:
             return HandlerResult(self.replace(values, read, predicate))
@@ -102,7 +93,7 @@ class Harvester(Handler):
             return read
         return [select(predicate, new, old) for new, old in zip(read, values, strict=True)]
 
-    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: Any) -> FlatFunction:
         if operation.path not in self.planted:
             return operation.default
 
@@ -112,7 +103,7 @@ class Harvester(Handler):
 
         return planted
 
-    def note_custom_derivative(self, operation: Operation) -> None:
+    def note_custom_derivative(self, operation: Sow) -> None:
         if operation.path in self.planted:
             warnings.warn(
                 f"The plant for {operation} stands inside a function with a custom derivative. "
@@ -121,5 +112,5 @@ class Harvester(Handler):
                 stacklevel=user_stack_level(),
             )
 
-    def advice(self, problem: str, operation: Any) -> str:
+    def advice(self, problem: str, operation: Sow) -> str:
         return _ADVICE[problem]

@@ -21,6 +21,7 @@ from gemsbok.effects._internal import (
     unmatched,
 )
 from gemsbok.harvest._handler import Harvester
+from gemsbok.harvest._sow import Sow
 
 
 class HarvestRun(HandlerRun):
@@ -85,15 +86,13 @@ class HarvestRun(HandlerRun):
 
     def nested(self, values: Mapping[Any, list[Any]]) -> dict[Hashable, Any]:
         """Each path's arrays as its sow's pytree, in dicts by scope."""
-        uses: Mapping[Any, Any] = self.done.uses
-        return by_scope(
-            {uses[p].operation: uses[p].operation.skeleton.combine(values[p]) for p in values}
-        )
+        sows = {path: self.done.uses[path].operation.as_a(Sow) for path in values}
+        return by_scope({sow: sow.skeleton.combine(values[path]) for path, sow in sows.items()})
 
 
 def plant_arrays(plant: Any, use: Use) -> list[Any]:
     """A plant's arrays, in the order of the sow's."""
-    skeleton = use.operation.skeleton  # type: ignore[attr-defined]
+    skeleton = use.operation.as_a(Sow).skeleton
     try:
         parts = skeleton.tree.flatten_up_to(plant)
         wanted = [part for part, other in zip(parts, skeleton.others, strict=True) if other is None]

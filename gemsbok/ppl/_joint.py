@@ -1,6 +1,6 @@
 """A program's named sites together: sample them all, or score them all."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from gemsbok._jaxpr import with_auto_axes
-from gemsbok.effects._internal import EffectCall, HandlerResult, Shards, Written, by_scope, entries
+from gemsbok.effects._internal import (
+    HandlerResult,
+    Request,
+    Written,
+    by_scope,
+    entries,
+)
 from gemsbok.ppl._handlers.hidden_draws import has_hidden_draws
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, conditional, intervene
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun
 from gemsbok.ppl._log_prob import derived_log_prob
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
-from gemsbok.ppl._sites.operations import FactorSite, RandomSite
+from gemsbok.ppl._sites.operations import FactorSite, RandomSite, Site
 
 Program = Callable[..., Any]
 Values = dict[Any, Any]
@@ -24,28 +30,19 @@ Values = dict[Any, Any]
 class Recorder(SiteHandler):
     """Lets every site take its default value, and writes that."""
 
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Site) -> bool:
         return not isinstance(operation, FactorSite)
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        live = call.split(operands)[1]
-        values = call.default(*operands)
-        whole = list(values)
-        for depth, lanes in enumerate(call.lanes):
-            whole = [
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        values = request.call.default(*request.args)
+        full = list(values)  # with every lane axis, also those that the results don't need
+        for depth, lanes in enumerate(request.call.lanes):
+            full = [
                 x if batched else jnp.repeat(jnp.expand_dims(x, depth), lanes.size, depth)
-                for x, batched in zip(whole, lanes.batched_out, strict=True)
+                for x, batched in zip(full, lanes.batched_out, strict=True)
             ]
-        return HandlerResult(
-            values, written=Written(list(map(jnp.asarray, whole)), live), is_default=True
-        )
+        written = Written(list(map(jnp.asarray, full)), request.live)
+        return HandlerResult(values, written=written, is_default=True)
 
 
 def trace(program: Program) -> Callable[..., tuple[Any, Values]]:
@@ -117,13 +114,13 @@ def _summed_out(model: Program, scored: ScoringRun) -> Any:
 class _RandomRecorder(Recorder):
     """Also drops the factors, which have been scored already."""
 
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Site) -> bool:
         return True
 
-    def apply(self, call: EffectCall, *args: Any) -> HandlerResult:  # type: ignore[override]
-        if isinstance(call.operation, FactorSite):
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        if isinstance(request.operation, FactorSite):
             return HandlerResult([], is_default=True)
-        return super().apply(call, *args)
+        return super().apply(request)
 
 
 def trace_log_prob(program: Program) -> Callable[..., Any]:

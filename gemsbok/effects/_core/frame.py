@@ -9,10 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr import Location, bind, count_vmaps, vary, varying_axes, walk
+from gemsbok._jaxpr import bind, count_vmaps, vary, varying_axes, walk
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler, HandlerResult, Shards, SlotLayout, Written
+from gemsbok.effects._core.handler import (
+    Handler,
+    PrimitiveRequest,
+    Request,
+    Shards,
+    SlotLayout,
+    Written,
+)
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.summary import Summaries, Summary
 
@@ -29,10 +36,11 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scope:
+class HandlerContext:
     """Where in the program a handler is at work."""
 
     summaries: Summaries
+    enter: Callable[["HandledEqn"], Result]
     vmaps: int = 0
     shards: Shards | None = None
 
@@ -47,14 +55,15 @@ class Scope:
         frame = Frame(self, state, reads)
         return Result(frame.run(body, args), frame.state, frame.writes)
 
-    def diverging(self) -> "Scope":
+    def diverging(self) -> "HandlerContext":
         return replace(self, shards=self.shards and replace(self.shards, diverged=True))
 
 
-class HandledEqn(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class HandledEqn:
     """An equation that holds something for the handler, and what it is run with."""
 
-    scope: Scope
+    context: HandlerContext
     primitive: Primitive
     params: Mapping[str, Any]
     summary: Summary
@@ -62,16 +71,16 @@ class HandledEqn(NamedTuple):
     state: Any
     reads: ByName[Hashable, Any]
 
-
-# How each higher-order primitive is carried, by name. A jit of ours may have its own entry.
-RULES: dict[str, Callable[[HandledEqn], Result]] = {}
+    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> Result:
+        """Run one of the equation's bodies once, with the equation's state and reads."""
+        return self.context.run(body, args, self.state, self.reads)
 
 
 class Frame:
     """One run of one body."""
 
-    def __init__(self, scope: Scope, state: Any, reads: Mapping[Hashable, Any]) -> None:
-        self.scope, self.state, self.reads = scope, state, reads
+    def __init__(self, context: HandlerContext, state: Any, reads: Mapping[Hashable, Any]) -> None:
+        self.context, self.state, self.reads = context, state, reads
         self.done = Summary()
         self.writes: ByName[Hashable, Written] = ByName()
 
@@ -80,24 +89,42 @@ class Frame:
         env = dict(zip(inputs, [*body.consts, *args], strict=True))
         return walk(body.eqns, env, body.jaxpr.outvars, self.equation)
 
-    def equation(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        """Run a body that stands inside that many more vmaps."""
+        outside = self.context
+        self.context = replace(outside, vmaps=outside.vmaps + vmaps)
+        try:
+            return self.run(body, args)
+        finally:
+            self.context = outside
+
+    def equation(self, eqn: JaxprEqn, args: Sequence[Any], /) -> Sequence[Any]:
         return self.step(eqn.primitive, args, eqn.params, count_vmaps(eqn))
 
     def step(
         self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
     ) -> Sequence[Any]:
-        vmaps += self.scope.vmaps
-        summary = self.scope.summaries.of(primitive, params, vmaps)
+        vmaps += self.context.vmaps
+        summary = self.context.summaries.of(primitive, params, vmaps)
         if not summary:
             return bind(primitive, args, params)
         earlier = {name: self.done.uses.get(name) for name in summary.uses}
-        self.scope.summaries.extend(self.done, summary)
+        self.context.summaries.extend(self.done, summary)
         reads = ByName()
         for name in summary.uses:
             if (value := self.read(name, summary)) is not None:
                 reads[name] = value
-        scope = replace(self.scope, vmaps=vmaps)
-        result = self.carry(HandledEqn(scope, primitive, params, summary, args, self.state, reads))
+        context = replace(self.context, vmaps=vmaps)
+        eqn = HandledEqn(
+            context=context,
+            primitive=primitive,
+            params=params,
+            summary=summary,
+            args=args,
+            state=self.state,
+            reads=reads,
+        )
+        result = self.carry(eqn)
         self.state = result.state
         for name, written in result.writes.items():
             if (use := earlier[name]) and name in self.writes:
@@ -118,49 +145,51 @@ class Frame:
             )
         return jax.tree.map(lambda leaf: leaf[stop - use.count : stop], value)
 
-    def carry(self, step: HandledEqn) -> Result:
-        return carry(step)
+    def carry(self, eqn: HandledEqn) -> Result:
+        return carry(eqn)
 
 
-def carry(step: HandledEqn) -> Result:
+def carry(eqn: HandledEqn) -> Result:
     """Run one equation that holds something for the handler."""
-    handler = step.scope.handler
-    if step.primitive is effect_p:
-        return _handle_call(step)
-    if step.primitive in handler.primitives:
-        outcome = handler.apply_primitive(
-            step.primitive, step.args, step.params, step.state, step.scope.shards
+    handler = eqn.context.handler
+    if eqn.primitive is effect_p:
+        return _handle_call(eqn)
+    if eqn.primitive in handler.primitives:
+        request = PrimitiveRequest(
+            primitive=eqn.primitive,
+            args=eqn.args,
+            params=eqn.params,
+            state=eqn.state,
+            shards=eqn.context.shards,
         )
+        outcome = handler.apply_primitive(request)
         return Result(list(outcome.results or ()), outcome.state, ByName())
-    if step.primitive.name not in RULES:
-        raise NotImplementedError(
-            f"{step.summary.first} stands inside {step.primitive.name} at {Location.here()}, "
-            f"which handlers can't enter. Move it out of {step.primitive.name}."
-        )
-    return RULES[step.primitive.name](step)
+    return eqn.context.enter(eqn)
 
 
-def _handle_call(step: HandledEqn) -> Result:
-    call: EffectCall = step.params["call"]
-    handler, operation = step.scope.handler, call.operation
+def _handle_call(eqn: HandledEqn) -> Result:
+    call: EffectCall = eqn.params["call"]
+    handler, operation = eqn.context.handler, call.operation
     if not handler.takes(operation) or (handler.passes_on and not call.is_performed):
-        return Result(handler.forward(call, step.args, step.state), step.state, ByName())
+        return Result(handler.forward(call, eqn.args, eqn.state), eqn.state, ByName())
     if not call.is_performed:
-        function = handler.stand_in(operation, step.state) if call.derivative else operation.default
-        return Result(_typed(call.evaluate(function, step.args), call), step.state, ByName())
+        function = handler.stand_in(operation, eqn.state) if call.derivative else operation.default
+        return Result(_typed(call.evaluate(function, eqn.args), call), eqn.state, ByName())
     if call.in_custom_derivative:
         handler.note_custom_derivative(operation)
     slot = handler.slot(operation)
     appends = slot is not None and slot.layout is SlotLayout.APPEND
-    read = step.reads.get(slot.name) if slot else None
+    read = eqn.reads.get(slot.name) if slot else None
     if appends:
         read = jax.tree.map(lambda rows: rows[0], read)
-    outcome: HandlerResult = handler.apply(call, step.args, step.state, read, step.scope.shards)
+    outcome = handler.apply(
+        Request(call=call, args=eqn.args, state=eqn.state, read=read, shards=eqn.context.shards)
+    )
     writes = ByName()
     if slot and (written := outcome.written):
         writes[slot.name] = jax.tree.map(lambda x: x[None], written) if appends else written
     if outcome.results is None:
-        return Result(call.default(*step.args), outcome.state, writes)
+        return Result(call.default(*eqn.args), outcome.state, writes)
     if call.settled and not (handler.passes_on or outcome.is_default):
         raise NotImplementedError(
             f"{operation} was vmapped or differentiated before its handler began, so its "

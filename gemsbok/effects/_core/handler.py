@@ -1,15 +1,19 @@
 """What the interpreter asks of a handler."""
 
 import enum
-from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from jax.extend.core import Primitive
 
-from gemsbok.effects._core.call import EffectCall
+from gemsbok._jaxpr import bind
+from gemsbok.effects._core.call import EffectCall, Lanes
 from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation, active_handlers
 from gemsbok.effects._core.primitive import bind_call
+
+Op = TypeVar("Op", bound=Operation)
+T = TypeVar("T")
 
 
 class SlotLayout(enum.Enum):
@@ -56,7 +60,64 @@ class Shards:
     diverged: bool = False  # a cond or while stands between, so shards may not be in step
 
 
-class Handler:
+@dataclass(frozen=True, kw_only=True)
+class Request(Generic[Op]):
+    """One call that a handler is asked to answer, for all its lanes at once."""
+
+    call: EffectCall
+    args: Sequence[Any]  # the operands, and then the mask if the call has one
+    state: Any
+    read: Any  # this call's part of the value that was given under its slot's name, or None
+    shards: Shards | None
+
+    @property
+    def operation(self) -> Op:
+        return cast(Op, self.call.operation)  # the handler's `sees` has chosen it
+
+    @property
+    def operands(self) -> Sequence[Any]:
+        return self.call.split(self.args)[0]
+
+    @property
+    def live(self) -> Any:
+        """The mask of the lanes that really run, or None if all do."""
+        return self.call.split(self.args)[1]
+
+    def per_lane(self, function: Callable[..., T], *extras: Any) -> T:
+        """`function(*operands, *extras)` in each lane. Extras and results have every lane axis."""
+        return self.call.vmap(function, len(extras))(*self.operands, *extras)
+
+    def perform_instead(
+        self, operation: Operation, kept: Sequence[Any], added: Sequence[Any]
+    ) -> list[Any]:
+        """Perform another operation in this call's lanes, for the handlers outside.
+
+        Its operands are `kept`, which are the first few of this call's, and then `added`, which
+        have every lane axis.
+        """
+
+        def adapted(lanes: Lanes) -> Lanes:
+            batched_in = lanes.batched_in[: len(kept)] + (True,) * len(added)
+            batched_out = (lanes.batched_out if kept else (True,))[: len(operation.out_types)]
+            return replace(lanes, batched_in=batched_in, batched_out=batched_out)
+
+        args = [*kept, *added, *([self.live] if self.call.masked else [])]
+        lanes = tuple(map(adapted, self.call.lanes))
+        return bind_call(self.call, args, operation=operation, lanes=lanes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrimitiveRequest:
+    """One equation of a JAX primitive that a handler is asked to answer."""
+
+    primitive: Primitive
+    args: Sequence[Any]
+    params: Mapping[str, Any]
+    state: Any
+    shards: Shards | None
+
+
+class Handler(Generic[Op]):
     """Gives meaning to some kinds of operation. Subclasses override what they need."""
 
     # A pure handler is hashable and has no Python side effects, so what it builds is cached.
@@ -78,33 +139,20 @@ class Handler:
         """Whether the operation is taken or forwarded, rather than left untouched."""
         return self.interest.watches(operation)
 
-    def takes(self, operation: Operation) -> bool:
+    def takes(self, operation: Op) -> bool:
         """Whether an operation that it sees goes to `apply`, rather than to `forward`."""
         return not self.is_relay
 
-    def slot(self, operation: Operation) -> Slot | None:
+    def slot(self, operation: Op) -> Slot | None:
         return None
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        """Handle all lanes of a call. `read` is this run's part of the slot's value, or None."""
-        raise NotImplementedError
+    def apply(self, request: Request[Op]) -> HandlerResult:
+        """Answer a call that it takes. Unless overridden, the call keeps its default results."""
+        return HandlerResult()
 
-    def apply_primitive(
-        self,
-        primitive: Primitive,
-        args: Sequence[Any],
-        params: Mapping[str, Any],
-        state: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        raise NotImplementedError
+    def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
+        """Answer an equation of one of `primitives`. Unless overridden, it runs as usual."""
+        return HandlerResult(bind(request.primitive, request.args, request.params))
 
     def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
         """Pass a call on to the handlers outside."""
@@ -112,7 +160,7 @@ class Handler:
             return call.default(*operands)
         return bind_call(call, operands)
 
-    def stand_in(self, operation: Operation, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Op, state: Any) -> FlatFunction:
         """A pure function of one lane's operands that has the handled results' derivative."""
         return operation.default
 
@@ -120,9 +168,9 @@ class Handler:
         """Whether a while loop goes on, given its own test."""
         return test
 
-    def note_custom_derivative(self, operation: Operation) -> None:
+    def note_custom_derivative(self, operation: Op) -> None:
         """Hear that an operation that it takes stands in a function with a custom derivative."""
 
-    def advice(self, problem: str, operation: Operation) -> str:
+    def advice(self, problem: str, operation: Op) -> str:
         """What to do about a name used "twice", in a "scan" or "while", or "hoisted"."""
         return "Apply the handler inside the grad, to the function that is differentiated."

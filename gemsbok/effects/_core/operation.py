@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 
 from gemsbok._jaxpr import Location
 
 FlatFunction = Callable[..., Sequence[Any]]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +39,11 @@ class Operation:
     @property
     def path(self) -> tuple[Hashable, ...]:
         return (*self.scopes, self.name)
+
+    def as_a(self, cls: type[T]) -> T:
+        """This operation, for code that knows which subclass it is."""
+        assert isinstance(self, cls), f"{self} is no {cls.__name__}"
+        return self
 
     def default(self, *operands: Any) -> Sequence[Any]:
         """The results when no handler gives any."""

@@ -46,20 +46,6 @@ def bind_call(call: EffectCall, operands: Sequence[Any], **changes: Any) -> list
     return effect_p.bind(*operands, call=call)
 
 
-def bind_in_place_of(
-    call: EffectCall, operation: Operation, kept: Sequence[Any], added: Sequence[Any], live: Any
-) -> list[Any]:
-    """Bind an operation in a call's lanes, on its first operands and more with every lane axis."""
-
-    def adapted(lanes: Lanes) -> Lanes:
-        batched_in = lanes.batched_in[: len(kept)] + (True,) * len(added)
-        batched_out = (lanes.batched_out if kept else (True,))[: len(operation.out_types)]
-        return replace(lanes, batched_in=batched_in, batched_out=batched_out)
-
-    operands = [*kept, *added, *([live] if call.masked else [])]
-    return bind_call(call, operands, operation=operation, lanes=tuple(map(adapted, call.lanes)))
-
-
 def _run_default(*operands: Any, call: EffectCall) -> list[Any]:
     if call.derivative is not None:
         raise NotImplementedError(

@@ -25,14 +25,21 @@ from gemsbok._jaxpr import (
     zeros_of,
 )
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import RULES, ByName, Frame, HandledEqn, Result, Scope
+from gemsbok.effects._core.frame import ByName, Frame, HandledEqn, HandlerContext, Result
 from gemsbok.effects._core.handler import SlotLayout, Written
 from gemsbok.effects._core.summary import ARM, ARMS, Use
 from gemsbok.effects._counters import Counting
 
+# The rules that were given to `named_jit`. A jaxpr keeps nothing of a jit but its name and body.
+_JIT_RULES: dict[str, Callable[[HandledEqn], Result]] = {}
 
-def named_jit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A jit whose name stays in the jaxpr."""
+
+def named_jit(
+    name: str, function: Callable[..., Any], rule: Callable[[HandledEqn], Result] | None = None
+) -> Callable[..., Any]:
+    """A jit whose name stays in the jaxpr. A `rule` carries handlers through jits of that name."""
+    if rule is not None:
+        _JIT_RULES.setdefault(name, rule)
 
     def call(*args: Any) -> Any:
         return function(*args)
@@ -41,20 +48,20 @@ def named_jit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(call)
 
 
-def _call(step: HandledEqn) -> Result:
-    body = call_body(step.primitive, step.params)
+def call_rule(eqn: HandledEqn) -> Result:
+    body = call_body(eqn.primitive, eqn.params)
     assert body is not None
-    return step.scope.run(body, step.args, step.state, step.reads)
+    return eqn.run(body, eqn.args)
 
 
-def _jit(step: HandledEqn) -> Result:
-    if step.params["name"] == ARMS:
-        return named_jit(ARMS, lambda: _lanewise_arms(step))()
-    if step.params["name"].startswith("gemsbok_") and step.params["name"] in RULES:
-        return RULES[step.params["name"]](step)
-    args = _constrain(step.args, step.params["in_shardings"])
-    result = _call(step._replace(args=args))
-    return result._replace(out=_constrain(result.out, step.params["out_shardings"]))
+def jit_rule(eqn: HandledEqn) -> Result:
+    if eqn.params["name"] == ARMS:
+        return named_jit(ARMS, lambda: _lanewise_arms(eqn))()
+    if rule := _JIT_RULES.get(eqn.params["name"]):
+        return rule(eqn)
+    args = _constrain(eqn.args, eqn.params["in_shardings"])
+    result = call_rule(replace(eqn, args=args))
+    return result._replace(out=_constrain(result.out, eqn.params["out_shardings"]))
 
 
 def _constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
@@ -68,35 +75,35 @@ def _constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     return list(map(constrain, values, shardings))
 
 
-def _checkpoint(step: HandledEqn) -> Result:
-    prevent_cse = step.params["prevent_cse"]
+def checkpoint_rule(eqn: HandledEqn) -> Result:
+    prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
     # In a backward pass, the barrier is what keeps XLA from storing the values after all.
-    barrier = step.params["differentiated"] and prevent_cse
-    args = lax.optimization_barrier(step.args) if barrier else step.args
+    barrier = eqn.params["differentiated"] and prevent_cse
+    args = lax.optimization_barrier(eqn.args) if barrier else eqn.args
     return jax.checkpoint(
-        lambda *inputs: _call(step._replace(args=inputs)),
+        lambda *inputs: call_rule(replace(eqn, args=inputs)),
         prevent_cse=prevent_cse,
-        policy=step.params["policy"],
+        policy=eqn.params["policy"],
     )(*args)
 
 
-def _scan(step: HandledEqn) -> Result:
-    scan = Scan.of(step.params)
-    consts, init, xs = scan.split_inputs(step.args)
-    uses = step.scope.summary(scan.body).uses
-    fixed = ByName((k, v) for k, v in step.reads.items() if uses[k].layout is SlotLayout.LAST)
+def scan_rule(eqn: HandledEqn) -> Result:
+    scan = Scan.of(eqn.params)
+    consts, init, xs = scan.split_inputs(eqn.args)
+    uses = eqn.context.summary(scan.body).uses
+    fixed = ByName((k, v) for k, v in eqn.reads.items() if uses[k].layout is SlotLayout.LAST)
     sliced = ByName(
         (name, jax.tree.map(partial(_by_step, uses[name], scan.length), value))
-        for name, value in step.reads.items()
+        for name, value in eqn.reads.items()
         if name not in fixed
     )
 
     def one_step(state: Any, carry: Any, x: Any, reads: Any) -> Result:
-        return step.scope.run(scan.body, [*consts, *carry, *x], state, {**fixed, **reads})
+        return eqn.context.run(scan.body, [*consts, *carry, *x], state, {**fixed, **reads})
 
     blank = [*map(zeros_of, scan.split_inputs(scan.body.in_avals)[2])], jax.tree.map(_row, sliced)
-    traced, state = settle_state(one_step, step.state, init, *blank)
+    traced, state = settle_state(one_step, eqn.state, init, *blank)
     last = _unwritten(
         traced, [k for k in uses if uses[k].layout is SlotLayout.LAST], state, init, *blank
     )
@@ -121,7 +128,7 @@ def _scan(step: HandledEqn) -> Result:
     columns = xs, for_single(lambda r: r[:, 0], sliced)
     body = cancel_reshapes(loop_step) if single else loop_step
     whole = partial(scan.loop, body, (state, init, last), columns)
-    is_cut = step.scope.handler.cuts_recurrences and sliced
+    is_cut = eqn.context.handler.cuts_recurrences and sliced
     (state, carry, last), (ys, rows) = fission_scans(whole) if is_cut else whole()
     stacked = ByName((k, w if k in single else _stacked(w, uses[k])) for k, w in rows.items())
     return Result([*carry, *ys], state, ByName(last | stacked))
@@ -145,23 +152,23 @@ def _stacked(written: Written, use: Use) -> Written:
     return jax.tree.map(lambda x: jnp.moveaxis(x, 0, use.scan_axis), written)
 
 
-def _while(step: HandledEqn) -> Result:
-    loop, scope = While.of(step.params), step.scope.diverging()
-    test_consts, body_consts, init = loop.split_inputs(step.args)
-    uses = step.summary.uses
+def while_rule(eqn: HandledEqn) -> Result:
+    loop, context = While.of(eqn.params), eqn.context.diverging()
+    test_consts, body_consts, init = loop.split_inputs(eqn.args)
+    uses = eqn.summary.uses
 
     def test(frame: Frame, carry: Any) -> Any:
         (going,) = frame.run(loop.test, [*test_consts, *carry])
-        return scope.handler.keeps_looping(going, frame.state)
+        return context.handler.keeps_looping(going, frame.state)
 
     def one_step(state: Any, going: Any, carry: Any) -> Result:
-        frame = Frame(scope, state, step.reads)
+        frame = Frame(context, state, eqn.reads)
         new = frame.run(loop.body, [*body_consts, *carry])
         if jnp.ndim(going):  # vmap has made this loop run until its last lane ends
             new = list(map(partial(select, going), new, carry))
         return Result([test(frame, new), *new], frame.state, frame.writes)
 
-    entry = Frame(scope, step.state, step.reads)
+    entry = Frame(context, eqn.state, eqn.reads)
     going = test(entry, init)
     traced, state = settle_state(one_step, entry.state, going, init)
     last = _unwritten(traced, list(uses), state, going, init)
@@ -231,21 +238,21 @@ def _overwrite(last: Any, writes: Any, uses: dict[Hashable, Use]) -> ByName[Hash
     return merged
 
 
-def _cond(step: HandledEqn) -> Result:
-    index, *args = step.args
-    scope = step.scope.diverging()
-    branches = step.params["branches"]
-    arms = [trace(partial(scope.run, arm), args, step.state, step.reads) for arm in branches]
+def cond_rule(eqn: HandledEqn) -> Result:
+    index, *args = eqn.args
+    context = eqn.context.diverging()
+    branches = eqn.params["branches"]
+    arms = [trace(partial(context.run, arm), args, eqn.state, eqn.reads) for arm in branches]
     for arm in arms:
         _check_state(arm.out_types.state, arms[0].out_types.state, "one branch")
     unwritten = [
-        _unwritten(arm, list(step.summary.uses), args, step.state, step.reads) for arm in arms
+        _unwritten(arm, list(eqn.summary.uses), args, eqn.state, eqn.reads) for arm in arms
     ]
-    blanks = _blanks(unwritten, branches, scope)
+    blanks = _blanks(unwritten, branches, context)
 
     def complete(arm: Traced, *args: Any) -> Result:
-        result = arm(args, step.state, step.reads)
-        return result._replace(writes=_filled(result.writes, blanks, step))
+        result = arm(args, eqn.state, eqn.reads)
+        return result._replace(writes=_filled(result.writes, blanks, eqn))
 
     complete_arms = [trace(partial(complete, arm), *args) for arm in arms]
 
@@ -255,49 +262,45 @@ def _cond(step: HandledEqn) -> Result:
     return lax.switch(index, [partial(take, arm) for arm in complete_arms], *args)
 
 
-def _lanewise_arms(step: HandledEqn) -> Result:
+def _lanewise_arms(eqn: HandledEqn) -> Result:
     """A cond that vmap has turned into all its arms, each with its own live lanes."""
     arms: list[tuple[ClosedJaxpr, Any]] = []
 
     class Arms(Frame):
-        def equation(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-            if eqn.params.get("name") != ARM:
-                return super().equation(eqn, args)
-            body = closed(eqn.params["jaxpr"])
-            result = named_jit(ARM, lambda: step.scope.run(body, args, self.state, step.reads))()
+        def equation(self, inner: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+            if inner.params.get("name") != ARM:
+                return super().equation(inner, args)
+            body = closed(inner.params["jaxpr"])
+            result = named_jit(ARM, lambda: eqn.context.run(body, args, self.state, eqn.reads))()
             self.state = result.state
             arms.append((body, result.writes))
             return result.out
 
-    frame = Arms(step.scope, step.state, step.reads)
-    out = frame.run(step.params["jaxpr"], step.args)
+    frame = Arms(eqn.context, eqn.state, eqn.reads)
+    out = frame.run(eqn.params["jaxpr"], eqn.args)
     unwritten = [
         ByName(
             (k, _writes.absent(jax.tree.map(jax.typeof, w), w.fallback)) for k, w in each.items()
         )
         for _, each in arms
     ]
-    blanks = _blanks(unwritten, [body for body, _ in arms], step.scope)
-    overlaid = {name: replace(step.summary.uses[name], layout=SlotLayout.LAST) for name in blanks}
+    blanks = _blanks(unwritten, [body for body, _ in arms], eqn.context)
+    overlaid = {name: replace(eqn.summary.uses[name], layout=SlotLayout.LAST) for name in blanks}
     writes = blanks
     for _, each in arms:
-        writes = _overwrite(writes, _filled(each, blanks, step), overlaid)
+        writes = _overwrite(writes, _filled(each, blanks, eqn), overlaid)
     return Result(out, frame.state, writes)
 
 
-def _blanks(unwritten: list[Any], arms: Sequence[ClosedJaxpr], scope: Scope) -> Any:
+def _blanks(unwritten: list[Any], arms: Sequence[ClosedJaxpr], context: HandlerContext) -> Any:
     """For each name that some arm writes, a write that didn't happen and fits every arm's."""
     candidates: ByName[Hashable, list[tuple[Written, Use]]] = ByName()
     for writes, arm in zip(unwritten, arms, strict=True):
         for name, written in writes.items():
-            candidates.setdefault(name, []).append((written, scope.summary(arm).uses[name]))
+            candidates.setdefault(name, []).append((written, context.summary(arm).uses[name]))
     return ByName((name, _writes.blank_for(each)) for name, each in candidates.items())
 
 
-def _filled(writes: Any, blanks: Any, step: HandledEqn) -> ByName[Hashable, Written]:
-    uses = step.summary.uses
+def _filled(writes: Any, blanks: Any, eqn: HandledEqn) -> ByName[Hashable, Written]:
+    uses = eqn.summary.uses
     return ByName((k, _writes.padded(writes.get(k), blanks[k], uses[k].layout)) for k in blanks)
-
-
-RULES.update(dict.fromkeys(["call", "closed_call", "eval_jaxpr"], _call))
-RULES.update({"jit": _jit, "remat2": _checkpoint, "scan": _scan, "while": _while, "cond": _cond})

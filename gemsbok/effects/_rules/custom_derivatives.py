@@ -6,9 +6,9 @@ write or in a read, is the body's.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax import lax
@@ -24,43 +24,49 @@ from gemsbok._jaxpr import (
     trace,
     vary_only,
 )
-from gemsbok.effects._core.frame import RULES, HandledEqn, Result
-from gemsbok.effects._core.interpreter import HandlerRun
+from gemsbok.effects._core.frame import ByName, HandledEqn, Result
+from gemsbok.effects._core.interpreter import FunctionFrame
 from gemsbok.effects._core.operation import Operation
+from gemsbok.effects._rules.control_flow import call_rule
+
+
+class _Env(NamedTuple):
+    """What a handled body depends on, apart from the call's arguments."""
+
+    captured: Sequence[Any]  # the tracers that the handler closed over
+    state: Any
+    reads: ByName[Hashable, Any]
 
 
 class _CustomCall:
     """A call whose body has been handled, as functions of (env, args) that hold no tracers."""
 
-    def __init__(self, step: HandledEqn) -> None:
-        self.primitive, self.params, self.scope = step.primitive, step.params, step.scope
-        self.first, self.replaces, self.location = (
-            step.summary.first,
-            step.summary.replaces,
-            Location.here(),
-        )
+    def __init__(self, eqn: HandledEqn) -> None:
+        self.primitive, self.params, self.context = eqn.primitive, eqn.params, eqn.context
+        self.first, self.replaces = eqn.summary.first, eqn.summary.replaces
+        self.location = Location.here()
 
         def handled(state: Any, reads: Any, args: Any) -> Result:
-            solver = solver_body(step.primitive, step.params, args)
-            body, inputs = solver or (call_body(step.primitive, step.params), args)
+            solver = solver_body(eqn.primitive, eqn.params, args)
+            body, inputs = solver or (call_body(eqn.primitive, eqn.params), args)
             assert body is not None
-            return step.scope.run(body, inputs, state, reads)
+            return eqn.context.run(body, inputs, state, reads)
 
-        self.traced = trace(handled, step.state, step.reads, list(step.args))
-        self.env = self.traced.captured, step.state, step.reads
+        self.traced = trace(handled, eqn.state, eqn.reads, list(eqn.args))
+        self.env = _Env(self.traced.captured, eqn.state, eqn.reads)
 
-    def whole(self, env: Any, args: Any) -> Result:
-        return self.traced(*env[1:], args, captured=env[0])
+    def handled(self, env: _Env, args: Any) -> Result:
+        return self.traced(env.state, env.reads, args, captured=env.captured)
 
-    def part(self, select: Callable[[Result], Any], env: Any, args: Any) -> Any:
-        return self.traced.part(select, *env[1:], args, captured=env[0])
+    def part(self, select: Callable[[Result], Any], env: _Env, args: Any) -> Any:
+        return self.traced.part(select, env.state, env.reads, args, captured=env.captured)
 
     def original(self, args: Sequence[Any]) -> list[Any]:
         return bind(self.primitive, args, self.params)
 
-    def under_handler(self, env: Any, function: Callable[[], Any]) -> Any:
+    def under_handler(self, env: _Env, function: Callable[[], Any]) -> Any:
         """Run a rule as its function ran, and drop what it writes: the body's writes stand."""
-        return HandlerRun(self.scope.handler, env[1], env[2], self.scope).call(function)
+        return FunctionFrame(self.context, env.state, env.reads).call(function)
 
     @property
     def reaches_outer_handlers(self) -> bool:
@@ -84,21 +90,21 @@ def _jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) ->
     return jax.jvp(partial, [point[i] for i in moving], [flat[i] for i in moving])
 
 
-def _by_jvp_rule(call: _CustomCall, env: Any, args: Any) -> Any:
+def _by_jvp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
     def rule(primals: Any, tangents: Any) -> Any:
         env, args = primals
         return call.under_handler(env, lambda: _jvp_of_moving(call.original, args, tangents[1]))
 
-    function = jax.custom_jvp(lambda env, args: list(call.whole(env, args).out))
+    function = jax.custom_jvp(lambda env, args: list(call.handled(env, args).out))
     function.defjvp(rule, symbolic_zeros=True)
     return function(env, args)
 
 
-def _by_vjp_rule(call: _CustomCall, env: Any, args: Any) -> Any:
+def _by_vjp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
     moving = [i for i, x in enumerate(args) if i >= call.params["num_consts"] and is_inexact(x)]
     num_args = len(args)
 
-    def forward(env: Any, args: Any) -> Any:
+    def forward(env: _Env, args: Any) -> Any:
         function = vary_only(call.original, args, moving)
         out, pullback = call.under_handler(
             env, lambda: jax.vjp(function, *(args[i] for i in moving))
@@ -107,19 +113,19 @@ def _by_vjp_rule(call: _CustomCall, env: Any, args: Any) -> Any:
 
     def backward(residuals: Any, cotangents: Any) -> Any:
         env, pullback = residuals
-        run = HandlerRun(call.scope.handler, env[1], env[2], call.scope)
+        run = FunctionFrame(call.context, env.state, env.reads)
         by_index = dict(zip(moving, run.call(lambda: pullback(list(cotangents))), strict=True))
-        is_changed = map(operator.is_not, jax.tree.leaves(run.state), jax.tree.leaves(env[1]))
-        if run.done.seen and not call.scope.handler.is_relay and any(is_changed):
+        is_changed = map(operator.is_not, jax.tree.leaves(run.state), jax.tree.leaves(env.state))
+        if run.done.seen and not call.context.handler.is_relay and any(is_changed):
             call.refuse("differentiated", "and its backward rule changes a state already returned")
         return None, [by_index.get(i) for i in range(num_args)]
 
-    function = jax.custom_vjp(lambda env, args: list(call.whole(env, args).out))
+    function = jax.custom_vjp(lambda env, args: list(call.handled(env, args).out))
     function.defvjp(forward, backward)
     return function(env, args)
 
 
-def _by_linearity(call: _CustomCall, env: Any, args: Any) -> Any:
+def _by_linearity(call: _CustomCall, env: _Env, args: Any) -> Any:
     if call.replaces or call.reaches_outer_handlers:
         call.refuse("differentiated", "and its rule assumes the solver's own result")
     return call.original(args)
@@ -135,25 +141,25 @@ def _(primals: Any, tangents: Any) -> Any:
     return _add_tangent(*primals), tangents[0] + tangents[1]
 
 
-def _is_reversible(step: HandledEqn) -> bool:
+def _is_reversible(eqn: HandledEqn) -> bool:
     """Whether the call is that of an `invertible` function, traced before its handler began."""
-    body = call_body(step.primitive, step.params)
+    body = call_body(eqn.primitive, eqn.params)
     return body is not None and body.jaxpr.debug_info.func_name == "gemsbok_reversible"
 
 
-def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], step: HandledEqn) -> Result:
-    if step.summary.replaces and _is_reversible(step):
-        return RULES["closed_call"](step)  # its backward rule would rebuild the old function
-    for operation in step.summary.seen if step.summary.replaces else ():
-        if isinstance(operation, Operation) and step.scope.handler.takes(operation):
-            step.scope.handler.note_custom_derivative(operation)
-    call = _CustomCall(step)
+def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], eqn: HandledEqn) -> Result:
+    if eqn.summary.replaces and _is_reversible(eqn):
+        return call_rule(eqn)  # its backward rule would rebuild the old function
+    for operation in eqn.summary.seen if eqn.summary.replaces else ():
+        if isinstance(operation, Operation) and eqn.context.handler.takes(operation):
+            eqn.context.handler.note_custom_derivative(operation)
+    call = _CustomCall(eqn)
 
     def differentiable(inputs: Any) -> Result:
         env, args = inputs
         out = by_rule(call, lax.stop_gradient(env), args)
-        if call.scope.handler.is_relay:
-            return Result(out, env[1], call.traced.out_types.writes)
+        if call.context.handler.is_relay:
+            return Result(out, env.state, call.traced.out_types.writes)
         if call.reaches_outer_handlers:
             call.refuse("differentiated", "and effects for another handler too")
         if call.replaces and any(map(is_inexact, jax.tree.leaves(env))):
@@ -163,33 +169,29 @@ def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], step: Ha
             ]
         return Result(out, *call.part(lambda result: result[1:], env, args))
 
-    function = jax.custom_jvp(lambda env, args: call.whole(env, args))
+    function = jax.custom_jvp(lambda env, args: call.handled(env, args))
     function.defjvp(partial(_jvp_of_moving, differentiable), symbolic_zeros=True)
-    return function(call.env, list(step.args))
+    return function(call.env, list(eqn.args))
 
 
-def _custom_vmap(step: HandledEqn) -> Result:
-    call = _CustomCall(step)
+def custom_vmap_rule(eqn: HandledEqn) -> Result:
+    call = _CustomCall(eqn)
     if call.replaces or call.reaches_outer_handlers:
         # The rule sees whole batches, where the handler's values are for one lane.
-        return call.whole(call.env, list(step.args))
-    function = jax.custom_batching.custom_vmap(call.whole)
+        return call.handled(call.env, list(eqn.args))
+    function = jax.custom_batching.custom_vmap(call.handled)
 
     @function.def_vmap
-    def rule(size: int, batched: Any, env: Any, args: Any) -> Any:
+    def rule(size: int, batched: Any, env: _Env, args: Any) -> Any:
         env_axes, arg_axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
         out = jax.vmap(call.original, (arg_axes,), axis_size=size)(args)
         rest = partial(call.part, lambda result: result[1:])
         result = Result(out, *jax.vmap(rest, (env_axes, arg_axes), axis_size=size)(env, args))
         return result, jax.tree.map(lambda _: True, result)
 
-    return function(call.env, list(step.args))
+    return function(call.env, list(eqn.args))
 
 
-RULES.update(
-    custom_jvp_call=partial(_custom_derivative, _by_jvp_rule),
-    custom_vjp_call=partial(_custom_derivative, _by_vjp_rule),
-    custom_linear_solve=partial(_custom_derivative, _by_linearity),
-    linear_call=partial(_custom_derivative, _by_linearity),
-    custom_vmap_call=_custom_vmap,
-)
+custom_jvp_rule = partial(_custom_derivative, _by_jvp_rule)
+custom_vjp_rule = partial(_custom_derivative, _by_vjp_rule)
+linear_call_rule = partial(_custom_derivative, _by_linearity)

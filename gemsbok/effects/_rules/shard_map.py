@@ -9,25 +9,25 @@ from jax.sharding import PartitionSpec
 
 from gemsbok._jaxpr import Location, closed, vary
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import RULES, ByName, HandledEqn, Result
+from gemsbok.effects._core.frame import ByName, HandledEqn, Result
 from gemsbok.effects._core.handler import Shards, SlotLayout
 from gemsbok.effects._core.summary import shard_axes
 
 
-def _shard_map(step: HandledEqn) -> Result:
-    params, body = step.params, closed(step.params["jaxpr"])
+def shard_map_rule(eqn: HandledEqn) -> Result:
+    params, body = eqn.params, closed(eqn.params["jaxpr"])
     axes, size = shard_axes(params)
-    if step.scope.shards and jax.tree.leaves(step.state) and not step.scope.handler.is_relay:
+    if eqn.context.shards and jax.tree.leaves(eqn.state) and not eqn.context.handler.is_relay:
         raise NotImplementedError(
-            f"{step.summary.first} stands in nested shard_maps at {Location.here()}, where a "
+            f"{eqn.summary.first} stands in nested shard_maps at {Location.here()}, where a "
             "handler's state has no order. Use one shard_map over all the mesh axes."
         )
-    scope = replace(step.scope, shards=Shards(axes, size, step.scope.vmaps))
+    context = replace(eqn.context, shards=Shards(axes, size, eqn.context.vmaps))
     # The shards' axis goes behind APPEND's and those of the vmaps outside.
     position = {
         name: (use.layout is SlotLayout.APPEND)
-        + min(use.call.lanes_among(scope.vmaps), len(use.axes))
-        for name, use in scope.summary(body).uses.items()
+        + min(use.call.lanes_among(context.vmaps), len(use.axes))
+        for name, use in context.summary(body).uses.items()
     }
 
     def by_name(function: Any, values: Any) -> ByName[Any, Any]:
@@ -40,14 +40,14 @@ def _shard_map(step: HandledEqn) -> Result:
         return vary(jnp.asarray(value), frozenset(axes if params["check_vma"] else ()))[None]
 
     def on_shard(args: Any, state: Any, reads: Any) -> Result:
-        out, state, writes = scope.run(body, args, state, jax.tree.map(lambda x: x[0], reads))
+        out, state, writes = context.run(body, args, state, jax.tree.map(lambda x: x[0], reads))
         for name, written in writes.items():
             if written.ran is not None:
                 writes[name] = _writes.masked(written, position[name])
         return Result(list(out), *jax.tree.map(as_row, (state, writes)))
 
     rows = PartitionSpec(axes)
-    reads = by_name(lambda x, at: jnp.moveaxis(x, at, 0), step.reads)
+    reads = by_name(lambda x, at: jnp.moveaxis(x, at, 0), eqn.reads)
     in_specs = list(params["in_specs"]), PartitionSpec(), rows
     out, state, writes = jax.shard_map(
         on_shard,
@@ -56,7 +56,7 @@ def _shard_map(step: HandledEqn) -> Result:
         out_specs=Result(list(params["out_specs"]), rows, rows),  # type: ignore[arg-type]
         axis_names=set(axes),
         check_vma=params["check_vma"],
-    )(*_laid_out((list(step.args), step.state, reads), in_specs, params["mesh"]))
+    )(*_laid_out((list(eqn.args), eqn.state, reads), in_specs, params["mesh"]))
     # Handlers keep their state in step on all shards, so any one row is the state.
     state = jax.tree.map(lambda x: _laid_out(x, PartitionSpec(), params["mesh"])[0], state)
     return Result(out, state, by_name(lambda x, at: jnp.moveaxis(x, 0, at), writes))
@@ -69,6 +69,3 @@ def _laid_out(values: Any, specs: Any, mesh: Any) -> Any:
     return jax.tree.map(
         lambda spec, part: jax.sharding.reshard(part, jax.NamedSharding(mesh, spec)), specs, values
     )
-
-
-RULES["shard_map"] = _shard_map

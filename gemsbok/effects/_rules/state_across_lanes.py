@@ -11,7 +11,7 @@ from jax import lax
 from gemsbok._jaxpr import widen, zeros_of
 from gemsbok.effects._core.call import Lanes
 from gemsbok.effects._core.frame import ByName, Result
-from gemsbok.effects._core.handler import Shards
+from gemsbok.effects._core.handler import HandlerResult, Shards
 from gemsbok.effects._rules.control_flow import settle_state
 
 # (state, operands) -> (results, state), for one lane
@@ -26,7 +26,7 @@ def in_order(
     state: Any,
     operands: Sequence[Any],
     live: Any,
-) -> tuple[Sequence[Any], Any]:
+) -> HandlerResult:
     """Apply a rule to each live lane, outermost axis first. Other lanes' results are zero."""
     has_state = bool(jax.tree.leaves(state))
     function: Callable[..., Result] = partial(_if_live, rule)
@@ -41,7 +41,7 @@ def in_order(
     for level in reversed(levels):
         function = partial(level, function)
     result = function(state, list(operands), live)
-    return result.out, result.state
+    return HandlerResult(result.out, result.state)
 
 
 def _if_live(rule: Rule, state: Any, operands: Any, live: Any) -> Result:

@@ -16,15 +16,16 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr import Scan, While, batch_by_vmap, is_inexact, select, wrap_batching_rule
 from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.frame import Scope
+from gemsbok.effects._core.frame import HandlerContext
 from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.operation import Operation
 from gemsbok.effects._core.primitive import bind_call
-from gemsbok.effects._core.summary import ARM, ARMS, Summaries
+from gemsbok.effects._core.summary import ARM, ARMS
 from gemsbok.effects._rules.control_flow import named_jit
+from gemsbok.effects._run import outermost_context
 
 
-class _Guard(Handler):
+class _Guard(Handler[Operation]):
     """Makes every effect depend on the state, which says whether this lane is live."""
 
     is_relay = True
@@ -43,7 +44,7 @@ class _Guard(Handler):
         return test & state
 
 
-class _CrossLoop(Handler):
+class _CrossLoop(Handler[Operation]):
     """Counts one more scan between each effect and the vmap that is on its way in."""
 
     is_relay = True
@@ -55,15 +56,15 @@ class _CrossLoop(Handler):
         return bind_call(call, operands, loops_crossed=call.loops_crossed + 1)
 
 
-def _guarded(scope: Scope, body: ClosedJaxpr, live: Any, *args: Any) -> list[Any]:
-    return list(scope.run(body, args, live, {}).out)
+def _guarded(context: HandlerContext, body: ClosedJaxpr, live: Any, *args: Any) -> list[Any]:
+    return list(context.run(body, args, live, {}).out)
 
 
 def _batch_cond(
     original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
 ) -> Any:
-    scope, branches = Scope(Summaries(_Guard())), params["branches"]
-    if dims[0] is None or "branches_platforms" in params or not any(map(scope.summary, branches)):
+    context, branches = outermost_context(_Guard()), params["branches"]
+    if dims[0] is None or "branches_platforms" in params or not any(map(context.summary, branches)):
         return original(axis, args, dims, **params)
 
     def arms(index: Any, *operands: Any) -> list[Any]:
@@ -72,7 +73,7 @@ def _batch_cond(
             live = index == number
             # An arm that is not taken must not put its NaNs into the gradient.
             safe = [select(live, x, lax.stop_gradient(x)) if is_inexact(x) else x for x in operands]
-            outs.append(named_jit(ARM, partial(_guarded, scope, branch))(live, *safe))
+            outs.append(named_jit(ARM, partial(_guarded, context, branch))(live, *safe))
         return [lax.select_n(index, *cases) for cases in zip(*outs, strict=True)]
 
     return batch_by_vmap(named_jit(ARMS, arms), axis, args, dims)
@@ -81,8 +82,8 @@ def _batch_cond(
 def _batch_while(
     original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
 ) -> Any:
-    scope, loop = Scope(Summaries(_Guard())), While.of(params)
-    if not (scope.summary(loop.test) or scope.summary(loop.body)):
+    context, loop = outermost_context(_Guard()), While.of(params)
+    if not (context.summary(loop.test) or context.summary(loop.body)):
         return original(axis, args, dims, **params)
     batched = jax.make_jaxpr(lambda *inputs: original(axis, inputs, dims, **params)[0])(*args)
     if While.of(batched.eqns[-1].params).test.out_avals[0].shape == loop.test.out_avals[0].shape:
@@ -95,7 +96,7 @@ def _batch_while(
         body: ClosedJaxpr, consts: Any, const_dims: Any, live: Any, carry: Any
     ) -> Any:
         all_dims = [0, *const_dims, *[0] * len(carry)]
-        function = partial(_guarded, scope, body)
+        function = partial(_guarded, context, body)
         return batch_by_vmap(function, axis, [live, *consts, *carry], all_dims)[0]
 
     def test(live: Any, carry: Any) -> Any:
@@ -115,9 +116,9 @@ def _batch_while(
 def _batch_scan(
     original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
 ) -> Any:
-    scope, body = Scope(Summaries(_CrossLoop())), Scan.of(params).body
-    if scope.summary(body):
-        marked = jax.make_jaxpr(lambda *inputs: scope.run(body, inputs, None, {}).out)
+    context, body = outermost_context(_CrossLoop()), Scan.of(params).body
+    if context.summary(body):
+        marked = jax.make_jaxpr(lambda *inputs: context.run(body, inputs, None, {}).out)
         params["jaxpr"] = marked(*body.in_avals)
     return original(axis, args, dims, **params)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.effects._internal import EffectCall, HandlerResult, Path, Shards, Summary, Use
+from gemsbok.effects._internal import HandlerResult, Path, Request, Summary, Use
 from gemsbok.infer._data.read import at, first_where
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.support_maps import Shape
@@ -19,6 +19,7 @@ from gemsbok.ppl._internal import (
     RandomSite,
     Scorer,
     ScoringRun,
+    Site,
     Support,
     joint_rank,
     typed_result,
@@ -49,15 +50,8 @@ class _Surveyor(Scorer):
 
     is_pure = False
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        site: Any = call.operation
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        site = request.operation
         if not isinstance(site, RandomSite):
             return HandlerResult([] if not site.out_types else None, is_default=True)
 
@@ -65,7 +59,7 @@ class _Surveyor(Scorer):
             self.note(site, site.params(own))
             return [typed_result(jnp.zeros(t.shape, t.dtype), t, None) for t in site.out_types]
 
-        return HandlerResult(call.vmap(one_lane)(*call.split(operands)[0]))
+        return HandlerResult(request.per_lane(one_lane))
 
     def note(self, site: RandomSite, params: Sequence[Any]) -> None:
         facts = self.of_observed(site, params) if site.path in self.observed else None

@@ -11,11 +11,10 @@ import numpy as np
 
 from gemsbok.effects._internal import (
     ActiveHandlers,
-    EffectCall,
     Handler,
     HandlerResult,
     HandlerRun,
-    Shards,
+    Request,
     Slot,
     SlotLayout,
     Summary,
@@ -119,25 +118,17 @@ class _NoisePlacer(Handler):
     def slot(self, operation: Any) -> Slot:
         return Slot(operation, SlotLayout.APPEND)
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
+    def apply(self, request: Request[Draw]) -> HandlerResult:
         def one_lane(*inputs: Any) -> Any:
             given, turn = inputs[-1]
-            chart = _draw_chart(call.operation, inputs[:-1], turn)
+            chart = _draw_chart(request.operation, inputs[:-1], turn)
             free = chart.draw(inputs[0]) if self.draws else given
             values, term = chart.place(free)
             return values, (term.astype(float), jnp.ones((), bool), free.astype(float))
 
-        own, live = call.split(operands)
-        values, entry = call.vmap(one_lane, 1)(*own, read)
+        values, entry = request.per_lane(one_lane, request.read)
         return HandlerResult(
-            values, written=Written(entry, live, jax.tree.map(jnp.zeros_like, entry))
+            values, written=Written(entry, request.live, jax.tree.map(jnp.zeros_like, entry))
         )
 
     def advice(self, problem: str, operation: Any) -> str:

@@ -29,7 +29,6 @@ from gemsbok._jaxpr import (
     write_refs,
 )
 from gemsbok.effects._internal import (
-    RULES,
     HandledEqn,
     Result,
     active_handlers,
@@ -201,8 +200,7 @@ class _Reversible:
         """A handler will change the function, and plans the new one when it meets this jit."""
         sizes = self.count, len(self.graph.inputs), len(self.graph.outputs), self.keep_every
         name = "gemsbok_reversible_" + "_".join(map(str, sizes))
-        RULES.setdefault(name, functools.partial(_changed, *sizes))
-        return named_jit(name, self.graph)(*xs, *kept)
+        return named_jit(name, self.graph, functools.partial(_changed, *sizes))(*xs, *kept)
 
     def forward(self, xs: list[Any], kept: list[Any]) -> tuple[list[Any], dict[int, Any]]:
         if self.keep_every is None:
@@ -251,7 +249,7 @@ def _changed(
     body = closed(step.params["jaxpr"])
 
     def handled(xs: Sequence[Any]) -> Result:
-        return step.scope.run(body, [*xs, *step.args[count:]], step.state, step.reads)
+        return step.run(body, [*xs, *step.args[count:]])
 
     xs = list(step.args[:count])
     changed = trace(handled, xs)  # once only, since a handler's rules are the user's Python

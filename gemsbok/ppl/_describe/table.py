@@ -12,13 +12,19 @@ import jax.numpy as jnp
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import bits_of, discharged, is_key, marks, own_settings, reached, trace
-from gemsbok.effects._internal import EffectCall, HandlerResult, Shards, Written, by_scope
+from gemsbok.effects._internal import (
+    HandlerResult,
+    Operation,
+    Request,
+    Written,
+    by_scope,
+)
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg as _picture
 from gemsbok.ppl._joint import Recorder
 from gemsbok.ppl._simulator import SimulatorSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of, site_types
-from gemsbok.ppl._sites.operations import FactorSite, RandomSite
+from gemsbok.ppl._sites.operations import FactorSite, RandomSite, Site
 
 
 @dataclass(frozen=True)
@@ -154,16 +160,8 @@ class _Inspector(SiteHandler):
 
     is_pure = False
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        site: Any = call.operation
-        own, live = call.split(operands)
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        site = request.operation
 
         def one_lane(*inputs: Any) -> Any:
             if isinstance(site, RandomSite):
@@ -172,7 +170,8 @@ class _Inspector(SiteHandler):
                     self.derivations[site.path] = _derivation(partial(source.density, inputs))
             return sum((jnp.sum(x).astype(float) for x in inputs if not is_key(x)), jnp.zeros(()))
 
-        return HandlerResult(read or [], written=Written(call.vmap(one_lane)(*own), live))
+        written = Written(request.per_lane(one_lane), request.live)
+        return HandlerResult(request.read or [], written=written)
 
 
 def _derivation(find: Callable[[], Density]) -> str:
@@ -182,13 +181,13 @@ def _derivation(find: Callable[[], Density]) -> str:
         return f"refused: {error}"
 
 
-def _label(site: Any) -> str:
+def _label(site: Operation) -> str:
     if isinstance(site, RandomSite):
         return site.source.label
     return "factor" if isinstance(site, FactorSite) else "deterministic"
 
 
-def _name(site: Any) -> str:
+def _name(site: Operation) -> str:
     return "/".join(map(str, site.path))
 
 

@@ -9,12 +9,10 @@ import jax
 from gemsbok._jaxpr import KEYLESS_SAMPLERS, NEEDS_VALUES, Location, trace, used_inputs
 from gemsbok.effects._internal import (
     ActiveHandlers,
-    EffectCall,
     HandlerResult,
     Operation,
-    Shards,
+    Request,
     activating,
-    bind_in_place_of,
 )
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._handlers.score import Record, Scorer, ScoringRun
@@ -42,19 +40,11 @@ class _KeyUse(Operation):
 class _KeyMarker(Scorer):
     """Substitutes values as the scorer does, but marks keys and scores nothing."""
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        if isinstance(site := call.operation, RandomSite):
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        if isinstance(site := request.operation, RandomSite):
             use = _KeyUse(location=Location.here(), kind=_KeyUse, out_types=(), site=site)
-            own, live = call.split(operands)
-            bind_in_place_of(call, use, own[:1], [], live)
-        return super().apply(call, operands, state, read, shards)
+            request.perform_instead(use, request.operands[:1], [])
+        return super().apply(request)
 
     def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
         return Record(read, jax.numpy.zeros(()))

@@ -13,14 +13,16 @@ from gemsbok.effects._internal import (
     Handler,
     HandlerResult,
     HandlerRun,
+    Operation,
     Path,
-    Shards,
+    Request,
     active_handlers,
     bind_call,
+    nested,
     show,
     suggest_path,
 )
-from gemsbok.ppl._sites.draws import typed_key
+from gemsbok.ppl._sites.draws import Draw, typed_key
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
@@ -30,20 +32,16 @@ Names = Hashable | Iterable[Hashable]
 
 @dataclass(frozen=True)
 class _Intervener(SiteHandler):
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Site) -> bool:
         return operation.path in self.given and not isinstance(operation, FactorSite)
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        pairs = list(zip(read, call.operation.out_types, strict=True))
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        pairs = list(zip(request.read, request.operation.out_types, strict=True))
         if any(is_inexact(x) and not is_inexact(aval) for x, aval in pairs):
-            raise ValueError(f"{call.operation} is whole, but is given floats. Cast them first.")
+            raise ValueError(
+                f"{request.operation} has an integer or boolean dtype, but the value given for it "
+                "holds floats. Cast the value first, as with .astype(int)."
+            )
         return HandlerResult([vary(x.astype(aval.dtype), varying_axes(aval)) for x, aval in pairs])
 
 
@@ -67,12 +65,7 @@ def conditional(program: Program, names: Names) -> Program:
         split = len(args) - len(paths)
         if split < 0:
             raise TypeError(f"Expected a value for each of {', '.join(map(show, paths))}.")
-        values: dict[Any, Any] = {}
-        for path, value in zip(paths, args[split:], strict=True):
-            level = values
-            for scope in path[:-1]:
-                level = level.setdefault(scope, {})
-            level[path[-1]] = value
+        values = nested(dict(zip(paths, args[split:], strict=True)))
         return intervene(program, values)(key, *args[:split], **kwargs)
 
     return conditioned
@@ -82,14 +75,14 @@ def conditional(program: Program, names: Names) -> Program:
 class _Blocker(SiteHandler):
     hidden: frozenset[Path] | None = None  # None hides every site
 
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Site) -> bool:
         return self.hidden is None or covers(self.hidden, operation.path)
 
-    def slot(self, operation: Any) -> None:  # type: ignore[override]
+    def slot(self, operation: Site) -> None:
         return None
 
-    def apply(self, call: EffectCall, *_: Any) -> HandlerResult:  # type: ignore[override]
-        is_dropped = self.hidden is not None and isinstance(call.operation, FactorSite)
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        is_dropped = self.hidden is not None and isinstance(request.operation, FactorSite)
         return HandlerResult([], is_default=True) if is_dropped else HandlerResult()
 
 
@@ -116,20 +109,20 @@ def without_names(function: Callable[[], Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Plate(Handler):
+class _Plate(Handler[Site | Draw]):
     axis_name: Hashable
 
     is_pure = True
     is_relay = True
 
-    def sees(self, operation: Any) -> bool:
-        return hasattr(operation, "plates")
+    def sees(self, operation: Operation) -> bool:
+        return isinstance(operation, Site | Draw)
 
     def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
-        site: Any = call.operation
-        return bind_call(
-            call, operands, operation=replace(site, plates=(*site.plates, self.axis_name))
-        )
+        draw = call.operation
+        assert isinstance(draw, Site | Draw)
+        plated = replace(draw, plates=(*draw.plates, self.axis_name))
+        return bind_call(call, operands, operation=plated)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,24 +1,22 @@
 """Mask and scale the terms that sites add to the joint density."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 
 from gemsbok.effects._internal import (
-    EffectCall,
     HandlerResult,
     Path,
-    Shards,
+    Request,
     Summary,
-    bind_in_place_of,
     entries,
 )
 from gemsbok.ppl._handlers.intervene import check_exist, covers
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
-from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite
+from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,25 +56,14 @@ class _Weighter(SiteHandler):
 
     passes_on = True
 
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Site) -> bool:
         return covers(self.chosen, operation.path) and not isinstance(operation, DeterministicSite)
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        site: Any = call.operation
-        own, live = call.split(operands)
-        if site.weighted:
-            read = call.vmap(lambda *lane: _product(*lane[-2:]), 1)(*own, read)
-            own = own[:-1]
-        return HandlerResult(
-            bind_in_place_of(call, replace(site, weighted=True), own, [read], live)
-        )
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        site, own, weight = request.operation, request.operands, request.read
+        if site.weighted:  # an inner mask or scale has given it a weight already
+            own, weight = own[:-1], request.per_lane(lambda *lane: _product(*lane[-2:]), weight)
+        return HandlerResult(request.perform_instead(replace(site, weighted=True), own, [weight]))
 
 
 def _product(first: Any, second: Any) -> Any:
@@ -90,7 +77,7 @@ class _WeightRun(SiteRun):
 
     def read(self, name: Any, summary: Summary) -> Any:
         use = summary.uses[name]
-        site: Any = use.operation
+        site = use.operation
         weight = next(w for path, w in self.weights.items() if covers([path], name))
         if isinstance(site, FactorSite):
             own_shapes = [site.shape]

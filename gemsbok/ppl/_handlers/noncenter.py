@@ -3,23 +3,21 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from gemsbok.effects._internal import (
-    EffectCall,
     FlatFunction,
     HandlerResult,
-    Shards,
+    Request,
     bind_call,
-    bind_in_place_of,
 )
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist
 from gemsbok.ppl._sites.draws import DistributionSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
-from gemsbok.ppl._sites.operations import DeterministicSite
+from gemsbok.ppl._sites.operations import DeterministicSite, RandomSite, Site
 from gemsbok.ppl._tfp.distributions import checked_class, public_class
 from gemsbok.ppl._tfp.load import constructor_arguments, tfd
 from gemsbok.ppl._tfp.templates import DistributionBuilder
@@ -83,6 +81,13 @@ def _standardise(d: Any) -> tuple[Any, Callable[[Any], Any]] | None:
     return None
 
 
+def _refuse(site: Site) -> NoReturn:
+    raise ValueError(
+        f"{site} has no location and scale to take out. Leave it out of noncenter, or "
+        "write it as a deterministic function of a standard draw."
+    )
+
+
 def _copy(d: Any, **changes: Any) -> Any:
     return type(d)(**{**constructor_arguments(d), **changes})
 
@@ -100,46 +105,34 @@ class _StandardRecipe(DistributionBuilder):
 
 @dataclass(frozen=True)
 class _Noncenterer(SiteHandler):
-    def takes(self, operation: Any) -> bool:
+    def takes(self, operation: Site) -> bool:
         return operation.path in self.given
 
-    def slot(self, operation: Any) -> None:  # type: ignore[override]
+    def slot(self, operation: Site) -> None:
         return None
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        site: Any = call.operation
-        source: Any = getattr(site, "source", None)
-        own, live = call.split(operands)
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        site = request.operation
+        if not (isinstance(site, RandomSite) and isinstance(site.source, DistributionSource)):
+            _refuse(site)
+        source = site.source
 
         def to_value(*lane: Any) -> Any:
-            is_distribution = isinstance(source, DistributionSource)
-            pair = is_distribution and _standardise(source.distribution(site.params(lane[:-1])))
-            if not pair:
-                raise ValueError(
-                    f"{site} has no location and scale to take out. Leave it out of noncenter, or "
-                    "write it as a deterministic function of a standard draw."
-                )
+            if not (pair := _standardise(source.distribution(site.params(lane[:-1])))):
+                _refuse(site)
             return None if lane[-1] is None else pair[1](lane[-1])
 
-        call.vmap(to_value, 1)(*own, None)
+        request.per_lane(to_value, None)  # refuses before anything is drawn
         types = source.skeleton.combine(source.out_types)
         standard = DistributionSource(_StandardRecipe(source.recipe), source.label, types)
         raw = replace(site, name=f"{site.name}_raw", source=standard)
-        (draw,) = bind_call(call, operands, operation=raw)
-        value = call.vmap(to_value, 1)(*own, draw)
-        shared = {
-            k: getattr(site, k) for k in ("name", "scopes", "location", "out_types", "skeleton")
-        }
-        return HandlerResult(bind_in_place_of(call, DeterministicSite(**shared), [], [value], live))
+        (draw,) = bind_call(request.call, request.args, operation=raw)
+        kept = ("name", "scopes", "location", "out_types", "skeleton")
+        record = DeterministicSite(**{field: getattr(site, field) for field in kept})
+        value = request.per_lane(to_value, draw)
+        return HandlerResult(request.perform_instead(record, [], [value]))
 
-    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Site, state: Any) -> FlatFunction:
         raise NotImplementedError(
             f"{operation} is differentiated inside noncenter. Apply noncenter to the function "
             "first, and differentiate that."

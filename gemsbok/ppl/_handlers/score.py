@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr import RANDOM_PRIMITIVES, bind, is_inexact, is_key, select, vary, varying_axes
+from gemsbok._jaxpr import RANDOM_PRIMITIVES, is_inexact, is_key, select, vary, varying_axes
 from gemsbok.effects._internal import (
     ActiveHandlers,
     EffectCall,
     FlatFunction,
     HandlerResult,
+    Request,
     Shards,
     Written,
 )
@@ -42,40 +43,32 @@ class Scorer(SiteHandler):
     def interest(self) -> ActiveHandlers:
         return ActiveHandlers(frozenset([Site.kind]), frozenset([Site.kind]))
 
-    def apply_primitive(
-        self, primitive: Any, args: Any, params: Any, state: Any, shards: Any
-    ) -> HandlerResult:
-        return HandlerResult(bind(primitive, args, params))
-
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        site: Any = call.operation
-        own, live = call.split(operands)
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        site, live = request.operation, request.live
 
         def one_lane(*inputs: Any) -> Any:
             *operands, read, live = inputs
             try:
                 record = self.lane(site, operands, read, live)
             except IndivisibleError as error:
-                raise ValueError(f"{site} can't be weighted so: {error}.") from None
+                raise ValueError(
+                    f"The mask or scale for {site} is too fine: {error}. Give one weight for "
+                    "each term, as a scalar or over fewer leading axes."
+                ) from None
             if isinstance(site, DeterministicSite):
                 return record
             pairs = zip(record.values, site.out_types, strict=True)
             return record._replace(values=[typed_result(x, aval, live) for x, aval in pairs])
 
-        record = self.pooled(call, call.vmap(one_lane, 2)(*own, read, live), shards)
+        record = self.pooled(
+            request.call, request.per_lane(one_lane, request.read, live), request.shards
+        )
         blanks = [_filled(x, np.nan if is_inexact(x) else 0) for x in record.values]
         zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
         results = record.values if isinstance(site, RandomSite) else None
         return HandlerResult(results, written=Written(record, live, zeros._replace(values=blanks)))
 
-    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> Any:
+    def lane(self, site: Site, operands: Sequence[Any], read: Any, live: Any) -> Any:
         """A named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
         if isinstance(site, DeterministicSite):
             return Record(list(map(jnp.asarray, operands)), None)
@@ -83,12 +76,13 @@ class Scorer(SiteHandler):
         if isinstance(site, FactorSite):
             record = Record([], operands[0] if weight is None else weighted(operands[0], weight))
         else:
+            site = site.as_a(RandomSite)
             record = self.score(site, site.params(operands), read, weight)
         return Record(record.values, _summed(record.log_prob).astype(float))
 
     def pooled(self, call: EffectCall, record: Any, shards: Shards | None) -> Any:
         """The record, with its terms summed over the plates that stand outside the handler."""
-        site: Any = call.operation
+        site = call.operation.as_a(Site)
         inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
         if (plates := tuple(set(site.plates) - inner)) and record.log_prob is not None:
             return record._replace(log_prob=lax.psum(record.log_prob, plates))
@@ -100,12 +94,12 @@ class Scorer(SiteHandler):
             return Record([jnp.zeros(t.shape, t.dtype) for t in site.out_types], jnp.zeros(()))
         return Record(read, site.source.log_prob(read, params, weight))
 
-    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Site, state: Any) -> FlatFunction:
         is_given = isinstance(operation, RandomSite)
         return super().stand_in(operation, state) if is_given else operation.default
 
 
-def weight_of(site: Any, operands: Sequence[Any], live: Any) -> Any:
+def weight_of(site: Site, operands: Sequence[Any], live: Any) -> Any:
     """A site's mask or scale, which is 0 in a lane that isn't live. None if there is neither."""
     weight = operands[-1] if site.weighted else None
     if live is None:

@@ -38,7 +38,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class SiteHandler(Handler):
+class SiteHandler(Handler[Site]):
     """A handler of sites. A name has one axis for each scan and vmap, outermost first."""
 
     given: frozenset[Path] = frozenset()  # the paths whose values it replaces
@@ -50,15 +50,15 @@ class SiteHandler(Handler):
         replaced = frozenset([Site.kind] if self.given else [])
         return ActiveHandlers(frozenset([Site.kind]), replaced)
 
-    def slot(self, operation: Any) -> Slot:
+    def slot(self, operation: Site) -> Slot | None:
         return Slot(operation.path, SlotLayout.AXES)
 
-    def stand_in(self, operation: Any, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Site, state: Any) -> FlatFunction:
         if operation.path not in self.given:
             return operation.default
         return lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in operation.out_types]
 
-    def advice(self, problem: str, operation: Any) -> str:
+    def advice(self, problem: str, operation: Site) -> str:
         return _ADVICE[problem]
 
 
@@ -82,9 +82,9 @@ class SiteRun(HandlerRun):
 
     def read(self, name: Any, summary: Summary) -> Any:
         use = summary.uses[name]
-        if name not in self.values or isinstance(use.operation, FactorSite):
+        site = use.operation.as_a(Site)
+        if name not in self.values or isinstance(site, FactorSite):
             return None
-        site: Any = use.operation
         what = f"The value for {site}"
         return arrays_like(self.values[name], site.skeleton.tree, site_types(use), what)
 
@@ -96,7 +96,7 @@ class SiteRun(HandlerRun):
             raise ValueError(f"The program has no site {show(path)} that takes a value. {hint}")
 
     @property
-    def sites(self) -> list[Any]:
+    def sites(self) -> list[Site]:
         """Every site that the handler saw, in order. Two arms of a cond may share a name."""
         return [operation for operation in self.done.seen if isinstance(operation, Site)]
 

@@ -13,12 +13,11 @@ from jax import lax
 from gemsbok._jaxpr import Location, per_shard
 from gemsbok.effects._internal import (
     ActiveHandlers,
-    EffectCall,
     Handler,
     HandlerResult,
     HandlerRun,
     Operation,
-    Shards,
+    Request,
     activating,
     active_handlers,
     perform,
@@ -49,22 +48,16 @@ class _KeyType:
 
 
 @dataclass(frozen=True)
-class _Seeder(Handler):
+class _Seeder(Handler[NextKey]):
     is_pure = True
 
     @property
     def interest(self) -> ActiveHandlers:
         return ActiveHandlers(frozenset([NextKey]), frozenset([NextKey]))
 
-    def apply(
-        self,
-        call: EffectCall,
-        operands: Sequence[Any],
-        state: Any,
-        read: Any,
-        shards: Shards | None,
-    ) -> HandlerResult:
-        state, key = jax.random.split(state)
+    def apply(self, request: Request[NextKey]) -> HandlerResult:
+        call, shards = request.call, request.shards
+        state, key = jax.random.split(request.state)
         if shards:
             if shards.diverged:
                 raise NotImplementedError(
