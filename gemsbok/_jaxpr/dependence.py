@@ -1,31 +1,56 @@
-"""Find which results of a traced function may depend on which arguments.
+"""Find what depends on what in a jaxpr, forwards from its inputs or backwards from its results.
 
-Each argument has a mark: a flag, or an integer with one bit for each group of arguments that is
-to be told apart. A result gets the union of the marks that reach it, so one pass serves all groups.
+Forwards, each input has a mark: a flag, or an integer with one bit for each group of inputs that
+is to be told apart. A result gets the union of the marks that reach it, so one pass serves all
+groups.
+
+Backwards, an operation is needed if a result reads it. A write to a ref has no output, and is
+always needed. Prints and callbacks whose results nobody uses are dropped, except by
+`without_dead_code`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters import partial_eval
 
-from gemsbok._jaxpr.equations import Scan, call_body, closed
-from gemsbok._jaxpr.tracing import Traced
+from gemsbok._jaxpr.equations import Params, Scan, bodies, call_body, closed, run, with_consts
+from gemsbok._jaxpr.types import PyTree, is_ref
+
+Mark = TypeVar("Mark")
+Step = TypeVar("Step")
+Name = TypeVar("Name", bound=Hashable)
 
 
-def reached(traced: Traced, marked: Any) -> Any:
-    """For each result, the marks of the arguments that it may depend on, by `marked`'s leaves."""
-    return traced.out_tree.unflatten(_spread(traced.jaxpr, jax.tree.leaves(marked)))
+def carry_fixpoint(
+    step: Callable[[list[Mark]], Iterable[Mark]],
+    start: Iterable[Mark],
+    join: Callable[[Mark, Mark], Mark] = or_,
+) -> list[Mark]:
+    """What holds of each of a loop's carries at some step, however many steps there are.
+
+    `start` has a mark for each carry, and `step` says what one pass through the body makes of
+    them. Each mark is joined with its successor until none changes. If the body moves each carry
+    to the next place, the first one reaches them all:
+
+    >>> carry_fixpoint(lambda marks: [False, *marks[:-1]], [True, False, False])
+    [True, True, True]
+    """
+    carry = list(start)
+    while (wider := [join(a, b) for a, b in zip(carry, step(carry), strict=True)]) != carry:
+        carry = wider
+    return carry
 
 
-def marks(tree: Any, mark: int) -> Any:
+def marks(tree: PyTree, mark: int) -> PyTree:
     return jax.tree.map(lambda _: mark, tree)
 
 
-def any_marked(tree: Any) -> bool:
+def any_marked(tree: PyTree) -> bool:
     return any(jax.tree.leaves(tree))
 
 
@@ -41,10 +66,11 @@ def bits_of(mark: int) -> Iterator[int]:
         mark ^= lowest
 
 
-def _spread(body: ClosedJaxpr, given: Sequence[int]) -> list[int]:
+def spread_marks(body: ClosedJaxpr, given: Sequence[int]) -> list[int]:
+    """The marks of a jaxpr's results, from those of its inputs."""
     known = dict(zip(body.jaxpr.invars, given, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[int]:
+    def read(atoms: Sequence[Var | Literal]) -> list[int]:
         return [not isinstance(atom, Literal) and known.get(atom, False) for atom in atoms]
 
     for eqn in body.eqns:
@@ -56,19 +82,85 @@ def _spread(body: ClosedJaxpr, given: Sequence[int]) -> list[int]:
 def _through(eqn: JaxprEqn, inputs: list[int]) -> list[int]:
     name = eqn.primitive.name
     if (body := call_body(eqn.primitive, eqn.params)) is not None:
-        return _spread(body, inputs)
+        return spread_marks(body, inputs)
     if name == "shard_map":
-        return _spread(closed(eqn.params["jaxpr"]), inputs)
+        return spread_marks(closed(eqn.params["jaxpr"]), inputs)
     if name == "cond":
-        arms = [_spread(arm, inputs[1:]) for arm in eqn.params["branches"]]
+        arms = [spread_marks(arm, inputs[1:]) for arm in eqn.params["branches"]]
         return [inputs[0] | union(column) for column in zip(*arms, strict=True)]
     if name == "scan":
         scan = Scan.of(eqn.params)
         fixed, carry, xs = scan.split_inputs(inputs)
-        while True:
-            after, ys = scan.split_outputs(_spread(scan.body, [*fixed, *carry, *xs]))
-            wider = [a | b for a, b in zip(carry, after, strict=True)]
-            if wider == carry:
-                return [*carry, *ys]
-            carry = wider
+        ys: list[int] = []
+
+        def step(carry: list[int]) -> list[int]:
+            after, ys[:] = scan.split_outputs(spread_marks(scan.body, [*fixed, *carry, *xs]))
+            return after
+
+        carry = carry_fixpoint(step, carry)
+        return [*carry, *ys]  # the last pass saw the final marks
     return [union(inputs)] * len(eqn.outvars)
+
+
+def may_write(name: str, in_avals: Iterable[object], params: Params) -> bool:
+    """Whether an operation may write to a ref that it takes, or that a body of it closes over."""
+    if any(map(is_ref, in_avals)):
+        return name not in ("get", "freeze")
+    return any(map(_closes_over_a_ref, bodies(params)))
+
+
+def _closes_over_a_ref(body: ClosedJaxpr) -> bool:
+    if not body.effects:
+        return False
+    inner = (each for eqn in body.eqns for each in bodies(eqn.params))
+    return any(is_ref(v.aval) for v in body.jaxpr.constvars) or any(map(_closes_over_a_ref, inner))
+
+
+def needed(
+    steps: Sequence[Step],
+    results: Iterable[Name],
+    inputs: Callable[[Step], Iterable[Name]],
+    outputs: Callable[[Step], Iterable[Name]],
+    writes: Callable[[Step], bool],
+) -> tuple[list[Step], set[Name]]:
+    """The steps to keep, in their order, and every value that they or the results read."""
+    read, kept = set(results), []
+    for step in reversed(steps):
+        if not read.isdisjoint(outputs(step)) or writes(step):
+            kept.append(step)
+            read.update(inputs(step))
+    return kept[::-1], read
+
+
+def needed_equations(
+    eqns: Sequence[JaxprEqn], results: Iterable[object]
+) -> tuple[list[JaxprEqn], set[Var]]:
+    """`needed`, for the equations of a jaxpr."""
+    return needed(
+        eqns,
+        _variables(results),
+        lambda eqn: _variables(eqn.invars),
+        lambda eqn: eqn.outvars,
+        lambda eqn: may_write(eqn.primitive.name, (x.aval for x in eqn.invars), eqn.params),
+    )
+
+
+def _variables(atoms: Iterable[object]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr less whatever has no effect and isn't needed, inside loops and branches too."""
+    live, _ = partial_eval.dce_jaxpr(_opened(jaxpr), [True] * len(jaxpr.out_avals), True)
+    return jax.make_jaxpr(lambda *args: run(live, *jaxpr.consts, *args))(*jaxpr.in_avals)
+
+
+def used_inputs(jaxpr: ClosedJaxpr, outputs: Sequence[bool]) -> list[bool]:
+    """For each input, whether the chosen outputs depend on it, through loops and branches too."""
+    return partial_eval.dce_jaxpr(_opened(jaxpr), outputs)[1][len(jaxpr.consts) :]
+
+
+def _opened(jaxpr: ClosedJaxpr) -> Jaxpr:
+    """The jaxpr, with its constants as its first inputs."""
+    types = list(map(jax.typeof, jaxpr.consts)), jaxpr.in_avals
+    return jax.make_jaxpr(lambda consts, args: run(with_consts(jaxpr, consts), *args))(*types).jaxpr

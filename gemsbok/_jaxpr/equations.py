@@ -1,17 +1,23 @@
 """Read and rebind single equations, whichever JAX version wrote them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
 from gemsbok._jaxpr.source import Location, has_own_line
+from gemsbok._jaxpr.types import PyTree
 
 T = TypeVar("T")
+Params = Mapping[str, Any]
+
+# The name of the primitive that `gemsbok.effects` binds for every effect. This layer knows no
+# more of it than `effect_call` tells.
+EFFECT = "gemsbok_effect"
 
 # Primitives whose value is that of one body applied to their inputs, and where that body is.
 _CALL_BODIES = {
@@ -26,23 +32,51 @@ _CALL_BODIES = {
 }
 
 
+class Equation(Protocol):
+    """A primitive with its parameters: a jaxpr's equation, or a graph's node."""
+
+    @property
+    def primitive(self) -> Any: ...
+    @property
+    def params(self) -> Params: ...
+
+
+class _Operation(Protocol):
+    @property
+    def is_identity(self) -> bool:
+        """Whether the effect returns its operand, unless a handler gives another value."""
+
+
+class _EffectCall(Protocol):
+    @property
+    def operation(self) -> _Operation: ...
+    @property
+    def body(self) -> ClosedJaxpr:
+        """What the effect computes when nothing handles it. It is traced on first use."""
+
+
+def effect_call(params: Params) -> _EffectCall:
+    """What an equation of the `EFFECT` primitive calls."""
+    return params["call"]
+
+
 def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """The jaxpr with `.jaxpr` and `.consts`. From JAX 0.12 on the two classes are one."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
-def with_consts(jaxpr: ClosedJaxpr, consts: Sequence[Any]) -> ClosedJaxpr:
+def with_consts(jaxpr: ClosedJaxpr, consts: Sequence[object]) -> ClosedJaxpr:
     """The same jaxpr, closed over other constants."""
     return ClosedJaxpr(jaxpr.jaxpr, list(consts))
 
 
-def run(jaxpr: Jaxpr | ClosedJaxpr, *args: Any) -> list[Any]:
+def run(jaxpr: Jaxpr | ClosedJaxpr, *args: object) -> list[Any]:
     """Evaluate a jaxpr under the current trace."""
     body = closed(jaxpr)
     return jax.core.eval_jaxpr(body.jaxpr, body.consts, *args)
 
 
-def bodies(params: Mapping[str, Any]) -> Iterator[ClosedJaxpr]:
+def bodies(params: Params) -> Iterator[ClosedJaxpr]:
     """Every jaxpr among an equation's parameters."""
     for value in params.values():
         for item in value if isinstance(value, tuple | list) else (value,):
@@ -50,24 +84,24 @@ def bodies(params: Mapping[str, Any]) -> Iterator[ClosedJaxpr]:
                 yield closed(item)
 
 
-def equations_in(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
-    """Every equation of a jaxpr, at any depth."""
+def all_eqns(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, at any depth. The bodies of effects are not entered."""
     for eqn in jaxpr.eqns:
         yield eqn
         for body in bodies(eqn.params):
-            yield from equations_in(body)
+            yield from all_eqns(body)
 
 
-def call_body(primitive: Primitive, params: Mapping[str, Any]) -> ClosedJaxpr | None:
+def call_body(primitive: Primitive, params: Params) -> ClosedJaxpr | None:
     """The body of a jit, a checkpoint, an effect or a function with a custom rule, else None."""
-    if primitive.name == "gemsbok_effect":
-        return params["call"].body
+    if primitive.name == EFFECT:
+        return effect_call(params).body
     key = _CALL_BODIES.get(primitive.name, "")
     return closed(params[key]) if key in params else None
 
 
 def solver_body(
-    primitive: Primitive, params: Mapping[str, Any], inputs: Sequence[T]
+    primitive: Primitive, params: Params, inputs: Sequence[T]
 ) -> tuple[ClosedJaxpr, list[T]] | None:
     """The body that gives a linear solve or a linear call its value, and the inputs it takes."""
     if primitive.name == "linear_call":
@@ -80,7 +114,7 @@ def solver_body(
     return None
 
 
-def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+def bind(primitive: Primitive, args: Sequence[object], params: Params) -> list[Any]:
     """Apply a primitive with an equation's parameters. Custom derivatives are kept."""
     out = primitive.bind(*args, **primitive.get_bind_params(dict(params)))
     return list(out) if primitive.multiple_results else [out]
@@ -104,24 +138,6 @@ def context_of(eqn: JaxprEqn, location: Location | None = None) -> Iterator[None
             yield
 
 
-def walk(
-    eqns: Iterable[JaxprEqn],
-    env: dict[Var, Any],
-    outputs: Sequence[Any],
-    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
-) -> list[Any]:
-    """Give each equation its inputs in turn, and return the values of the outputs."""
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else env[atom]
-
-    for eqn in eqns:
-        with context_of(eqn):
-            results = step(eqn, [read(atom) for atom in eqn.invars])
-        env.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in outputs]
-
-
 @dataclass(frozen=True)
 class Scan:
     """A scan's parameters, in one form for every JAX version."""
@@ -134,7 +150,7 @@ class Scan:
     unroll: int | bool
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> "Scan":
+    def of(cls, params: Params) -> "Scan":
         if "ft_in" in params:
             num_consts, num_carry, _ = map(len, params["ft_in"].unpack())
         else:
@@ -151,7 +167,14 @@ class Scan:
         """Carry and ys."""
         return list(items[: self.num_carry]), list(items[self.num_carry :])
 
-    def loop(self, step: Any, carry: Any, xs: Any, *, backwards: bool = False) -> tuple[Any, Any]:
+    def loop(
+        self,
+        step: Callable[[T, Any], tuple[T, Any]],
+        carry: T,
+        xs: PyTree,
+        *,
+        backwards: bool = False,
+    ) -> tuple[T, PyTree]:
         """Scan another step function over the same steps, in the same or the opposite order."""
         reverse = self.reverse != backwards
         return jax.lax.scan(step, carry, xs, self.length, reverse=reverse, unroll=self.unroll)
@@ -167,12 +190,42 @@ class While:
     num_body_consts: int
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> "While":
+    def of(cls, params: Params) -> "While":
         return cls(
             *(params[k] for k in ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts"))
         )
+
+    @property
+    def has_one_test(self) -> bool:
+        """False if vmap has given each element of its batch a test of its own."""
+        return not getattr(self.test.out_avals[0], "shape", ())
 
     def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """The test's constants, the body's constants and the carry."""
         first, second = self.num_test_consts, self.num_test_consts + self.num_body_consts
         return list(items[:first]), list(items[first:second]), list(items[second:])
+
+
+@dataclass(frozen=True)
+class ShardMap:
+    """A shard_map's parameters. `axes` are the mesh axes that it maps over."""
+
+    body: ClosedJaxpr
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
+    axes: frozenset[Hashable]
+    in_specs: tuple[jax.P, ...]
+    out_specs: tuple[jax.P, ...]
+    checked: bool
+
+    @classmethod
+    def of(cls, eqn: Equation) -> "ShardMap":
+        p = eqn.params
+        specs = tuple(p["in_specs"]), tuple(p["out_specs"])
+        return cls(closed(p["jaxpr"]), p["mesh"], p["newly_manual_axes"], *specs, p["check_vma"])
+
+    def wrap(self, f: Callable[..., T], in_specs: PyTree, out_specs: PyTree) -> Callable[..., T]:
+        """Map another function over the same mesh axes."""
+        specs = {"in_specs": in_specs, "out_specs": out_specs}
+        return jax.shard_map(
+            f, mesh=self.mesh, axis_names=self.axes, check_vma=self.checked, **specs
+        )

@@ -9,8 +9,8 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
-from gemsbok._jaxpr.equations import bind, call_body, closed, context_of
-from gemsbok._jaxpr.pruning import may_write, needed
+from gemsbok._jaxpr.dependence import may_write, needed
+from gemsbok._jaxpr.equations import EFFECT, bind, call_body, closed, context_of
 from gemsbok._jaxpr.source import Location, is_jax_function
 from gemsbok._jaxpr.tracing import Traced
 
@@ -164,7 +164,7 @@ class Graph:
             location = Location(borrowed or eqn.source_info, caller)
             node = Node(eqn.primitive, eqn.params, inputs, outputs, location, eqn)
             # An effect's body is traced on demand, so it is asked for last.
-            has_body = node.name == "gemsbok_effect" or node.body is not None
+            has_body = node.name == EFFECT or node.body is not None
             if has_body and inline(node) and (called := node.body) is not None:
                 outputs = self.splice(called, inputs, inline, node.call_site)
             elif (respelt := _with_axes_in_order(eqn)) is not None:
@@ -261,3 +261,18 @@ def hoist_tracers(f: Callable[..., Sequence[Any]], *args: Any) -> tuple[Graph, l
             graph.inputs.append(value)
             value.const = None
     return graph, tracers
+
+
+@dataclass(frozen=True)
+class LinearSolve:
+    """A `custom_linear_solve` finds the x for which `product(*consts, *x)` is `right_sides`."""
+
+    product: ClosedJaxpr
+    consts: list[Value]
+    right_sides: list[Value]
+
+    @classmethod
+    def of(cls, node: Node) -> "LinearSolve":
+        lengths = node.params["const_lengths"]
+        inputs = node.inputs[: lengths.matvec], node.inputs[sum(lengths) :]
+        return cls(node.params["jaxprs"].matvec, *inputs)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr.equations import bodies
+from gemsbok._jaxpr.equations import all_eqns, bodies
 from gemsbok._jaxpr.graph import Function, Graph, Node, Value, is_plain_call
 
 # These change with the shape of the arguments and under vmap, though the function doesn't.
@@ -91,17 +91,13 @@ def _fold(value: Value, functions: Sequence[LibraryFunction]) -> Node | None:
         return None
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return None
-    long = _count_equations(node.params) >= _LONG_BODY
+    long = sum(1 for body in bodies(node.params) for _ in all_eqns(body)) >= _LONG_BODY
     for function, arity, _ in (entry for entry in functions if long or not entry.slow):
         pattern = _elementwise_pattern(function, arity, value.dtype, jax.config.jax_enable_x64)
         args = match(pattern, value) if pattern else None
         if args and _broadcast_to(args, value):
             return Node(function, {}, args, [value], node.location)
     return None
-
-
-def _count_equations(params: Any) -> int:
-    return sum(1 + _count_equations(e.params) for body in bodies(params) for e in body.jaxpr.eqns)
 
 
 def _broadcast_to(args: Sequence[Value], value: Value) -> bool:

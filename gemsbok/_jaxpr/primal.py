@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 
-from gemsbok._jaxpr.equations import call_body, closed
+from gemsbok._jaxpr.equations import EFFECT, call_body, closed, effect_call
 from gemsbok._jaxpr.graph import Graph
 from gemsbok._jaxpr.solver_rules import is_solver, with_checked_rule
 from gemsbok._jaxpr.source import GEMSBOK_FOLDER, JAX_FOLDER
@@ -79,9 +79,11 @@ def _equation(eqn: JaxprEqn) -> JaxprEqn:
             return _as_call(eqn, primal_jaxpr(closed(eqn.params["call_jaxpr"])))
         case "linear_call":
             return _as_call(eqn, primal_jaxpr(closed(eqn.params["callee"])))
-        case "gemsbok_effect" if eqn.effects or eqn.params["call"].operation.is_identity:
+        case name if name == EFFECT and (
+            eqn.effects or effect_call(eqn.params).operation.is_identity
+        ):
             return eqn  # its value is a handler's, or its operand
-        case "gemsbok_effect" | "custom_vmap_call":
+        case name if name in (EFFECT, "custom_vmap_call"):
             body = call_body(eqn.primitive, eqn.params)
             assert body is not None
             opened = primal_jaxpr(body)

@@ -1,4 +1,4 @@
-"""Run code that was written for whole arrays on arrays whose types say how they are split.
+"""Ask which mesh an array is on, and run code that knows nothing of meshes on sharded arrays.
 
 On a mesh's Explicit axes, a draw of shape (rows,) is typed as whole on every device, and mixing
 it with sharded data gathers that data or fails. On Auto axes the compiler splits the draw too.
@@ -10,11 +10,13 @@ from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from gemsbok._jaxpr.tracing import Skeleton
+from gemsbok._jaxpr.types import PyTree, vary, varying_axes
 
 
-def explicit_mesh(leaf: Any) -> Any:
+def explicit_mesh(leaf: object) -> Any:
     """The abstract mesh in an array's type, if it has Explicit axes."""
     mesh = jax.typeof(leaf).sharding.mesh if isinstance(leaf, jax.Array) else None
     return mesh if mesh is not None and mesh.explicit_axes else None
@@ -41,7 +43,7 @@ def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
     A function that names those axes itself, or closes over an array on them, runs as it is.
     """
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> Any:
         if not (split := list(filter(_is_split, _leaves((args, kwargs))))):
             return total(*args, **kwargs)
         mesh = explicit_mesh(split[0])
@@ -49,7 +51,7 @@ def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
             (args, kwargs), lambda x: explicit_mesh(x) is not None
         )
 
-        def flat(*arrays: Any) -> Any:
+        def flat(*arrays: jax.Array) -> Any:
             args, kwargs = skeleton.combine(arrays)
             return total(*args, **kwargs)
 
@@ -68,12 +70,44 @@ def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _is_split(leaf: Any) -> bool:
+def _is_split(leaf: object) -> bool:
     return explicit_mesh(leaf) is not None and any(jax.typeof(leaf).sharding.spec)
 
 
-def _leaves(tree: Any) -> list[Any]:
+def _leaves(tree: PyTree) -> list[Any]:
     try:
         return jax.tree.leaves(tree)
     except (TypeError, ValueError):  # a dict whose names can't be sorted
         return []
+
+
+def may_be_sharded(array: ArrayLike) -> bool:
+    """Whether an array is on a mesh of several devices. Its spec can't tell: vmap hides axes."""
+    mesh = jax.typeof(array).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+
+
+def beside(array: jax.Array, other: ArrayLike) -> jax.Array:
+    """Put an array that has no mesh on another's, or vmap couldn't give it a sharded axis."""
+    mesh = jax.typeof(other).sharding.mesh
+    if mesh.explicit_axes and jax.typeof(array).sharding.mesh.empty:
+        return jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P()))
+    return array
+
+
+def is_on_mesh(aval: object) -> bool:
+    """Whether the type says how the array is split, so that it only makes sense under its mesh."""
+    mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
+    return mesh is not None and bool(mesh.explicit_axes or mesh.manual_axes)
+
+
+def typed_like(array: jax.Array, aval: jax.core.ShapedArray) -> jax.Array:
+    """An array, or a block of one, with the explicit sharding and varying mesh axes of `aval`."""
+    if not is_on_mesh(aval):
+        return array
+    own, spec = jax.typeof(array), aval.sharding.spec
+    if aval.sharding.mesh.explicit_axes and own.ndim == aval.ndim and own.sharding.spec != spec:
+        uncut = zip(spec, own.shape, aval.shape, strict=True)
+        spec = jax.P(*(axes if length == full else None for axes, length, full in uncut))
+        array = jax.sharding.reshard(array, jax.NamedSharding(aval.sharding.mesh, spec))
+    return vary(array, varying_axes(aval))

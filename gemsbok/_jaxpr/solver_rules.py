@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gemsbok._jaxpr.equations import bind, closed, equations_in, run
+from gemsbok._jaxpr.equations import all_eqns, bind, closed, run
 from gemsbok._jaxpr.tracing import vary_only
 from gemsbok._jaxpr.types import is_inexact
 
@@ -28,8 +28,8 @@ def is_solver(body: ClosedJaxpr) -> bool:
     """Whether a function calls foreign code, iterates until done, or chooses within a loop."""
     return any(
         eqn.primitive.name in _HIDDEN_CODE
-        or (eqn.primitive.name == "scan" and any(map(_chooses, equations_in(eqn.params["jaxpr"]))))
-        for eqn in equations_in(body)
+        or (eqn.primitive.name == "scan" and any(map(_chooses, all_eqns(eqn.params["jaxpr"]))))
+        for eqn in all_eqns(body)
     )
 
 

@@ -1,23 +1,21 @@
 """Trace functions of pytrees once, and run or trim what was traced."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
 
-from gemsbok._jaxpr.equations import bind, bodies, closed, walk, with_consts
-from gemsbok._jaxpr.pruning import needed_equations
-from gemsbok._jaxpr.pruning import used_inputs as used_inputs
-from gemsbok._jaxpr.pruning import without_dead_code as without_dead_code
+from gemsbok._jaxpr.dependence import needed_equations, spread_marks
+from gemsbok._jaxpr.equations import Params, bind, with_consts
+from gemsbok._jaxpr.interpret import interpret, rebind, walk
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
-from gemsbok._jaxpr.types import is_inexact, is_key
+from gemsbok._jaxpr.types import PyTree, is_inexact
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Whether JAX can trace a pytree leaf, as it can't a string or a function."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
@@ -26,20 +24,25 @@ def is_array(leaf: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Skeleton:
-    """A pytree with its arrays taken out. Its other leaves stay as they were."""
+    """A pytree with its arrays taken out, so that they alone can pass through a transformation.
+
+    >>> arrays, skeleton = Skeleton.partition({"name": "x", "value": 1.0})
+    >>> skeleton.combine([2 * x for x in arrays])
+    {'name': 'x', 'value': 2.0}
+    """
 
     tree: Any
     others: tuple[Any, ...]
 
     @classmethod
     def partition(
-        cls, value: Any, is_dynamic: Callable[[Any], bool] = is_array
+        cls, value: PyTree, is_dynamic: Callable[[Any], bool] = is_array
     ) -> tuple[list[Any], "Skeleton"]:
         leaves, tree = jax.tree.flatten(value)
         arrays = [leaf for leaf in leaves if is_dynamic(leaf)]
         return arrays, cls(tree, tuple(None if is_dynamic(leaf) else leaf for leaf in leaves))
 
-    def combine(self, arrays: Iterable[Any]) -> Any:
+    def combine(self, arrays: Iterable[object]) -> Any:
         supply = iter(arrays)
         return self.tree.unflatten([next(supply) if o is None else o for o in self.others])
 
@@ -71,39 +74,39 @@ class Traced:
         consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in self.jaxpr.consts]
         return Traced(with_consts(self.jaxpr, consts), self.out_tree)
 
-    def with_captured(self, captured: Sequence[Any]) -> ClosedJaxpr:
+    def with_captured(self, captured: Sequence[jax.Array]) -> ClosedJaxpr:
         supply = iter(captured)
         consts = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in self.jaxpr.consts]
         return with_consts(self.jaxpr, consts)
 
-    def __call__(self, *args: Any, captured: Sequence[Any] | None = None) -> Any:
+    def __call__(self, *args: PyTree, captured: Sequence[jax.Array] | None = None) -> Any:
         return self.part(lambda out: out, *args, captured=captured, with_effects=True)
 
     def part(
         self,
-        select: Callable[[Any], Any],
-        *args: Any,
-        captured: Sequence[Any] | None = None,
+        select: Callable[[PyTree], PyTree],
+        *args: PyTree,
+        captured: Sequence[jax.Array] | None = None,
         with_effects: bool = False,
     ) -> Any:
         """`select(self(*args))`, running only the equations that it needs.
 
         Without `with_effects` it reads the refs from outside, and leaves them as they were.
         """
-        whole = self.jaxpr if captured is None else self.with_captured(captured)
-        if not with_effects and holds_refs(whole):
-            pure, leaves = Discharged.of(whole), jax.tree.leaves(args)
+        body = self.jaxpr if captured is None else self.with_captured(captured)
+        if not with_effects and holds_refs(body):
+            pure, leaves = Discharged.of(body), jax.tree.leaves(args)
             values = pure.read_refs()
             return trace(lambda: self.out_tree.unflatten(pure(values, leaves)[0])).part(select)
-        jaxpr, consts = whole.jaxpr, whole.consts
+        jaxpr, consts = body.jaxpr, body.consts
         tree: Any
         wanted, tree = jax.tree.flatten(select(self.out_tree.unflatten(jaxpr.outvars)))
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(inputs, [*consts, *jax.tree.leaves(args)], strict=True))
         eqns = jaxpr.eqns if with_effects else needed_equations(jaxpr.eqns, wanted)[0]
-        return tree.unflatten(walk(eqns, env, wanted, _rebind))
+        return tree.unflatten(walk(eqns, env, wanted))
 
-    def depends(self, select: Callable[[Any], Any]) -> list[bool]:
+    def depends(self, select: Callable[[PyTree], PyTree]) -> list[bool]:
         """For each input leaf, whether `select(result)` may depend on it."""
         jaxpr = self.jaxpr.jaxpr
         wanted = jax.tree.leaves(select(self.out_tree.unflatten(jaxpr.outvars)))
@@ -111,12 +114,12 @@ class Traced:
         return [var in needed for var in jaxpr.invars]
 
 
-def trace(function: Callable[..., Any], *args: Any) -> Traced:
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace a function on pytrees of arrays or of their types."""
     trees: list[Any] = []
     in_tree: Any
 
-    def flat(*leaves: Any) -> list[Any]:
+    def flat(*leaves: jax.Array) -> list[Any]:
         out, tree = jax.tree.flatten(function(*in_tree.unflatten(leaves)))
         trees.append(tree)
         return out
@@ -126,27 +129,29 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     return Traced(jaxpr, trees[0])
 
 
-def cancel_reshapes(function: Callable[..., Any]) -> Callable[..., Any]:
+def reached(traced: Traced, marked: PyTree) -> PyTree:
+    """For each result, the marks of the arguments that it may depend on, by `marked`'s leaves."""
+    return traced.out_tree.unflatten(spread_marks(traced.jaxpr, jax.tree.leaves(marked)))
+
+
+def cancel_reshapes(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The function, with an array that is reshaped and then reshaped back left as it was.
 
     A scan's gradient stores each variable that it needs, even one that equals an input or output.
     """
 
-    def direct(*args: Any) -> Any:
+    def direct(*args: PyTree) -> Any:
         traced, origins = trace(function, *args), dict[Any, Any]()
 
-        def step(eqn: JaxprEqn, values: list[Any]) -> Sequence[Any]:
+        def step(eqn: JaxprEqn, values: list[jax.Array]) -> Sequence[Any]:
             if _only_reshapes(eqn):
                 (old,), (new,) = eqn.invars, eqn.outvars
                 origins[new] = origin = origins.get(old, values[0])
                 if jax.typeof(origin) == new.aval:
                     return [origin]
-            return _rebind(eqn, values)
+            return rebind(eqn, values)
 
-        jaxpr = traced.jaxpr.jaxpr
-        inputs = [*traced.jaxpr.consts, *jax.tree.leaves(args)]
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-        return traced.out_tree.unflatten(walk(jaxpr.eqns, env, jaxpr.outvars, step))
+        return traced.out_tree.unflatten(interpret(traced.jaxpr, jax.tree.leaves(args), step))
 
     return direct
 
@@ -161,22 +166,20 @@ def _only_reshapes(eqn: JaxprEqn) -> bool:
 
 def vary_only(
     function: Callable[[Sequence[Any]], Any], point: Sequence[Any], chosen: Sequence[int]
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """A function of a list, as a function of the chosen items, with the others fixed at a point."""
 
-    def partial(*values: Any) -> Any:
+    def partial(*values: jax.Array) -> Any:
         given = dict(zip(chosen, values, strict=True))
         return function([given.get(i, x) for i, x in enumerate(point)])
 
     return partial
 
 
-def trace_rules(
-    primitive: Primitive, params: Mapping[str, Any], body: ClosedJaxpr
-) -> ClosedJaxpr | None:
+def trace_rules(primitive: Primitive, params: Params, body: ClosedJaxpr) -> ClosedJaxpr | None:
     """What grad would run for a call with a custom derivative. None if grad would fail."""
 
-    def forward_and_back(*args: Any) -> Any:
+    def forward_and_back(*args: PyTree) -> Any:
         chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_inexact(x)]
         call = vary_only(
             lambda xs: list(filter(is_inexact, bind(primitive, xs, params))), args, chosen
@@ -188,62 +191,3 @@ def trace_rules(
         return jax.make_jaxpr(forward_and_back)(*body.in_avals)
     except Exception:  # the user's rule may raise anything, and nobody has asked for it yet
         return None
-
-
-def is_same_jit(function: Callable[..., Any], body: ClosedJaxpr) -> bool:
-    """Whether a function of the body's inputs does nothing but call a jit with that body."""
-    try:
-        traced = jax.make_jaxpr(function)(*body.in_avals)
-    except Exception:  # the body's inputs may be anything, and so may the complaint
-        return False
-    for eqn in traced.eqns:
-        is_whole = eqn.primitive.name == "jit" and list(eqn.outvars) == list(traced.jaxpr.outvars)
-        if is_whole and _sources(eqn.invars, traced) == list(traced.jaxpr.invars):
-            own = closed(eqn.params["jaxpr"])
-            return own is body or (_words(own) == _words(body) and _same_constants(own, body))
-    return False
-
-
-def _same_constants(first: ClosedJaxpr, second: ClosedJaxpr) -> bool:
-    """The text of a jaxpr doesn't show the values of its arrays."""
-    ours, theirs = list(_constants(first)), list(_constants(second))
-    return len(ours) == len(theirs) and all(map(_same_array, ours, theirs))
-
-
-def _constants(body: ClosedJaxpr) -> Iterator[Any]:
-    yield from body.consts
-    atoms = [*(atom for eqn in body.eqns for atom in eqn.invars), *body.jaxpr.outvars]
-    yield from (atom.val for atom in atoms if isinstance(atom, Literal))
-    for eqn in body.eqns:
-        for inner in bodies(eqn.params):
-            yield from _constants(inner)
-
-
-def _same_array(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if any(isinstance(x, jax.core.Tracer | jax.Ref) or is_key(x) for x in (first, second)):
-        return False
-    return np.asarray(first).tobytes() == np.asarray(second).tobytes()
-
-
-def _words(body: ClosedJaxpr) -> list[str]:
-    """The text, less its layout and the mesh that was set when JAX happened to cache a part."""
-    text = re.sub(r"ctx_mesh=Mesh\((?:[^()]|\([^()]*\))*\)", "", str(body))
-    text = text.replace("RightsOnly(Right(None))", "None")  # as 0.11 respells a trimmed scan's leaf
-    return re.findall(r"[\[\]]|[^\s;\[\]]+", text)
-
-
-def _sources(atoms: Sequence[Any], jaxpr: ClosedJaxpr) -> list[Any]:
-    """The atoms, looking through casts that change only whether a type is weak."""
-    casts = {
-        eqn.outvars[0]: eqn.invars[0]
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name == "convert_element_type"
-        and getattr(eqn.invars[0].aval, "dtype", None) == eqn.params["new_dtype"]
-    }
-    return [casts.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
-
-def _rebind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    return bind(eqn.primitive, args, eqn.params)

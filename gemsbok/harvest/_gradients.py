@@ -16,9 +16,9 @@ from jax.extend.core import Primitive
 
 from gemsbok._jaxpr import (
     Discharged,
+    all_eqns,
     bind,
     bodies,
-    equations_in,
     holds_refs,
     is_inexact,
     is_on_mesh,
@@ -135,7 +135,7 @@ class _NudgedRun(HarvestRun):
 
 
 def _makes_a_ref_in_a_scan(primitive: Primitive, params: Mapping[str, Any]) -> bool:
-    inner = [eqn for body in filter(holds_refs, bodies(params)) for eqn in equations_in(body)]
+    inner = [eqn for body in filter(holds_refs, bodies(params)) for eqn in all_eqns(body)]
     names = {primitive.name, *(eqn.primitive.name for eqn in inner)}
     return names >= {"scan", "new_ref"} and "shard_map" not in names
 

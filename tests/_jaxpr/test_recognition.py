@@ -8,9 +8,9 @@ from jax import lax, random
 from jax.extend.core import Primitive
 
 from gemsbok import NoDensityError, NonInvertibleError, ppl
+from gemsbok._jaxpr.fingerprint import is_same_jit
 from gemsbok._jaxpr.graph import Graph
 from gemsbok._jaxpr.randomness import is_random
-from gemsbok._jaxpr.tracing import is_same_jit
 from gemsbok.harvest import call_and_reap, sow
 from gemsbok.inverse import inverse
 from tests.checks import line_of

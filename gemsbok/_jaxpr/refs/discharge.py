@@ -16,11 +16,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from gemsbok._jaxpr.equations import Scan, While, bind, bodies, call_body, closed, run, walk
-from gemsbok._jaxpr.pruning import is_ref, used_inputs
-from gemsbok._jaxpr.refs import indexing as ref_indexing
+from gemsbok._jaxpr.dependence import used_inputs
+from gemsbok._jaxpr.equations import (
+    EFFECT,
+    Scan,
+    ShardMap,
+    While,
+    bind,
+    bodies,
+    call_body,
+    closed,
+    effect_call,
+    run,
+)
+from gemsbok._jaxpr.interpret import interpret
+from gemsbok._jaxpr.refs import indexing
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import select, zeros_of
+from gemsbok._jaxpr.types import is_ref, select, zeros_of
 
 _HOLDS_REFS: WeakKeyDictionary[Jaxpr, bool] = WeakKeyDictionary()
 
@@ -136,9 +148,7 @@ class _Replay:
         self.outside, self.refusal = outside, refusal
 
     def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-        consts = [self.outside.get(id(const), const) for const in body.consts]
-        env = dict(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*consts, *args], strict=True))
-        return walk(body.eqns, env, body.jaxpr.outvars, self.equation)
+        return interpret(body, args, self.equation, lambda x: self.outside.get(id(x), x))
 
     def equation(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if not _uses_refs(eqn):
@@ -163,13 +173,15 @@ class _Replay:
             case "remat2":
                 return self.checkpoint(eqn, args)
             case "shard_map" if not self.cells_of(eqn, args):
-                return self.shard_map(eqn, args)
+                mapped = ShardMap.of(eqn)
+                specs = mapped.in_specs, mapped.out_specs
+                return mapped.wrap(lambda *xs: tuple(self.run(mapped.body, xs)), *specs)(*args)
             case "custom_jvp_call" | "custom_vjp_call" if not self.cells_of(eqn, args):
                 body = discharged(closed(eqn.params["call_jaxpr"]), self.refusal)
                 return bind(eqn.primitive, args, {**eqn.params, "call_jaxpr": body})
-        is_awaited = eqn.primitive.name == "gemsbok_effect" and eqn.effects
-        if is_awaited or (called := call_body(eqn.primitive, eqn.params)) is None:
-            what = eqn.params["call"] if is_awaited else eqn.primitive.name
+        has_handler = eqn.primitive.name == EFFECT and eqn.effects
+        if has_handler or (called := call_body(eqn.primitive, eqn.params)) is None:
+            what = effect_call(eqn.params) if has_handler else eqn.primitive.name
             raise self.refusal(
                 f"A ref is used inside {what} at {Location.here()}, where its value can't be "
                 "followed. Read the ref before that line, and write to it after."
@@ -186,15 +198,15 @@ class _Replay:
     def access(self, eqn: JaxprEqn, cell: _Cell, *operands: Any) -> list[Any]:
         name = eqn.primitive.name
         indexers = eqn.params["tree"].unflatten(operands if name == "get" else operands[1:])
-        if not all(map(ref_indexing.is_supported, indexers)):
+        if not all(map(indexing.is_supported, indexers)):
             raise self.refusal(
                 f"The ref at {Location.here()} is viewed in a way that can't be followed. "
                 "Read it whole, with ref[...], and index or reshape that value."
             )
-        out = [] if name == "addupdate" else [ref_indexing.read(cell.value, indexers)]
+        out = [] if name == "addupdate" else [indexing.read(cell.value, indexers)]
         if name != "get":
             new = jnp.asarray(operands[0])
-            cell.value = ref_indexing.write(cell.value, indexers, new, add=name == "addupdate")
+            cell.value = indexing.write(cell.value, indexers, new, add=name == "addupdate")
             cell.written = cell.written or Location.here()
         return out
 
@@ -292,17 +304,6 @@ class _Replay:
         _, carry, values = lax.while_loop(lambda state: jnp.any(state[0]), step, start)
         _set(cells, values)
         return carry
-
-    def shard_map(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        params = eqn.params
-        return jax.shard_map(
-            lambda *inputs: tuple(self.run(closed(params["jaxpr"]), inputs)),
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(*args)
 
 
 def _values(cells: Sequence[_Cell]) -> list[Any]:

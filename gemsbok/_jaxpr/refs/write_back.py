@@ -10,8 +10,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
+from gemsbok._jaxpr.dependence import used_inputs
 from gemsbok._jaxpr.equations import run, with_consts
-from gemsbok._jaxpr.pruning import used_inputs
 from gemsbok._jaxpr.refs.discharge import Discharged
 from gemsbok._jaxpr.types import is_inexact
 

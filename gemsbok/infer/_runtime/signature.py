@@ -1,23 +1,20 @@
-"""Describe traced code so that two descriptions are equal only if they compute the same."""
+"""Keys for the caches of compiled code: two are equal only if the code computes the same."""
 
 import dataclasses
-import hashlib
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gemsbok._jaxpr import (
+    Fingerprinter,
     Location,
     Skeleton,
     Traced,
-    call_body,
-    closed,
     has_library_rule,
-    is_key,
     trace_rules,
 )
 from gemsbok.effects._internal import EffectCall
@@ -33,7 +30,6 @@ from gemsbok.ppl._internal import (
 
 # Work that is kept for a program keeps its constants alive.
 _MOST_KEPT_BYTES = 2**24
-_TYPES = type | jax.core.ShapedArray
 _PLAIN = bool | int | str | type | np.dtype | None
 
 
@@ -52,7 +48,7 @@ class Signature:
 
 def of_code(jaxpr: ClosedJaxpr) -> Signature:
     """For code that won't be differentiated again."""
-    return _interned(Signature(_Code().describe(jaxpr)))
+    return _interned(Signature(Fingerprinter().describe(jaxpr)))
 
 
 @lru_cache(maxsize=64)
@@ -73,58 +69,13 @@ class _IncomparableError(Exception):
     pass
 
 
-class _Code:
-    def describe(self, value: Any) -> Hashable:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            return self.jaxpr(closed(value))
-        if isinstance(value, tuple | list):
-            return tuple(map(self.describe, value))
-        is_array = hasattr(value, "shape") and hasattr(value, "item")
-        if isinstance(value, float | complex) or (is_array and not isinstance(value, _TYPES)):
-            return self.array(value)
-        try:
-            hash(value)
-        except TypeError:
-            return object()
-        return type(value), value  # type: ignore[return-value]
-
-    def array(self, value: Any) -> Hashable:
-        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
-        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-
-    def params(self, eqn: JaxprEqn) -> Hashable:
-        is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-        if is_custom and (body := call_body(eqn.primitive, eqn.params)) is not None:
-            return self.custom(eqn, body)
-        return self.describe(list(eqn.params.items()))
-
-    def custom(self, eqn: JaxprEqn, body: ClosedJaxpr) -> Hashable:
-        # The rule is a new function each time, and will never be called.
-        return self.describe(body)
-
-    def jaxpr(self, body: ClosedJaxpr) -> Hashable:
-        numbers: dict[Var, int] = {}
-
-        def atom(x: Any) -> Hashable:
-            if isinstance(x, Literal):
-                return self.describe(x.val), x.aval
-            return numbers.setdefault(x, len(numbers)), x.aval
-
-        def equation(eqn: JaxprEqn) -> Hashable:
-            return eqn.primitive, self.params(eqn), *map(atom, [*eqn.invars, *eqn.outvars])
-
-        inputs = tuple(map(atom, [*body.jaxpr.constvars, *body.jaxpr.invars]))
-        equations = tuple(map(equation, body.eqns))
-        return inputs, self.describe(body.consts), equations, tuple(map(atom, body.jaxpr.outvars))
-
-
-class _Program(_Code):
+class _Program(Fingerprinter):
     """It will be differentiated, so a custom rule counts, by the code that it runs."""
 
     def __init__(self) -> None:
         self.bytes = self.rules_around = 0
 
-    def describe(self, value: Any) -> Hashable:
+    def describe(self, value: object) -> Hashable:
         if isinstance(value, Location):
             return str(value)
         if isinstance(value, dict):
@@ -140,7 +91,7 @@ class _Program(_Code):
             return self.describe([type(value), vars(value)])
         return super().describe(value)
 
-    def template(self, part: Any) -> Hashable:
+    def template(self, part: object) -> Hashable:
         if isinstance(part, Constructor):
             return part.cls, *((k, self.template(v)) for k, v in part.arguments.items())
         if type(part) in (list, tuple):

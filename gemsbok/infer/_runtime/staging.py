@@ -5,8 +5,9 @@ becomes an argument. What is left is compared equation by equation: equal code s
 executable, and no value that could go stale is outside the comparison.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,19 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr import Scan, While, bind, bodies, call_body, context_of, explicit_mesh, trace
+from gemsbok._jaxpr import (
+    PyTree,
+    Scan,
+    While,
+    bind,
+    call_body,
+    explicit_mesh,
+    interpret,
+    map_bodies,
+    outline,
+    trace,
+    walk,
+)
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.processes import agreed, check_same, fetch, is_global
 from gemsbok.infer._runtime.signature import of_code
@@ -35,37 +48,38 @@ class Staged:
     data: list[Any]
     code: _Code = field(metadata={"static": True})
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> Any:
         out = _inline(self.code.jaxpr, [*self.data, *jax.tree.leaves(args)], {})
         return self.code.out_tree.unflatten(out)
 
-    def prepared(self) -> Callable[..., Any]:
+    def prepared(self) -> Callable[..., PyTree]:
         """The function, with the work that depends on the data alone done now, outside any loop."""
         body = self.code.jaxpr
         jaxpr, count = body.jaxpr, len(self.data)
         env = dict(zip(jaxpr.constvars, body.consts, strict=True))
         env.update(zip(jaxpr.invars, self.data, strict=False))
         once, again = _split(jaxpr.eqns, jaxpr.invars[:count])
-        _evaluate(once, env, [], {})
+        step = partial(_step, {})
+        walk(once, env, [], step)
 
-        def rest(*args: Any) -> Any:
+        def rest(*args: PyTree) -> Any:
             given = dict(zip(jaxpr.invars[count:], jax.tree.leaves(args), strict=True))
-            return self.code.out_tree.unflatten(_evaluate(again, env | given, jaxpr.outvars, {}))
+            return self.code.out_tree.unflatten(walk(again, env | given, jaxpr.outvars, step))
 
         return rest
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: PyTree) -> Any:
         """Compile if need be, call, and return NumPy arrays."""
         return fetch(_call(self, *self.in_step(args)))
 
-    def in_step(self, args: Any) -> Any:
+    def in_step(self, args: PyTree) -> Any:
         """The arguments of a call. Processes that share the data meet first, and agree on them."""
         return agreed(args, "evaluating the model") if self.is_global else args
 
     def check_same(self) -> None:
         check_same(
             "preparing the model",
-            {"data": self.data, "programs": _outline(self.code.jaxpr)},
+            {"data": self.data, "programs": outline(self.code.jaxpr)},
             "Give each the same program and the same data. If each holds some of the rows, join "
             "them with jax.make_array_from_process_local_data.",
         )
@@ -88,21 +102,21 @@ class Staged:
 
 
 @jax.jit
-def _call(staged: Staged, *args: Any) -> Any:
+def _call(staged: Staged, *args: PyTree) -> Any:
     return staged(*args)
 
 
-def stage(function: Callable[..., Any], data: Any, *examples: Any) -> Staged:
+def stage(function: Callable[..., PyTree], data: PyTree, *examples: PyTree) -> Staged:
     """`lambda *args: function(data, *args)`, for arguments of the examples' types."""
     traced = trace(function, data, *examples)
     found: dict[int, Any] = {}
     _collect(traced.jaxpr, found)
 
-    whole = _replicator([*found.values(), *jax.tree.leaves(data)])
+    replicate = _replicator([*found.values(), *jax.tree.leaves(data)])
 
-    def open_function(constants: list[Any], data: Any, *args: Any) -> list[Any]:
+    def open_function(constants: list[jax.Array], data: PyTree, *args: PyTree) -> list[Any]:
         lifted = dict(zip(found, constants, strict=True))
-        return whole(_inline(traced.jaxpr, jax.tree.leaves((data, whole(args))), lifted))
+        return replicate(_inline(traced.jaxpr, jax.tree.leaves((data, replicate(args))), lifted))
 
     arrays = [on_device(x) for x in found.values()]
     jaxpr = jax.make_jaxpr(open_function)(arrays, data, *examples)
@@ -113,7 +127,7 @@ def stage(function: Callable[..., Any], data: Any, *examples: Any) -> Staged:
     return staged
 
 
-def _replicator(data: list[Any]) -> Callable[[Any], Any]:
+def _replicator(data: list[jax.Array]) -> Callable[[PyTree], PyTree]:
     """Stops the data's sharding from spreading to a sampler's state, which every process reads."""
     for array in filter(is_global, data):
         if isinstance(array.sharding, jax.NamedSharding) and not explicit_mesh(array):
@@ -122,24 +136,14 @@ def _replicator(data: list[Any]) -> Callable[[Any], Any]:
     return lambda tree: tree
 
 
-def _outline(body: ClosedJaxpr) -> str:
-    """The operations, shapes and numbers in some code, with nothing particular to a process."""
-    lines = []
-    for eqn in body.eqns:
-        numbers = [x.val for x in eqn.invars if isinstance(x, Literal)]
-        lines.append(f"{eqn.primitive} {numbers} {[v.aval for v in eqn.outvars]}")
-        lines += map(_outline, bodies(eqn.params))
-    return "\n".join(lines)
-
-
-def differentiable(value_and_grad: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def differentiable(value_and_grad: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
     """A function for libraries that take the gradient themselves, from one that returns both."""
 
     @jax.custom_vjp
-    def function(x: Any) -> Any:
+    def function(x: PyTree) -> Any:
         return value_and_grad(x)[0]
 
-    def backward(gradient: Any, cotangent: Any) -> tuple[Any]:
+    def backward(gradient: PyTree, cotangent: jax.Array) -> tuple[Any]:
         return (jax.tree.map(lambda g: cotangent * g, gradient),)
 
     function.defvjp(value_and_grad, backward)
@@ -151,9 +155,9 @@ def _entered(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
     name, params = eqn.primitive.name, eqn.params
     if name == "scan":
         return [Scan.of(params).body]
-    if name == "while":  # under vmap each lane has its own test, which while_loop can't rebuild
+    if name == "while":
         loop = While.of(params)
-        return [] if getattr(loop.test.out_avals[0], "shape", ()) else [loop.test, loop.body]
+        return [loop.test, loop.body] if loop.has_one_test else []
     if name == "cond" and not params.get("branches_platforms"):
         return params["branches"]
     # A checkpoint must stay whole to save its memory.
@@ -171,48 +175,20 @@ def _collect(body: ClosedJaxpr, found: dict[int, Any]) -> None:
             _collect(inner, found)
 
 
-def _inline(body: ClosedJaxpr, args: Sequence[Any], lifted: dict[int, Any]) -> list[Any]:
-    constants = [lifted.get(id(x), x) for x in body.consts]
-    env = dict(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*constants, *args], strict=True))
-    return _evaluate(body.eqns, env, body.jaxpr.outvars, lifted)
+def _inline(
+    body: ClosedJaxpr, args: Sequence[object], lifted: Mapping[int, jax.Array]
+) -> list[Any]:
+    """Run a jaxpr with its calls inlined. `lifted` has what replaces each constant, by its id."""
+    return interpret(body, args, partial(_step, lifted), lambda x: lifted.get(id(x), x))
 
 
-def _evaluate(eqns: Any, env: dict[Any, Any], outputs: Any, lifted: dict[int, Any]) -> list[Any]:
-    def read(atom: Any) -> Any:
-        return lifted.get(id(atom.val), atom.val) if isinstance(atom, Literal) else env[atom]
-
-    for eqn in eqns:
-        with context_of(eqn):
-            results = _step(eqn, list(map(read, eqn.invars)), lifted)
-        env.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, outputs))
-
-
-def _step(eqn: JaxprEqn, args: list[Any], lifted: dict[int, Any]) -> Sequence[Any]:
-    inner, name = _entered(eqn), eqn.primitive.name
-    if not inner or (not lifted and name in ("scan", "while", "cond")):
+def _step(lifted: Mapping[int, jax.Array], eqn: JaxprEqn, args: list[jax.Array]) -> list[jax.Array]:
+    if not _entered(eqn) or (not lifted and eqn.primitive.name in ("scan", "while", "cond")):
         return bind(eqn.primitive, args, eqn.params)
-    if name == "scan":
-        scan = Scan.of(eqn.params)
-        fixed, carry, xs = scan.split_inputs(args)
-        carry, ys = scan.loop(
-            lambda c, x: scan.split_outputs(_inline(scan.body, [*fixed, *c, *x], lifted)), carry, xs
-        )
-        return [*carry, *ys]
-    if name == "while":
-        for_test, for_body, carry = While.of(eqn.params).split_inputs(args)
-        return lax.while_loop(
-            lambda c: _inline(inner[0], [*for_test, *c], lifted)[0],
-            lambda c: _inline(inner[1], [*for_body, *c], lifted),
-            carry,
-        )
-    if name == "cond":
-        arms = [lambda xs, arm=arm: _inline(arm, xs, lifted) for arm in inner]
-        return lax.switch(args[0], arms, args[1:])
-    return _inline(inner[0], args, lifted)
+    return map_bodies(eqn, args, partial(_inline, lifted=lifted))
 
 
-def _split(eqns: Sequence[JaxprEqn], data: Sequence[Var]) -> tuple[list[Any], list[Any]]:
+def _split(eqns: Sequence[JaxprEqn], data: Sequence[Var]) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
     """The equations to run once, and those to run at each call."""
     stored, constant = set(data), set[Var]()
     once, again = [], []

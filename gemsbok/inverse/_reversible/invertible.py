@@ -16,9 +16,9 @@ from gemsbok._jaxpr import (
     Discharged,
     Graph,
     Location,
+    all_eqns,
     beside,
     closed,
-    equations_in,
     hoist_tracers,
     holds_refs,
     own_settings,
@@ -229,7 +229,7 @@ class _Reversible:
 
 
 def _holds(jaxpr: ClosedJaxpr, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
-    return any(map(is_wanted, equations_in(jaxpr)))
+    return any(map(is_wanted, all_eqns(jaxpr)))
 
 
 def _may_be_replaced(eqn: JaxprEqn) -> bool:
