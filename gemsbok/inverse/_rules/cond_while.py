@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._jaxpr import Graph, Node, WhileNode, evaluate, vary_tree
+from gemsbok._jaxpr import Graph, Node, While, evaluate, vary
 from gemsbok.inverse._execution.run import ElementInfo, Execution
 from gemsbok.inverse._planning.plan import Problem
 from gemsbok.inverse._planning.state import PlannerState
@@ -58,16 +58,17 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
     """Count the steps by running the known part of the loop, then go back as many."""
     if not partial or (slots := untried_slots(state, node)) is None:
         return
-    (unknown, offered), loop = slots, WhileNode.of(node)
+    (unknown, offered), loop = slots, While.of(node.params)
+    test_consts, body_consts, init = loop.split_inputs(node.inputs)
     offset, first, count = (
-        len(node.inputs) - len(loop.carry),
-        len(loop.body_consts),
-        len(loop.carry),
+        len(node.inputs) - len(init),
+        len(body_consts),
+        len(init),
     )
     body, test = Graph.of(loop.body), Graph.of(loop.test)
     carries = [i - offset for i in unknown]
     clocks = autonomous(body, first, count, [first + i for i in carries])
-    test_carry = test.inputs[len(loop.test_consts) :]
+    test_carry = test.inputs[len(test_consts) :]
     hidden = test.downstream(x for i, x in enumerate(test_carry) if i not in clocks)
     if carries[0] < 0 or test.outputs[0] in hidden or test.outputs[0].shape:
         remedy = "Use jax.lax.scan or jax.lax.fori_loop, with the unknowns in the carry."
@@ -75,7 +76,7 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
     if not set(carries) <= set(offered):
         return state.fail(node, "its last carry isn't among the outputs", "Return it too.")
 
-    seed = inheriting(state, loop.body_consts)
+    seed = inheriting(state, body_consts)
     ignored = [first + i for i in range(count) if i not in (*clocks, *carries)]
     problem = Problem([first + i for i in carries], carries, ignored)
     if (plan := subplan(state, node, loop.body, problem, seed)) is None:
@@ -83,9 +84,9 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
     strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in clocks]
 
     def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
-        consts = dict(enumerate(map(run.read, loop.body_consts)))
-        limits = dict(zip(test.inputs, map(run.read, loop.test_consts), strict=False))
-        start = [jnp.asarray(run.read(loop.carry[i])) for i in clocks]
+        consts = dict(enumerate(map(run.read, body_consts)))
+        limits = dict(zip(test.inputs, map(run.read, test_consts), strict=False))
+        start = [jnp.asarray(run.read(init[i])) for i in clocks]
 
         def tick(now: list[Any]) -> list[Any]:
             given = consts | {first + i: value for i, value in zip(clocks, now, strict=True)}
@@ -110,9 +111,7 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
 
         ends = [node.outputs[i] for i in carries]
         last = observed(run, ends), no_total(run, ends[0])
-        solved, total = lax.fori_loop(
-            0, steps, steady(step, node), vary_tree(last, mesh_axes(node))
-        )
+        solved, total = lax.fori_loop(0, steps, steady(step, node), vary(last, mesh_axes(node)))
         run.add_log_det(total)
         return solved
 

@@ -18,7 +18,7 @@ from gemsbok._analysis import (
     cut,
     is_elementwise,
 )
-from gemsbok._jaxpr import Node, Value, vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import Node, Value, vary, varying_axes
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import PlanStep, in_full
@@ -76,7 +76,7 @@ def _elementwise(state: PlannerState, node: Node) -> None:
         args = [run.read(x, region) for x in node.inputs]
         if node.name == "select_n" or region.pattern is not None:
             args = list(jnp.broadcast_arrays(*args))
-        run.write(y, region, node.apply(vary_tree(args, varying_axes_of_any([y.aval])))[0])
+        run.write(y, region, node.apply(vary(args, varying_axes(y.aval)))[0])
 
     ready = functools.reduce(operator.and_, map(state.known, varying)) - state.known(y)
     for part in ready.parts():

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._jaxpr import Node, Value, vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import Node, Value, vary, varying_axes
 from gemsbok.inverse._execution.run import InverseResult
 from gemsbok.inverse._planning.state import PlannerState
 
@@ -46,7 +46,7 @@ class Chain:
         values, operands = [lax.stop_gradient(start)], iter(lax.stop_gradient(reads[1:]))
         for node, slot in self.links:
             args = [values[-1] if i == slot else next(operands) for i in range(len(node.inputs))]
-            values += node.apply(vary_tree(args, varying_axes_of_any([node.outputs[0].aval])))
+            values += node.apply(vary(args, varying_axes(node.outputs[0].aval)))
         return values
 
     def gives(self, start: Any, reads: Sequence[Any]) -> Any:

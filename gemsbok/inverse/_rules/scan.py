@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._analysis import Elements, Seed, StaticInfo
-from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, vary_tree
+from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, vary
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.run import ElementInfo, Execution
 from gemsbok.inverse._planning.plan import Plan, Problem
@@ -144,7 +144,7 @@ def _scan(state: PlannerState, node: Node, partial: bool) -> None:
         start = observed(run, [node.outputs[i] for i in carries]), evolving, total
         per_step = stacked, observed(run, [node.outputs[i] for i in ys])
         (solved, _, total), found = scan.loop(
-            steady(step, node), vary_tree(start, mesh_axes(node)), per_step, backwards=backwards
+            steady(step, node), vary(start, mesh_axes(node)), per_step, backwards=backwards
         )
         run.add_log_det(total)
         return solved + found

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gemsbok._jaxpr import LinearSolve, Node, ShardMap, Value, vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import LinearSolve, Node, ShardMap, Value, vary, varying_axes
 from gemsbok._jaxpr import run as run_jaxpr
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.plan import PlanStep, Problem, in_full
@@ -95,14 +95,14 @@ def _shard_map(state: PlannerState, node: Node, partial: bool) -> None:
     def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
         def shard(given: dict[int, Any], ys: list[Any]) -> tuple[list[Any], Any]:
             out = plan.run(run.mode, given, *zip(*ys, strict=True))
-            found = vary_tree(
+            found = vary(
                 list(zip(out.unknowns, out.infos, strict=True)),
-                varying_axes_of_any(mapped.body.in_avals[i] for i in unknown),
+                varying_axes(*(mapped.body.in_avals[i] for i in unknown)),
             )
             total = out.total
             if total is not None and axes:
                 total = jax.lax.psum(
-                    vary_tree(jnp.asarray(total), frozenset(axes if mapped.checked else ())),
+                    vary(jnp.asarray(total), frozenset(axes if mapped.checked else ())),
                     tuple(axes),
                 )
             return found, total

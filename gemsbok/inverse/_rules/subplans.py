@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import MOST_RETRIES, Seed, StaticInfo
-from gemsbok._jaxpr import Graph, Node, Value, beside, vary_tree, varying_axes_of_any
+from gemsbok._jaxpr import Graph, Node, Value, beside, vary, varying_axes
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, in_full
 from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
@@ -90,12 +90,12 @@ def no_total(run: Execution, y: Value) -> Any:
 
 
 def mesh_axes(node: Node) -> frozenset[Any]:
-    return varying_axes_of_any(value.aval for value in node.outputs)
+    return varying_axes(*(value.aval for value in node.outputs))
 
 
 def steady(f: Any, node: Node) -> Any:
     """Inside a shard_map, give results one type in every step and branch."""
-    return lambda *args: vary_tree(f(*args), mesh_axes(node))
+    return lambda *args: vary(f(*args), mesh_axes(node))
 
 
 def plus(total: Any, term: Any) -> Any:
