@@ -17,13 +17,23 @@ from gemsbok._analysis.limits import (
     MOST_UNKNOWNS,
     MOST_UNROLLED,
 )
-from gemsbok._analysis.monotone.curves import LOGADDEXP, POWER, Curve, curve_of, power
 from gemsbok._analysis.monotone.extract import Group, find_group
 from gemsbok._analysis.monotone.injectivity import Branch, End, Injectivity, analyse
 from gemsbok._analysis.monotone.monotonicity import Monotonicity, monotonicity, output_range
 from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
 from gemsbok._analysis.monotone.symbolic import Line, Variable
-from gemsbok._analysis.moves import COPIES, JOINS, MOVES, REARRANGEMENTS, SELECTIONS, move
+from gemsbok._analysis.nodes import (
+    COMPARISONS,
+    CUMULATIVE,
+    MARKER,
+    REDUCTIONS,
+    InlinedNode,
+    dot_labels,
+    has_tangent,
+    is_elementwise,
+    is_real_float,
+    title,
+)
 from gemsbok._analysis.normalise import (
     NormalisedGraph,
     Ranges,
@@ -47,17 +57,14 @@ from gemsbok._analysis.numerics import (
     xp,
 )
 from gemsbok._analysis.passes.scan_fission import fission_scans
-from gemsbok._analysis.primitives import (
-    COMPARISONS,
-    CUMULATIVE,
-    MARKER,
-    REDUCTIONS,
-    InlinedNode,
-    dot_labels,
-    has_tangent,
-    is_elementwise,
-    is_real_float,
-    title,
+from gemsbok._analysis.primitives.curves import LOGADDEXP, POWER, Curve, curve_of, power
+from gemsbok._analysis.primitives.labels import (
+    COPIES,
+    JOINS,
+    MOVES,
+    REARRANGEMENTS,
+    SELECTIONS,
+    move,
 )
 from gemsbok._analysis.root_finding import find_root, value_and_slope
 from gemsbok._analysis.static_info import StaticInfo, broadcast, is_pure

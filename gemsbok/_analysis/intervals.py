@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.monotone.curves import INF, POSITIVE, REALS, Curve, curve_of, power
+from gemsbok._analysis.nodes import is_real_float
 from gemsbok._analysis.numerics import product_bounds
-from gemsbok._analysis.primitives import is_real_float
+from gemsbok._analysis.primitives.curves import INF, POSITIVE, REALS, Curve, curve_of, power
 from gemsbok._jaxpr import Node
 
 Interval = tuple[float, float]

@@ -14,8 +14,8 @@ from gemsbok._analysis.elements.movement import Move, moves_of
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.intervals import Interval, bounds_of, has_bounds
 from gemsbok._analysis.limits import MOST_STEP_ENTRIES
-from gemsbok._analysis.monotone.curves import REALS
-from gemsbok._analysis.primitives import InlinedNode, is_elementwise
+from gemsbok._analysis.nodes import InlinedNode, is_elementwise
+from gemsbok._analysis.primitives.curves import REALS
 from gemsbok._jaxpr import Node, Value, ancestors, bodies, evaluate
 
 # JAX compiles each operation that it runs, which would be most of the time spent planning.

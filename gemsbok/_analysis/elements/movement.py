@@ -19,7 +19,7 @@ from gemsbok._analysis.elements.index_maps import (
 from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
 from gemsbok._analysis.elements.sets import Elements, as_range
 from gemsbok._analysis.limits import MOST_ENTRIES
-from gemsbok._analysis.primitives import MARKER, InlinedNode
+from gemsbok._analysis.nodes import MARKER, InlinedNode
 from gemsbok._jaxpr import Node, Value
 
 # A value as a NumPy array, or None if it isn't static.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemsbok._analysis.elements.index_maps import BlockLink
-from gemsbok._analysis.primitives import dot_labels, is_elementwise, is_real_float
+from gemsbok._analysis.nodes import dot_labels, is_elementwise, is_real_float
 from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr import Node, Value
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._analysis.intervals import Interval
-from gemsbok._analysis.monotone.curves import REALS
 from gemsbok._analysis.monotone.extract import find_group
 from gemsbok._analysis.monotone.injectivity import analyse
 from gemsbok._analysis.monotone.split_interval import Unsupported
 from gemsbok._analysis.normalise import normalise, range_seed, snapshot
 from gemsbok._analysis.numerics import is_static, logical_and, logical_or, pick, xp
+from gemsbok._analysis.primitives.curves import REALS
 from gemsbok._jaxpr import evaluate, own_settings
 
 

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.monotone.curves import Curve, power
 from gemsbok._analysis.numerics import (
     always,
     is_number,
@@ -26,6 +25,7 @@ from gemsbok._analysis.numerics import (
     product_bounds,
     xp,
 )
+from gemsbok._analysis.primitives.curves import Curve, power
 from gemsbok._analysis.root_finding import find_root, value_and_slope
 
 T = TypeVar("T")

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._analysis.monotone import symbolic as terms
-from gemsbok._analysis.monotone.curves import EXP, LOG, POWER, Curve, curve_of, power
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.split_interval import Cases, Cutter, Piece, Unsupported
 from gemsbok._analysis.monotone.symbolic import ONE, Bend, Expr, scaled
+from gemsbok._analysis.nodes import COMPARISONS, is_real_float
 from gemsbok._analysis.numerics import always, is_static, logical_or, xp
-from gemsbok._analysis.primitives import COMPARISONS, is_real_float
+from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, curve_of, power
 from gemsbok._jaxpr import Node
 
 NAN = np.float64(np.nan)

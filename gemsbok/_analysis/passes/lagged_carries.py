@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.moves import JOINS, MOVES, move
+from gemsbok._analysis.primitives.labels import JOINS, MOVES, move
 from gemsbok._jaxpr import Node, Value, ancestors, evaluate
 
 _MOST_ELEMENTS = 2**14
