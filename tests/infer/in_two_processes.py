@@ -23,7 +23,7 @@ SHORT = {"num_chains": 3, "num_warmup": 12, "num_samples": 5, "max_tree_depth": 
 
 
 def cases():
-    from gemsbok.infer._methods.mcmc.chain import Chain  # which starts the backend
+    from gemsbok.infer._methods.mcmc.chain import NutsChain  # which starts the backend
 
     me, key = jax.process_index(), jax.random.key(0)
     by_rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows"))
@@ -40,19 +40,19 @@ def cases():
         return posterior.samples, groups, posterior.log_likelihood(1)["y"]
 
     def chains(after_advance=lambda: None, **options):
-        seeds, advance = set(), Chain.advance
+        seeds, advance = set(), NutsChain.advance
 
         def counted(chain, *how):
             seeds.add(chain.seed.tobytes())
             after_advance()
             return advance(chain, *how)
 
-        Chain.advance = counted
+        NutsChain.advance = counted
         try:
             with contextlib.redirect_stderr(io.StringIO()) as shown:
                 return nuts(*whole, **options).samples, len(seeds), shown.getvalue()
         finally:
-            Chain.advance = advance
+            NutsChain.advance = advance
 
     def interrupt():
         rounds.append(None)

@@ -74,9 +74,9 @@ def test_a_chart_reaches_every_draw_and_has_its_density(wrapper, part):
     @jax.jit
     def evaluate(key):
         value = ppl.rv(make())(key)
-        u = chart().locate(value)
-        again, density = chart().place(u)
-        jacobian = jax.jacfwd(lambda u: free(chart().place(u)[0]))(u).reshape(-1, u.size)
+        u = chart().unconstrain(value)
+        again, density = chart().constrain(u)
+        jacobian = jax.jacfwd(lambda u: free(chart().constrain(u)[0]))(u).reshape(-1, u.size)
         return value, again, density, make().log_prob(value).sum(), jacobian
 
     value, again, density, own, jacobian = jax.device_get(evaluate(KEY))

@@ -47,14 +47,14 @@ def test_extending_equals_one_longer_run(line_fit):
 
 
 def interrupt_from(monkeypatch, step):
-    advance = _chain.Chain.advance
+    advance = _chain.NutsChain.advance
 
     def interrupted(self, *args):
         if self.step >= step:
             raise KeyboardInterrupt
         return advance(self, *args)
 
-    monkeypatch.setattr(_chain.Chain, "advance", interrupted)
+    monkeypatch.setattr(_chain.NutsChain, "advance", interrupted)
     monkeypatch.setattr(_nuts, "_ROUND_SECONDS", 0)  # or one round would make all the draws
 
 

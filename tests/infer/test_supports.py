@@ -95,9 +95,9 @@ def test_density_of_the_coordinates(name):
 
     @jax.jit
     def evaluate(u):
-        jacobian = jax.jacfwd(lambda u: coordinates(chart().place(u)[0]))(u)
-        value, density = chart().place(u)
-        return value, density, jacobian.reshape(u.size, u.size), chart().locate(value)
+        jacobian = jax.jacfwd(lambda u: coordinates(chart().constrain(u)[0]))(u)
+        value, density = chart().constrain(u)
+        return value, density, jacobian.reshape(u.size, u.size), chart().unconstrain(value)
 
     u = np.random.default_rng(0).normal(size=jax.eval_shape(lambda: jnp.zeros(chart().shape)).shape)
     value, density, jacobian, back = jax.device_get(evaluate(u))

@@ -212,7 +212,7 @@ def check_resolution(array: Any, what: str) -> None:
         )
 
 
-def check_whole(array: Any, dtype: Any, what: str) -> None:
+def check_integers(array: Any, dtype: Any, what: str) -> None:
     """Warn of whole numbers that change when a site casts them to its float type."""
     if array.dtype == dtype or not jnp.issubdtype(dtype, jnp.floating):
         return
@@ -278,3 +278,9 @@ def is_data(leaf: Any) -> bool:
 def as_site_array(array: Any, dtype: Any) -> Any:
     """An observed array on a device. One that is there already is cast when it is used."""
     return on_device(array if isinstance(array, jax.Array) else array.astype(dtype))
+
+
+def check_counts(minimum: int = 1, **counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < minimum:
+            raise ValueError(f"{name} must be a whole number, at least {minimum}: got {count!r}.")

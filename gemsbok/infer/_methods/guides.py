@@ -18,7 +18,7 @@ from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl._internal import joint_log_prob, joint_sample
 
 
-class Family:
+class VariationalFamily:
     """A map from standard normal noise to coordinates that are roughly in standard units."""
 
     start: Any  # the first parameters
@@ -31,7 +31,7 @@ class Family:
         return None
 
 
-class Gaussian(Family):
+class NormalFamily(VariationalFamily):
     def __init__(self, size: int, dtype: Any, is_full: bool) -> None:
         lower = np.zeros((size, size), dtype) if is_full else None
         self.start = np.zeros(size, dtype), np.zeros(size, dtype), lower
@@ -57,7 +57,7 @@ def trainable(params: Any) -> tuple[list[Any], Skeleton]:
     return [on_device(np.asarray(x, jnp.result_type(float))) for x in arrays], skeleton
 
 
-class Flow(Family):
+class FlowFamily(VariationalFamily):
     def __init__(self, forward: Callable[[Any, Any], Any], params: Any, model: Model) -> None:
         self.forward = forward
         self.start, self.skeleton = trainable(params)
@@ -90,20 +90,20 @@ class GuideProgram:
                 f"{model.site(model.imputed[0])} has entries to impute, which a guide program "
                 'can\'t name. Use guide="meanfield", or give them a site of their own.'
             )
-        own = Model(self._with(self.start), model.bound.skeleton.combine(model.data.args), {})
-        for path in own.facts:
+        own = Model(self._with(self.start), model.traced.skeleton.combine(model.data.args), {})
+        for path in own.site_info:
             if path not in model.latents:
                 raise ValueError(
                     f"The guide draws {own.site(path)}, which isn't a continuous latent of the "
                     f"model. {suggest_path(path, list(model.latents))}"
                 )
-            if not own.facts[path].is_reparameterised:
+            if not own.site_info[path].is_reparameterised:
                 raise ValueError(
                     f"In the guide, {own.site(path)} isn't a differentiable function of noise, so "
                     "its gradient would be biased. Use a family such as Normal, Gamma or Beta."
                 )
         for path in model.latents:
-            if path not in own.facts:
+            if path not in own.site_info:
                 raise ValueError(f"The guide has no site {show(path)}, for {model.site(path)}.")
             shapes = [[t.shape for t in each.types(path)] for each in (own, model)]
             if shapes[0] != shapes[1]:
@@ -122,7 +122,7 @@ class GuideProgram:
 
     def draw(self, params: Any, data: Data, key: Any) -> tuple[Any, Any]:
         """Values for the model's latents, and their log-density."""
-        args = self.model.bound.skeleton.combine(data.args)
+        args = self.model.traced.skeleton.combine(data.args)
         values = joint_sample(self._with(params))(key, *args)
         # The term that this leaves out of the gradient has mean zero, and is only noise.
         density = joint_log_prob(self._with(lax.stop_gradient(params)))(values, *args)

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 
 from gemsbok.effects._internal import Path, entries, nested, show
-from gemsbok.infer._model.model import ByPath, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._data.read import check_counts
+from gemsbok.infer._model.model import ByPath
 from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.map_draws import check_room, evenly, over_draws
+from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import stage
 from gemsbok.ppl._internal import (
     Names,
@@ -49,11 +51,11 @@ def predict(
         posterior, Posterior | None
     ):
         raise TypeError("Pass what a fit returned by keyword: predict(..., posterior=posterior).")
-    rng, bound = host_rng(key), TracedProgram(program, args)
-    uses = _sites(bound)
+    rng, traced = host_rng(key), TracedProgram(program, args)
+    uses = _sites(traced)
     lead, fixed = (1, num_samples or 1000), ByPath[Path, Any]()
     if posterior is not None:
-        _check_columns(posterior._origin.columns, bound.columns)
+        _check_columns(posterior._origin.columns, traced.columns)
         chains, draws = posterior._shape
         lead = (chains, num_samples or draws)
         picks = evenly(lead[1], draws)
@@ -73,12 +75,12 @@ def predict(
     def simulate(arrays: Any, seed: Any, values: Any) -> Any:
         given = {path: uses[path].operation.skeleton.combine(v) for path, v in values.items()}
         run = SiteRun(Recorder())
-        run.call(lambda: intervene(bound.replay, nested(given))(as_key(seed), arrays))
+        run.call(lambda: intervene(traced.replay, nested(given))(as_key(seed), arrays))
         written = {site.path: value for site, value in run.written().items()} | values
         return ByPath((path, written[path]) for path in wanted)
 
     keys = seeds(rng, *lead)
-    staged = stage(simulate, bound.args, keys[0, 0], jax.tree.map(lambda x: x[0, 0], fixed))
+    staged = stage(simulate, traced.args, keys[0, 0], jax.tree.map(lambda x: x[0, 0], fixed))
     values = over_draws(staged, keys, fixed)
     return nested({path: uses[path].operation.skeleton.combine(v) for path, v in values.items()})
 
@@ -93,9 +95,9 @@ def _check_columns(fitted: Sequence[Any], given: Sequence[Any]) -> None:
             )
 
 
-def _sites(bound: TracedProgram) -> dict[Any, Any]:
+def _sites(traced: TracedProgram) -> dict[Any, Any]:
     run = SiteRun(Recorder())
-    jax.eval_shape(lambda *args: run.call(lambda: bound.replay(*args)), KEY_TYPE, bound.args)
+    jax.eval_shape(lambda *args: run.call(lambda: traced.replay(*args)), KEY_TYPE, traced.args)
     if not run.done.uses:
         raise ValueError("The program has no named site to predict. Name one with ppl.sample.")
     return dict(run.done.uses)

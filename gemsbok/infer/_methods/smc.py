@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemsbok.infer._model.angles import centre_angles
+from gemsbok.infer._data.read import check_counts
+from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.initialise import Starts, locate
+from gemsbok.infer._model.initialise import Starts, coordinates_of
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.diagnostics import check_mixing
@@ -19,6 +20,7 @@ from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.map_draws import batch_size, over_draws
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.progress import progress_bar
+from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
@@ -56,17 +58,17 @@ def smc(
             "SMC starts from the prior, and a latent's prior depends on a draw that is summed out. "
             "Write that prior with MixtureSameFamily, or use infer.nuts."
         )
-    if any(facts.is_loose for facts in model.facts.values()):
+    if any(info.is_loose for info in model.site_info.values()):
         starts.find(target.gradient.run, rng)  # which refuses a latent that can't move
     results = Results(target, num_chains * num_particles, record)
 
-    def tempered(data: Data, u: Any, heat: Any) -> tuple[Any, Any]:
+    def tempered(data: Data, u: Any, inverse_temperature: Any) -> tuple[Any, Any]:
         prior, likelihood = target.parts(data, u)
-        return prior + heat * likelihood, likelihood
+        return prior + inverse_temperature * likelihood, likelihood
 
     def from_prior(data: Data, seed: Any) -> tuple[Any, Any, Any]:
         first, second = jax.random.split(as_key(seed))
-        u = locate(model, Task.DRAW, data, first, jax.random.normal(second, (model.size,)))
+        u = coordinates_of(model, Task.DRAW, data, first, jax.random.normal(second, (model.size,)))
         return u, *target.parts(data, u)
 
     dtype = model.example.dtype
@@ -120,23 +122,33 @@ def _temper(
 ) -> tuple[np.ndarray, float]:
     from gemsbok.infer._methods.smc_moves import move  # importing BlackJAX starts JAX's backend
 
-    dtype, heat, evidence = points.dtype, 0.0, 0.0
+    dtype, inverse_temperature, evidence = points.dtype, 0.0, 0.0
     step_size, at_once = (
         dtype.type(0.7 * points.shape[1] ** -0.25),
         batch_size(density, len(points)),
     )
     for _ in range(MAX_STAGES):
-        rise = _next_rise(likelihoods.astype(float), 1 - heat)
+        rise = _next_rise(likelihoods.astype(float), 1 - inverse_temperature)
         log_weights = rise * likelihoods.astype(float)
         weights = np.exp(log_weights - log_weights.max())
         evidence += log_weights.max() + np.log(weights.mean())
-        heat, weights = 1.0 if rise == 1 - heat else heat + rise, weights / weights.sum()
+        inverse_temperature, weights = (
+            1.0 if rise == 1 - inverse_temperature else inverse_temperature + rise,
+            weights / weights.sum(),
+        )
         report(rise * (1 - 1e-9))
         scale = _spread(points[weights > 0], weights[weights > 0]).astype(dtype)
-        inputs = seeds(rng), points, weights.astype(dtype), scale, dtype.type(heat), step_size
+        inputs = (
+            seeds(rng),
+            points,
+            weights.astype(dtype),
+            scale,
+            dtype.type(inverse_temperature),
+            step_size,
+        )
         moved = move(density, *density.in_step(inputs), num_moves, at_once)
         points, likelihoods, step_size = fetch(moved)
-        if heat == 1:
+        if inverse_temperature == 1:
             return points, evidence
     raise ValueError(
         f"SMC didn't reach the posterior in {MAX_STAGES} temperatures. Narrow the priors, or use "

@@ -9,7 +9,7 @@ from blackjax.mcmc import hmc
 from blackjax.smc.resampling import systematic
 from jax import lax
 
-from gemsbok.infer._model.model import as_key
+from gemsbok.infer._runtime.seeds import as_key
 from gemsbok.infer._runtime.staging import Staged, differentiable
 
 _LEAPFROG_STEPS = 4
@@ -23,7 +23,7 @@ def move(
     points: Any,
     weights: Any,
     scale: Any,
-    heat: Any,
+    inverse_temperature: Any,
     step_size: Any,
     num_moves: Any,
     at_once: int,
@@ -37,7 +37,7 @@ def move(
     def move_one(key: Any, u: Any, step_size: Any) -> tuple[Any, Any]:
         @jax.jit
         def around(z: Any) -> tuple[Any, Any]:
-            (value, _), slope = evaluate(u + times(scale, z), heat)
+            (value, _), slope = evaluate(u + times(scale, z), inverse_temperature)
             return jnp.where(value < jnp.inf, value, -jnp.inf), times(scale.T, slope)
 
         jitter, key = jax.random.split(key)
@@ -60,5 +60,7 @@ def move(
     # Rounding in the running sum could otherwise choose a particle of no weight.
     chosen = jnp.where(weights[chosen] > 0, chosen, jnp.argmax(weights))
     points, step_size = lax.fori_loop(0, num_moves, move_all, (points[chosen], step_size))
-    likelihoods = lax.map(lambda u: evaluate(u, heat)[0][1], points, batch_size=at_once)
+    likelihoods = lax.map(
+        lambda u: evaluate(u, inverse_temperature)[0][1], points, batch_size=at_once
+    )
     return points, likelihoods, step_size

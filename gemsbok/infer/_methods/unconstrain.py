@@ -13,11 +13,12 @@ from gemsbok._jaxpr import own_settings
 from gemsbok.effects._internal import nested
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model, host_rng
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import Placement, placed
+from gemsbok.infer._runtime.seeds import host_rng
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,23 @@ import numpy as np
 import optax
 from jax import lax
 
-from gemsbok.infer._methods.guides import Family, Flow, Gaussian, GuideProgram
+from gemsbok.infer._data.read import check_counts
+from gemsbok.infer._methods.angles import centre_angles
+from gemsbok.infer._methods.guides import FlowFamily, GuideProgram, NormalFamily, VariationalFamily
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model.angles import centre_angles
 from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.initialise import Starts, locate
+from gemsbok.infer._model.initialise import Starts, coordinates_of
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.minibatch import Minibatches
-from gemsbok.infer._model.model import Data, Model, as_key, check_counts, host_rng, seeds
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.map_draws import over_draws
 from gemsbok.infer._runtime.progress import progress_bar
+from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import stage
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
@@ -75,15 +77,17 @@ def vi(
     starts, target = Starts(model, init), Target(model)
     results = Results(target, num_samples, record)
     batches = None if batch_size is None else Minibatches(target, batch_size)
-    problem: _Coordinates | _Values
+    problem: _FamilyObjective | _GuideObjective
     if callable(guide):
         if init is not None:
             raise ValueError("A guide program starts from its params. Leave init out.")
-        problem = _Values(target, batches, GuideProgram(guide, params, model))
+        problem = _GuideObjective(target, batches, GuideProgram(guide, params, model))
     else:
         dtype, is_full = model.example.dtype, guide == "fullrank"
-        family = Flow(flow, params, model) if flow else Gaussian(model.size, dtype, is_full)
-        problem = _Coordinates(target, batches, family)
+        family = (
+            FlowFamily(flow, params, model) if flow else NormalFamily(model.size, dtype, is_full)
+        )
+        problem = _FamilyObjective(target, batches, family)
     start = starts.find(target.gradient.run, rng)[0]
     problem.prepare(start, rng)
     rate = 0.01 if flow else 0.05
@@ -118,10 +122,12 @@ def _check_choice(guide: Any, flow: Any, params: Any) -> None:
         raise ValueError("A flow or a guide program needs params, and the other guides take none.")
 
 
-class _Coordinates:
+class _FamilyObjective:
     """A family over the unconstrained coordinates, in the units of a first, rough fit."""
 
-    def __init__(self, target: Target, batches: Minibatches | None, guide: Family) -> None:
+    def __init__(
+        self, target: Target, batches: Minibatches | None, guide: VariationalFamily
+    ) -> None:
         self.target, self.batches, self.guide = target, batches, guide
         self.inputs: Any = None
 
@@ -176,7 +182,7 @@ class _Coordinates:
         ).sum()
 
 
-class _Values:
+class _GuideObjective:
     """A guide program, which draws the latents' own values."""
 
     def __init__(self, target: Target, batches: Minibatches | None, guide: GuideProgram) -> None:
@@ -200,8 +206,8 @@ class _Values:
     def sample(self, given: Any, seed: Any) -> tuple[Any, Any]:
         key, for_rows = jax.random.split(as_key(seed))
         values, bound = self._one(given[0], given[1], key, for_rows)
-        return locate(
-            self.model, Task.LOCATE, given[0], key, jnp.zeros(self.model.size), values
+        return coordinates_of(
+            self.model, Task.UNCONSTRAIN, given[0], key, jnp.zeros(self.model.size), values
         ), bound
 
     def _one(self, data: Data, params: Any, key: Any, for_rows: Any) -> tuple[Any, Any]:

@@ -29,7 +29,7 @@ class Task(enum.Enum):
     DENSITY = "the density of the coordinates"
     NATURAL = "the density of the values, without Jacobians"
     TERMS = "the same, with each site's terms apart"
-    LOCATE = "the coordinates of the values given"
+    UNCONSTRAIN = "the coordinates of the values given"
     DRAW = "the same, with the other latents drawn from the prior"
 
 
@@ -56,15 +56,15 @@ class SiteOutput(NamedTuple):
 @dataclass(frozen=True)
 class ConstrainHandler(Scorer):
     task: Task = Task.DENSITY
-    facts: Mapping[Path, SiteInfo] = field(default_factory=dict, compare=False)
+    site_info: Mapping[Path, SiteInfo] = field(default_factory=dict, compare=False)
 
     is_pure = False
 
     def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> SiteOutput:
         if isinstance(site, DeterministicSite):
             return SiteOutput(list(map(jnp.asarray, operands)))
-        is_placed = read is not None and read.free is not None and not site.weighted
-        weight = None if is_placed else weight_of(site, operands, live)
+        has_coordinates = read is not None and read.free is not None and not site.weighted
+        weight = None if has_coordinates else weight_of(site, operands, live)
         entry = self.enter(site, operands, read, weight)
         term = jnp.zeros(()) if entry.term is None else entry.term.astype(float)
         return SiteOutput(
@@ -92,7 +92,7 @@ class ConstrainHandler(Scorer):
 
     def terms(self, site: RandomSite, params: Any, values: Any, weight: Any) -> Any:
         source: Any = site.source
-        if self.task in (Task.LOCATE, Task.DRAW):
+        if self.task in (Task.UNCONSTRAIN, Task.DRAW):
             return None
         if self.task is not Task.TERMS:
             return source.log_prob(values, params, weight)
@@ -111,14 +111,14 @@ class ConstrainHandler(Scorer):
         chart = chart_for(site.source, params, read.turn)
         if read.values is not None:
             try:
-                return SiteOutput(read.values, free=chart.locate(read.values))
+                return SiteOutput(read.values, free=chart.unconstrain(read.values))
             except NonInvertibleError as error:
                 raise ValueError(
                     f"{site} can't start from a value, since its draws can't be recovered from "
                     "one. Leave it out of init."
                 ) from error
         free = chart.draw(key) if self.task is Task.DRAW else read.free
-        values, density = chart.place(free)
+        values, density = chart.constrain(free)
         if self.task is not Task.DENSITY:
             terms = self.terms(site, params, values, weight)
             return SiteOutput(values, terms, None if terms is None else terms.sum(), free)
@@ -138,7 +138,7 @@ class ConstrainHandler(Scorer):
             if self.task is Task.DENSITY:
                 terms = terms.sum() + jnp.where(missing, log_det, 0).sum()
             return SiteOutput(values, terms)
-        keep = ~missing.any(tuple(range(-self.facts[site.path].joint_rank, 0)))
+        keep = ~missing.any(tuple(range(-self.site_info[site.path].joint_rank, 0)))
         if weight is not None:
             keep = keep & (weighted(jnp.ones(keep.shape), weight) != 0)
         if isinstance(source, DistributionSource):
@@ -152,9 +152,9 @@ class ConstrainHandler(Scorer):
 
 class ConstrainRun(SiteRun):
     def __init__(
-        self, task: Task, facts: Mapping[Path, SiteInfo], readings: Mapping[Path, SiteInput]
+        self, task: Task, site_info: Mapping[Path, SiteInfo], readings: Mapping[Path, SiteInput]
     ):
-        super().__init__(ConstrainHandler(frozenset([()]), task=task, facts=facts))
+        super().__init__(ConstrainHandler(frozenset([()]), task=task, site_info=site_info))
         self.readings = readings
 
     def read(self, name: Any, summary: Summary) -> SiteInput | None:

@@ -11,8 +11,9 @@ import numpy as np
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import at, check_fits, first_where, read_array
 from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.model import ByPath, Data, Model, as_key, named_values, seeds
+from gemsbok.infer._model.model import ByPath, Data, Model, named_values
 from gemsbok.infer._runtime.processes import fetch
+from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.ppl._internal import DeterministicSite
 
@@ -20,7 +21,9 @@ from gemsbok.ppl._internal import DeterministicSite
 _RADII = [2.0] * 10 + [0.5, 0.1, 5.0, 10.0] * 5 + [None] * 70
 
 
-def locate(model: Model, task: Task, data: Data, key: Any, u: Any, given: Any = None) -> Any:
+def coordinates_of(
+    model: Model, task: Task, data: Data, key: Any, u: Any, given: Any = None
+) -> Any:
     """`u`, with the coordinates of the latents that are given or, for `Task.DRAW`, drawn."""
     frees = dict(model.split(u))
     written = model.run(task, data, key, frees, given)
@@ -64,7 +67,7 @@ class Starts:
 
     @cached_property
     def _from_init(self) -> Staged:
-        return self._stage(Task.LOCATE)
+        return self._stage(Task.UNCONSTRAIN)
 
     @cached_property
     def _from_prior(self) -> Staged:
@@ -72,7 +75,7 @@ class Starts:
 
     def _stage(self, task: Task) -> Staged:
         def start(inputs: Any, seed: Any, u: Any) -> Any:
-            return locate(self.model, task, inputs[0], as_key(seed), u, inputs[1])
+            return coordinates_of(self.model, task, inputs[0], as_key(seed), u, inputs[1])
 
         model, seed = self.model, np.zeros(2, np.uint32)
         return model.memo.stage(task, start, (model.data, self.given), seed, model.example)
@@ -80,7 +83,7 @@ class Starts:
 
 def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndarray) -> None:
     """Refuse a latent whose support is only a surface in its coordinates, where none can move."""
-    for path in (path for path in model.latents if model.facts[path].is_loose):
+    for path in (path for path in model.latents if model.site_info[path].is_loose):
         block = model.blocks[path]
         largest = block.start + np.argsort(-np.abs(u[block.where]))[:8]
         factors = [np.where(np.arange(len(u)) == i, f, 1) for i in largest for f in (0.99, 1.01)]
@@ -174,7 +177,7 @@ def _advice(model: Model, path: Path, index: tuple[int, ...], term: float) -> st
 
 
 def _nan_in_arguments(model: Model) -> str:
-    for number, arg in enumerate(model.bound.skeleton.combine(model.data.args), 1):
+    for number, arg in enumerate(model.traced.skeleton.combine(model.data.args), 1):
         for keys, leaf in jax.tree.leaves_with_path(arg):
             is_array = isinstance(leaf, jax.Array)
             if is_array and (bad := first_where(leaf, lambda x, _: np.isnan(x))):

@@ -29,7 +29,7 @@ _FEW = 256
 _TERMS_AT_ONCE = 2**22
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """The program at one point. The likelihood is all of the density that isn't the prior."""
 
     prior: Any
@@ -75,7 +75,7 @@ class Target:
         return prior + likelihood
 
     def values(self, data: Data, key: Any, u: Any, skip: Any = ()) -> ByPath[Path, list[Any]]:
-        def select(point: Point) -> Any:
+        def select(point: Evaluation) -> Any:
             return ByPath((path, v) for path, v in point.values.items() if path not in skip)
 
         return self._traced.part(select, data, key, u)
@@ -97,12 +97,14 @@ class Target:
 
     def _trace(self, function: Any) -> Traced:
         traced = trace(function, self.model.data, KEY_TYPE, self.model.example)
-        return Copier()(traced) if self.model.bound.holds_objects else traced
+        return Copier()(traced) if self.model.traced.holds_objects else traced
 
-    def _by_key(self) -> Point:
+    def _by_key(self) -> Evaluation:
         return reached(self._traced, (marks(self.model.data, False), True, False))
 
-    def _direct(self, data: Data, key: Any, u: Any, given: Any = None, task: Any = None) -> Point:
+    def _direct(
+        self, data: Data, key: Any, u: Any, given: Any = None, task: Any = None
+    ) -> Evaluation:
         model, task = self.model, task or self.task
         frees = model.split(u)
         written = model.run(task, data, key, frees, given)
@@ -122,15 +124,15 @@ class Target:
                 likelihood += [entry.term.sum(), -jnp.where(ran, stand_in, 0).sum()]
             else:
                 (prior if path in model.discrete else likelihood).append(entry.term.sum())
-        return Point(_total(prior), _total(likelihood), model.recorded(written))
+        return Evaluation(_total(prior), _total(likelihood), model.recorded(written))
 
-    def _by_forward_mode(self, traced: Traced, data: Data, key: Any, u: Any) -> Point:
+    def _by_forward_mode(self, traced: Traced, data: Data, key: Any, u: Any) -> Evaluation:
         def parts(data: Data, u: Any) -> Any:
             return traced.part(lambda point: point[:2], data, jax.random.key(0), u)
 
         values = traced.part(lambda point: point.values, data, key, u)
         prior, likelihood = with_forward_gradient(parts)(data, u)
-        return Point(prior, likelihood, values)
+        return Evaluation(prior, likelihood, values)
 
     def _enumerate(self, limit: int) -> bool:
         """Sum over every joint value of the discrete latents, if there are few enough."""
@@ -150,7 +152,7 @@ class Target:
         sizes = [getattr(v.aval, "size", 1) for eqn in one.jaxpr.eqns for v in eqn.outvars]
         at_once = max(1, _TERMS_AT_ONCE // max([1, *sizes]))
 
-        def summed(data: Data, key: Any, u: Any) -> Point:
+        def summed(data: Data, key: Any, u: Any) -> Evaluation:
             def score(given: Any) -> Any:
                 return one.part(lambda p: p[:2], data, key, u, given)
 
@@ -164,7 +166,9 @@ class Target:
             if self.task is Task.NATURAL:
                 index = jnp.argmax(each[0] + each[1])
             chosen = jax.tree.map(lambda x: jnp.asarray(x)[index], options)
-            return Point(prior, total - prior, one.part(lambda p: p.values, data, key, u, chosen))
+            return Evaluation(
+                prior, total - prior, one.part(lambda p: p.values, data, key, u, chosen)
+            )
 
         self.options, self._traced = options, self._trace(summed)
         return True
@@ -188,14 +192,14 @@ class Target:
                 bearing |= found[path] or 0
         return [path for path in model.discrete if bearing & bits[path]]
 
-    def _derive(self, by_key: Point) -> None:
+    def _derive(self, by_key: Evaluation) -> None:
         """Sum the hidden draws out by the program's structure, as joint_log_prob does."""
         model, direct = self.model, self._traced
         self._check_fixed(by_key)
         if model.imputed:
             raise NotImplementedError(f"{model.site(model.imputed[0])} needs imputing too.")
 
-        def derived(data: Data, key: Any, u: Any) -> Point:
+        def derived(data: Data, key: Any, u: Any) -> Evaluation:
             prior, values = direct.part(lambda point: (point.prior, point.values), data, key, u)
             total = self._joint(data, {p: values[p] for p in model.latents}, model.discrete)
             if self.task is Task.DENSITY:
@@ -203,13 +207,13 @@ class Target:
             if by_key.prior:
                 prior = jnp.zeros(())
             kept = ByPath((p, v) for p, v in values.items() if not any_marked(by_key.values[p]))
-            return Point(prior, total - prior, kept)
+            return Evaluation(prior, total - prior, kept)
 
         self._traced, self.is_derived = self._trace(derived), True
         self.has_prior = not by_key.prior
 
     def _joint(self, data: Data, latents: Any, hidden: list[Path] | None) -> Any:
-        model, program = self.model, self.model.bound.program
+        model, program = self.model, self.model.traced.program
         if data.missing and hidden is not None:
             program = mask(program, nested(_kept(data)))
         if hidden:
@@ -217,7 +221,7 @@ class Target:
         values = {
             p: model.site(p).skeleton.combine(v) for p, v in {**latents, **data.observed}.items()
         }
-        return joint_log_prob(program)(nested(values), *model.bound.skeleton.combine(data.args))
+        return joint_log_prob(program)(nested(values), *model.traced.skeleton.combine(data.args))
 
     def _audit(self, data: Data, u: Any) -> Any:
         """joint_log_prob refuses a program that uses one key twice."""
@@ -226,7 +230,7 @@ class Target:
             data, {p: values[p] for p in (*self.model.latents, *self.model.discrete)}, None
         )
 
-    def _check_fixed(self, varies: Point) -> None:
+    def _check_fixed(self, varies: Evaluation) -> None:
         for path in self.model.latents:
             if any_marked(varies.values[path]):
                 raise NotImplementedError(
@@ -265,7 +269,7 @@ def _combinations(model: Model, paths: list[Path], limit: int) -> ByPath[Path, A
     """Each site's value in every combination of them, or nothing if there are too many."""
     choices, count = [], 1
     for path in paths:
-        options, types = model.facts[path].options, model.types(path)
+        options, types = model.site_info[path].options, model.types(path)
         if options is None or len(types) != 1 or not model.uses[path].certain:
             return ByPath()
         shape = types[0].shape

@@ -8,9 +8,10 @@ import numpy as np
 
 from gemsbok._jaxpr import marks, reached, trace
 from gemsbok.effects._internal import Path, nested
+from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import ByPath, Data, Model, check_counts
+from gemsbok.infer._model.model import ByPath, Data, Model
 from gemsbok.infer._runtime.staging import stage
 
 
@@ -19,19 +20,19 @@ class Minibatches:
 
     def __init__(self, target: Target, size: int) -> None:
         check_counts(batch_size=size)
-        self.whole = whole = target.model
-        lengths = [len(x) for x in jax.tree.leaves(whole.data.observed) if x.ndim]
-        lengths = lengths or [len(x) for x in whole.data.args if x.ndim]
+        self.full = full = target.model
+        lengths = [len(x) for x in jax.tree.leaves(full.data.observed) if x.ndim]
+        lengths = lengths or [len(x) for x in full.data.args if x.ndim]
         if not lengths:
             raise _refusal("no observed value or argument has rows", "Pass the data as arrays.")
         self.size, self.num_rows = size, max(lengths)
         if size > self.num_rows:
             raise ValueError(f"batch_size is {size}, but the data has only {self.num_rows} rows.")
-        if whole.imputed:
-            raise _refusal(f"{whole.site(whole.imputed[0])} is imputed", "Drop its missing rows.")
+        if full.imputed:
+            raise _refusal(f"{full.site(full.imputed[0])} is imputed", "Drop its missing rows.")
         if target.is_derived or target.options:
             raise _refusal("a discrete latent is summed out", "Use MixtureSameFamily instead.")
-        has_rows = jax.tree.map(lambda x: x.shape[:1] == (self.num_rows,), whole.data)
+        has_rows = jax.tree.map(lambda x: x.shape[:1] == (self.num_rows,), full.data)
         self.has_rows = has_rows._replace(turns=marks(has_rows.turns, False))
         self.model = self._on(size)
         self.scaled = self._reading_rows()
@@ -63,7 +64,7 @@ class Minibatches:
             slack = 100 * np.finfo(u.dtype).eps * (abs(pair[0]) + abs(pair[1]) + half)
             if not abs(both[path] - (sum(pair) if is_scaled else pair[0])) <= slack:
                 raise _refusal(
-                    f"the density of {self.whole.site(path)} isn't a sum over separate rows",
+                    f"the density of {self.full.site(path)} isn't a sum over separate rows",
                     "Rows may not depend on each other or on how many there are: centre the data "
                     "and make lagged columns before the fit, and don't apply ppl.scale yourself.",
                 )
@@ -72,19 +73,19 @@ class Minibatches:
         def terms(data: Data, rows: Any, u: Any) -> Any:
             return model.terms(Task.DENSITY, self.take(data, rows), u)
 
-        return stage(terms, self.whole.data, example, model.example).run
+        return stage(terms, self.full.data, example, model.example).run
 
     def _on(self, size: int) -> Model:
-        whole = self.whole
-        data = self.take(whole.data, slice(size))
+        full = self.full
+        data = self.take(full.data, slice(size))
         observed = {}
         for path, arrays in data.observed.items():
             if path in data.missing:
                 arrays = [np.ma.array(arrays[0], mask=np.asarray(data.missing[path]))]
-            observed[path] = whole.site(path).skeleton.combine(arrays)
+            observed[path] = full.site(path).skeleton.combine(arrays)
         try:
             model = Model(
-                whole.bound.program, whole.bound.skeleton.combine(data.args), nested(observed)
+                full.traced.program, full.traced.skeleton.combine(data.args), nested(observed)
             )
         except (TypeError, ValueError, IndexError) as error:
             raise _refusal(
@@ -92,18 +93,18 @@ class Minibatches:
                 "Pass every array that has rows as an argument, and take sizes from its shape. "
                 f"The reason: {error}",
             ) from error
-        if len(model.bound.args) != len(whole.bound.args) or whole.bound.reads_values:
+        if len(model.traced.args) != len(full.traced.args) or full.traced.reads_values:
             raise _refusal("the program reads its arguments' values", "Pass sizes as integers.")
-        for path, block in whole.blocks.items():
+        for path, block in full.blocks.items():
             if model.blocks.get(path) != block:
                 raise _refusal(
-                    f"{whole.site(path)} has a value for each row", "Fit without batch_size."
+                    f"{full.site(path)} has a value for each row", "Fit without batch_size."
                 )
-        model.facts = whole.facts  # the first rows may have no gaps, where others do
+        model.site_info = full.site_info  # the first rows may have no gaps, where others do
         return model
 
     def _reading_rows(self) -> set[Path]:
-        model, data = self.model, self.take(self.whole.data, slice(self.size))
+        model, data = self.model, self.take(self.full.data, slice(self.size))
         traced = trace(lambda data, u: model.terms(Task.DENSITY, data, u), data, model.example)
         hits = reached(traced, (self.has_rows, False))
         for path in (path for path in model.latents if hits[path]):

@@ -17,8 +17,8 @@ from gemsbok.infer._data.read import (
     at,
     check_aligned,
     check_fits,
+    check_integers,
     check_resolution,
-    check_whole,
     read_array,
 )
 from gemsbok.infer._model.constrain import ConstrainRun, SiteInput, SiteOutput, Task
@@ -28,7 +28,7 @@ from gemsbok.infer._model.support_maps import Shape
 from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
 from gemsbok.infer._runtime.cache import Memo, types_of
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._internal import FactorSite, Measure, site_types, typed_key
+from gemsbok.ppl._internal import FactorSite, Measure, site_types
 
 # Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByPath = OrderedDict
@@ -61,26 +61,28 @@ class Block(NamedTuple):
 class Model:
     def __init__(self, program: Program, args: tuple[Any, ...], observed: Any) -> None:
         given = named_values(observed, "observed")
-        self.bound = bound = TracedProgram(program, args)
+        self.traced = traced = TracedProgram(program, args)
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
         roles = frozenset(given), masked
-        self.survey = bound.memo.get(
-            roles, lambda: survey(bound.replay, (KEY_TYPE, bound.args), *roles)
+        self.survey = traced.memo.get(
+            roles, lambda: survey(traced.replay, (KEY_TYPE, traced.args), *roles)
         )
-        self.uses, self.facts = self.survey.uses, self.survey.facts
-        self.data = Data(bound.args, ByPath(), ByPath())
+        self.uses, self.site_info = self.survey.uses, self.survey.site_info
+        self.data = Data(traced.args, ByPath(), ByPath())
         self.gaps: dict[Path, np.ndarray] = {}
         for path in self.match(given, "observed"):
             self._observe(path, given[path])
         check_aligned([*args, *(given[path] for path in self.data.observed)])
-        if observed is None and bound.args and not self.paths(FactorSite):
+        if observed is None and traced.args and not self.paths(FactorSite):
             warn(
                 "Nothing is observed, so this is the prior. Give the data for a site as "
                 "observed={name: values}, or pass observed={} if you want the prior."
             )
         # Where entries are missing decides what is traced, so such work isn't shared.
-        self.memo = Memo() if self.gaps else bound.memo.get(types_of(self.data), Memo)
-        latents = {p: f.free_shape for p, f in self.facts.items() if p not in self.data.observed}
+        self.memo = Memo() if self.gaps else traced.memo.get(types_of(self.data), Memo)
+        latents = {
+            p: f.free_shape for p, f in self.site_info.items() if p not in self.data.observed
+        }
         self.discrete = [path for path, shape in latents.items() if shape is None]
         self.blocks: dict[Path, Block] = {}
         self.size = 0
@@ -95,7 +97,9 @@ class Model:
         self.angles = np.zeros(self.size, bool)
         for path in self.latents:
             block = self.blocks[path]
-            self.angles[block.where] = np.broadcast_to(self.facts[path].angles, block.shape).ravel()
+            self.angles[block.where] = np.broadcast_to(
+                self.site_info[path].angles, block.shape
+            ).ravel()
         if self.angles.any():
             self.turn(np.zeros(self.size))
 
@@ -118,7 +122,7 @@ class Model:
 
     def match(self, given: Mapping[Path, Any], role: str) -> list[Path]:
         """The random sites that were given values. Any other name is refused."""
-        for path in unmatched(given, self.facts, list(self.uses)):
+        for path in unmatched(given, self.site_info, list(self.uses)):
             if path in self.uses:
                 raise ValueError(
                     f"{role} names {self.site(path)}, which isn't random. Name a site made with "
@@ -126,7 +130,7 @@ class Model:
                 )
             hint = suggest_path(path, list(self.uses))
             raise ValueError(f"{role} names {show(path)}, but the program has no such site. {hint}")
-        return [path for path in self.facts if path in given]
+        return [path for path in self.site_info if path in given]
 
     def leaves(self, path: Path, value: Any, what: str) -> list[Any]:
         tree = self.site(path).skeleton.tree
@@ -141,9 +145,9 @@ class Model:
         for part, wanted in zip(self.leaves(path, value, what), types, strict=True):
             array, missing = read_array(part, what)
             check_fits(array, wanted, what)
-            check_support(array, missing, self.facts[path].support, what)
-            if self.facts[path].support.is_integer:
-                check_whole(array, wanted.dtype, what)
+            check_support(array, missing, self.site_info[path].support, what)
+            if self.site_info[path].support.is_integer:
+                check_integers(array, wanted.dtype, what)
             elif jnp.issubdtype(wanted.dtype, jnp.floating):
                 check_resolution(array if missing is None else array[~missing], what)
             arrays.append(as_site_array(array, wanted.dtype))
@@ -164,15 +168,15 @@ class Model:
         """The sites whose missing entries can't just be left out."""
         needed, feeding = [], self._feeding_others()
         for path, gaps in self.gaps.items():
-            event = tuple(range(-self.facts[path].joint_rank, 0))
+            event = tuple(range(-self.site_info[path].joint_rank, 0))
             if (gaps.any(event) != gaps.all(event)).any():
                 reason = "its density ties that entry to others"
             elif path in feeding:
                 reason = "other values depend on that entry"
             else:
                 continue
-            facts = self.facts[path]
-            if facts.support.measure is not Measure.CONTINUOUS or not facts.is_box:
+            info = self.site_info[path]
+            if info.support.measure is not Measure.CONTINUOUS or not info.is_box:
                 raise ValueError(
                     f"The data for {self.site(path)} is missing{at(np.argwhere(gaps)[0])}, and "
                     f"{reason}. Only a continuous value between bounds can be imputed. Split the "
@@ -208,7 +212,7 @@ class Model:
         """Run the program at coordinates `u`, or at `given` values, and return what sites wrote."""
         given, readings = given or {}, {}
         frees, turns = self.split(u), self.split(data.turns)
-        for path in self.facts:
+        for path in self.site_info:
             values = data.observed.get(path, given.get(path))
             if values is not None:
                 pairs = zip(values, self.types(path), strict=True)
@@ -221,10 +225,10 @@ class Model:
             if probe is not None:
                 probe = jnp.broadcast_to(probe, self.uses[path].axes)
             if values is not None or free is not None:
-                turn = turns.get(path) if np.any(self.facts[path].angles) else None
+                turn = turns.get(path) if np.any(self.site_info[path].angles) else None
                 readings[path] = SiteInput(values, free, missing, probe, turn)
-        run = ConstrainRun(task, self.facts, readings)
-        run.call(lambda: self.bound.replay(key, data.args))
+        run = ConstrainRun(task, self.site_info, readings)
+        run.call(lambda: self.traced.replay(key, data.args))
         written = ByPath((site.path, entry) for site, entry in run.written().items())
         for path in written:
             if run.writes[path].ran is None:
@@ -252,10 +256,10 @@ class Model:
         pairs = zip(self.blocks.items(), parts, strict=True)
         return ByPath((path, part.reshape(block.shape)) for (path, block), part in pairs)
 
-    def spread(self, path: Path, imputed: Any, whole: Any) -> Any:
+    def spread(self, path: Path, imputed: Any, full: Any) -> Any:
         """An array with its missing entries set, in row-major order."""
-        flat = whole.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(whole.dtype))
-        return flat.reshape(whole.shape)
+        flat = full.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(full.dtype))
+        return flat.reshape(full.shape)
 
     def recorded(self, written: Mapping[Path, SiteOutput]) -> ByPath[Path, list[Any]]:
         """The values that belong in a posterior: never the data, and only the imputed entries."""
@@ -295,34 +299,6 @@ def named_values(values: Any, role: str) -> dict[Path, Any]:
     if not isinstance(values, Mapping | None):
         raise TypeError(f'{role} is a dict by site, as in {{"y": y}}, not {type(values).__name__}.')
     return dict(entries(values or {}))
-
-
-def host_rng(key: Any) -> np.random.Generator:
-    """A NumPy generator seeded by a key: choices made on the host compile nothing."""
-    if isinstance(key, jax.core.Tracer):
-        raise TypeError("The key is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
-    try:
-        return np.random.default_rng(np.asarray(jax.random.key_data(typed_key(key))))
-    except TypeError:
-        raise TypeError(
-            "After the program comes one random key, such as jax.random.key(0), and then the "
-            f"program's arguments, but got {type(key).__name__}."
-        ) from None
-
-
-def seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """Raw keys, for `as_key` inside compiled code."""
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
-
-
-def as_key(seed: Any) -> Any:
-    return jax.random.wrap_key_data(seed, impl="threefry2x32")
-
-
-def check_counts(minimum: int = 1, **counts: Any) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < minimum:
-            raise ValueError(f"{name} must be a whole number, at least {minimum}: got {count!r}.")
 
 
 def _has_gaps(value: Any) -> bool:

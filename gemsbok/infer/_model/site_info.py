@@ -46,7 +46,7 @@ class SiteInfo:
 class _Surveyor(Scorer):
     observed: frozenset[Path] = frozenset()
     masked: frozenset[Path] = frozenset()
-    facts: dict[Path, SiteInfo] = field(default_factory=dict, compare=False)
+    site_info: dict[Path, SiteInfo] = field(default_factory=dict, compare=False)
 
     is_pure = False
 
@@ -62,25 +62,25 @@ class _Surveyor(Scorer):
         return HandlerResult(request.per_lane(one_lane))
 
     def note(self, site: RandomSite, params: Sequence[Any]) -> None:
-        facts = self.of_observed(site, params) if site.path in self.observed else None
-        facts = facts or _of_latent(site, params)
-        earlier = self.facts.setdefault(site.path, facts)
-        if earlier is facts:
+        info = self.of_observed(site, params) if site.path in self.observed else None
+        info = info or _of_latent(site, params)
+        earlier = self.site_info.setdefault(site.path, info)
+        if earlier is info:
             return
-        if (earlier.free_shape, earlier.joint_rank) != (facts.free_shape, facts.joint_rank):
+        if (earlier.free_shape, earlier.joint_rank) != (info.free_shape, info.joint_rank):
             raise NotImplementedError(
                 f"{site} has another kind of support than the site of that name in another "
                 "branch. Give each its own name."
             )
         # Either branch may run, so nothing narrower than both is known.
-        earlier.is_box &= facts.is_box and earlier.support.measure is facts.support.measure
-        earlier.is_reparameterised &= facts.is_reparameterised
-        earlier.angles = earlier.angles & facts.angles
-        earlier.is_direction &= facts.is_direction
-        earlier.is_loose |= facts.is_loose
-        both = earlier.options is not None and facts.options is not None
-        earlier.options = np.union1d(earlier.options, facts.options) if both else None
-        earlier.support = Support(facts.support.measure)
+        earlier.is_box &= info.is_box and earlier.support.measure is info.support.measure
+        earlier.is_reparameterised &= info.is_reparameterised
+        earlier.angles = earlier.angles & info.angles
+        earlier.is_direction &= info.is_direction
+        earlier.is_loose |= info.is_loose
+        both = earlier.options is not None and info.options is not None
+        earlier.options = np.union1d(earlier.options, info.options) if both else None
+        earlier.support = Support(info.support.measure)
 
     def of_observed(self, site: RandomSite, params: Sequence[Any]) -> SiteInfo:
         if len(site.out_types) != 1:
@@ -135,7 +135,7 @@ class _SurveyRun(ScoringRun):
 @dataclass(frozen=True)
 class Survey:
     uses: dict[Path, Use]  # every site, in order
-    facts: dict[Path, SiteInfo]  # the random ones
+    site_info: dict[Path, SiteInfo]  # the random ones
     may_misuse_keys: bool
 
 
@@ -145,14 +145,14 @@ def survey(
     handler = _Surveyor(frozenset([()]), observed=observed, masked=masked)
     run = _SurveyRun(handler)
     jax.eval_shape(lambda *args: run.call(lambda: function(*args)), *examples)
-    return Survey(dict(run.done.uses), handler.facts, run.may_misuse_keys)  # type: ignore[arg-type]
+    return Survey(dict(run.done.uses), handler.site_info, run.may_misuse_keys)  # type: ignore[arg-type]
 
 
 def check_support(array: Any, missing: Any, support: Support, what: str) -> None:
     """Refuse data outside the part of a support that is known before the program runs."""
 
-    def part_of(whole: Any, where: Any) -> Any:
-        return np.broadcast_to(whole, array.shape)[where]
+    def part_of(full: Any, where: Any) -> Any:
+        return np.broadcast_to(full, array.shape)[where]
 
     def is_outside(x: Any, where: Any) -> Any:
         outside = np.zeros(x.shape, bool)

@@ -60,14 +60,16 @@ def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
             "it has point masses and draws a discrete value. Give its draws sites of their own"
         )
 
-    def place(u: Any) -> tuple[Any, Any]:
-        value, density = chart.place(u.astype(aval.dtype))
+    def constrain(u: Any) -> tuple[Any, Any]:
+        value, density = chart.constrain(u.astype(aval.dtype))
         return [value], density
 
-    def locate(values: Any) -> Any:
-        return chart.locate(values[0])
+    def unconstrain(values: Any) -> Any:
+        return chart.unconstrain(values[0])
 
-    return replace(chart, place=place, locate=locate, is_reparameterised=is_smooth)
+    return replace(
+        chart, constrain=constrain, unconstrain=unconstrain, is_reparameterised=is_smooth
+    )
 
 
 def noise_chart(source: Any, params: Sequence[Any], turn: Any) -> Chart:
@@ -76,7 +78,7 @@ def noise_chart(source: Any, params: Sequence[Any], turn: Any) -> Chart:
     jax.eval_shape(lambda: blank.call(lambda: source.sample(jax.random.key(0), params)))
     size = blank.used
 
-    def place(u: Any) -> tuple[Any, Any]:
+    def constrain(u: Any) -> tuple[Any, Any]:
         run = _NoiseRun(u, turn)
         values = run.call(lambda: source.sample(jax.random.key(0), params))
         terms = [jnp.sum(term) + pseudo_prior(free, ran) for term, ran, free in run.entries()]
@@ -88,10 +90,10 @@ def noise_chart(source: Any, params: Sequence[Any], turn: Any) -> Chart:
         run.call(lambda: source.sample(key, params))
         return jnp.concatenate([jnp.zeros(0), *(free.ravel() for _, _, free in run.entries())])
 
-    def locate(values: Any) -> Any:
-        return inverse(lambda u: place(u)[0], jnp.zeros(size))(list(values))
+    def unconstrain(values: Any) -> Any:
+        return inverse(lambda u: constrain(u)[0], jnp.zeros(size))(list(values))
 
-    chart = Chart((size,), place, locate, draw, is_reparameterised=True)
+    chart = Chart((size,), constrain, unconstrain, draw, is_reparameterised=True)
     return replace(chart, angles=np.concatenate(blank.angles), is_loose=blank.is_loose)
 
 
@@ -108,7 +110,7 @@ def _draw_chart(draw: Any, operands: Sequence[Any], turn: Any = None) -> Chart:
 
 
 @dataclass(frozen=True)
-class _NoisePlacer(Handler):
+class _NoiseHandler(Handler):
     draws: bool  # take the coordinates from the key, and not from what is read
 
     @property
@@ -123,7 +125,7 @@ class _NoisePlacer(Handler):
             given, turn = inputs[-1]
             chart = _draw_chart(request.operation, inputs[:-1], turn)
             free = chart.draw(inputs[0]) if self.draws else given
-            values, term = chart.place(free)
+            values, term = chart.constrain(free)
             return values, (term.astype(float), jnp.ones((), bool), free.astype(float))
 
         values, entry = request.per_lane(one_lane, request.read)
@@ -139,7 +141,7 @@ class _NoiseRun(HandlerRun):
     """Hands each draw the next stretch of one vector."""
 
     def __init__(self, vector: Any, turn: Any = None, draws: bool = False) -> None:
-        super().__init__(_NoisePlacer(draws))
+        super().__init__(_NoiseHandler(draws))
         self.vector, self.turn, self.used = vector, turn, 0
         self.angles, self.is_loose = [np.zeros(0, bool)], False
         self.given: list[tuple[Any, int, Any]] = []

@@ -17,7 +17,7 @@ LOG_LENGTH_SD = 0.25  # of the vector that stands for a direction
 
 
 @dataclass(frozen=True)
-class Map:
+class SupportMap:
     """A smooth map onto a set. Summed, the log-det turns a density there into one here."""
 
     shape: Shape
@@ -28,7 +28,7 @@ class Map:
     is_direction: bool = False  # the value ignores the length of the coordinates' last axis
 
 
-def box(support: Support, shape: Shape, turn: Any = None) -> Map:
+def box(support: Support, shape: Shape, turn: Any = None) -> SupportMap:
     """Onto elementwise bounds, which may be traced, and infinite in places.
 
     An interval of length 2 pi may be a circle that was cut open. `turn` moves the cut by that share
@@ -88,7 +88,7 @@ def box(support: Support, shape: Shape, turn: Any = None) -> Map:
             lambda: x,
         )
 
-    return Map(shape, forward, inverse, angles=angles)
+    return SupportMap(shape, forward, inverse, angles=angles)
 
 
 def _bound(bound: Any) -> tuple[Any, Any]:
@@ -113,7 +113,7 @@ def _pad(x: Any, before: int, after: int) -> Any:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)])
 
 
-def _simplex(shape: Shape) -> Map:
+def _simplex(shape: Shape) -> SupportMap:
     """Stick breaking, which makes a Dirichlet's coordinates independent."""
     offsets = np.log(np.arange(shape[-1] - 1, 0, -1))
 
@@ -127,10 +127,10 @@ def _simplex(shape: Shape) -> Map:
         u = jnp.log(x[..., :-1]) - jnp.log(rest[..., 1:]) + offsets.astype(x.dtype)
         return jnp.where(jnp.abs(rest[..., :1] - 1) < 1e-4, u, jnp.nan)
 
-    return Map((*shape[:-1], shape[-1] - 1), forward, inverse)
+    return SupportMap((*shape[:-1], shape[-1] - 1), forward, inverse)
 
 
-def _sphere(shape: Shape) -> Map:
+def _sphere(shape: Shape) -> SupportMap:
     """A direction. Its length gets a log-normal density, which keeps it off the origin."""
     sd = LOG_LENGTH_SD
 
@@ -141,7 +141,7 @@ def _sphere(shape: Shape) -> Map:
     def spread(key: Any, u: Any) -> Any:
         return u * jnp.exp(sd * jax.random.normal(key, (*shape[:-1], 1), u.dtype))
 
-    return Map(shape, forward, lambda x: x, spread, is_direction=True)
+    return SupportMap(shape, forward, lambda x: x, spread, is_direction=True)
 
 
 def _lower(u: Any, size: int, diagonal: int) -> Any:
@@ -149,7 +149,7 @@ def _lower(u: Any, size: int, diagonal: int) -> Any:
     return jnp.zeros((*u.shape[:-1], size, size), u.dtype).at[..., rows, columns].set(u)
 
 
-def _correlation_cholesky(shape: Shape) -> Map:
+def _correlation_cholesky(shape: Shape) -> SupportMap:
     """Each coordinate is the inverse tanh of a partial correlation."""
     size = shape[-1]
     below, eye = np.tri(size, k=-1, dtype=bool), np.eye(size, dtype=bool)
@@ -166,10 +166,10 @@ def _correlation_cholesky(shape: Shape) -> Map:
         rows, columns = np.tril_indices(size, -1)
         return jnp.arctanh(factor[..., rows, columns] / jnp.sqrt(left[..., rows, columns]))
 
-    return Map((*shape[:-2], size * (size - 1) // 2), forward, inverse)
+    return SupportMap((*shape[:-2], size * (size - 1) // 2), forward, inverse)
 
 
-def _covariance_cholesky(shape: Shape) -> Map:
+def _covariance_cholesky(shape: Shape) -> SupportMap:
     """Each row is scaled by its diagonal element, so that the variables' units don't matter."""
     size = shape[-1]
     eye = np.eye(size, dtype=bool)
@@ -184,10 +184,10 @@ def _covariance_cholesky(shape: Shape) -> Map:
         diagonal = jnp.linalg.diagonal(factor)[..., None]
         return jnp.where(eye, jnp.log(diagonal), factor / diagonal)[..., *np.tril_indices(size)]
 
-    return Map((*shape[:-2], size * (size + 1) // 2), forward, inverse)
+    return SupportMap((*shape[:-2], size * (size + 1) // 2), forward, inverse)
 
 
-def _squared(of_factor: Map, size: int, is_correlation: bool) -> Map:
+def _squared(of_factor: SupportMap, size: int, is_correlation: bool) -> SupportMap:
     """From a map onto Cholesky factors, one onto the matrices."""
 
     def forward(u: Any) -> tuple[Any, Any]:
@@ -197,11 +197,11 @@ def _squared(of_factor: Map, size: int, is_correlation: bool) -> Map:
         extra = logs * powers + (not is_correlation) * np.log(2).item()
         return factor @ factor.mT, jnp.sum(log_det) + jnp.sum(extra)
 
-    return Map(of_factor.shape, forward, lambda x: of_factor.inverse(jnp.linalg.cholesky(x)))
+    return SupportMap(of_factor.shape, forward, lambda x: of_factor.inverse(jnp.linalg.cholesky(x)))
 
 
 # The maps onto the supports that aren't boxes, by `Support.shape`.
-SURFACES: dict[str | None, Callable[[Shape], Map]] = {
+SURFACES: dict[str | None, Callable[[Shape], SupportMap]] = {
     "simplex": _simplex,
     "sphere": _sphere,
     "correlation_cholesky": _correlation_cholesky,

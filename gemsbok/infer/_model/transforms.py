@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok.infer._model.support_maps import SURFACES, Map, Shape, box
+from gemsbok.infer._model.support_maps import SURFACES, Shape, SupportMap, box
 from gemsbok.ppl._internal import (
     Measure,
     Support,
@@ -38,12 +38,12 @@ class Chart:
     """Unconstrained coordinates for a random value."""
 
     shape: Shape  # of the coordinates
-    place: Callable[[Any], tuple[Any, Any]]  # to the value, and the coordinates' log-density
-    locate: Callable[[Any], Any]  # from a value; not finite outside the support
+    constrain: Callable[[Any], tuple[Any, Any]]  # to the value, and the coordinates' log-density
+    unconstrain: Callable[[Any], Any]  # from a value; not finite outside the support
     draw: Callable[[Any], Any]  # from a key, as the prior would
     is_reparameterised: bool = False  # a value that is drawn has the right derivative
-    angles: Any = False  # as in Map
-    is_direction: bool = False  # as in Map
+    angles: Any = False  # as in SupportMap
+    is_direction: bool = False  # as in SupportMap
     is_loose: bool = False  # it covers more than the support, and the density rules out the rest
 
 
@@ -92,8 +92,10 @@ def _is_box(support: Support) -> bool:
     return support.shape is None and support.condition is None
 
 
-def scored(mapping: Map, density: Callable[[Any], Any], sample: Callable[[Any], Any]) -> Chart:
-    def place(u: Any) -> tuple[Any, Any]:
+def scored(
+    mapping: SupportMap, density: Callable[[Any], Any], sample: Callable[[Any], Any]
+) -> Chart:
+    def constrain(u: Any) -> tuple[Any, Any]:
         x, log_det = mapping.forward(u)
         return x, jnp.sum(density(x)) + jnp.sum(log_det)
 
@@ -104,7 +106,7 @@ def scored(mapping: Map, density: Callable[[Any], Any], sample: Callable[[Any], 
         return mapping.spread(second, mapping.inverse(sample(first)))
 
     marks = {"angles": mapping.angles, "is_direction": mapping.is_direction}
-    return Chart(mapping.shape, place, mapping.inverse, draw, **marks)
+    return Chart(mapping.shape, constrain, mapping.inverse, draw, **marks)
 
 
 def _transformed(d: Any, shape: Shape, turn: Any) -> Chart:
@@ -112,15 +114,15 @@ def _transformed(d: Any, shape: Shape, turn: Any) -> Chart:
     batch = shape[: len(shape) - len(d.event_shape)]
     base = chart_of(d.distribution, (*batch, *d.distribution.event_shape), turn)
 
-    def place(u: Any) -> tuple[Any, Any]:
-        x, density = base.place(u)
+    def constrain(u: Any) -> tuple[Any, Any]:
+        x, density = base.constrain(u)
         return d.bijector.forward(x), density
 
-    def locate(y: Any) -> Any:
+    def unconstrain(y: Any) -> Any:
         x = d.bijector.inverse(jnp.copy(y))
-        return base.locate(x[-1] if isinstance(x, tuple) else x)
+        return base.unconstrain(x[-1] if isinstance(x, tuple) else x)
 
-    return replace(base, place=place, locate=locate)
+    return replace(base, constrain=constrain, unconstrain=unconstrain)
 
 
 def _repeated(d: Any, shape: Shape, turn: Any) -> Chart:
@@ -131,11 +133,15 @@ def _repeated(d: Any, shape: Shape, turn: Any) -> Chart:
     moved = (*(shape[i] for i in axes), *(n for i, n in enumerate(shape) if i not in axes))
     base = chart_of(d.distribution, moved, turn)
 
-    def place(u: Any) -> tuple[Any, Any]:
-        x, density = base.place(u)
+    def constrain(u: Any) -> tuple[Any, Any]:
+        x, density = base.constrain(u)
         return jnp.moveaxis(x, front, axes), density
 
-    return replace(base, place=place, locate=lambda x: base.locate(jnp.moveaxis(x, axes, front)))
+    return replace(
+        base,
+        constrain=constrain,
+        unconstrain=lambda x: base.unconstrain(jnp.moveaxis(x, axes, front)),
+    )
 
 
 def _of_next_step(d: Any, state: Shape, function: Callable[[Any], T]) -> T:
@@ -168,39 +174,41 @@ def _step_by_step(d: Any, shape: Shape, turn: Any) -> Chart:
     def following(step: Any, x: Any, turn: Any) -> Chart:
         return chart_of(d.transition_fn(step, x), state, turn)
 
-    def place(u: Any) -> tuple[Any, Any]:
+    def constrain(u: Any) -> tuple[Any, Any]:
         def advance(x: Any, inputs: Any) -> Any:
             step, turn, free = inputs
-            x, density = following(step, x, turn).place(free)
+            x, density = following(step, x, turn).constrain(free)
             return x, (x, density)
 
-        start, density = first.place(u[0])
+        start, density = first.constrain(u[0])
         xs, densities = lax.scan(advance, start, (steps, turns, u[1:]))[1]
         return jnp.moveaxis(_joined(start, xs), 0, axis), density + densities.sum()
 
-    def locate(value: Any) -> Any:
+    def unconstrain(value: Any) -> Any:
         def one(step: Any, before: Any, turn: Any, x: Any) -> Any:
-            return following(step, before, turn).locate(x)
+            return following(step, before, turn).unconstrain(x)
 
         xs = jnp.moveaxis(value, axis, 0)
-        return _joined(first.locate(xs[0]), jax.vmap(one)(steps, xs[:-1], turns, xs[1:]))
+        return _joined(first.unconstrain(xs[0]), jax.vmap(one)(steps, xs[:-1], turns, xs[1:]))
 
     def draw(key: Any) -> Any:
         def advance(x: Any, inputs: Any) -> Any:
             step, turn, key = inputs
             chart = following(step, x, turn)
             free = chart.draw(key)
-            return chart.place(free)[0], free
+            return chart.constrain(free)[0], free
 
         keys = jax.random.split(key, shape[axis])
         start = first.draw(keys[0])
-        return _joined(start, lax.scan(advance, first.place(start)[0], (steps, turns, keys[1:]))[1])
+        return _joined(
+            start, lax.scan(advance, first.constrain(start)[0], (steps, turns, keys[1:]))[1]
+        )
 
     each = [np.broadcast_to(c.angles, first.shape) for c in (first, *[later] * len(steps))]
     return Chart(
         (shape[axis], *first.shape),
-        place,
-        locate,
+        constrain,
+        unconstrain,
         draw,
         angles=np.stack(each),
         is_direction=first.is_direction and later.is_direction,
@@ -266,7 +274,7 @@ def _users_bijector(d: Any) -> Any:
     return bijector
 
 
-def _by_bijector(d: Any, bijector: Any, shape: Shape) -> Map:
+def _by_bijector(d: Any, bijector: Any, shape: Shape) -> SupportMap:
     event = tuple(bijector.inverse_event_shape(d.event_shape))
 
     def forward(u: Any) -> tuple[Any, Any]:
@@ -274,4 +282,4 @@ def _by_bijector(d: Any, bijector: Any, shape: Shape) -> Map:
         return bijector.forward(u), jnp.broadcast_to(log_det, u.shape[: u.ndim - len(event)])
 
     free = (*shape[: len(shape) - len(d.event_shape)], *event)
-    return Map(free, forward, lambda x: bijector.inverse(jnp.copy(x)))
+    return SupportMap(free, forward, lambda x: bijector.inverse(jnp.copy(x)))

@@ -10,11 +10,12 @@ import numpy as np
 from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import ByPath, Data, Model, as_key, seeds
+from gemsbok.infer._model.model import ByPath, Data, Model
 from gemsbok.infer._results.posterior import Origin, Posterior
 from gemsbok.infer._runtime.devices import Placement
 from gemsbok.infer._runtime.map_draws import bytes_of, check_room, over_draws
 from gemsbok.infer._runtime.processes import is_global
+from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import DeterministicSite, Names, as_paths, check_exist, covers
@@ -90,11 +91,11 @@ class Results:
         model = self.model
         origin = Origin(
             latents=tuple(
-                path for path in model.facts if path in values and path not in model.imputed
+                path for path in model.site_info if path in values and path not in model.imputed
             ),
             summed_out=tuple(path for path in model.discrete if path not in values),
             observed=tuple(model.data.observed),
-            columns=model.bound.columns,
+            columns=model.traced.columns,
         )
         likelihood = _Likelihood(model, values, self.target.is_derived)
         return Posterior(
@@ -107,12 +108,14 @@ class _Likelihood:
 
     def __init__(self, model: Model, values: Mapping[Path, list[Any]], is_derived: bool) -> None:
         self.model, self.is_derived, self.placement = model, is_derived, Placement.now()
-        self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.bound.constants))))
+        self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.traced.constants))))
         # Unasked, nothing may wait for other processes: perhaps only one of them is saving.
         self.is_available = not is_derived and not self.is_global
         # A copy, since the user may change the samples in place.
-        self.given = ByPath((p, list(map(np.array, values[p]))) for p in model.facts if p in values)
-        if model.bound.holds_objects and not is_derived:
+        self.given = ByPath(
+            (p, list(map(np.array, values[p]))) for p in model.site_info if p in values
+        )
+        if model.traced.holds_objects and not is_derived:
             _ = self._staged  # now, while the user's objects are as they were in the fit
 
     @property

@@ -11,7 +11,7 @@ from gemsbok._jaxpr import marks, reached, trace
 from gemsbok.effects._internal import Path, nested, show
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.model import ByPath, Data, Model, imputed_name
-from gemsbok.infer._results import quick_check as _screen
+from gemsbok.infer._results import quick_check
 from gemsbok.infer._results.arviz import diagnostics, flatten
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._warning import warn
@@ -57,7 +57,7 @@ def check_mixing(
         if array.dtype.kind == "f" and np.isnan(draws).any():
             # A site in a branch is NaN where it didn't run. That ranks below all its values.
             draws = np.where(np.isnan(draws), np.nanmin(draws, initial=0) - 1, draws)
-        if not len(suspects := _screen.suspects(draws, floor, MAX_R_HAT)):
+        if not len(suspects := quick_check.suspects(draws, floor, MAX_R_HAT)):
             continue
         table = diagnostics(draws[..., suspects].astype(float))
         r_hat = np.nan_to_num(table["r_hat"], nan=1.0, posinf=np.inf)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from gemsbok.effects._internal import Path
-from gemsbok.infer._model.model import check_counts
-from gemsbok.infer._results import arviz as _arviz
+from gemsbok.infer._data.read import check_counts
+from gemsbok.infer._results import arviz
 from gemsbok.infer._runtime.map_draws import evenly
 
 # Without being asked, `to_arviz` includes a pointwise log-likelihood of up to this many numbers.
@@ -60,21 +60,21 @@ class Posterior:
         log_evidence: float | None = None,
         info: dict[str, Any] | None = None,
         extend: Callable[[int, bool], "Posterior"] | None = None,
-        labels: _arviz.Labels | None = None,
+        labels: arviz.Labels | None = None,
     ) -> None:
         self.method, self.samples, self.stats = method, samples, stats
         self.log_evidence, self.info = log_evidence, info or {}
         self._origin, self._likelihood, self._extend = origin, likelihood, extend
-        self._labels = labels or _arviz.Labels({}, {})
+        self._labels = labels or arviz.Labels({}, {})
 
     def __repr__(self) -> str:
         chains, draws = self._shape
-        names = ", ".join(_arviz.flatten(self.samples))
+        names = ", ".join(arviz.flatten(self.samples))
         return f"<Posterior from {self.method}: {chains} x {draws} draws of {names}>"
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return next(iter(_arviz.flatten(self.samples).values()))[1].shape[:2]
+        return next(iter(arviz.flatten(self.samples).values()))[1].shape[:2]
 
     def __getitem__(self, name: Any) -> NoReturn:
         raise TypeError(f"A posterior's draws are in its samples: posterior.samples[{name!r}].")
@@ -110,7 +110,7 @@ class Posterior:
             raise ValueError(f"prob must lie between 0 and 1, but is {prob!r}.")
         labels = self._labels.updated(dims, coords)
         is_chain = self.method in ("nuts", "smc", "unconstrain")
-        return _arviz.summary(self.samples, labels, names, prob, is_chain)
+        return arviz.summary(self.samples, labels, names, prob, is_chain)
 
     def to_arviz(
         self,
@@ -141,14 +141,14 @@ class Posterior:
             "prior_predictive": {k: v for k, v in (prior or {}).items() if k in observed},
         }
         about = {"method": self.method, "log_evidence": self.log_evidence, **vars(self._origin)}
-        return _arviz.convert(groups, self._labels.updated(dims, coords), about)
+        return arviz.convert(groups, self._labels.updated(dims, coords), about)
 
     def save(self, path: str | os.PathLike[str], **options: Any) -> None:
         """Write `to_arviz(**options)` to a netCDF file, for `infer.load` or `az.from_netcdf`.
 
         If writing fails, as on a full disk, it raises OSError and an older file stays whole.
         """
-        _arviz.write(self.to_arviz(**options), path)
+        arviz.write(self.to_arviz(**options), path)
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class _Stored:
 
 def load(path: str | os.PathLike[str]) -> Posterior:
     """Read a posterior that `Posterior.save` wrote, with either version of ArviZ."""
-    groups, labels, about = _arviz.read(path)
+    groups, labels, about = arviz.read(path)
     origin = Origin(*(tuple(map(tuple, about[each.name])) for each in fields(Origin)))
     stored: Any = _Stored(groups.get("observed_data", {}), groups.get("log_likelihood", {}))
     return Posterior(

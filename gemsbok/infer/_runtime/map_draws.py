@@ -30,8 +30,8 @@ def over_draws(staged: Staged, *inputs: Any) -> Any:
         leaves, tree = jax.tree.flatten(fetch(_mapped(staged, staged.in_step(batch))))
         if results is None:
             results = [np.empty((count, *x.shape[1:]), x.dtype) for x in leaves]
-        for whole, part in zip(results, leaves, strict=True):
-            whole[start : start + size] = part[: count - start]
+        for full, part in zip(results, leaves, strict=True):
+            full[start : start + size] = part[: count - start]
     return tree.unflatten([x.reshape(*lead, *x.shape[1:]) for x in results])
 
 

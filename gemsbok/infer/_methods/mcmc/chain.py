@@ -28,23 +28,23 @@ STATS = {
 }
 
 
-class Settings(NamedTuple):
+class NutsSettings(NamedTuple):
     target_accept: float
     max_tree_depth: int
     capacity: int  # the most steps in one call
 
 
-class Steps(NamedTuple):
+class Transitions(NamedTuple):
     positions: np.ndarray
     gradients: np.ndarray  # in the frame's coordinates
     stats: np.ndarray
 
 
 @dataclass(frozen=True)
-class Chain:
+class NutsChain:
     density: Staged
     seed: np.ndarray
-    frame: Preconditioner
+    preconditioner: Preconditioner
     state: HMCState
     tuner: DualAveragingAdaptationState
     step: int = 0
@@ -52,44 +52,50 @@ class Chain:
     @classmethod
     def start(
         cls, density: Staged, seed: Any, u: Any, value: Any, gradient: Any, dense: bool
-    ) -> "Chain":
-        frame = Preconditioner(u, first_scale(gradient, dense).astype(u.dtype))
-        state = HMCState(np.zeros_like(u), np.asarray(value, u.dtype), frame.pull(gradient))
-        return cls(density, seed, frame, state, _tuner(0.25, u.dtype))
+    ) -> "NutsChain":
+        preconditioner = Preconditioner(u, first_scale(gradient, dense).astype(u.dtype))
+        state = HMCState(
+            np.zeros_like(u), np.asarray(value, u.dtype), preconditioner.pull(gradient)
+        )
+        return cls(density, seed, preconditioner, state, _tuner(0.25, u.dtype))
 
-    def advance(self, count: int, tuning: bool, settings: Settings) -> tuple["Chain", Steps]:
-        size = len(self.frame.center)
+    def advance(
+        self, count: int, tuning: bool, settings: NutsSettings
+    ) -> tuple["NutsChain", Transitions]:
+        size = len(self.preconditioner.center)
         moving, rows = map(np.asarray, _advance(*self._arguments(count, tuning, settings)))
         state, tuner = _unpacked(moving, size)
-        steps = Steps(*np.split(rows[:count].copy(), [size, 2 * size], 1))
+        steps = Transitions(*np.split(rows[:count].copy(), [size, 2 * size], 1))
         return replace(self, state=state, tuner=tuner, step=self.step + count), steps
 
-    def lowered(self, settings: Settings) -> Any:
+    def lowered(self, settings: NutsSettings) -> Any:
         """What `advance` would compile. Once this is compiled, it needn't."""
         return _advance.lower(*self._arguments(0, False, settings))
 
-    def _arguments(self, count: int, tuning: bool, settings: Settings) -> tuple[Any, ...]:
+    def _arguments(self, count: int, tuning: bool, settings: NutsSettings) -> tuple[Any, ...]:
         # Each array passed costs as much as a step of a small model, so they go packed.
-        center, scale = self.frame
+        center, scale = self.preconditioner
         moving = np.hstack([*self.state, *self.tuner, settings.target_accept], dtype=center.dtype)
         schedule = np.array([*self.seed, self.step, count, tuning], np.uint32)
         return self.density, schedule, center, scale, moving, *settings[1:]
 
-    def refitted(self, window: Steps) -> "Chain":
+    def refitted(self, window: Transitions) -> "NutsChain":
         """The chain in a frame fitted to its last steps, with its step size to be found again."""
-        old, dtype = self.frame, self.frame.center.dtype
+        old, dtype = self.preconditioner, self.preconditioner.center.dtype
         wide = old.scale.astype(float)
         if wide.ndim == 1:
             gradients = window.gradients / wide
         else:
             gradients = np.linalg.solve(wide.T, window.gradients.T).T
-        frame = Preconditioner(
+        preconditioner = Preconditioner(
             window.positions[-1], fitted_scale(window.positions, gradients, old).astype(dtype)
         )
-        gradient = frame.pull(gradients[-1]).astype(dtype)
+        gradient = preconditioner.pull(gradients[-1]).astype(dtype)
         state = HMCState(np.zeros_like(gradient), self.state.logdensity, gradient)
         step_size = np.exp(self.tuner.log_step_size_avg)
-        return replace(self, frame=frame, state=state, tuner=_tuner(step_size, dtype))
+        return replace(
+            self, preconditioner=preconditioner, state=state, tuner=_tuner(step_size, dtype)
+        )
 
 
 def _tuner(step_size: float, dtype: Any) -> DualAveragingAdaptationState:

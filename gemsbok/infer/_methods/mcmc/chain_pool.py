@@ -14,7 +14,7 @@ from gemsbok._jaxpr import own_settings
 from gemsbok.infer._runtime.processes import agreed, exchange, is_together
 
 if TYPE_CHECKING:
-    from gemsbok.infer._methods.mcmc.chain import Chain, Steps
+    from gemsbok.infer._methods.mcmc.chain import NutsChain, Transitions
 
 
 def compile_meanwhile(lowered: Any) -> Future[Any]:
@@ -25,10 +25,10 @@ def compile_meanwhile(lowered: Any) -> Future[Any]:
     return future
 
 
-class Workers(ExitStack):
+class ChainPool(ExitStack):
     """Every process holds every chain, and advances those that `are_here`."""
 
-    def __init__(self, chains: Sequence[Chain], are_here: Sequence[bool]) -> None:
+    def __init__(self, chains: Sequence[NutsChain], are_here: Sequence[bool]) -> None:
         super().__init__()
         self.own = [index for index, is_here in enumerate(are_here) if is_here]
         density = chains[0].density
@@ -38,10 +38,12 @@ class Workers(ExitStack):
         self.in_turn = density.is_sharded or not jax.sharding.get_abstract_mesh().empty
         self.pool = ThreadPoolExecutor(len(chains))
         self.callback(self.pool.shutdown, wait=True, cancel_futures=True)
-        self.x64 = chains[0].frame.center.dtype.itemsize == 8
+        self.x64 = chains[0].preconditioner.center.dtype.itemsize == 8
         self.is_compiled = False
 
-    def __call__(self, chains: Sequence[Chain], *how: Any) -> tuple[list[Chain], list[Steps]]:
+    def __call__(
+        self, chains: Sequence[NutsChain], *how: Any
+    ) -> tuple[list[NutsChain], list[Transitions]]:
         if self.is_lockstep:
             states = agreed([_changes(chain, None) for chain in chains], "sampling")
             chains = [replace(c, **state) for c, state in zip(chains, states, strict=True)]
@@ -55,8 +57,8 @@ class Workers(ExitStack):
             pairs = [(replace(c, **news[i][0]), news[i][1]) for i, c in enumerate(chains)]
         return [chain for chain, _ in pairs], [steps for _, steps in pairs]
 
-    def _advance(self, chains: list[Chain], how: Any) -> list[tuple[Chain, Steps]]:
-        def advance(chain: Chain) -> tuple[Chain, Steps]:
+    def _advance(self, chains: list[NutsChain], how: Any) -> list[tuple[NutsChain, Transitions]]:
+        def advance(chain: NutsChain) -> tuple[NutsChain, Transitions]:
             # A setting made in a block is the thread's own.
             with jax.enable_x64(self.x64), own_settings():
                 return chain.advance(*how)
@@ -70,7 +72,7 @@ class Workers(ExitStack):
         return [*first, *self.pool.map(advance, chains[len(first) :])]
 
 
-def _changes(chain: Chain, before: Chain | None) -> dict[str, Any]:
+def _changes(chain: NutsChain, before: NutsChain | None) -> dict[str, Any]:
     """What another process needs to bring its copy up to date. It is never the data."""
     fields = {name: value for name, value in vars(chain).items() if name != "density"}
     return {k: v for k, v in fields.items() if before is None or v is not getattr(before, k)}

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from gemsbok.infer._data.read import check_counts
+from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.mcmc.adaptation import window_ends
-from gemsbok.infer._methods.mcmc.chain_pool import Workers, compile_meanwhile
-from gemsbok.infer._model.angles import centre_angles
+from gemsbok.infer._methods.mcmc.chain_pool import ChainPool, compile_meanwhile
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Model, check_counts, host_rng, seeds
+from gemsbok.infer._model.model import Model
 from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.diagnostics import check_chains
@@ -24,12 +25,13 @@ from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed, spread
 from gemsbok.infer._runtime.processes import check_same, is_together, slowest
 from gemsbok.infer._runtime.progress import progress_bar
+from gemsbok.infer._runtime.seeds import host_rng, seeds
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
 # Importing BlackJAX starts JAX's backend, after which jax.distributed can't be initialised.
 if TYPE_CHECKING:
-    from gemsbok.infer._methods.mcmc.chain import Chain, Settings, Steps
+    from gemsbok.infer._methods.mcmc.chain import NutsChain, NutsSettings, Transitions
 
 MAX_DENSE = 2000  # coordinates
 _AUTO_DENSE = 50
@@ -78,7 +80,7 @@ def nuts(
     if mass not in ("auto", "diagonal", "dense"):
         raise ValueError(f'mass must be "auto", "diagonal" or "dense", but is {mass!r}.')
     rng = host_rng(key)
-    from gemsbok.infer._methods.mcmc.chain import Chain, Settings
+    from gemsbok.infer._methods.mcmc.chain import NutsChain, NutsSettings
 
     model = Model(program, args, observed)
     starts = Starts(model, init)
@@ -93,34 +95,34 @@ def nuts(
     dense = mass == "dense" or (mass == "auto" and 1 < model.size <= _AUTO_DENSE)
     places, chains = spread(target.gradient, devices, num_chains), []
     capacity = int(np.clip(2**20 // model.size, 1, 1000))
-    settings = Settings(target_accept, max_tree_depth, capacity)
+    settings = NutsSettings(target_accept, max_tree_depth, capacity)
     origin = np.zeros(model.size, starts.dtype)
 
     def compile_sampler() -> Future[Any]:
-        blank = Chain.start(places[0][0], np.zeros(2, np.uint32), origin, 0, origin, dense)
+        blank = NutsChain.start(places[0][0], np.zeros(2, np.uint32), origin, 0, origin, dense)
         return compile_meanwhile(blank.lowered(settings))
 
     # Compiling the sampler takes longest, so all else is compiled in that time.
     compiling = model.memo.get((dense, *settings[1:]), compile_sampler)
     for density, _ in places:
         u, (value, gradient) = starts.find(target.gradient.run, rng)
-        chains.append(Chain.start(density, seeds(rng), u, value, gradient, dense))
+        chains.append(NutsChain.start(density, seeds(rng), u, value, gradient, dense))
     results.compile(u)
     wait([compiling])
     are_here = [is_here for _, is_here in places]
-    run = _Run(results, settings, int(rng.integers(2**63)), are_here, chains, ())
+    run = _Sampling(results, settings, int(rng.integers(2**63)), are_here, chains, ())
     return run.sample(num_warmup, num_samples, progress)
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Sampling:
     """All chains after some steps. It is replaced whole, so Ctrl-C leaves it consistent."""
 
     results: Results
-    settings: Settings
+    settings: NutsSettings
     seed: int
     are_here: list[bool]  # which chains this process advances
-    chains: list[Chain]
+    chains: list[NutsChain]
     kept: tuple[tuple[np.ndarray, np.ndarray], ...]  # positions and statistics, by round
 
     def extend(self, num_samples: int, progress: bool) -> Posterior:
@@ -138,10 +140,10 @@ class _Run:
         run, done, pace = self, 0, 2
         refits = window_ends(num_warmup)
         stops = sorted({*refits, num_warmup, num_warmup + num_samples} - {0})
-        window: list[list[Steps]] = []
+        window: list[list[Transitions]] = []
         with ExitStack() as stack:
             bar = stack.enter_context(progress_bar(stops[-1], progress))
-            advance = stack.enter_context(Workers(self.chains, self.are_here))
+            advance = stack.enter_context(ChainPool(self.chains, self.are_here))
             try:
                 while done < stops[-1]:
                     count = min(pace, next(stop for stop in stops if stop > done) - done)
@@ -187,5 +189,5 @@ class _Run:
         return posterior
 
 
-def _joined(parts: Sequence[Steps]) -> Steps:
+def _joined(parts: Sequence[Transitions]) -> Transitions:
     return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok.effects._internal import Path
+from gemsbok.infer._data.read import check_counts
+from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.modes.curvature import Curvature, Differences, by_autodiff, is_belied
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model.angles import centre_angles
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model, check_counts, host_rng
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.support_maps import LOG_LENGTH_SD
 from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
+from gemsbok.infer._runtime.seeds import host_rng
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
@@ -111,7 +113,7 @@ def laplace(
 
 
 def _directions(model: Model) -> list[Path]:
-    return [path for path in model.latents if model.facts[path].is_direction]
+    return [path for path in model.latents if model.site_info[path].is_direction]
 
 
 def _along_spheres(model: Model, u: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -123,7 +125,7 @@ def _along_spheres(model: Model, u: np.ndarray, steps: np.ndarray) -> np.ndarray
     return steps
 
 
-class _Mode(NamedTuple):
+class _Maximum(NamedTuple):
     point: np.ndarray
     value: float
     root: Any = None  # of the inverse of the curvature
@@ -143,7 +145,7 @@ def _estimate(method: str, model: Model, key: Any, init: Any, *effort: int) -> P
 
 def _find(
     target: Target, starts: Starts, prior: bool, rng: Any, num_starts: int, max_steps: int
-) -> _Mode:
+) -> _Maximum:
     check_counts(num_starts=num_starts, max_steps=max_steps)
     model = target.model
     if not prior and not target.has_prior:
@@ -172,7 +174,7 @@ def _find(
     ]
     u = max(ends, key=lambda end: gradient.run(end)[0])
     if model.size > MAX_HESSIAN:
-        mode = _checked_by_climbing(model, gradient, u, max_steps)
+        mode = _checked_by_maximising(model, gradient, u, max_steps)
     else:
         mode = _by_curvature(model, gradient, by_autodiff(model, objective, gradient.width), u)
     # With no curvature to go by, a short line still shows a gradient that is plainly wrong.
@@ -180,19 +182,21 @@ def _find(
     return mode._replace(problem=wrong_slope(model, gradient, mode.point, widths) or mode.problem)
 
 
-def _by_curvature(model: Model, gradient: Staged, exact: Curvature | None, u: np.ndarray) -> _Mode:
+def _by_curvature(
+    model: Model, gradient: Staged, exact: Curvature | None, u: np.ndarray
+) -> _Maximum:
     """The mode near a point, by second derivatives if there are any and they can be trusted."""
     if exact is not None:
         mode = _polished(model, gradient, exact, u)
         if mode.root is not None and not is_belied(gradient, mode.point, mode.root):
             return mode
-        is_trusted = not model.bound.may_alter_slopes and np.isfinite(exact(mode.point)).all()
+        is_trusted = not model.traced.may_alter_slopes and np.isfinite(exact(mode.point)).all()
         if mode.root is None and is_trusted:
             return mode
     return _polished(model, gradient, Differences(gradient, u), u)
 
 
-def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarray) -> _Mode:
+def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarray) -> _Maximum:
     """Newton's steps, which still make progress where rounding hides changes in the value."""
     best, distance = None, np.inf
     for _ in range(20):
@@ -201,8 +205,8 @@ def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarra
         if best is not None and (root is None or not np.linalg.norm(slope @ root) < distance):
             break
         if root is None:
-            return _Mode(u, float(value), None, _flat(model, flattest))
-        best, step = _Mode(u, float(value), root), root @ (slope @ root)
+            return _Maximum(u, float(value), None, _flat(model, flattest))
+        best, step = _Maximum(u, float(value), root), root @ (slope @ root)
         distance, moved = np.linalg.norm(slope @ root), np.abs(step)
         u = (u + step / max(1, distance)).astype(u.dtype)
         if distance < 1e-7:
@@ -220,11 +224,11 @@ def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarra
     return best
 
 
-def _widths(mode: _Mode) -> np.ndarray:
+def _widths(mode: _Maximum) -> np.ndarray:
     return np.linalg.norm(mode.root, axis=1)
 
 
-def _widths_given_the_rest(mode: _Mode) -> np.ndarray:
+def _widths_given_the_rest(mode: _Maximum) -> np.ndarray:
     return 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
 
 
@@ -240,21 +244,23 @@ def _inverse_root(curvature: np.ndarray) -> tuple[Any, int]:
     return units[:, None] * vectors / np.sqrt(values), 0
 
 
-def _checked_by_climbing(model: Model, gradient: Staged, u: np.ndarray, max_steps: int) -> _Mode:
+def _checked_by_maximising(
+    model: Model, gradient: Staged, u: np.ndarray, max_steps: int
+) -> _Maximum:
     """The mode of a model that is too large for a Hessian, if no further step gains anything."""
     value, slope = gradient.run(u)
     steps = [u + (10.0**-k * slope).astype(u.dtype) for k in range(12)]
     steps.append(maximise(gradient, u, max_steps))
     gain = np.nanmax([value, *(gradient.run(step)[0] for step in steps)]) - value
     if not gain < max(_CLOSE**2, 16 * np.finfo(u.dtype).eps * abs(value)):
-        return _Mode(u, float(value), None, _rising(model, np.abs(slope).argmax()))
+        return _Maximum(u, float(value), None, _rising(model, np.abs(slope).argmax()))
     # A coordinate that has run off to the edge of its support is among the farthest from 0.
     for index in np.argsort(-np.abs(u))[:100]:
         away = u.copy()
         away[index] += 1000 * np.copysign(1 + abs(u[index]), u[index])
         if gradient.run(away)[0] > value - 0.01:
-            return _Mode(u, float(value), None, _flat(model, index))
-    return _Mode(u, float(value))
+            return _Maximum(u, float(value), None, _flat(model, index))
+    return _Maximum(u, float(value))
 
 
 def _flat(model: Model, index: int) -> str:

@@ -18,7 +18,7 @@ def wrong_slope(model: Model, gradient: Staged, u: np.ndarray, widths: np.ndarra
 
     `widths` says how far to look along each coordinate: about a standard deviation.
     """
-    if not model.bound.may_alter_slopes:
+    if not model.traced.may_alter_slopes:
         return None
     rng = np.random.default_rng(0)  # a check gives the same answer every time
     for group in np.array_split(np.arange(model.size), min(model.size, _MOST_LINES)):
