@@ -67,7 +67,7 @@ class SimulatorSource(Source):
 
     def support(self, params: Sequence[Any]) -> Support:
         """The measure, and a box that holds every value whatever the params are."""
-        law = self.density(params).law
+        law = self.density(params).law.support
         low, high = (None if np.isinf(bound) else bound for bound in law.bounds)
         return Support(
             law.measure,

@@ -1,11 +1,14 @@
-"""Find the operations that the inverse planner mustn't undo on a value with point masses."""
+"""Find the operations that the inverse planner mustn't undo on a value with atoms.
+
+An atom is a single point that has mass, such as a count or a censoring bound.
+"""
 
 from collections.abc import Container
 
 from gemsbok._analysis import COMPARISONS, REARRANGEMENTS, SELECTIONS
 from gemsbok._jaxpr import Graph, Node, Value, bodies, is_inexact
-from gemsbok.ppl._density.law import Context, ModelNode, Subgraph
-from gemsbok.ppl._tfp.support import Measure
+from gemsbok.ppl._density.env import Context
+from gemsbok.ppl._density.law import ModelNode, Subgraph
 
 # Each has a point where its slope is zero or infinite, or where it changes its formula.
 _IRREGULAR = COMPARISONS | set(
@@ -16,27 +19,23 @@ _IRREGULAR = COMPARISONS | set(
 )
 
 
-def has_atoms(region: Subgraph) -> bool:
-    return any(law.measure is not Measure.CONTINUOUS for law in region.laws)
-
-
-def irregular_nodes(region: Subgraph) -> dict[Node, list[Value]]:
+def irregular_nodes(subgraph: Subgraph) -> dict[Node, list[Value]]:
     """The nodes whose inverse may be wrong at an atom, each with its inputs that have atoms.
 
     An inverse needs only be right almost everywhere for a density, but an atom is a single point.
     """
     hidden: set[Value] = set()
     found = {}
-    for step in region.steps:
+    for step in subgraph.steps:
         if isinstance(step, Node):
             inputs = [value for value in step.inputs if value in hidden]
             is_reached = bool(inputs)
-            if is_reached and _is_irregular(step, inputs, region.context):
+            if is_reached and _is_irregular(step, inputs, subgraph.context):
                 found[step] = inputs
         else:
-            is_reached = step.law.measure is not Measure.CONTINUOUS
+            is_reached = step.law.has_atoms
         if is_reached:
-            hidden.update(value for value in step.outputs if value not in region.outputs)
+            hidden.update(value for value in step.outputs if value not in subgraph.outputs)
     return found
 
 
@@ -64,13 +63,13 @@ def may_be_zero(value: Value, context: Context) -> bool:
     """Whether a factor is a switch: zero not by accident, but by a flag, a count or a table."""
     node = value.node
     if value in context.discrete or not is_inexact(value):
-        return not context.facts.is_static(value)
-    if node is None or context.facts.is_static(value):
+        return not context.info.is_static(value)
+    if node is None or context.info.is_static(value):
         return False
     if node.name in ("select_n", "gather", "dynamic_slice"):
         cases = node.inputs[1:] if node.name == "select_n" else node.inputs[:1]
-        return any(context.facts.zeros(case) or may_be_zero(case, context) for case in cases)
+        return any(context.info.zeros(case) or may_be_zero(case, context) for case in cases)
     if node.name in ("add", "sub"):
-        return all(context.facts.is_static(v) or may_be_zero(v, context) for v in node.inputs)
+        return all(context.info.is_static(v) or may_be_zero(v, context) for v in node.inputs)
     is_plain = node.name in REARRANGEMENTS | SELECTIONS | {"convert_element_type", "mul", "neg"}
     return is_plain and any(may_be_zero(each, context) for each in node.inputs)

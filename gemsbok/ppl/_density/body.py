@@ -1,63 +1,87 @@
-"""Turn a traced program into a region of draws and nodes, and find its law."""
+"""Turn a traced program into a graph of draws, and of nodes that depend on them."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis import SELECTIONS, is_elementwise
+from gemsbok._analysis import SELECTIONS
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Graph, Location, Node, Value, is_key, is_plain_call
 from gemsbok.effects._internal import effect_p
-from gemsbok.ppl._density.derive import as_one_draw, derive
+from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.draws.find_draws import draws_in
-from gemsbok.ppl._density.draws.invalid_arguments import law_of_draw
-from gemsbok.ppl._density.law import Context, Law, ModelNode, RandomNode, Subgraph
-from gemsbok.ppl._density.rules import table as rules
+from gemsbok.ppl._density.env import Context
+from gemsbok.ppl._density.law import ModelNode, RandomNode, Subgraph
+from gemsbok.ppl._density.rules import RULES
+from gemsbok.ppl._density.rules.distribution import is_draw
+from gemsbok.ppl._density.rules.invalid_arguments import law_of_draw
 from gemsbok.ppl._density.rules.rearranged import Picked
-from gemsbok.ppl._sites.draws import Draw
+from gemsbok.ppl._density.simplify import simplified
 
 _MOST_PIECES = 32
 
-# How a scan or a cond that draws becomes steps, by name. `control` fills it.
-CONTROL: dict[str, Callable[["Body", Node], list[ModelNode]]] = {}
+# For a scan or a cond, by name: the steps that stand for it, or none if it draws nothing.
+ControlFlowRules = Mapping[str, Callable[["Body", Node], list[ModelNode]]]
 
 
 @dataclass(eq=False)
 class Body:
-    """One jaxpr's graph, sorted into keys, draws and what depends on them."""
+    """One jaxpr's graph, sorted into keys, draws and what depends on them.
+
+    `steps` holds the graph's nodes without those that only handle keys, and with a `RandomNode`
+    for each draw, and for each scan or cond that draws.
+    """
 
     graph: Graph
     context: Context
     keyed: set[Value]  # keys that come from the program's own, and numbers made from their bits
-    loosely: bool  # also take draws apart, which is slower to score
-    steps: list[ModelNode]
+    control_flow: ControlFlowRules
+    split_draws: bool  # also take draws apart, which is slower to score
+    steps: list[ModelNode] = field(default_factory=list)
 
     @classmethod
     def of(
         cls,
         jaxpr: ClosedJaxpr,
         keyed: Collection[int],
-        loosely: bool,
-        outer: tuple[Context, Sequence[Value | None]] | None = None,
+        control_flow: ControlFlowRules,
+        split_draws: bool,
+    ) -> "Body":
+        """The body of a whole program. `keyed` has the places of the keys among its inputs."""
+        return cls(Graph([]), Context(), set(), control_flow, split_draws).inner(jaxpr, keyed)
+
+    def inner(
+        self,
+        jaxpr: ClosedJaxpr,
+        keyed: Collection[int],
+        operands: Sequence[Value] = (),
         caller: Location | None = None,
     ) -> "Body":
-        graph = _simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
+        """The body of one of this one's nodes. Its first inputs stand for the operands."""
+        graph = simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
         context = Context(open=graph.downstream(graph.inputs))
-        for value, source in zip(graph.inputs, outer[1] if outer else (), strict=False):
-            if outer and source is not None and not is_key(source):
-                context.facts.inherit(value, outer[0].facts, source)
-                context.discrete.update([value] if source in outer[0].discrete else [])
-        body = cls(graph, context, {graph.inputs[i] for i in keyed}, loosely, [])
+        for value, source in zip(graph.inputs, operands, strict=False):
+            if not is_key(source):
+                context.info.inherit(value, self.context.info, source)
+                context.discrete.update([value] if source in self.context.discrete else [])
+        keys = {graph.inputs[i] for i in keyed}
+        body = Body(graph, context, keys, self.control_flow, self.split_draws)
         for node in graph.nodes:
             body.steps += body._steps_for(node)
         return body
 
+    @cached_property
+    def readers(self) -> Counter[Value]:
+        """How many nodes and outputs read each value."""
+        read = (value for node in self.graph.nodes for value in set(node.inputs))
+        return Counter([*read, *self.graph.outputs])
+
     def _steps_for(self, node: Node) -> list[ModelNode]:
-        if node.name in CONTROL and (steps := CONTROL[node.name](self, node)):
+        if node.name in self.control_flow and (steps := self.control_flow[node.name](self, node)):
             return steps
         if self.keyed.isdisjoint(node.inputs):
             return [node]
@@ -66,17 +90,15 @@ class Body:
         self.keyed.update(node.outputs)
         return []
 
-    def region(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> Subgraph:
+    def subgraph(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> Subgraph:
+        """The draws behind some values, and the nodes between."""
         whole = Subgraph(self.context, self.steps, []).behind(outputs, kept)
         for value in [*whole.inputs, *kept]:
             if value in self.keyed:
                 raise self.unknown_sampler(value)
-        region = whole.among(whole.steps, outputs)
-        region.kept = [value for value in kept if region.is_random(value)]
-        return _taken_apart(region) if self.loosely else region
-
-    def law(self, *, may_be_fixed: bool = False) -> Law:
-        return derive(self.region(self.graph.outputs), may_be_fixed=may_be_fixed)
+        subgraph = whole.among(whole.steps, outputs)
+        subgraph.kept = [value for value in kept if subgraph.is_random(value)]
+        return _taken_apart(subgraph) if self.split_draws else subgraph
 
     def unknown_sampler(self, value: Value) -> NoDensityError:
         node = value.node
@@ -96,11 +118,8 @@ class Body:
         )
 
 
-def is_draw(node: Node) -> bool:
-    return node.primitive is effect_p and isinstance(node.params["call"].operation, Draw)
-
-
 def _is_opened(node: Node) -> bool:
+    """Whether a call is replaced by its body. One that a rule knows as a whole isn't."""
     if node.primitive is effect_p:
         return not is_draw(node)
     if is_plain_call(node):
@@ -111,99 +130,47 @@ def _is_opened(node: Node) -> bool:
             is_sampler and draws_in(node.params)
         )
     # relu and its like have a custom derivative, and are censoring all the same.
-    inner = Graph.of(node.body, lambda _: True).pruned()  # type: ignore[arg-type]
+    assert node.body is not None
+    inner = Graph.of(node.body, lambda _: True).pruned()
     reads = [value for each in inner.nodes for value in set(each.inputs)]
-    is_chain = len(reads) == len(set(reads))
-    return is_chain and any(
-        rules.loses_information(each, Context(), each.inputs) for each in inner.nodes
-    )
+    all_random = Subgraph(Context(), [], [])
+    all_random.producers = dict.fromkeys(reads, node)
+    is_lossy = any(Deriver(RULES).loses_information(each, all_random) for each in inner.nodes)
+    return is_lossy and len(reads) == len(set(reads))
 
 
-def _simplified(graph: Graph) -> Graph:
-    """Without repeated work or selects that only guard gradients, and with clamp as max and min."""
-    same: dict[Value, Value] = {}
-    computed: dict[Hashable, Value] = {}
-    nodes = []
-    for node in graph.nodes:
-        node.inputs = [same.get(value, value) for value in node.inputs]
-        if is_elementwise(node) and node.body is None:
-            first = computed.setdefault(_what_it_computes(node), node.outputs[0])
-            if first is not node.outputs[0]:
-                same[node.outputs[0]] = first
-                continue
-        if node.name == "select_n" and len(node.inputs) == 3:
-            _, first, second = node.inputs
-            if first.node and first.node.name == "stop_gradient" and first.node.inputs[0] is second:
-                same[node.outputs[0]] = second
-                continue
-        if node.eqn is not None:  # so that the planner, which traces it anew, has the user's line
-            node.eqn = node.eqn.replace(source_info=node.location.nearest.info)
-        if node.name == "mul":
-            node = _as_select(node, *node.inputs) or _as_select(node, *node.inputs[::-1]) or node
-        if node.name == "clamp":
-            low, x, high = node.inputs
-            raised = Value(x.aval)
-            nodes.append(Node(lax.max_p, {}, [x, low], [raised], node.location))
-            node = Node(lax.min_p, {}, [raised, high], node.outputs, node.location)
-        nodes.append(node)
-    return Graph(graph.inputs, nodes, [same.get(value, value) for value in graph.outputs])
-
-
-def _what_it_computes(node: Node) -> Hashable:
-    def operand(value: Value) -> Hashable:
-        is_literal = not value.shape and isinstance(
-            value.const, int | float | np.ndarray | np.generic
-        )
-        return (value.dtype, np.asarray(value.const).tobytes()) if is_literal else value
-
-    return node.primitive, *map(operand, node.inputs), *map(repr, node.params.items())
-
-
-def _as_select(node: Node, x: Value, flag: Value) -> Node | None:
-    """x * (x > c) is a choice between x and zero."""
-    cast = flag.node
-    test = cast.inputs[0].node if cast and cast.name == "convert_element_type" else None
-    if (
-        test
-        and test.name in ("lt", "le", "gt", "ge")
-        and x in test.inputs
-        and x.shape == flag.shape
-    ):
-        zero = Value.constant(np.broadcast_to(np.zeros((), x.dtype), x.shape))
-        return Node(lax.select_n_p, {}, [test.outputs[0], zero, x], node.outputs, node.location)
-    return None
-
-
-def _taken_apart(region: Subgraph) -> Subgraph:
+def _taken_apart(subgraph: Subgraph) -> Subgraph:
     """Make each piece of a draw that is only ever sliced a draw of its own."""
-    for table in dict.fromkeys(step.inputs[0] for step in region.steps if step.name in SELECTIONS):
-        if isinstance(maker := region.producers.get(table), Node):
-            region = as_one_draw(region, maker)
-    steps = list(region.steps)
-    for source in region.steps:
+    for table in dict.fromkeys(
+        step.inputs[0] for step in subgraph.steps if step.name in SELECTIONS
+    ):
+        if isinstance(maker := subgraph.producers.get(table), Node):
+            subgraph = Deriver(RULES).fold(subgraph, maker)
+    steps = list(subgraph.steps)
+    for source in subgraph.steps:
         if not (isinstance(source, RandomNode) and source.law.is_elementwise):
             continue
         (table,) = source.outputs
-        readers: list[Any] = [step for step in region.steps if table in step.inputs]
-        facts = region.context.facts
+        readers = [s for s in subgraph.steps if isinstance(s, Node) and table in s.inputs]
+        info = subgraph.context.info
         is_sliced = all(
-            step.name in SELECTIONS and all(map(facts.is_static, step.inputs[1:]))
+            step.name in SELECTIONS and all(map(info.is_static, step.inputs[1:]))
             for step in readers
         )
         pieces = [
-            (step, value) for step in readers for value in step.outputs if region.readers[value]
+            (step, value) for step in readers for value in step.outputs if subgraph.readers[value]
         ]
         if not (
-            is_sliced and len(readers) == region.readers[table] and len(pieces) <= _MOST_PIECES
+            is_sliced and len(readers) == subgraph.readers[table] and len(pieces) <= _MOST_PIECES
         ):
             continue
         laws = [
-            Picked(Subgraph(region.context, [source, step], [value]), step, source.law)
+            Picked(Subgraph(subgraph.context, [source, step], [value]), source.law)
             for step, value in pieces
         ]
-        places = np.concatenate([law.places(facts.static).ravel() for law in laws])
+        places = np.concatenate([law.places(info.static).ravel() for law in laws])
         if len(np.unique(places)) == len(places):
             at = steps.index(source)
             steps[at : at + 1] = [RandomNode(law, source.location) for law in laws]
             steps = [step for step in steps if step not in readers]
-    return Subgraph(region.context, steps, region.outputs, region.kept)
+    return replace(subgraph, steps=steps)

@@ -1,12 +1,12 @@
-"""Fold the steps of a graph into one law."""
+"""Fold the steps of a subgraph into one law, by a table of rules."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from gemsbok._analysis import MOVES
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Node, Value, is_inexact
-from gemsbok.ppl._density.atoms import has_atoms, irregular_nodes
+from gemsbok._jaxpr import Node, Value
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
     Constant,
@@ -16,196 +16,160 @@ from gemsbok.ppl._density.law import (
     RandomNode,
     Subgraph,
     names,
-    too_many,
 )
-from gemsbok.ppl._density.rules import table as rules
-from gemsbok.ppl._density.rules.chain_rule import InTurn
-from gemsbok.ppl._density.rules.change_of_variables import Solved
-from gemsbok.ppl._density.rules.elementwise_chains import by_elementwise_chain
-from gemsbok.ppl._density.rules.gaussian import Gaussian
-from gemsbok.ppl._density.rules.mixtures import Mixture
-from gemsbok.ppl._tfp.support import Measure
+
+NodeTest = Callable[[Node, Subgraph], bool]
 
 
-def derive(region: Subgraph, *, may_be_fixed: bool = False) -> Law:
-    """The law of a region's outputs.
+@dataclass(frozen=True)
+class Rule:
+    """One way to find a subgraph's law.
 
-    Where a step loses information about draws that nothing else reads, it and they become one
-    draw. What is left is one-to-one, or has a finite draw to sum out, or is refused.
+    `find(subgraph, deriver)` returns a law, or None if the rule doesn't apply. It may also raise
+    `NoDensityError` to say why not, which is shown if no later rule fits. It gets the laws of
+    simpler values from `deriver.law_of`.
     """
-    first_refusal = None
-    for step in list(region.steps):
-        private = _private_to(step, region) if _may_lose(step, region) else None
-        if private is None or not _is_worth_folding(step, private, region):
-            continue
+
+    find: Callable[[Subgraph, "Deriver"], Law | None]
+    # If given, the rule is tried only for one output, made by a node that passes this test.
+    ends_in: NodeTest | None = None
+    # Such a node is many-to-one, so its law is found as soon as it is met, even mid-program.
+    is_lossy: bool = False
+    # The law's `reveal` gives the draws behind the outputs, which a subgraph with `kept` needs.
+    reveals_draws: bool = False
+
+    def applies_to(self, subgraph: Subgraph) -> bool:
+        if subgraph.kept:
+            return self.reveals_draws
+        if self.ends_in is None:
+            return True
+        node = subgraph.producers.get(subgraph.outputs[0]) if len(subgraph.outputs) == 1 else None
+        return isinstance(node, Node) and self.ends_in(node, subgraph)
+
+
+def named(*names: str) -> NodeTest:
+    """A test for the nodes of those primitives."""
+    return lambda node, _: node.name in names
+
+
+@dataclass(frozen=True)
+class Deriver:
+    """Finds laws by trying a table's rules in order.
+
+    Take `2 * floor(z) + w`. No rule fits it whole. But `floor` loses information about `z`, and
+    nothing else reads `z`, so the two are *folded* into one draw, whose law is that of `floor(z)`.
+    `derive` folds each such step in turn, and then tries the rules on what is left.
+    """
+
+    rules: Sequence[Rule]
+    may_be_fixed: bool = False  # an output that depends on no draw counts as an atom
+    budget: int = MOST_TERMS  # how many more joint values of hidden draws may be summed over
+
+    def derive(self, subgraph: Subgraph) -> Law:
+        first_refusal = None
+        for step in list(subgraph.steps):
+            private = _private_to(step, subgraph) if self._may_lose(step, subgraph) else None
+            if private is None or not self._is_worth_folding(step, private, subgraph):
+                continue
+            try:
+                subgraph = self._folded(subgraph, step, private)
+            except NoDensityError as refusal:
+                # A limit met later is the cause, where an earlier step alone had no density.
+                is_cause = first_refusal is None or isinstance(refusal, FinalRefusal)
+                first_refusal = refusal if is_cause else first_refusal
         try:
-            region = _folded(region, step, private)
+            return self.first_fit(subgraph)
         except NoDensityError as refusal:
-            # A limit met later is the cause, where an earlier step alone had no density.
-            first_refusal = (
-                refusal if isinstance(refusal, FinalRefusal) else first_refusal or refusal
-            )
-    try:
-        return _law(region, may_be_fixed=may_be_fixed)
-    except NoDensityError as refusal:
-        raise first_refusal or refusal from None
+            raise first_refusal or refusal from None
+
+    def first_fit(self, subgraph: Subgraph) -> Law:
+        """The law from the first rule that fits the subgraph as it is."""
+        refusals = []
+        for rule in self.rules:
+            try:
+                if rule.applies_to(subgraph) and (law := rule.find(subgraph, self)) is not None:
+                    return law
+            except NoDensityError as refusal:
+                if isinstance(refusal, FinalRefusal) and refusal.outputs in (
+                    None,
+                    subgraph.outputs,
+                ):
+                    refusal.outputs = subgraph.outputs
+                    raise
+                refusals.append(refusal)
+        raise refusals[0]  # an earlier rule is more specific, and so says more
+
+    def law_of(self, subgraph: Subgraph, value: Value) -> Law:
+        """The law of one of a subgraph's values, whether that is random or not."""
+        if not subgraph.is_random(value):
+            return Constant(subgraph.context, value)
+        return Deriver(self.rules).first_fit(subgraph.behind([value]))
+
+    def fold(self, subgraph: Subgraph, step: Node) -> Subgraph:
+        """Make one draw of a step and the draws that only it reads, if they have a law."""
+        private = _private_to(step, subgraph)
+        if private.laws and len(private.steps) < len(subgraph.steps):
+            with suppress(NoDensityError):
+                return self._folded(subgraph, step, private)
+        return subgraph
+
+    def loses_information(self, step: ModelNode, subgraph: Subgraph) -> bool:
+        """Whether a node may map several values of a random input to one."""
+        tests = (rule.ends_in for rule in self.rules if rule.is_lossy and rule.ends_in)
+        return isinstance(step, Node) and any(test(step, subgraph) for test in tests)
+
+    def _folded(self, subgraph: Subgraph, step: ModelNode, private: Subgraph) -> Subgraph:
+        law = Deriver(self.rules).first_fit(private)
+        if law.has_atoms:
+            subgraph.context.discrete.update(law.outputs)
+        folded = set(private.steps) - {step}
+        draw = RandomNode(law, step.location)
+        steps = [draw if each is step else each for each in subgraph.steps if each not in folded]
+        return replace(subgraph, steps=steps)
+
+    def _may_lose(self, step: ModelNode, subgraph: Subgraph) -> bool:
+        random = [value for value in step.inputs if subgraph.is_random(value)]
+        if isinstance(step, RandomNode) or not random:
+            return bool(random)
+        used = sum(value.size for value in step.outputs if subgraph.readers[value])
+        return sum(value.size for value in random) > used or self.loses_information(step, subgraph)
+
+    def _is_worth_folding(self, step: ModelNode, private: Subgraph, subgraph: Subgraph) -> bool:
+        # Finite draws are summed out together, where they meet something else.
+        are_finite = all(law.support.values is not None for law in private.laws)
+        if are_finite and step.name != "reduce_max":
+            return False
+        if step.name in ("add", "sub") and subgraph.readers[step.outputs[0]] == 1:
+            reader = next((each for each in subgraph.steps if step.outputs[0] in each.inputs), None)
+            if reader and reader.name in ("add", "sub") and all(x.is_normal for x in private.laws):
+                return False  # a long sum is folded once, at its end
+        drawn = sum(value.size for law in private.laws for value in law.outputs)
+        shrinks = drawn > sum(value.size for value in private.outputs)
+        return shrinks or self.loses_information(step, subgraph)
 
 
-def as_one_draw(region: Subgraph, step: ModelNode) -> Subgraph:
-    """The region, with a step and the draws that only it reads folded, if they have a law."""
-    private = _private_to(step, region)
-    try:
-        return _folded(region, step, private) if private.laws else region
-    except NoDensityError:
-        return region
-
-
-def _with_atoms_folded(region: Subgraph) -> Subgraph:
-    """Leave to the rules for one draw what the planner can't undo exactly at an atom."""
-    casts = [
-        step
-        for step in region.steps
-        if step.name == "convert_element_type"
-        and isinstance(region.producers.get(step.inputs[0]), RandomNode)
-        and not is_inexact(step.inputs[0])
-        and is_inexact(step.outputs[0])
-    ]
-    for node in [*reversed(irregular_nodes(region)), *casts]:
-        if node in region.steps and len(_private_to(node, region).steps) < len(region.steps):
-            region = as_one_draw(region, node)
-    return region
-
-
-def _folded(region: Subgraph, step: ModelNode, private: Subgraph) -> Subgraph:
-    law = _law(private, may_be_fixed=False)
-    if law.measure is not Measure.CONTINUOUS:
-        region.context.discrete.update(law.outputs)
-    folded = {id(each) for each in private.steps}
-    steps = [
-        RandomNode(law, step.location) if each is step else each
-        for each in region.steps
-        if each is step or id(each) not in folded
-    ]
-    return Subgraph(region.context, steps, region.outputs, region.kept)
-
-
-def _may_lose(step: ModelNode, region: Subgraph) -> bool:
-    random = [value for value in step.inputs if region.is_random(value)]
-    if isinstance(step, RandomNode) or not random:
-        return bool(random)
-    shrinks = sum(v.size for v in random) > sum(v.size for v in step.outputs if region.readers[v])
-    return shrinks or rules.loses_information(step, region.context, region.producers)
-
-
-def _private_to(step: ModelNode, region: Subgraph) -> Subgraph:
+def _private_to(step: ModelNode, subgraph: Subgraph) -> Subgraph:
     """The step, with every step that reaches the rest of the program only through it."""
     read: Counter[Value] = Counter()
-    private, pending = {id(step)}, [step]
+    private, pending = {step}, [step]
     while pending:
         for value in pending.pop().inputs:
             read[value] += 1
-            source = region.producers.get(value)
-            if (
-                source
-                and id(source) not in private
-                and all(read[v] == region.readers[v] for v in source.outputs)
-            ):
-                private.add(id(source))
+            source = subgraph.producers.get(value)
+            is_new = source is not None and source not in private
+            if source and is_new and all(read[v] == subgraph.readers[v] for v in source.outputs):
+                private.add(source)
                 pending.append(source)
-    outputs = [value for value in step.outputs if region.readers[value]]
-    return region.among((each for each in region.steps if id(each) in private), outputs)
+    outputs = [value for value in step.outputs if subgraph.readers[value]]
+    return subgraph.among((each for each in subgraph.steps if each in private), outputs)
 
 
-def _is_worth_folding(step: ModelNode, private: Subgraph, region: Subgraph) -> bool:
-    # Finite draws are summed out together, where they meet something else.
-    if all(law.values is not None for law in private.laws) and step.name != "reduce_max":
-        return False
-    if step.name in ("add", "sub") and region.readers[step.outputs[0]] == 1:
-        reader = next((each for each in region.steps if step.outputs[0] in each.inputs), None)
-        if reader and reader.name in ("add", "sub") and all(law.is_normal for law in private.laws):
-            return False  # a long sum is folded once, at its end
-    drawn = sum(value.size for law in private.laws for value in law.outputs)
-    if drawn > sum(value.size for value in private.outputs):
-        return True
-    return isinstance(step, Node) and rules.loses_information(
-        step, region.context, region.producers
-    )
-
-
-def _law_of(region: Subgraph, value: Value) -> Law:
-    if not region.is_random(value):
-        return Constant(region.context, value)
-    return _law(region.behind([value]), may_be_fixed=False)
-
-
-def _law(region: Subgraph, *, may_be_fixed: bool, budget: int = MOST_TERMS) -> Law:
-    refusals = []
-    for attempt in _attempts(region, may_be_fixed, budget):
-        try:
-            if (law := attempt()) is not None:
-                return law
-        except NoDensityError as refusal:
-            if isinstance(refusal, FinalRefusal) and refusal.outputs in (None, region.outputs):
-                refusal.outputs = region.outputs
-                raise
-            refusals.append(refusal)
-    raise refusals[0]  # the rule for the operation itself says more than the planner can
-
-
-def _attempts(
-    region: Subgraph, may_be_fixed: bool, budget: int
-) -> Iterator[Callable[[], Law | None]]:
-    def solved() -> Law:
-        return Solved(_with_atoms_folded(region), may_be_fixed=may_be_fixed)
-
-    def rest(region: Subgraph) -> Law:
-        return _law(region, may_be_fixed=may_be_fixed, budget=budget)
-
-    is_transformed = any(step.name not in (*MOVES, "draw") for step in region.steps)
-    if (region.kept or len(region.outputs) > 1) and has_atoms(region) and is_transformed:
-        yield lambda: InTurn.find(region, rest)
-    if region.kept:
-        yield solved
-        return
-    if len(region.steps) == 1 and region.laws and region.laws[0].outputs == region.outputs:
-        yield lambda: region.laws[0]
-    if may_be_fixed and not region.steps and len(region.outputs) == 1:
-        yield lambda: Constant(region.context, region.outputs[0])
-    if len(region.outputs) == 1 and isinstance(region.producers.get(region.outputs[0]), Node):
-        yield lambda: rules.by_last_node(region, _law_of)
-        yield lambda: by_elementwise_chain(region, _law_of)
-    yield solved
-    if region.laws:
-        yield lambda: Gaussian.find(region)
-    mixtures = [law for law in region.laws if isinstance(law, Mixture)]
-    if mixtures and len(region.laws) > 1:
-        # Summed out later, what is left of a mixture may be a normal that adds to another.
-        steps: list[ModelNode] = []
-        for step in region.steps:
-            steps += (
-                step.law.region.steps
-                if isinstance(step, RandomNode) and step.law in mixtures
-                else [step]
-            )
-        unfolded = Subgraph(region.context, steps, region.outputs)
-        yield lambda: _law(unfolded, may_be_fixed=may_be_fixed, budget=budget)
-    for law in region.laws:
-        if not any(map(region.is_random, law.inputs)) and len(law.outputs) == 1:
-            if law.values is not None:
-                yield lambda law=law: _mixture(region, law, budget)  # type: ignore[misc]
-                return
-            if hasattr(law, "summed_out"):
-                yield lambda law=law: law.summed_out(
-                    region, _law(region.given(law), may_be_fixed=True)
-                )  # type: ignore[misc]
-                return
-
-
-def _mixture(region: Subgraph, hidden: Law, budget: int) -> Law:
-    assert hidden.values is not None
-    if len(hidden.values) > budget:
-        advice = "Put a chain of hidden draws in a scan, where it costs time linear in its length."
-        count = MOST_TERMS // max(budget, 1) * len(hidden.values)
-        raise too_many(f"Summing out {names([hidden])}", count, MOST_TERMS, advice)
-    rest = _law(region.given(hidden), may_be_fixed=True, budget=budget // len(hidden.values))
-    return Mixture(region, hidden, rest)
+def with_mass(law: Law, node: Node) -> Law:
+    """The law of a node's input, which is refused unless its distribution function is known."""
+    if not (law.is_elementwise and law.has_mass):
+        raise NoDensityError(
+            f"`{node.name}` at {node.location} needs the distribution function of its input, "
+            f"which comes from {names([law])}. That is known only if its elements are "
+            "independent, and monotone functions of draws that have one. Return the input instead."
+        )
+    return law

@@ -1,84 +1,38 @@
 """A law is the distribution of some values of a graph, given the values that it takes as inputs."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from gemsbok._analysis import StaticInfo
+from gemsbok._analysis import Interval
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Location, Node, Value, evaluate, is_inexact
+from gemsbok._jaxpr import Location, Node, Value, is_inexact
 from gemsbok.ppl._density.axes import follow
-from gemsbok.ppl._density.rounding import tolerance_of
-from gemsbok.ppl._density.scores import Score, Span, certain, log_sum, real, signed
+from gemsbok.ppl._density.env import Context, Env
+from gemsbok.ppl._density.rounding import Slack
+from gemsbok.ppl._density.scores import Score, certain
+from gemsbok.ppl._density.spans import Span, real, signed
+from gemsbok.ppl._sites.draws import Draw
+from gemsbok.ppl._tfp.log_arithmetic import log_sum
 from gemsbok.ppl._tfp.support import Measure
 
 MOST_TERMS = 2**14  # that are added up for one cell
 
+Noise = Callable[[tuple[int, ...]], Array]
+
 
 class FinalRefusal(NoDensityError):
-    """A refusal that no other rule for the same values should overrule."""
+    """A refusal that no other rule for the same outputs should overrule, such as a size limit."""
 
     outputs: list[Value] | None = None
-
-
-class Env:
-    """The arrays given for some values. Others are computed from them when asked for.
-
-    `errors` bounds the rounding in those given arrays that an inverse has recovered.
-    """
-
-    def __init__(
-        self, given: Mapping[Value, Any], errors: Mapping[Value, Any] | None = None
-    ) -> None:
-        self._given, self.errors = given, errors or {}
-        self._computed = dict(given)
-
-    def __getitem__(self, value: Value) -> Any:
-        return evaluate([value], self._computed)[0]
-
-    def with_(self, values: Iterable[Value] = (), arrays: Iterable[Any] = ()) -> "Env":
-        """An env that knows more, and has computed nothing: it is safe in another trace."""
-        return Env({**self._given, **dict(zip(values, arrays, strict=True))}, self.errors)
-
-    def with_error(self, value: Value, error: Any) -> "Env":
-        return Env(self._given, {**self.errors, value: error})
-
-    def without(self, values: Sequence[Value]) -> "Env":
-        return Env({v: x for v, x in self._given.items() if v not in values}, self.errors)
-
-    def assign(self, values: Iterable[Value], arrays: Iterable[Any]) -> None:
-        """Use these arrays for values that haven't been computed yet."""
-        self._computed.update(zip(values, arrays, strict=True))
-
-    def tolerance(self, value: Value) -> Any:
-        """How far rounding may put another run's result from this one's."""
-        return tolerance_of(value, self.__getitem__, self._given, self.errors)
-
-
-@dataclass(eq=False)
-class Context:
-    """What is known about one graph before it runs."""
-
-    facts: StaticInfo = field(default_factory=StaticInfo)
-    open: set[Value] = field(default_factory=set)  # computed from inputs or draws
-    discrete: set[Value] = field(default_factory=set)  # drawn from a law with point masses
-
-    def probe(self, inputs: Iterable[Value], function: Callable[..., Any], *types: Any) -> Any:
-        """Trace `function(env, *arrays)` for what it raises or works out, and compute nothing."""
-        unknown, found = [value for value in inputs if value in self.open], []
-
-        def traced(arrays: Any, *rest: Any) -> None:
-            found.append(function(Env(dict(zip(unknown, arrays, strict=True))), *rest))
-
-        jax.make_jaxpr(traced)([value.aval for value in unknown], *types)
-        return found[0]
 
 
 @dataclass(eq=False)
@@ -103,12 +57,17 @@ ModelNode = Node | RandomNode
 
 @dataclass(eq=False)
 class Subgraph:
-    """Draws and the nodes that depend on them, in order. Any other value is a known parameter."""
+    """Some draws and the nodes that depend on them, in order, with the values to find a law for.
+
+    A value that one of the steps makes is *random*. Any other value that they read is an *input*,
+    which will be known when the outputs are scored. `kept` holds random values that aren't
+    observed but must be revealed by the outputs, as a scan's next carry must.
+    """
 
     context: Context
     steps: list[ModelNode]
     outputs: list[Value]
-    kept: list[Value] = field(default_factory=list)  # also needed, but not observed
+    kept: list[Value] = field(default_factory=list)
 
     @cached_property
     def producers(self) -> dict[Value, ModelNode]:
@@ -131,6 +90,24 @@ class Subgraph:
     def is_random(self, value: Value) -> bool:
         return value in self.producers
 
+    @property
+    def last_node(self) -> Node:
+        """The node that makes the first output, for a rule that has said it ends in one."""
+        node = self.producers[self.outputs[0]]
+        assert isinstance(node, Node)
+        return node
+
+    @property
+    def operand(self) -> Value | None:
+        """The last node's only random input, if there is just one and the output has its size."""
+        first, *others = dict.fromkeys(filter(self.is_random, self.last_node.inputs))
+        return first if not others and first.size == self.outputs[0].size else None
+
+    def are_independent(self, values: Sequence[Value]) -> bool:
+        """Whether no two of the values share a draw."""
+        owned = [law for value in values for law in self.behind([value]).laws]
+        return len(owned) == len(set(owned))
+
     def behind(self, outputs: Sequence[Value], kept: Sequence[Value] = ()) -> "Subgraph":
         """The part that those values depend on."""
         needed, steps = {*outputs, *kept}, []
@@ -151,32 +128,111 @@ class Subgraph:
         return Subgraph(self.context, chosen, list(outputs))
 
     def given(self, law: "Law") -> "Subgraph":
-        """The region, once one law's values are known."""
+        """The subgraph, once one law's values are known."""
         others = (step for step in self.steps if getattr(step, "law", None) is not law)
         return self.among(others, self.outputs)
 
 
-class Law:
-    """Scores values cell by cell. A cell is indexed by the first `cell_ndims` axes of each output.
+@dataclass(frozen=True, eq=False)
+class LawSupport:
+    """Where a law's values lie, whatever its inputs are."""
 
-    Cells are independent given the inputs. A law is elementwise if each element is a cell.
+    measure: Measure = Measure.CONTINUOUS
+    bounds: Interval = (-math.inf, math.inf)
+    is_integer: bool = False
+    # All the values that one cell can hold, if they are few. Such a law can be summed out.
+    values: np.ndarray | None = None
+    # The elements of a cell that a Jacobian counts: all (True), a mask, or unknown (None).
+    free: bool | np.ndarray | None = True
+
+    @classmethod
+    def union(cls, laws: Sequence["Law"], *, is_elementwise: bool = True) -> "LawSupport":
+        """The support of values whose elements each come from one of the laws."""
+        each = [law.support for law in laws]
+        measures = {support.measure for support in each}
+        measure = measures.pop() if len(measures) == 1 else Measure.MIXED
+        lows, highs = zip(*(support.bounds for support in each), strict=True)
+        is_solid = measure is not Measure.MIXED and all(support.free is True for support in each)
+        return cls(
+            measure,
+            (min(lows), max(highs)),
+            all(support.is_integer for support in each),
+            free=True if is_solid or is_elementwise else None,
+        )
+
+    @property
+    def filler(self) -> float:
+        """A number near zero and inside the bounds, to score in place of one that is dropped."""
+        low, high = self.bounds
+        margin = min(1.0, (high - low) / 2)
+        return np.clip(0.0, low + margin, high - margin)
+
+
+class Law(ABC):
+    """The distribution of a subgraph's outputs, given its inputs.
+
+    A law scores values cell by cell. A *cell* is indexed by the first `cell_ndims` axes of each
+    output, and cells are independent given the inputs. A law is *elementwise* if each element is a
+    cell. Most laws are built from simpler ones, their `parts`.
+
+    To write one:
+
+    - In `__init__`, pass on the subgraph and the parts, then set `cell_ndims` and `support`.
+      Only shapes and constants are known there. Raise `NoDensityError` to refuse.
+    - Set `how`, the words that `describe` shows for it.
+    - Define `score`, in ordinary JAX.
+    - If it is elementwise and has a distribution function, set `has_mass` and define `mass`.
+      Censoring, rounding, comparisons and extremes of it then work too.
     """
 
-    how: str  # what was done to find it, for `describe`
+    how = ""
     cell_ndims = 0
-    measure = Measure.CONTINUOUS
-    has_mass = False  # `mass` works
-    is_normal = False  # it is affine in standard normal noise
+    support = LawSupport()
+    is_normal = False  # it is affine in standard normal noise, so `from_noise` works
     is_symmetric = False  # its negative has the same law
-    is_integer = False
-    values: np.ndarray[Any, Any] | None = None  # all that one cell can hold, if they are few
-    bounds = (-math.inf, math.inf)
-    # Which elements of a cell a Jacobian counts: all (True), a mask, or unknown (None).
-    free: Any = True
 
-    def __init__(self, region: Subgraph, *parts: "Law") -> None:
-        self.region, self.parts = region, parts
-        self.inputs, self.outputs = region.inputs, region.outputs
+    def __init__(self, subgraph: Subgraph, *parts: "Law") -> None:
+        self.subgraph, self.parts = subgraph, parts
+        self.inputs, self.outputs = subgraph.inputs, subgraph.outputs
+
+    @abstractmethod
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        """The log-density of each cell of `ys`, which has an array for each output.
+
+        `env[value]` gives any input. An impossible value scores -inf, with a finite gradient.
+        A value within `slack` of an atom counts as that atom, since rounding may have moved it.
+        """
+
+    @cached_property
+    def has_mass(self) -> bool:
+        """Whether `mass` works."""
+        return False
+
+    def mass(self, env: Env, span: Span) -> Array:
+        """Each element's log-probability of lying in the span. By default, values are added up."""
+
+        def one(value: Array) -> Array:
+            score = self.score(env.with_(), [jnp.broadcast_to(value, self.shape)])
+            return score.only(span.contains(signed(value))).logp
+
+        return log_sum(jax.vmap(one)(jnp.asarray(self.support.values, self.outputs[0].dtype)))
+
+    def reveal(self, env: Env, ys: Sequence[Array]) -> tuple[Score, Env]:
+        """The score, and an env that knows the outputs and whichever draws they determine."""
+        return self.score(env, ys), env.with_(self.outputs, typed(ys, self.outputs))
+
+    def axis_of(self, value: Value, axis: int) -> int | None:
+        """The cell axis that runs with an axis of an input, if each cell sees only its own part."""
+        axes = follow(self.subgraph.steps, {value: axis})
+        reached = {axes[output] for output in self.outputs if output in axes}
+        found = reached.pop() if len(reached) == 1 else None
+        return found if found is not None and found < self.cell_ndims else None
+
+    def from_noise(self, env: Env, noise: Noise) -> list[Array]:
+        """For a normal law, its outputs as a function of the arrays that `noise(shape)` gives."""
+        for law in self.subgraph.laws:
+            env = env.with_(law.outputs, law.from_noise(env, noise))
+        return [env[value] for value in self.outputs]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -187,98 +243,55 @@ class Law:
         return len(self.outputs) == 1 and self.cell_ndims == len(self.shape)
 
     @property
-    def filler(self) -> float:
-        """A number near zero and inside the bounds, to score in place of one that is dropped."""
-        low, high = self.bounds
-        margin = min(1.0, (high - low) / 2)
-        return np.clip(0.0, low + margin, high - margin)
+    def has_atoms(self) -> bool:
+        return self.support.measure is not Measure.CONTINUOUS
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.support.measure is Measure.MIXED
 
     @cached_property
-    def draws(self) -> list[Any]:
-        """The operations that it comes from."""
-        return list(dict.fromkeys(draw for law in self.region.laws for draw in law.draws))
+    def draws(self) -> list[Draw]:
+        """The draws in the user's program that it comes from."""
+        return list(dict.fromkeys(draw for law in self.subgraph.laws for draw in law.draws))
 
     @cached_property
     def cost(self) -> int:
-        """How many times a cell is scored, to sum out what is hidden."""
+        """How many terms are added up for one cell."""
         return max((part.cost for part in self.parts), default=1)
 
-    def story(self) -> list[str]:
-        """How it was found, from the draws outward."""
-        return list(dict.fromkeys([*self._told, self.how] if self.how else self._told))
-
     @cached_property
-    def _told(self) -> list[str]:
-        return [line for part in self.parts for line in part.story()]
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        """The score of values, which rounding may have moved off a point mass by the slack."""
-        raise NotImplementedError
-
-    def recover(self, env: Env, ys: Sequence[Any]) -> tuple[Score, Env]:
-        """The score, and an env that knows whatever the values reveal."""
-        return self.score(env, ys), env.with_(self.outputs, typed(ys, self.outputs))
-
-    def mass(self, env: Env, span: Span) -> Any:
-        """For an elementwise law, each element's log-probability of lying in the span."""
-        assert self.values is not None
-
-        def one(value: Any) -> Any:
-            score = self.score(env.with_(), [jnp.broadcast_to(value, self.shape)])
-            return score.only(span.contains(signed(value))).logp
-
-        return log_sum(jax.vmap(one)(jnp.asarray(self.values, self.outputs[0].dtype)))
-
-    def axis_of(self, value: Value, axis: int) -> int | None:
-        """The cell axis that runs with an axis of an input, if each cell sees only its own part."""
-        axes = follow(self.region.steps, {value: axis})
-        reached = {axes[output] for output in self.outputs if output in axes}
-        found = reached.pop() if len(reached) == 1 else None
-        return found if found is not None and found < self.cell_ndims else None
-
-    def from_noise(self, env: Env, noise: Callable[[tuple[int, ...]], Any]) -> list[Any]:
-        """For a normal law, its outputs as a function of the arrays that `noise(shape)` gives."""
-        for step in self.region.steps:
-            if isinstance(step, RandomNode):
-                env = env.with_(step.outputs, step.law.from_noise(env, noise))
-        return [env[value] for value in self.outputs]
+    def derivation(self) -> list[str]:
+        """How it was found, from the draws outward."""
+        lines = [line for part in self.parts for line in part.derivation]
+        return list(dict.fromkeys([*lines, self.how] if self.how else lines))
 
 
 class Constant(Law):
-    """A value that isn't random at all."""
+    """A value that isn't random, and so has all its mass at one point."""
 
-    how = ""
-    measure = Measure.DISCRETE
-    has_mass = True
-    is_normal = True
+    has_mass = is_normal = True
 
     def __init__(self, context: Context, value: Value) -> None:
         super().__init__(Subgraph(context, [], [value]))
         self.cell_ndims = len(value.shape)
-        self.bounds, self.is_integer = context.facts.range(value), not is_inexact(value)
+        self.support = LawSupport(
+            Measure.DISCRETE, context.info.range(value), not is_inexact(value)
+        )
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         point = jnp.asarray(env[self.outputs[0]])
         if not jnp.issubdtype(jnp.result_type(point, ys[0]), jnp.inexact):
             return Score(certain(ys[0] == point), 0)
         is_near = jnp.abs(real(ys[0]) - real(point)) <= slack + env.tolerance(self.outputs[0])
         return Score(certain(is_near | (ys[0] == point)), 0)
 
-    def mass(self, env: Env, span: Span) -> Any:
+    def mass(self, env: Env, span: Span) -> Array:
         return certain(span.contains(signed(env[self.outputs[0]])))
 
 
-def typed(arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+def typed(arrays: Sequence[Array], values: Sequence[Value]) -> list[Array]:
     return [jnp.asarray(x).astype(value.dtype) for x, value in zip(arrays, values, strict=True)]
-
-
-def joint_measure(laws: Iterable[Law]) -> Measure:
-    measures = {law.measure for law in laws}
-    return measures.pop() if len(measures) == 1 else Measure.MIXED
-
-
-def joint_bounds(laws: Sequence[Law]) -> tuple[float, float]:
-    return min(law.bounds[0] for law in laws), max(law.bounds[1] for law in laws)
 
 
 def names(laws: Iterable[Law]) -> str:
@@ -288,6 +301,8 @@ def names(laws: Iterable[Law]) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def too_many(what: str, count: int, limit: int, advice: str) -> NoDensityError:
-    size = f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}"
-    return FinalRefusal(f"{what} takes {size} terms, and the limit is {limit:,}. {advice}")
+def check_size(what: str, count: int, advice: str, limit: int = MOST_TERMS) -> None:
+    """Refuse work that takes more terms than its limit."""
+    if count > limit:
+        size = f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}"
+        raise FinalRefusal(f"{what} takes {size} terms, and the limit is {limit:,}. {advice}")

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok._analysis import MOVES, is_elementwise, is_real_float
-from gemsbok._jaxpr import Graph, Node, Value, ancestors, evaluate, vary_only
+from gemsbok._jaxpr import Graph, Node, Value, ancestors, evaluate, is_inexact, vary_only
 
 # These are rounded correctly, and are exact on integers that a float can hold.
 _ARITHMETIC = {"add", "add_any", "convert_element_type", "div", "mul", "sub"}
@@ -23,13 +23,19 @@ _SUMS = {"cumsum", "dot_general", "reduce_sum"}
 _NEVER_ROUND = MOVES | {"abs", "max", "min", "neg", "select_n"}
 _FUNCTION_ULPS = 4
 
+# How far from an atom a value may lie, and still count as that atom.
+Slack = Array | float
 
-def own_rounding(value: ArrayLike) -> ArrayLike:
-    """A few units in the last place, but never so many that neighbouring integers meet."""
+
+def rounding(value: ArrayLike) -> Slack:
+    """A few units in the last place of a float."""
     value = jnp.asarray(value)
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        return 0.0
-    return jnp.minimum(4 * jnp.finfo(value.dtype).eps * _size(value), 1e-3)
+    return 4 * jnp.finfo(value.dtype).eps * _size(value) if is_inexact(value) else 0.0
+
+
+def own_rounding(value: ArrayLike) -> Slack:
+    """The same, but never so much that neighbouring integers meet."""
+    return jnp.minimum(rounding(value), 1e-3) if is_inexact(value) else 0.0
 
 
 def tolerance_of(
@@ -37,7 +43,7 @@ def tolerance_of(
     read: Callable[[Value], Array],
     given: Container[Value],
     given_errors: Mapping[Value, Array],
-) -> ArrayLike:
+) -> Slack:
     """How far another run may be from `read(value)`, if given values have only those errors."""
     errors = dict(given_errors)
     for node in ancestors([value], given, _sources_of_error):
@@ -50,7 +56,7 @@ def tolerance_of(
 
 def with_tolerance(
     function: Callable[..., Array], args: Sequence[Array], errors: Sequence[Array] = ()
-) -> tuple[Array, ArrayLike]:
+) -> tuple[Array, Slack]:
     """A function's result, with no gradient, and its tolerance. The first args have the errors."""
     graph = Graph.of(jax.make_jaxpr(function)(*args))
     env = dict(zip(graph.inputs, map(lax.stop_gradient, args), strict=True))

@@ -1,62 +1,78 @@
-"""Arithmetic on log-densities and on intervals, with gradients that are never NaN."""
+"""Arithmetic on log-densities, with gradients that are never NaN."""
 
-import functools
-import operator
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array
+from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import is_inexact
-from gemsbok.ppl._density.unbroadcast import compactly
-from gemsbok.ppl._tfp.log_arithmetic import log_difference as log_difference
-from gemsbok.ppl._tfp.log_arithmetic import log_sum as log_sum
+from gemsbok.ppl._density.unbroadcast import unbroadcast
+from gemsbok.ppl._tfp.log_arithmetic import log_sum
 
 
-class Score(NamedTuple):
-    """A log-density for each cell: a part of a value that is independent of the others.
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
+class Score:
+    """A log-density for each cell, which is a part of a value that is independent of the others.
 
-    `dims` counts the continuous dimensions that it is a density in. At a point with mass, a
-    density with more of them is negligible, so the two must never be added.
+    `dims` counts the continuous dimensions that it is a density in, so 0 means a mass. Beside a
+    mass a density is negligible, and the two must never be added. Where `dims` is the same for
+    every value it is an int, and stays one through vmap and scan.
+
+    `terms`, if given, splits each cell's log-density further, each term given those before it.
     """
 
-    logp: Any
-    dims: Any  # an int, where it is the same for every value
-    terms: Any = None  # finer terms with the same sum, each conditional on those before
+    logp: Array
+    dims: Array | int
+    terms: Array | None = None
+
+    def tree_flatten(self) -> tuple[tuple[object, ...], int | None]:
+        fixed = self.dims if isinstance(self.dims, int) else None
+        return (self.logp, self.dims if fixed is None else None, self.terms), fixed
+
+    @classmethod
+    def tree_unflatten(cls, fixed: int | None, arrays: Sequence[Array]) -> "Score":
+        return cls(arrays[0], arrays[1] if fixed is None else fixed, arrays[2])
+
+    def spread(self, cells: Sequence[int] | None = None) -> "Score":
+        """The score with an entry for every cell, as it must have to be stacked."""
+        logp = self.logp if cells is None else jnp.broadcast_to(self.logp, cells)
+        dims = self.dims if isinstance(self.dims, int) else jnp.broadcast_to(self.dims, logp.shape)
+        return Score(logp, dims, self.terms)
 
     def reduced(self, ndims: int) -> "Score":
-        """The score of cells that span all but the first axes."""
+        """The score of larger cells, which span all but the first `ndims` axes."""
         axes = tuple(range(ndims, jnp.ndim(self.logp)))
         if not axes:
             return self
-        count = int(np.prod(self.logp.shape[ndims:]))
+        count = math.prod(self.logp.shape[ndims:])
         dims = self.dims * count if isinstance(self.dims, int) else self.dims.sum(axes)
         return Score(self.logp.sum(axes), dims, self.finest)
 
     @property
-    def finest(self) -> Any:
+    def finest(self) -> Array:
         return self.logp if self.terms is None else self.terms
 
-    def plus(self, log_weight: Any) -> "Score":
+    def plus(self, log_weight: ArrayLike) -> "Score":
         return Score(self.logp + log_weight, self.dims)
 
-    def only(self, possible: Any) -> "Score":
+    def only(self, possible: ArrayLike) -> "Score":
         return Score(jnp.where(possible, self.logp, -np.inf), self.dims)
+
+    def unless(self, is_unknown: ArrayLike) -> "Score":
+        """NaN where something shows, only while scoring, that the density isn't known."""
+        return Score(jnp.where(is_unknown, np.nan, self.logp), self.dims)
 
 
 def joined(scores: Sequence[Score], ndims: int) -> Score:
     """The score of independent parts together."""
     parts = [score.reduced(ndims) for score in scores]
-    if len(parts) == 1:
-        return parts[0]
-    return Score(total(p.logp for p in parts), total(p.dims for p in parts))
-
-
-def total(terms: Any) -> Any:
-    return functools.reduce(operator.add, terms)
+    return reduce(lambda a, b: Score(a.logp + b.logp, a.dims + b.dims), parts)
 
 
 def stacked(scores: Sequence[Score]) -> Score:
@@ -68,130 +84,26 @@ def stacked(scores: Sequence[Score]) -> Score:
     return Score(logp, jnp.stack([jnp.broadcast_to(each, logp.shape[1:]) for each in dims]))
 
 
-def for_each(function: Callable[[Any], Score], rows: Any) -> Score:
+def for_each(function: Callable[[Array], Score], rows: np.ndarray) -> Score:
     """A function's score for each row, along a new first axis. It is traced only once."""
-    fixed_dims = []
-
-    def one(row: Any) -> tuple[Any, Any]:
-        score = function(row)
-        if isinstance(score.dims, int):
-            fixed_dims.append(score.dims)
-        return score.logp, None if fixed_dims else jnp.broadcast_to(score.dims, score.logp.shape)
-
-    logp, dims = compactly(lambda: jax.vmap(one)(rows))
-    return Score(logp, fixed_dims[0] if fixed_dims else dims)
+    return unbroadcast(lambda: jax.vmap(lambda row: function(row).spread())(rows))
 
 
-def marginalise(ways: Score) -> Score:
-    """Add up exclusive ways to get a value, which run along the first axis."""
+def marginalise(ways: Score | Sequence[Score]) -> Score:
+    """Add up the exclusive ways to get a value: several scores, or the first axis of one."""
+    if not isinstance(ways, Score):
+        return ways[0] if len(ways) == 1 else marginalise(stacked(ways))
     if isinstance(ways.dims, int):
         return Score(log_sum(ways.logp), ways.dims)
     fewest = jnp.where(ways.logp == -np.inf, ways.dims.max(0), ways.dims).min(0)
     return Score(log_sum(jnp.where(ways.dims > fewest, -np.inf, ways.logp)), fewest)
 
 
-def certain(condition: Any) -> Any:
+def total_mass(masses: Sequence[Array]) -> Array:
+    """The log-probability of any of some exclusive events."""
+    return masses[0] if len(masses) == 1 else log_sum(list(masses))
+
+
+def certain(condition: ArrayLike) -> Array:
     """The log-probability of something that isn't random."""
     return jnp.where(condition, 0.0, -np.inf)
-
-
-def real(value: Any) -> Any:
-    value = jnp.asarray(value)
-    return value if is_inexact(value) else value.astype(float)
-
-
-def signed(value: Any) -> Any:
-    """Floats as they are, and flags and integers in a type that can be negated without loss."""
-    value = jnp.asarray(value)
-    if is_inexact(value):
-        return value
-    wide = jnp.result_type(int)
-    fits = value.dtype == bool or jnp.iinfo(value.dtype).max <= jnp.iinfo(wide).max
-    return value.astype(wide if fits else float)
-
-
-def infinity_like(value: Any) -> Any:
-    """Infinity. Among integers, which a float would round, the largest stands for it."""
-    dtype = jnp.result_type(value)
-    return np.asarray(np.inf if is_inexact(value) else jnp.iinfo(dtype).max, dtype)
-
-
-def is_infinite(value: Any) -> Any:
-    return jnp.abs(value) >= infinity_like(value)
-
-
-def rounding(value: Any) -> Any:
-    """How far rounding may have moved a value that was computed."""
-    if not is_inexact(value):
-        return 0.0
-    size = jnp.abs(lax.stop_gradient(value))
-    return 4 * jnp.finfo(value.dtype).eps * jnp.where(jnp.isfinite(size), size, 0)
-
-
-class Span(NamedTuple):
-    """An interval for each element. An end that is None is infinite.
-
-    Ends may be integers, which keeps large ones exact.
-    """
-
-    low: Any = None
-    high: Any = None
-    has_low: Any = True
-    has_high: Any = True
-
-    @property
-    def mirrored(self) -> "Span":
-        low, high = (None if end is None else -end for end in (self.high, self.low))
-        return Span(low, high, self.has_high, self.has_low)
-
-    def contains(self, x: Any) -> Any:
-        above = True if self.low is None else (x > self.low) | (self.has_low & (x == self.low))
-        below = True if self.high is None else (x < self.high) | (self.has_high & (x == self.high))
-        return above & below
-
-    def __and__(self, other: "Span") -> "Span":
-        low, has_low = _later(self.low, self.has_low, other.low, other.has_low)
-        first, second = self.mirrored, other.mirrored
-        high, has_high = _later(first.low, first.has_low, second.low, second.has_low)
-        return Span(low, None if high is None else -high, has_low, has_high)
-
-    def loosened(self, slack: Any) -> "Span":
-        """Ends moved so that a point within the slack of one counts as being at it."""
-
-        def moved(end: Any, is_closed: Any, side: int) -> Any:
-            if end is None or not is_inexact(end):
-                return end
-            return end + jnp.where(is_closed, side * slack, -side * slack)
-
-        return self._replace(
-            low=moved(self.low, self.has_low, -1), high=moved(self.high, self.has_high, 1)
-        )
-
-    def whole_ends(self) -> tuple[Any, Any]:
-        """The first and the last whole number inside."""
-        first = last = None
-        low, high = (_as_float(end) for end in (self.low, self.high))
-        if low is not None:
-            first = jnp.where(self.has_low, jnp.ceil(low), jnp.floor(low) + 1)
-        if high is not None:
-            last = jnp.where(self.has_high, jnp.floor(high), jnp.ceil(high) - 1)
-        return first, last
-
-    def mapped(self, function: Any) -> "Span":
-        """The span, with each of its arrays rearranged."""
-        return Span(
-            *(part if part is None or np.ndim(part) == 0 else function(part) for part in self)
-        )
-
-
-def _as_float(end: Any) -> Any:
-    if end is None or is_inexact(end):
-        return end
-    return jnp.where(is_infinite(end), jnp.where(end > 0, np.inf, -np.inf), real(end))
-
-
-def _later(first: Any, has_first: Any, second: Any, has_second: Any) -> tuple[Any, Any]:
-    if first is None or second is None:
-        return (second, has_second) if first is None else (first, has_first)
-    has = (has_first | (first < second)) & (has_second | (second < first))
-    return jnp.where(first > second, first, second), has

@@ -5,20 +5,22 @@ one logarithm, where XLA would gather for each cell, and scatter for the gradien
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis import REDUCTIONS, is_elementwise
 from gemsbok._jaxpr import Graph, Node, Value, is_on_mesh, lookup, trace
 
+T = TypeVar("T")
 
-def compactly(function: Callable[[], Any]) -> Any:
+
+def unbroadcast(function: Callable[[], T]) -> T:
     """The result of a function. Inside, an axis along which nothing varies has length 1."""
     traced = trace(function)
-    graph, env = Graph.of(traced.jaxpr), dict[Value, Any]()
+    graph, env = Graph.of(traced.jaxpr), dict[Value, Array]()
     if any(is_on_mesh(value.aval) for node in graph.nodes for value in node.outputs):
         return traced()
     for node in graph.pruned().nodes:
@@ -27,11 +29,11 @@ def compactly(function: Callable[[], Any]) -> Any:
     return traced.out_tree.unflatten([_widened(lookup(env, v), v.shape) for v in graph.outputs])
 
 
-def _widened(array: Any, shape: Sequence[int]) -> Any:
+def _widened(array: Array, shape: Sequence[int]) -> Array:
     return array if np.shape(array) == tuple(shape) else jnp.broadcast_to(array, shape)
 
 
-def _apply(node: Node, arrays: list[Any]) -> list[Any]:
+def _apply(node: Node, arrays: list[Array]) -> list[Array]:
     params, ndim = node.params, len(node.outputs[0].shape)
     if node.name == "broadcast_in_dim" and node.outputs[0].size:
         kept = params["broadcast_dimensions"]
@@ -58,7 +60,7 @@ def _apply(node: Node, arrays: list[Any]) -> list[Any]:
     return node.apply(list(map(_widened, arrays, shapes)))
 
 
-def _with_unit_axes(node: Node, array: Any) -> tuple[int, ...] | None:
+def _with_unit_axes(node: Node, array: Array) -> tuple[int, ...] | None:
     """The array's new shape, if the node only adds and removes axes of length 1."""
     old, new = node.inputs[0].shape, node.outputs[0].shape
     if node.params.get("dimensions") and node.name == "reshape":

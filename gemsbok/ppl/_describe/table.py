@@ -176,7 +176,7 @@ class _Inspector(SiteHandler):
 
 def _derivation(find: Callable[[], Density]) -> str:
     try:
-        return "; ".join(find().law.story())
+        return "; ".join(find().law.derivation)
     except (NoDensityError, NotImplementedError) as error:
         return f"refused: {error}"
 

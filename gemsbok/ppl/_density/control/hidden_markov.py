@@ -1,21 +1,36 @@
 """Sum out a finite state that a scan carries, by the forward algorithm."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Value, ancestors, is_inexact
 from gemsbok.ppl._density.axes import arrives, follow
-from gemsbok.ppl._density.control.scan import Loop, LoopLaw, Steps
-from gemsbok.ppl._density.derive import derive
-from gemsbok.ppl._density.law import MOST_TERMS, Env, Law, Subgraph, names, too_many
-from gemsbok.ppl._density.rules.mixtures import shared_ndims
-from gemsbok.ppl._density.scores import Score, joined, log_sum, marginalise, real
-from gemsbok.ppl._tfp.support import Measure
+from gemsbok.ppl._density.control.loop import Loop, LoopLaw, StepByStep
+from gemsbok.ppl._density.derive import Deriver
+from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.law import MOST_TERMS, Law, LawSupport, Subgraph, check_size, names
+from gemsbok.ppl._density.rounding import Slack
+from gemsbok.ppl._density.rules import RULES
+from gemsbok.ppl._density.rules.mixtures import Summable, shared_ndims
+from gemsbok.ppl._density.scores import Score, joined, marginalise
+from gemsbok.ppl._density.spans import real
+from gemsbok.ppl._tfp.log_arithmetic import log_sum
+
+
+class _Filter(NamedTuple):
+    """What the forward algorithm carries from step to step."""
+
+    belief: Array  # the log-probability of each state, given the emissions so far
+    states: list[Array]  # the hidden part of the carry, in each state
+    carry: list[Array]  # the whole carry, of which only the revealed part is read
 
 
 class _States:
@@ -28,7 +43,7 @@ class _States:
     def __init__(self, loop: Loop, draw: Law, hidden: list[int], given: Sequence[Value]) -> None:
         self.loop, self.draw, self.hidden = loop, draw, hidden
         (self.z,) = draw.outputs
-        self.choices = np.asarray(draw.values, self.z.dtype)
+        self.choices = np.asarray(draw.support.values, self.z.dtype)
         self.carried = [own for own, _ in loop.carry]
         before = [self.carried[i] for i in hidden]
         after = [loop.next_carry[i] for i in hidden]
@@ -41,8 +56,8 @@ class _States:
         self.remembers = not read.union(after).isdisjoint(before)
         self.values = self._reachable(before, after) if self.remembers else None
 
-    def _reachable(self, before: list[Value], after: list[Value]) -> np.ndarray[Any, Any]:
-        start = self.loop.context.facts.static(self.loop.carry[self.hidden[0]][1])
+    def _reachable(self, before: list[Value], after: list[Value]) -> np.ndarray:
+        start = self.loop.context.info.static(self.loop.carry[self.hidden[0]].outer)
         is_flag = before[0].dtype == bool
         if len(before) != 1 or is_inexact(before[0]) or before[0].shape != self.z.shape:
             raise self.unreadable()
@@ -55,15 +70,15 @@ class _States:
             values = np.union1d(values, reached)
         raise self.unreadable()
 
-    def _table(self, values: Any, before: Value, after: Value) -> np.ndarray[Any, Any]:
-        facts = self.loop.body.context.facts
-        fixed = {
-            v: np.broadcast_to(facts.static(v), v.shape)
+    def _table(self, values: np.ndarray, before: Value, after: Value) -> np.ndarray:
+        info = self.loop.body.context.info
+        fixed: dict[Value, Any] = {
+            v: np.broadcast_to(info.static(v), v.shape)
             for v, _ in self.loop.consts
-            if facts.is_static(v)
-        }  # type: ignore[arg-type]
+            if info.is_static(v)
+        }
 
-        def next_value(state: Any, choice: Any) -> Any:
+        def next_value(state: ArrayLike, choice: ArrayLike) -> Array:
             given = {
                 before: jnp.broadcast_to(state, before.shape),
                 self.z: jnp.broadcast_to(choice, self.z.shape),
@@ -92,11 +107,15 @@ class _States:
         self,
         env: Env,
         ndims: int,
-        emit: Callable[[Env, Any], Score],
+        emit: Callable[[Env, Sequence[Array]], Score],
         observed: Sequence[Value],
-        columns: Any,
+        columns: list[Array],
     ) -> Score:
-        """The log-density of each step's emission given those before, for each cell."""
+        """The log-density of each step's emission given those before, for each cell.
+
+        At each step, every state is tried with every value of the draw. The sum over those moves,
+        weighted by the belief, is the emission's density, and where they land is the next belief.
+        """
         loop, cells = self.loop, self.z.shape[:ndims]
         start = loop.start(env)
         if self.values is None:
@@ -104,7 +123,7 @@ class _States:
                 jnp.broadcast_to(start[i], (len(self.choices), *start[i].shape))
                 for i in self.hidden
             ]
-            belief = jnp.where(np.arange(len(self.choices)) == 0, 0.0, -np.inf).reshape(
+            belief = jnp.where(jnp.arange(len(self.choices)) == 0, 0.0, -np.inf).reshape(
                 -1, *[1] * ndims
             )
         else:
@@ -118,10 +137,10 @@ class _States:
             # A start that isn't among the states would silently score -inf.
             belief = jnp.where((belief == 0).any(0), belief, np.nan)
 
-        def step(inside: Env, state: Any, row: Any) -> Any:
+        def step(inside: Env, state: _Filter, row: list[Array]) -> tuple[_Filter, object]:
             belief, states, carry = state
 
-            def move(hidden: Any, choice: Any) -> Any:
+            def move(hidden: list[Array], choice: ArrayLike) -> tuple[Array, Array, list[Array]]:
                 own = dict(zip(self.hidden, hidden, strict=True))
                 before = inside.with_(self.carried, [own.get(i, x) for i, x in enumerate(carry)])
                 z = jnp.broadcast_to(choice, self.z.shape)
@@ -151,10 +170,10 @@ class _States:
                     -1, len(self.values), *[1] * ndims
                 )
                 belief = log_sum(jnp.where(lands, logp.reshape(-1, 1, *cells), -np.inf))
-            return (belief, states, [x[0, 0] for x in new]), (whole.logp, whole.dims)
+            return _Filter(belief, states, [x[0, 0] for x in new]), (whole.logp, whole.dims)
 
         belief = jnp.broadcast_to(belief, (len(belief), *cells)).astype(float)
-        return Score(*loop.run(env, step, (belief, first, start), columns)[1])
+        return Score(*loop.run(env, step, _Filter(belief, first, start), columns)[1])
 
     def cell_ndims(self, rest: Law | None) -> int:
         """All of the draw's axes, if each element is a chain of its own. Otherwise a refusal."""
@@ -170,20 +189,10 @@ class _States:
                 rest and not (axis < rest.cell_ndims and arrives(axes, loop.observed, axis))
             ):
                 advice = "Let each chain depend only on its own state."
-                count = len(self.choices) ** (2 * min(self.z.size, 512))
-                raise too_many(
-                    f"Summing out {names([self.draw])}",
-                    max(count, MOST_TERMS + 1),
-                    MOST_TERMS,
-                    advice,
-                )
-        if len(self.choices) ** 2 > 16 * MOST_TERMS:
-            raise too_many(
-                f"Each step of {names([self.draw])}",
-                len(self.choices) ** 2,
-                16 * MOST_TERMS,
-                "Use fewer states.",
-            )
+                count = max(len(self.choices) ** (2 * min(self.z.size, 512)), MOST_TERMS + 1)
+                check_size(f"Summing out {names([self.draw])}", count, advice)
+        what = f"Each step of {names([self.draw])}"
+        check_size(what, len(self.choices) ** 2, "Use fewer states.", 16 * MOST_TERMS)
         return ndims
 
 
@@ -191,21 +200,21 @@ def _state_draw(loop: Loop, given: Sequence[Value]) -> tuple[Law, list[int]] | N
     """The one finite draw that the carry depends on besides the given values, and where."""
     lost = loop.unrevealed(loop.next_carry, given)
     behind = {v for node in ancestors(lost, given) for v in node.outputs}
-    whole = loop.body.region([], lost)
+    whole = loop.body.subgraph([], lost)
     categories = [
         v
         for s in whole.steps
         if s.name == "argmax" or s.name in ("lt", "le", "gt", "ge", "jit")
         for v in s.outputs
     ]
-    drawn = [v for law in whole.laws if law.values is not None for v in law.outputs]
+    drawn = [v for law in whole.laws if law.support.values is not None for v in law.outputs]
     for z in (v for v in [*drawn, *categories] if v in behind):
         if not loop.unrevealed(loop.next_carry, [z, *given]):
             try:
-                draw = derive(loop.body.region([z]))
+                draw = Deriver(RULES).derive(loop.body.subgraph([z]))
             except NoDensityError:
                 continue
-            if draw.values is not None and len(draw.outputs) == 1:
+            if draw.support.values is not None and len(draw.outputs) == 1:
                 return draw, _hidden_places(loop, lost, [z, *given])
     return None
 
@@ -214,7 +223,7 @@ def _hidden_places(loop: Loop, lost: list[Value], given: Sequence[Value]) -> lis
     """The parts of the carry that the ys don't reveal, or that are made from such parts."""
     places = {i for i, value in enumerate(loop.next_carry) if value in lost}
     for _ in loop.carry:
-        tainted = {loop.carry[i][0] for i in places}
+        tainted = {loop.carry[i].inner for i in places}
         for i, value in enumerate(loop.next_carry):
             read = {value, *(v for node in ancestors([value], given) for v in node.inputs)}
             places.update([i] if value not in given and read & tainted else [])
@@ -227,45 +236,42 @@ class HiddenChain(LoopLaw):
     def __init__(self, loop: Loop, states: _States, rest: Law) -> None:
         super().__init__(loop, rest)
         self.states, self.ndims = states, states.cell_ndims(rest)
-        self.how = f"{', '.join(states.draw.story())} summed out by the forward algorithm"
-        self.bounds = Law.bounds
+        self.how = f"{', '.join(states.draw.derivation)} summed out by the forward algorithm"
+        self.draws = [*states.draw.draws, *rest.draws]
+        self.support = replace(self.support, bounds=Law.support.bounds)
 
     @classmethod
     def find(cls, loop: Loop) -> "HiddenChain | None":
         if loop.derived or (found := _state_draw(loop, loop.observed)) is None:
             return None
         draw, hidden = found
-        whole = loop.body.region(loop.observed)
-        own = loop.body.region(draw.outputs)
+        whole = loop.body.subgraph(loop.observed)
+        own = loop.body.subgraph(draw.outputs)
         others = [step for step in whole.steps if own.producers.keys().isdisjoint(step.outputs)]
         if any(own.is_random(v) and v not in draw.outputs for step in others for v in step.inputs):
             return None
         loop.body.context.discrete.update(draw.outputs)
-        rest = derive(whole.among(others, loop.observed), may_be_fixed=True)
+        rest = Deriver(RULES, may_be_fixed=True).derive(whole.among(others, loop.observed))
         return cls(loop, _States(loop, draw, hidden, loop.observed), rest)
 
-    @property
-    def draws(self) -> list[Any]:
-        return [*self.states.draw.draws, *self.step.draws]
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         steps = self.states.forward(env, self.ndims, self.step.score, self.loop.observed, list(ys))
         return _settled(steps, self).reduced(0)
 
 
 def _settled(score: Score, law: Law) -> Score:
     """A score whose count of dimensions is an int again, where it can't vary."""
-    if law.measure is Measure.MIXED:
+    if law.is_mixed:
         return score
     size = sum(value.size for value in law.outputs) // max(score.logp.size, 1)
-    return Score(score.logp, size if law.measure is Measure.CONTINUOUS else 0)
+    return Score(score.logp, 0 if law.has_atoms else size)
 
 
-class MarkovPath(Steps):
+class MarkovPath(StepByStep, Summable):
     """A scan whose ys are its finite states. They can be scored, or summed out by what follows."""
 
     states: _States
-    labels: np.ndarray[Any, Any]
+    labels: np.ndarray
 
     @classmethod
     def find(cls, loop: Loop) -> "MarkovPath | None":
@@ -288,29 +294,30 @@ class MarkovPath(Steps):
             return path
         return None
 
-    def summed_out(self, region: Subgraph, rest: Law) -> Law | None:
+    def summed_out(self, subgraph: Subgraph, rest: Law) -> Law | None:
         fits = shared_ndims(self.outputs[0], len(self.shape), rest) == len(self.shape)
-        return _Emissions(region, self, rest) if fits else None
+        return _Emissions(subgraph, self, rest) if fits else None
 
 
 class _Emissions(Law):
     """Values drawn, step by step, from the states of a hidden path."""
 
-    def __init__(self, region: Subgraph, path: MarkovPath, rest: Law) -> None:
-        super().__init__(region, rest)
-        self.path, self.rest, self.measure = path, rest, rest.measure
-        self.free = rest.free if rest.measure is not Measure.MIXED else None
-        self.how = f"{', '.join(path.states.draw.story())} summed out by the forward algorithm"
+    def __init__(self, subgraph: Subgraph, path: MarkovPath, rest: Law) -> None:
+        super().__init__(subgraph, rest)
+        self.path, self.rest = path, rest
+        free = None if rest.is_mixed else rest.support.free
+        self.support = LawSupport(rest.support.measure, free=free)
+        self.how = f"{', '.join(path.states.draw.derivation)} summed out by the forward algorithm"
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         path, (z,) = self.path, self.path.outputs
 
-        def in_state(label: Any) -> tuple[Any, Any]:
+        def in_state(label: ArrayLike) -> tuple[Array, Array]:
             given = env.with_([z], [jnp.broadcast_to(label, z.shape).astype(z.dtype)])
             score = self.rest.score(given, ys, slack).reduced(len(z.shape))
             return score.logp, jnp.broadcast_to(score.dims, z.shape)
 
-        def emit(given: Env, row: Any) -> Score:
+        def emit(given: Env, row: Sequence[Array]) -> Score:
             index = jnp.searchsorted(real(path.labels), real(given[path.loop.observed[0]]))[
                 ..., None
             ]

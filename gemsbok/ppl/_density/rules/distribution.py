@@ -2,24 +2,34 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import reduce
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._jaxpr import Node, Value, is_inexact
-from gemsbok.effects._internal import EffectCall
-from gemsbok.ppl._density import tails
+from gemsbok.effects._internal import EffectCall, effect_p
+from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.draws.samplers import sampler_name
-from gemsbok.ppl._density.law import Context, Env, FinalRefusal, Law, Subgraph
-from gemsbok.ppl._density.scores import Score, Span, rounding, total
+from gemsbok.ppl._density.env import Context, Env
+from gemsbok.ppl._density.law import Constant, FinalRefusal, Law, LawSupport, Noise, Subgraph
+from gemsbok.ppl._density.rounding import Slack, rounding
+from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.spans import Span, log_mass
+from gemsbok.ppl._sites.draws import Draw
 from gemsbok.ppl._tfp.corrections.samplers import off_the_pole
+from gemsbok.ppl._tfp.corrections.tails import has_tails
 from gemsbok.ppl._tfp.distributions import log_prob, public_class
 from gemsbok.ppl._tfp.load import tfd
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
 from gemsbok.ppl._tfp.wrapper_supports import per_event, repeated_axes, wraps
+
+T = TypeVar("T")
 
 _MOST_ENUMERATED = 256
 # Each `where` on a draw's own size scores it twice or more, so nesting them multiplies.
@@ -28,62 +38,57 @@ _SYMMETRIC = {"cauchy", "laplace", "logistic", "normal", "t"}
 
 
 class Drawn(Law):
-    """A distribution, in each lane of the vmaps that were around the draw."""
+    """One draw from a TFP distribution, or from one of jax.random's samplers.
+
+    If vmaps were around the draw, each of their lanes has its own distribution, and the value has
+    their axes in front. `Independent` and `Sample` are looked through, so that cells are small.
+    """
 
     def __init__(self, context: Context, node: Node) -> None:
         super().__init__(Subgraph(context, [], node.outputs))
         self.call: EffectCall = node.params["call"]
-        self.operation: Any = self.call.operation
-        if self.operation.plates and set(self.operation.plates) - {
-            n.axis_name for n in self.call.lanes
-        }:
+        self.operation = cast(Draw, self.call.operation)
+        if set(self.operation.plates) - {lanes.axis_name for lanes in self.call.lanes}:
             raise NotImplementedError(
                 f"{self.operation} is in a plate over an axis outside the program. Name the "
                 "draws and use joint_log_prob, or apply plate to the whole program."
             )
         self.inputs = list(self.call.split(node.inputs)[0][1:])
-        self.how, self.uses = self.operation.source.label, 0
+        self.how, self.draws, self.uses = self.operation.source.label, [self.operation], 0
         self.is_symmetric = sampler_name(self.operation) in _SYMMETRIC
         self.lanes = [lanes for lanes in self.call.lanes if lanes.batched_out[0]]
         self.static = [
             _constant_parameter(context, v, self.lane_ndims(i)) for i, v in enumerate(self.inputs)
         ]
         context.probe(self.inputs, lambda env: self.per_lane(env, self._inspect))
-        if self.measure is not Measure.CONTINUOUS:
+        if self.has_atoms:
             context.discrete.update(self.outputs)
 
-    def _inspect(self, distribution: Any) -> None:
+    def _inspect(self, distribution: tfd.Distribution) -> None:
         part, axes = _innermost(distribution)
         support, is_array = support_of(part), not is_structure(part)
         self.cell_ndims = len(self.shape) - event_ndims(part) if is_array else len(self.lanes)
         self.batch_axes = [a for a in range(self.cell_ndims) if a - len(self.shape) not in axes]
-        self.measure, self.is_integer = support.measure, support.is_integer
-        self.bounds, self.manifold = support.static_bounds(), support.shape
-        self.has_atoms, self.has_own_atoms = support.has_atoms, support.nearest is not None
-        if support.ignored is not None:  # some elements may hold anything, and take no Jacobian
-            self.bounds, self.is_integer = Law.bounds, False
-            self.measure = Measure.MIXED if self.measure is Measure.CONTINUOUS else self.measure
-        if support.values is not None or self.is_elementwise:
-            self.values = support.finite_values()
-        is_solid = support.is_plain or self.measure is Measure.DISCRETE
-        if not is_solid and not self.is_elementwise:
-            self.free = support.free if self.measure is Measure.CONTINUOUS else None
-        self.dims = _fixed_dims(support, self.outputs, self.cell_ndims)
-        self.uses_tails = self.is_elementwise and tails.has_tails(part)
-        self.uses_tails &= self.measure is Measure.CONTINUOUS or self.is_integer
-        if self.values is not None and len(self.values) <= _MOST_ENUMERATED:
-            self.uses_tails = False
-        self.has_mass = self.uses_tails or (self.is_elementwise and self.values is not None)
+        self.manifold, self.snaps, self.has_own_atoms = (
+            support.shape,
+            support.has_atoms,
+            support.nearest is not None,
+        )
+        self.support = _law_support(support, self.is_elementwise)
+        self.dims, values = _fixed_dims(support, self.outputs, self.cell_ndims), self.support.values
+        has_cdf = (
+            self.is_elementwise
+            and has_tails(part)
+            and (not self.has_atoms or self.support.is_integer)
+        )
+        self.uses_tails = has_cdf and (values is None or len(values) > _MOST_ENUMERATED)
+        self.has_mass = self.uses_tails or (self.is_elementwise and values is not None)
         self.is_normal = _standardised(distribution) is not None
-
-    @property
-    def draws(self) -> list[Any]:
-        return [self.operation]
 
     def lane_ndims(self, place: int) -> int:
         return sum(lanes.batched_in[place + 1] for lanes in self.call.lanes)
 
-    def per_lane(self, env: Env, function: Callable[..., Any], *arrays: Any) -> Any:
+    def per_lane(self, env: Env, function: Callable[..., T], *arrays: object) -> T:
         """`function(distribution, *arrays)`, where each array has the lanes' axes in front."""
         self.uses += 1
         if self.uses > _MOST_USES:
@@ -96,7 +101,7 @@ class Drawn(Law):
             env[v] if s is None else None for v, s in zip(self.inputs, self.static, strict=True)
         ]
 
-        def one_lane(params: Any, arrays: Any) -> Any:
+        def one_lane(params: list[Array | None], arrays: tuple[object, ...]) -> T:
             given = [s if p is None else p for p, s in zip(params, self.static, strict=True)]
             return function(self.operation.source.compact(given), *arrays)
 
@@ -105,14 +110,16 @@ class Drawn(Law):
             one_lane = jax.vmap(one_lane, in_axes, axis_size=lanes.size)
         return one_lane(params, arrays)
 
-    def per_cell(self, env: Env, function: Callable[..., Any], ys: Sequence[Any]) -> Any:
+    def per_cell(
+        self, env: Env, function: Callable[..., Array], ys: Sequence[Array | Span]
+    ) -> Array:
         """`function(distribution, value)`, for the distribution inside any Independent or Sample.
 
         The result has the value's first axes, so each repeat of that distribution is a cell.
         """
         own = self.shape[len(self.lanes) :]
 
-        def one_lane(distribution: Any, *leaves: Any) -> Any:
+        def one_lane(distribution: tfd.Distribution, *leaves: Array) -> Array:
             if is_structure(distribution):
                 return function(distribution, self.operation.source.skeleton.combine(leaves))
             part, axes = _innermost(distribution)
@@ -120,7 +127,7 @@ class Drawn(Law):
                 return function(part, leaves[0])
             places, front = [len(own) + axis for axis in axes], range(len(axes))
 
-            def moved(x: Any) -> Any:
+            def moved(x: Array) -> Array:
                 return jnp.moveaxis(jnp.broadcast_to(x, own), places, front)
 
             result = function(part, jax.tree.map(moved, leaves[0]))
@@ -128,21 +135,21 @@ class Drawn(Law):
 
         return self.per_lane(env, one_lane, *ys)
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        if self.has_atoms:
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        if self.snaps:
             nearest = zip(ys, self._nearest(env, ys), strict=True)
             ys = [self._snapped(y, near, slack if len(ys) == 1 else 0.0) for y, near in nearest]
         cells = self.shape[: self.cell_ndims]
 
-        def terms(d: Any, value: Any) -> Any:
+        def terms(d: tfd.Distribution, value: Array) -> Array:
             if is_structure(d):
                 return log_prob(d, value).sum()
             return _for_each_event(d, value, log_prob(d, off_the_pole(d, value)))
 
-        def dims(d: Any, value: Any) -> Any:
+        def dims(d: tfd.Distribution, value: Array) -> Array:
             marks = support_of(d).counted(value)
             if is_structure(d):
-                return total(jnp.sum(each) for each in jax.tree.leaves(marks))
+                return reduce(jnp.add, map(jnp.sum, jax.tree.leaves(marks)))
             return _for_each_event(d, value, per_event(d, marks.astype(int)))
 
         logp = self._spread(self.per_cell(env, terms, ys), cells)
@@ -150,36 +157,34 @@ class Drawn(Law):
             return Score(logp, self.dims)
         return Score(logp, self._spread(self.per_cell(env, dims, ys), cells))
 
-    def _spread(self, array: Any, shape: tuple[int, ...]) -> Any:
+    def _spread(self, array: Array, shape: tuple[int, ...]) -> Array:
         """An array with the lanes' axes in front, and others that broadcast from the right."""
         first = len(self.lanes)
         missing = tuple(range(first, first + len(shape) - jnp.ndim(array)))
         return jnp.broadcast_to(jnp.expand_dims(array, missing) if first else array, shape)
 
-    def _nearest(self, env: Env, ys: Sequence[Any]) -> list[Any]:
+    def _nearest(self, env: Env, ys: Sequence[Array]) -> list[Array]:
         """The points with mass that are nearest to the values."""
         if not self.has_own_atoms:
-            return [jnp.round(y) if self.is_integer and is_inexact(y) else y for y in ys]
+            return [jnp.round(y) if self.support.is_integer and is_inexact(y) else y for y in ys]
         return jax.tree.leaves(self.per_cell(env, lambda d, y: support_of(d).snapped(y), ys))
 
-    def _snapped(self, y: Any, nearest: Any, slack: Any) -> Any:
+    def _snapped(self, y: Array, nearest: Array, slack: Slack) -> Array:
         """The nearest point that may have mass, if only rounding keeps the value from it."""
         if not jnp.issubdtype(jnp.result_type(y), jnp.floating):
             return y
         return jnp.where(jnp.abs(y - nearest) <= jnp.minimum(slack + rounding(y), 0.25), nearest, y)
 
-    def mass(self, env: Env, span: Span) -> Any:
+    def mass(self, env: Env, span: Span) -> Array:
         if not self.uses_tails:
             return super().mass(env, span)
-        full = Span(
-            *(part if part is None else jnp.broadcast_to(part, self.shape) for part in span)
-        )
+        full = jax.tree.map(lambda part: jnp.broadcast_to(part, self.shape), span)
         return self._spread(
-            self.per_cell(env, tails.log_mass, [full if self.lanes else span]), self.shape
+            self.per_cell(env, log_mass, [full if self.lanes else span]), self.shape
         )
 
-    def from_noise(self, env: Env, noise: Callable[[tuple[int, ...]], Any]) -> list[Any]:
-        def one_lane(distribution: Any, standard: Any) -> Any:
+    def from_noise(self, env: Env, noise: Noise) -> list[Array]:
+        def one_lane(distribution: tfd.Distribution, standard: Array) -> Array:
             return _standardised(distribution)(standard)  # type: ignore[misc]
 
         return [self.per_lane(env, one_lane, noise(self.shape)).astype(self.outputs[0].dtype)]
@@ -199,17 +204,33 @@ class Drawn(Law):
         return cell if cell < self.cell_ndims and self.shape[cell] == value.shape[axis] else None
 
 
-def _constant_parameter(context: Context, value: Value, lane_ndims: int) -> Any:
+def is_draw(node: Node) -> bool:
+    return node.primitive is effect_p and isinstance(node.params["call"].operation, Draw)
+
+
+def _law_support(support: Support, is_elementwise: bool) -> LawSupport:
+    """The part of a distribution's support that is known before the program runs."""
+    values = support.finite_values() if support.values is not None or is_elementwise else None
+    known = LawSupport(support.measure, support.static_bounds(), support.is_integer, values)
+    is_continuous = support.measure is Measure.CONTINUOUS
+    if support.ignored is not None:  # some elements may hold anything, and take no Jacobian
+        known = LawSupport(Measure.MIXED if is_continuous else support.measure, values=values)
+    if support.is_plain or support.measure is Measure.DISCRETE or is_elementwise:
+        return known
+    return replace(known, free=support.free if known.measure is Measure.CONTINUOUS else None)
+
+
+def _constant_parameter(context: Context, value: Value, lane_ndims: int) -> np.ndarray | None:
     """A small constant parameter for one lane, so that the support is known before it runs."""
-    if value.size > 1024 or not context.facts.is_static(value):
+    if value.size > 1024 or not context.info.is_static(value):
         return None
-    number = context.facts.static(value)
+    number = context.info.static(value)
     if not isinstance(number, np.ndarray) or math.prod(number.shape[:lane_ndims]) != 1:
         return None
     return np.broadcast_to(number, value.shape)[(0,) * lane_ndims]
 
 
-def _standardised(d: Any) -> Callable[[Any], Any] | None:
+def _standardised(d: tfd.Distribution) -> Callable[[Array], Array] | None:
     """For a normal distribution, the map from standard noise to its values."""
     name = type(d).__name__.lstrip("_")
     if name == "Normal":
@@ -220,7 +241,7 @@ def _standardised(d: Any) -> Callable[[Any], Any] | None:
     return _standardised(d.distribution) if is_regrouped else None
 
 
-def _innermost(d: Any) -> tuple[Any, tuple[int, ...]]:
+def _innermost(d: tfd.Distribution) -> tuple[tfd.Distribution, tuple[int, ...]]:
     """The distribution inside any Independent or Sample, and the axes, from the end, of repeats."""
     is_product = public_class(d) in (tfd.Independent, tfd.Sample) and not is_structure(d)
     if not is_product:
@@ -241,6 +262,20 @@ def _fixed_dims(support: Support, outputs: Sequence[Value], cell_ndims: int) -> 
     return sum(int(support.counted(cell).sum()) for cell in cells)
 
 
-def _for_each_event(d: Any, value: Any, array: Any) -> Any:
+def _for_each_event(d: tfd.Distribution, value: Array, array: Array) -> Array:
     events = jnp.shape(value)[: max(jnp.ndim(value) - event_ndims(d), 0)]
     return jnp.broadcast_to(array, np.broadcast_shapes(events, jnp.shape(array)))
+
+
+def _one_draw(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    is_alone = len(subgraph.steps) == len(subgraph.laws) == 1
+    return subgraph.laws[0] if is_alone and subgraph.laws[0].outputs == subgraph.outputs else None
+
+
+def _no_draw(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    is_fixed = deriver.may_be_fixed and not subgraph.steps and len(subgraph.outputs) == 1
+    return Constant(subgraph.context, subgraph.outputs[0]) if is_fixed else None
+
+
+ONE_DRAW = Rule(_one_draw)
+NO_DRAW = Rule(_no_draw)

@@ -1,9 +1,8 @@
-"""Laws of elementwise one-to-one functions of one elementwise law."""
+"""The law of an elementwise one-to-one function of a continuous law."""
 
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,75 +11,60 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok._analysis import (
-    COMPARISONS,
-    REARRANGEMENTS,
     Monotonicity,
     monotonicity,
-    normalise,
     output_range,
 )
-from gemsbok._errors import NoDensityError, NonInvertibleError
-from gemsbok._jaxpr import Graph, Node, Value, evaluate, is_inexact
+from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr import is_inexact
 from gemsbok.inverse._internal import Solution, solve
-from gemsbok.ppl._density.law import Env, Law, Subgraph, names, typed
-from gemsbok.ppl._density.rounding import own_rounding, with_tolerance
-from gemsbok.ppl._density.rules.change_of_variables import refusal, with_jacobian
-from gemsbok.ppl._density.scores import (
-    Score,
-    Span,
-    infinity_like,
-    is_infinite,
-    marginalise,
-    real,
-    signed,
-    stacked,
-)
-from gemsbok.ppl._tfp.support import Measure
+from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.law import Law, LawSupport, Subgraph, typed
+from gemsbok.ppl._density.rounding import Slack, with_tolerance
+from gemsbok.ppl._density.rules.change_of_variables import planner_refusal, with_jacobian
+from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.spans import Flag, Span, infinity_like, is_infinite, real
 
 # An elementwise function of an array. It takes floats in place of integers, for the planner.
 Elementwise = Callable[[Env, Array], Array]
 
-_AFFINE = REARRANGEMENTS | {"add", "convert_element_type", "mul", "neg", "sub"}
-_BISECTIONS = 24
-# A count is taken to stay below this, when asking whether arithmetic on it may wrap around.
-_LARGE_COUNT = 2.0**12
-
-
-def mapped(region: Subgraph, base: Law, function: Elementwise) -> "Mapped":
-    """The law of a one-to-one function of each element of another."""
-    has_atoms = base.measure is not Measure.CONTINUOUS
-    return (MappedAtoms if has_atoms else Mapped)(region, base, function)
-
 
 class Mapped(Law):
-    """A function of a continuous law, by the change of variables."""
+    """A function of a continuous law, by the change of variables: p(y) = p(x) |dx/dy|.
+
+    The inverse planner finds x and the slope. If the function is monotone too, the mass of a span
+    is the base's mass between the points that map to its ends.
+    """
 
     how = "inverted elementwise"
     reveals_base = True  # a value tells what the base's was
 
-    def __init__(self, region: Subgraph, base: Law, function: Elementwise) -> None:
-        super().__init__(region, base)
+    def __init__(self, subgraph: Subgraph, base: Law, function: Elementwise) -> None:
+        super().__init__(subgraph, base)
         self.base, self.function = base, function
-        self.cell_ndims, self.measure = base.cell_ndims, base.measure
-        self.is_integer = not is_inexact(self.outputs[0])
         dtype = base.outputs[0].dtype if is_inexact(base.outputs[0]) else jnp.result_type(float)
-        self.type = jax.ShapeDtypeStruct(self.shape, dtype)
-        region.context.probe(self.inputs, self._inspect, self.type)
+        self.cell_ndims, self.type = base.cell_ndims, jax.ShapeDtypeStruct(self.shape, dtype)
+        subgraph.context.probe(self.inputs, self._inspect, self.type)
 
     def _inspect(self, env: Env, y: Array) -> None:
-        self._solve(env, y)
-        self.bounds = output_range(self._bound_to(env), self.type, self.base.bounds)
+        self._solve(env, y)  # which refuses a function that has no inverse
+        bounds = output_range(self._bound_to(env), self.type, self.base.support.bounds)
+        self.support = LawSupport(
+            self.base.support.measure, bounds, not is_inexact(self.outputs[0])
+        )
 
     @cached_property
-    def has_mass(self) -> bool:  # type: ignore[override]
+    def has_mass(self) -> bool:
         def is_monotone(env: Env) -> bool:
-            return monotonicity(self._bound_to(env), self.type, self.base.bounds) is not None
+            return (
+                monotonicity(self._bound_to(env), self.type, self.base.support.bounds) is not None
+            )
 
-        return self.base.has_mass and self.region.context.probe(self.inputs, is_monotone)
+        return self.base.has_mass and self.subgraph.context.probe(self.inputs, is_monotone)
 
     @property
     def _domain(self) -> tuple[float, float]:
-        return self.base.bounds
+        return self.base.support.bounds
 
     def _bound_to(self, env: Env) -> Callable[[Array], Array]:
         return lambda x: self.function(env.with_(), x)
@@ -89,27 +73,28 @@ class Mapped(Law):
         try:
             return self._solve_for(self._bound_to(env), y)
         except NonInvertibleError as error:
-            raise refusal(error, [self.base], self.region) from None
+            raise planner_refusal(error, [self.base], self.subgraph) from None
 
     def _solve_for(self, function: Callable[[Array], Array], y: ArrayLike) -> Solution:
         ys, ranges = [jnp.broadcast_to(real(y), self.shape)], [self._domain]
         return solve(lambda xs: [function(*xs)], [self.type], ys, per_element=True, ranges=ranges)
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return self._score_and_base(env, ys[0], slack)[0]
 
-    def reveal(self, env: Env, y: Array) -> tuple[Score, Env]:
+    def reveal_base(self, env: Env, ys: Sequence[Array]) -> tuple[Score, Env]:
         """The score, and an env that knows the base's value too, with its rounding."""
+        (y,) = ys
         score, x = self._score_and_base(env, y, 0.0)
         known = [*self.base.outputs, *self.outputs]
         after = env.with_(known, typed([x, y], known))
-        if self.base.is_integer or not is_inexact(known[0]):
+        if self.base.support.is_integer or not is_inexact(known[0]):
             return score, after
         slope = jnp.exp(lax.stop_gradient(self._solve(env, y).log_det[0]))
         error = jnp.where(jnp.isfinite(slope), 2 * slope * self._image(env, x)[1], 0)
         return score, after.with_error(known[0], error.astype(known[0].dtype))
 
-    def _image(self, env: Env, x: Array) -> tuple[Array, ArrayLike]:
+    def _image(self, env: Env, x: Array) -> tuple[Array, Slack]:
         """The function's value, and how far rounding may have put the program's from it."""
         inexact = list(env.errors)
 
@@ -118,369 +103,58 @@ class Mapped(Law):
 
         return with_tolerance(function, [*(env[v] for v in inexact), x], [*env.errors.values()])
 
-    def _score_and_base(self, env: Env, y: ArrayLike, slack: ArrayLike) -> tuple[Score, Array]:
+    def _score_and_base(self, env: Env, y: Array, slack: Slack) -> tuple[Score, Array]:
         solution = self._solve(env, y)
         inner = self.base.score(env, solution.unknowns)
         score = with_jacobian(inner, self.base, solution.log_det, solution.inside)
         return score, solution.unknowns[0]
 
-    def mass(self, env: Env, span: Span) -> Any:
-        shape = monotonicity(self._bound_to(env), self.type, self.base.bounds)
+    def mass(self, env: Env, span: Span) -> Array:
+        shape = monotonicity(self._bound_to(env), self.type, self.base.support.bounds)
         assert shape is not None
         increasing = True if self.base.is_symmetric else shape.increasing  # then either will do
         is_uneven = isinstance(increasing, jax.Array) or np.ptp(np.asarray(increasing, int)) > 0
-        low, high = (
-            None if end is None else self._end_before(env, shape, end, is_closed, side)
-            for end, is_closed, side in (
-                (span.low, span.has_low, -1),
-                (span.high, span.has_high, 1),
-            )
-        )
-        if low is None and high is None:
+        ends = [
+            None if end is None else self._end_before(env, shape, jnp.asarray(end), is_closed, side)
+            for end, is_closed, side in zip(span[:2], span[2:], (-1, 1), strict=True)
+        ]
+        if not (given := [end for end in ends if end is not None]):
             return self.base.mass(env, Span())
-        endless = infinity_like((low or high).point) if is_uneven else None  # type: ignore[union-attr]
-        low = low or _End(None if endless is None else -endless, True, True)
-        high = high or _End(endless, True, True)
-        rising = Span(low.point, high.point, low.is_closed, high.is_closed)
+        endless = infinity_like(given[0].point) if is_uneven else None
+        rising = Span(None if endless is None else -endless, endless)
+        if low := ends[0]:
+            rising = rising._replace(low=low.point, has_low=low.is_closed)
+        if high := ends[1]:
+            rising = rising._replace(high=high.point, has_high=high.is_closed)
         if is_uneven:
-            pairs = zip(rising, rising.mirrored, strict=True)
-            back = Span(*(jnp.where(increasing, *pair) for pair in pairs))
+            back = jax.tree.map(partial(jnp.where, increasing), rising, rising.mirrored)
         else:
             back = rising if np.all(increasing) else rising.mirrored
-        is_known = shape.valid & low.is_known & high.is_known
+        is_known = reduce(jnp.logical_and, (end.is_known for end in given), shape.valid)
         return jnp.where(is_known, self.base.mass(env, back), np.nan)
 
     def _end_before(
-        self, env: Env, shape: Monotonicity, end: ArrayLike, is_closed: ArrayLike, side: int
-    ) -> "_End":
+        self, env: Env, shape: Monotonicity, end: Array, is_closed: Flag, side: int
+    ) -> "SpanEnd":
         """What the lower (side -1) or upper (side 1) end of a span was before the function."""
         is_finite = jnp.isfinite(end)
         solution = self._solve(env, jnp.where(is_finite, end, 0))
         point = jnp.where(shape.increasing, 1, -1).astype(self.type.dtype) * solution.unknowns[0]
-        return _End(point, is_closed, solution.inside[0] & is_finite).or_beyond(end, shape)
+        return SpanEnd(point, is_closed, solution.inside[0] & is_finite).or_beyond(end, shape)
 
 
-class _End(NamedTuple):
+class SpanEnd(NamedTuple):
     """One end of a span of the base's values, negated where the function decreases."""
 
-    point: Any
-    is_closed: Any
-    is_known: Any
+    point: Array
+    is_closed: Flag
+    is_known: Array
 
-    def or_beyond(self, end: ArrayLike, shape: Monotonicity) -> "_End":
+    def or_beyond(self, end: Array, shape: Monotonicity) -> "SpanEnd":
         """Where no point maps to an end, it is infinite if the end is past the function's range."""
         is_endless = is_infinite(end)
-        above = (end >= shape.high) | (is_endless & (end > 0))  # type: ignore[operator]
-        below = (end <= shape.low) | (is_endless & (end < 0))  # type: ignore[operator]
+        above = (end >= shape.high) | (is_endless & (end > 0))
+        below = (end <= shape.low) | (is_endless & (end < 0))
         endless = infinity_like(self.point)
         point = jnp.where(self.is_known, self.point, jnp.where(above, endless, -endless))
-        return _End(point, self.is_closed, self.is_known | above | below)
-
-
-class _Guess(NamedTuple):
-    """Where an atom that maps to some value must be: within `slack` of `point`."""
-
-    point: Array
-    slack: Array
-    is_found: Array
-    solution: Solution
-
-    @property
-    def is_regular(self) -> Array:
-        """Whether the inverse and its slope are finite there, so that a density can be, too."""
-        return self.solution.inside[0] & jnp.isfinite(self.solution.log_det[0])
-
-
-class MappedAtoms(Mapped):
-    """A function of a law that has atoms, which are points with mass.
-
-    The planner's inverse is right almost everywhere, and an atom may sit just where it isn't: where
-    the slope is zero or infinite, or where a comparison changes its answer, as in
-    `where(n == 0, 1, n)`. It also rounds. So the inverse only says where to look. What decides is
-    whether the function itself takes an atom to the value.
-    """
-
-    def __init__(self, region: Subgraph, base: Law, function: Elementwise) -> None:
-        self.on_integers = base.is_integer or not is_inexact(base.outputs[0])
-        super().__init__(region, base, function)
-
-    def _inspect(self, env: Env, y: Array) -> None:
-        super()._inspect(env, y)
-        graph, varying = self._graph(env)
-        nodes = [node for node in graph.nodes if not varying.isdisjoint(node.inputs)]
-        self.is_affine = all(node.name in _AFFINE for node in nodes)
-        self.comparisons = {node.name for node in filter(_compares, nodes)}
-        if self.comparisons & {"eq", "ne", "sign"}:
-            self.has_mass = False  # it may be monotone but for one point, which has mass
-        self.is_integer |= self.on_integers and all(
-            node.name in ("convert_element_type", "neg") for node in nodes
-        )
-        self.reveals_base = not self._breakpoints(env)
-        self.may_wrap = self._may_wrap(env)
-        if self.may_wrap and (self.base.values is not None or not self.base.has_mass):
-            raise NoDensityError(
-                f"Arithmetic on {names([self.base])} may leave the range of "
-                f"{self.outputs[0].dtype}, and wrap around. Use a wider signed type, or floats."
-            )
-
-    @property
-    def _domain(self) -> tuple[float, float]:
-        """Rounding may put an atom just outside its bounds. Zero keeps its sign."""
-        low, high = self.base.bounds
-        return low - 1e-3 * abs(low), high + 1e-3 * abs(high)
-
-    def _graph(self, env: Env) -> tuple[Graph, set[Value]]:
-        program = normalise(jax.make_jaxpr(self._bound_to(env))(self.type), [0])
-        return program.graph, program.varying
-
-    def _may_wrap(self, env: Env) -> bool:
-        if is_inexact(self.outputs[0]):
-            return False
-        limits = jnp.iinfo(self.outputs[0].dtype)
-        low, high = self.base.bounds
-        likely = (
-            min(high, 0) - _LARGE_COUNT if math.isinf(low) else low,
-            max(low, 0) + _LARGE_COUNT if math.isinf(high) else high,
-        )
-        low, high = output_range(self._bound_to(env), self.type, likely)
-        return -math.inf < low < limits.min or limits.max < high < math.inf
-
-    def _unless_wrapped(self, env: Env, logp: Array) -> Array:
-        """NaN, unless the draws for which the integers would wrap around are negligible."""
-        if not self.may_wrap:
-            return logp
-        limits = jnp.iinfo(self.outputs[0].dtype)
-        ends = [self._solve(env, float(limit)) for limit in (limits.min, limits.max)]
-        points = [end.unknowns[0] for end in ends]
-        function = self._bound_to(env)
-        for end, point, direction in zip(ends, points, (-1, 1), strict=True):
-            is_past_above = direction * (function(point + 1) - function(point)) > 0
-            past = Span(
-                jnp.where(is_past_above, point + 1e-3, -np.inf),
-                jnp.where(is_past_above, np.inf, point - 1e-3),
-            )
-            wraps = end.inside[0] & (self.base.mass(env, past) > np.log(1e-9))
-            logp = jnp.where(wraps, np.nan, logp)
-        return logp
-
-    def _breakpoints(self, env: Env) -> list[Array]:
-        """For each comparison inside the function, the point where its two sides are equal."""
-        if not self.comparisons:
-            return []
-        graph, varying = self._graph(env)
-        nodes = [n for n in graph.nodes if _compares(n) and not varying.isdisjoint(n.inputs)]
-
-        def gap(node: Node, x: Array) -> Array:
-            first, *second = map(real, evaluate(node.inputs, {graph.inputs[0]: x}))
-            return first - second[0] if second else first
-
-        points = []
-        for node in nodes:
-            try:
-                solution = self._solve_for(partial(gap, node), 0.0)
-            except NonInvertibleError:
-                raise NoDensityError(
-                    f"`{node.name}` at {node.location} compares a function of "
-                    f"{names([self.base])}, which has point masses, and the points where its "
-                    "answer changes can't be listed. Compare the draw itself with a bound."
-                ) from None
-            points.append(lax.stop_gradient(solution.unknowns[0]))
-        return points
-
-    def _landmarks(self) -> list[Array]:
-        """The points where an atom is most likely to meet a slope that is zero or infinite."""
-        low, high = self.base.bounds
-        points = {
-            point for point in (low, high, 0.0) if math.isfinite(point) and low <= point <= high
-        }
-        return [jnp.full(self.shape, point, self.type.dtype) for point in sorted(points)]
-
-    def _maps_to(self, env: Env, x: Array, y: ArrayLike, slack: ArrayLike) -> Array:
-        """Whether the function takes x to y, but for rounding."""
-        image, tolerance = self._image(env, x)
-        if not is_inexact(image):
-            return image == y
-        return (image == y) | (jnp.abs(image - real(y)) <= slack + tolerance)
-
-    def _guess(self, env: Env, y: ArrayLike, slack: ArrayLike) -> _Guess:
-        y = jnp.broadcast_to(real(y), self.shape)
-        solution = self._solve(env, y)
-        point, log_slope = solution.unknowns[0], lax.stop_gradient(solution.log_det[0])
-        is_found = solution.inside[0] & jnp.isfinite(log_slope)
-        reach = slack + self._image(env, point)[1]
-        # The inverse rounds as much as the function did.
-        width = 2 * reach * jnp.exp(jnp.where(is_found, log_slope, 0))
-        for landmark in self._landmarks():
-            is_there = ~is_found & self._maps_to(env, landmark, y, slack)
-            point, width = jnp.where(is_there, landmark, point), jnp.where(is_there, 0, width)
-            is_found |= is_there
-        if not self.is_affine:
-            near, near_width, is_near = self._guess_from_both_sides(env, y, reach)
-            point, width = jnp.where(is_found, point, near), jnp.where(is_found, width, near_width)
-            is_found |= is_near
-        return _Guess(point, lax.stop_gradient(width + own_rounding(point)), is_found, solution)
-
-    def _guess_from_both_sides(
-        self, env: Env, y: Array, reach: Array
-    ) -> tuple[Array, Array, Array]:
-        """Where the slope at a value is singular, the inverse still works just beside it."""
-        reach = jnp.maximum(reach + own_rounding(y), jnp.finfo(y.dtype).tiny ** 0.5)
-
-        def beside(value: Array) -> tuple[Array, Array, Array]:
-            solution = self._solve(env.with_(), value)
-            width = 4 * reach * jnp.exp(solution.log_det[0])
-            return solution.unknowns[0], width, solution.inside[0] & jnp.isfinite(width)
-
-        points, widths, inside = lax.stop_gradient(
-            jax.vmap(beside)(jnp.stack([y - reach, y + reach]))
-        )
-        one_sided = (jnp.where(inside[0], *pair) for pair in (points, widths))
-        two_sided = points.mean(0), jnp.abs(points[1] - points[0])
-        point, width = (
-            jnp.where(inside.all(0), *p) for p in zip(two_sided, one_sided, strict=True)
-        )
-        return point, width, inside.any(0)
-
-    def _nearest_integer(self, env: Env, point: Array, y: ArrayLike) -> Array:
-        """The integer that comes closest to mapping to y, given a float near it."""
-        if is_inexact(self.base.outputs[0]):
-            return jnp.round(lax.stop_gradient(point))
-        nearest = jnp.round(lax.stop_gradient(point)).astype(int)
-        if self.is_affine and not is_inexact(self.outputs[0]) and not is_inexact(y):
-            # Floats skip large integers, so the rest of the way is found in integers.
-            function = self._bound_to(env)
-            image = function(nearest)
-            step = function(nearest + 1) - image
-            nearest += (y - image) // jnp.where(step == 0, 1, step)
-        return nearest
-
-    def _score_and_base(self, env: Env, y: ArrayLike, slack: ArrayLike) -> tuple[Score, Array]:
-        y = signed(y)
-        guess, special = self._guess(env, y, slack), self._breakpoints(env)
-        special += self._landmarks() if special else []
-        score_at = self._score_integers if self.on_integers else self._score_reals
-        score, x = score_at(env, y, slack, guess, special)
-        # Where the planner gives NaN, traced parameters leave the function not one-to-one.
-        is_singular = jnp.isnan(guess.solution.unknowns[0]) & jnp.isfinite(real(y))
-        # A function that levels off, as tanh does, takes all large values to one float.
-        levels_off = not self.is_affine and is_inexact(self.outputs[0])
-        for bound in filter(math.isinf, self.base.bounds if levels_off else ()):
-            far = jnp.full_like(x, math.copysign(2**30, bound))
-            is_singular |= (self._bound_to(env)(far) == y) & jnp.isfinite(y)
-        logp = jnp.where(is_singular, np.nan, score.logp)
-        return Score(self._unless_wrapped(env, logp), score.dims), x
-
-    def _score_integers(
-        self, env: Env, y: Array, slack: ArrayLike, guess: _Guess, special: list[Array]
-    ) -> tuple[Score, Array]:
-        nearest = self._nearest_integer(env, guess.point, y)
-        points = [jnp.round(point).astype(nearest.dtype) for point in special]
-        ways = []
-        for place, point in enumerate([*points, nearest]):
-            counts = self._maps_to(env, point, y, slack) & _is_none_of(point, points[:place])
-            ways.append(self.base.score(env, [point]).only(counts))
-        score = ways[0] if len(ways) == 1 else marginalise(stacked(ways))
-        if not is_inexact(self.outputs[0]):
-            return score, nearest
-        is_unclear = self._is_lost_in_rounding(env, y, slack, nearest, guess.is_found, points)
-        return Score(jnp.where(is_unclear, np.nan, score.logp), score.dims), nearest
-
-    def _is_lost_in_rounding(
-        self,
-        env: Env,
-        y: Array,
-        slack: ArrayLike,
-        nearest: Array,
-        is_found: Array,
-        counted: list[Array],
-    ) -> Array:
-        """Whether floats are too coarse to tell which integer gave the value."""
-        function, (low, high) = self._bound_to(env), self.base.bounds
-        image = function(nearest)
-        is_lost = jnp.zeros(self.shape, bool)
-        for other in (nearest - 1, nearest + 1):
-            is_rival = (other >= low) & (other <= high) & _is_none_of(other, counted)
-            is_lost |= is_rival & (jnp.abs(function(other) - y) <= jnp.abs(image - y))
-        is_lost &= is_found & self._maps_to(env, nearest, y, slack) & _is_none_of(nearest, counted)
-        return is_lost
-
-    def _score_reals(
-        self, env: Env, y: Array, slack: ArrayLike, guess: _Guess, special: list[Array]
-    ) -> tuple[Score, Array]:
-        inner = self.base.score(env, [guess.point], guess.slack)
-        is_atom, is_regular = jnp.asarray(inner.dims) == 0, guess.is_regular
-        log_slope = jnp.where(is_regular & ~is_atom, guess.solution.log_det[0], 0)
-        is_apart = _is_none_of(guess.point, special, guess.slack)
-        ways = [
-            inner.plus(log_slope).only(jnp.where(is_atom, guess.is_found & is_apart, is_regular))
-        ]
-        for place, point in enumerate(special):
-            there = self.base.score(env, [point], own_rounding(point))
-            is_new = _is_none_of(point, special[:place], own_rounding(point))
-            ways.append(
-                there.only(self._maps_to(env, point, y, slack) & is_new & (there.dims == 0))
-            )
-        x = guess.point
-        for landmark in self._landmarks():
-            x = jnp.where(is_atom & (jnp.abs(x - landmark) <= guess.slack), landmark, x)
-        return ways[0] if len(ways) == 1 else marginalise(stacked(ways)), x
-
-    def mass(self, env: Env, span: Span) -> Any:
-        return self._unless_wrapped(env, super().mass(env, span))
-
-    def _end_before(
-        self, env: Env, shape: Monotonicity, end: ArrayLike, is_closed: ArrayLike, side: int
-    ) -> _End:
-        """An atom at the end is inside if the program's own floats put it inside."""
-        is_finite = ~is_infinite(end) & ~jnp.isnan(end)
-        target = jnp.where(is_finite, end, 0)
-        guess, function = self._guess(env, target, 0.0), self._bound_to(env)
-        sign = jnp.where(shape.increasing, 1, -1)
-
-        def is_within(image: Array) -> Array:
-            return (image < end if side > 0 else image > end) | (is_closed & (image == end))
-
-        if self.on_integers:
-            nearest = self._nearest_integer(env, guess.point, target)
-            point, is_closed = sign.astype(nearest.dtype) * nearest, is_within(function(nearest))
-        else:
-            reach = jnp.maximum(guess.slack, jnp.finfo(guess.point.dtype).tiny ** 0.5)
-            outward = (side * sign).astype(guess.point.dtype) * reach
-            last = _last_within(function, is_within, lax.stop_gradient(guess.point), outward)
-            moving = guess.point - lax.stop_gradient(guess.point)  # zero, with the end's gradient
-            point, is_closed = sign.astype(last.dtype) * (last + moving), True
-        return _End(point, is_closed, guess.is_found & is_finite).or_beyond(end, shape)
-
-
-def _compares(node: Node) -> bool:
-    is_nan_test = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
-    return (node.name in COMPARISONS and not is_nan_test) or node.name == "sign"
-
-
-def _is_none_of(point: Array, others: Sequence[Array], slack: ArrayLike = 0) -> Array:
-    is_apart = jnp.asarray(True)
-    for other in others:
-        is_apart &= jnp.abs(point - other) > slack
-    return is_apart
-
-
-def _last_within(
-    function: Callable[[Array], Array],
-    is_within: Callable[[Array], Array],
-    start: Array,
-    outward: Array,
-) -> Array:
-    """Bisect, within `outward` of the start, for the last float that a function keeps in a span."""
-
-    def halve(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        inner, middle, outer = state
-        image = function(middle)
-        # Past the edge of the function's domain, the side alone decides.
-        holds = jnp.where(
-            jnp.isnan(image), (middle - start) * jnp.sign(outward) < 0, is_within(image)
-        )
-        inner, outer = jnp.where(holds, middle, inner), jnp.where(holds, outer, middle)
-        return inner, inner + (outer - inner) / 2, outer
-
-    outward = outward + jnp.sign(outward) * jnp.spacing(jnp.abs(start))
-    return lax.fori_loop(0, _BISECTIONS, halve, (start - outward, start, start + outward))[0]
+        return SpanEnd(point, self.is_closed, self.is_known | above | below)

@@ -1,133 +1,82 @@
-"""Laws of many-to-one functions: folds, extremes and bins."""
+"""The largest or smallest of independent values, and censoring at a bound."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import nn
+from jax import Array
+from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import Value, is_inexact
-from gemsbok.ppl._density.law import (
-    MOST_TERMS,
-    Constant,
-    Env,
-    Law,
-    Subgraph,
-    joint_measure,
-    names,
-    too_many,
-)
-from gemsbok.ppl._density.rounding import own_rounding
-from gemsbok.ppl._density.scores import (
-    Score,
-    Span,
-    for_each,
-    infinity_like,
-    log_sum,
-    marginalise,
-    real,
-    signed,
-)
-from gemsbok.ppl._tfp.support import Measure
+from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
+from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.law import Constant, Law, LawSupport, Subgraph
+from gemsbok.ppl._density.rounding import Slack, own_rounding
+from gemsbok.ppl._density.scores import Score, marginalise
+from gemsbok.ppl._density.spans import Span, infinity_like, signed
+from gemsbok.ppl._tfp.log_arithmetic import log_sum
 
-
-class Folded(Law):
-    """The absolute value."""
-
-    how = "both signs added"
-
-    def __init__(self, region: Subgraph, base: Law) -> None:
-        super().__init__(region, base)
-        self.base, self.cell_ndims = base, base.cell_ndims
-        self.measure, self.is_integer = base.measure, base.is_integer
-        self.bounds = 0.0, max(map(abs, base.bounds))
-        self.cost = 2 * base.cost
-        if self.cost > MOST_TERMS:
-            what = f"Adding up both signs at each fold of {names([base])}"
-            raise too_many(what, self.cost, MOST_TERMS, "Fold it fewer times.")
-
-    @cached_property
-    def has_mass(self) -> bool:  # type: ignore[override]
-        return self.base.has_mass
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        y = signed(ys[0])
-
-        def with_sign(sign: Any) -> Score:
-            score = self.base.score(env.with_(), [sign * y], slack)
-            return score.only((sign > 0) | (y > slack) | (score.dims > 0))  # zero counts once
-
-        return marginalise(for_each(with_sign, np.array([1, -1], y.dtype))).only(y >= -slack)
-
-    def mass(self, env: Env, span: Span) -> Any:
-        span = span & Span(low=0)
-        if span.high is None:
-            span = span._replace(high=infinity_like(span.low))
-        sides = span, span.mirrored & Span(high=0, has_high=False)
-        both = (jnp.stack(jnp.broadcast_arrays(*pair)) for pair in zip(*sides, strict=True))
-        return log_sum(jax.vmap(lambda side: self.base.mass(env.with_(), side))(Span(*both)))
+_SIGNS = {"max": 1, "reduce_max": 1, "reduce_or": 1, "min": -1, "reduce_min": -1, "reduce_and": -1}
 
 
 class Extreme(Law):
-    """The largest or smallest of independent elements: of several laws, or along axes of one."""
+    """The largest (sign 1) or smallest (-1) of several laws, or of one law along some axes.
+
+    The value y comes from the first *contender* that reaches it. So its density is a sum over the
+    contenders: this one is y, those before it fall short, and those after it don't pass y.
+    """
+
+    has_mass = True
 
     def __init__(
-        self, region: Subgraph, parts: Sequence[Law], axes: Sequence[int], sign: int
+        self, subgraph: Subgraph, parts: Sequence[Law], axes: Sequence[int], sign: int
     ) -> None:
-        super().__init__(region, *parts)
-        self.axes, self.sign = tuple(axes), sign
-        self.cell_ndims, self.measure, self.has_mass = len(self.shape), joint_measure(parts), True
-        self.is_integer = all(part.is_integer for part in parts) or not is_inexact(self.outputs[0])
-        pick = max if sign > 0 else min
-        self.bounds = pick(p.bounds[0] for p in parts), pick(p.bounds[1] for p in parts)
-        self.how = "largest of" if sign > 0 else "smallest of"
+        super().__init__(subgraph, *parts)
+        self.axes, self.sign, self.cell_ndims = tuple(axes), sign, len(self.shape)
+        self.how, pick = ("largest of", max) if sign > 0 else ("smallest of", min)
+        lows, highs = zip(*(part.support.bounds for part in parts), strict=True)
+        self.support = replace(LawSupport.union(parts), bounds=(pick(lows), pick(highs)))
 
-    def _spread(self, array: Any) -> Any:
-        shape = self.parts[0].shape if self.axes else self.shape
-        return jnp.broadcast_to(
-            jnp.expand_dims(jnp.broadcast_to(array, self.shape), self.axes), shape
-        )
+    def _spread(self, array: ArrayLike) -> Array:
+        """An array of the result's shape, for each contender."""
+        expanded = jnp.expand_dims(jnp.broadcast_to(array, self.shape), self.axes)
+        return jnp.broadcast_to(expanded, self.parts[0].shape if self.axes else self.shape)
 
-    def _lined_up(self, arrays: Sequence[Any]) -> Any:
-        """One row for each contender."""
+    def _lined_up(self, arrays: Sequence[ArrayLike]) -> Array:
+        """One row for each contender, from one array for each part."""
         if not self.axes:
             return jnp.stack([jnp.broadcast_to(x, self.shape) for x in arrays])
         array = jnp.broadcast_to(arrays[0], self.parts[0].shape)
         return jnp.moveaxis(array, self.axes, range(len(self.axes))).reshape(-1, *self.shape)
 
-    def _masses(self, env: Env, span: Span) -> Any:
-        """Of a span that is given as if the extreme were the largest."""
-        span = (span if self.sign > 0 else span.mirrored).mapped(self._spread)
+    def _upright(self, span: Span) -> Span:
+        """The code below is for the largest, and sees the smallest in a mirror."""
+        return span if self.sign > 0 else span.mirrored
+
+    def _masses(self, env: Env, span: Span) -> Array:
+        span = self._upright(span).mapped(self._spread)
         return self._lined_up([part.mass(env, span) for part in self.parts])
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        # The first contender to reach the value: those before fall short, and none passes it.
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         y = signed(ys[0])
         scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
-        reach = 0.0 if self.measure is Measure.CONTINUOUS else slack + own_rounding(y)
+        reach = slack + own_rounding(y) if self.has_atoms else 0.0
         short, within = (
             self._masses(env, Span(high=self.sign * y, has_high=closed).loosened(reach))
             for closed in (False, True)
         )
-        logp = self._lined_up([score.logp for score in scores]) + _others(short, within)
-        dims = scores[0].dims
-        if self.measure is Measure.MIXED:
-            each = [score.dims for score in scores]
-            # Whole numbers stay compact, or every device would hold a constant as long as the data.
-            is_fixed = not self.axes and all(isinstance(count, int) for count in each)
-            column = (-1, *[1] * len(self.shape))
-            dims = np.reshape(each, column) if is_fixed else self._lined_up(each)
-            # A density can't tie, even with a mass that is too small for a float.
-            untied = self._lined_up([score.logp for score in scores]) + _others(short, short)
-            logp = jnp.where(dims > 0, untied, logp)
-        return marginalise(Score(logp, dims))
+        own, each = self._lined_up([score.logp for score in scores]), [s.dims for s in scores]
+        if not self.is_mixed:
+            return marginalise(Score(own + _others(short, within), each[0]))
+        # Fixed counts stay small, or every device would hold a constant as long as the data.
+        is_fixed = not self.axes and all(isinstance(count, int) for count in each)
+        dims = jnp.array(each).reshape(-1, *[1] * y.ndim) if is_fixed else self._lined_up(each)
+        # A density can't tie, even with a mass that is too small for a float.
+        others = jnp.where(dims > 0, _others(short, short), _others(short, within))
+        return marginalise(Score(own + others, dims))
 
-    def mass(self, env: Env, span: Span) -> Any:
-        span = span if self.sign > 0 else span.mirrored
+    def mass(self, env: Env, span: Span) -> Array:
+        span = self._upright(span)
         within = self._masses(env, span._replace(low=None))
         if span.low is None:
             return within.sum(0)
@@ -135,37 +84,7 @@ class Extreme(Law):
         return log_sum(self._masses(env, span) + _others(short, within))
 
 
-class Censored(Extreme):
-    """The larger or smaller of a law and a bound. It takes one tail where `Extreme` takes two."""
-
-    def __init__(self, region: Subgraph, base: Law, bound: Constant, sign: int) -> None:
-        super().__init__(region, [base, bound], (), sign)
-        self.base, self.bound, self.how = base, bound, "censored"
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        y, (edge,) = self._spread(signed(ys[0])), self.bound.outputs
-        censored = Span(high=signed(env[edge])) if self.sign > 0 else Span(low=signed(env[edge]))
-        if self.base.measure is not Measure.CONTINUOUS:  # its own atom may be at the bound
-            censored = censored.loosened(env.tolerance(edge))
-        is_at, free = self.bound.score(env, [y], slack).logp == 0, self.base.score(env, [y], slack)
-        logp = jnp.where(
-            is_at, self.base.mass(env, censored), free.only(~censored.contains(y)).logp
-        )
-        is_mixed = self.measure is Measure.MIXED
-        return Score(logp, jnp.where(is_at, 0, free.dims) if is_mixed else free.dims)
-
-    def mass(self, env: Env, span: Span) -> Any:
-        # A span that holds the bound takes in all that was censored, and one short of it nothing.
-        edge = self.sign * signed(env[self.bound.outputs[0]])
-        span = span if self.sign > 0 else span.mirrored
-        is_reached, is_inside = span._replace(low=None).contains(edge), span.contains(edge)
-        if span.low is not None:
-            span = span._replace(low=jnp.where(is_inside, -infinity_like(span.low), span.low))
-        mass = self.base.mass(env, span if self.sign > 0 else span.mirrored)
-        return jnp.where(is_reached, mass, -np.inf)
-
-
-def _others(before: Any, after: Any) -> Any:
+def _others(before: Array, after: Array) -> Array:
     """For each row, the sum of `before` over earlier rows and of `after` over later ones."""
     if len(before) == 2:
         return jnp.stack([after[1], before[0]])
@@ -174,80 +93,42 @@ def _others(before: Any, after: Any) -> Any:
     return earlier + jnp.concatenate([jnp.cumsum(after[:0:-1], 0)[::-1], zero])
 
 
-class Binned(Law):
-    """Whole numbers, each standing for some spans of a law's values.
+class Censored(Extreme):
+    """The larger or smaller of a law and a bound. It takes one tail where `Extreme` takes two."""
 
-    `values` lists them if they are few. Otherwise they rise with the spans, one span each.
-    """
+    def __init__(self, subgraph: Subgraph, base: Law, bound: Law, sign: int) -> None:
+        super().__init__(subgraph, [base, bound], (), sign)
+        self.base, self.bound, self.how = base, bound, "censored"
 
-    measure = Measure.DISCRETE
-    has_mass = True
-    is_integer = True
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        y, (edge,) = self._spread(signed(ys[0])), self.bound.outputs
+        censored = Span(high=signed(env[edge])) if self.sign > 0 else Span(low=signed(env[edge]))
+        if self.base.has_atoms:  # one of them may be at the bound
+            censored = censored.loosened(env.tolerance(edge))
+        is_at = self.bound.score(env, [y], slack).logp == 0
+        free = self.base.score(env, [y], slack).only(~censored.contains(y))
+        logp = jnp.where(is_at, self.base.mass(env, censored), free.logp)
+        return Score(logp, jnp.where(is_at, 0, free.dims) if self.is_mixed else free.dims)
 
-    def __init__(
-        self,
-        region: Subgraph,
-        base: Law,
-        how: str,
-        spans: Callable[[Env, Any], Sequence[Span]],
-        bounds: tuple[float, float],
-        *,
-        rises: bool = True,
-    ) -> None:
-        super().__init__(region, base)
-        self.base, self.how, self.spans, self.rises = base, how, spans, rises
-        self.cell_ndims, self.bounds = base.cell_ndims, bounds
-        if bounds[1] - bounds[0] < 2**12:
-            self.values = np.arange(math.floor(bounds[0]), math.ceil(bounds[1]) + 1)
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        y = jnp.round(real(ys[0]))
-        possible = (
-            (jnp.abs(real(ys[0]) - y) <= slack) & (y >= self.bounds[0]) & (y <= self.bounds[1])
-        )
-        masses = [self.base.mass(env, span) for span in self.spans(env, y)]
-        return Score(masses[0] if len(masses) == 1 else log_sum(masses), 0).only(possible)
-
-    def mass(self, env: Env, span: Span) -> Any:
-        if not self.rises:
-            return super().mass(env, span)
-        first, last = span.whole_ends()
-        ends = Span()
-        if first is not None:
-            (start,) = self.spans(env, jnp.clip(first, *self.bounds))
-            low = jnp.where(
-                first > self.bounds[1],
-                np.inf,
-                jnp.where(first < self.bounds[0], -np.inf, start.low),
-            )
-            ends = ends._replace(low=low, has_low=start.has_low)
-        if last is not None:
-            (stop,) = self.spans(env, jnp.clip(last, *self.bounds))
-            high = jnp.where(
-                last < self.bounds[0], -np.inf, jnp.where(last > self.bounds[1], np.inf, stop.high)
-            )
-            ends = ends._replace(high=high, has_high=stop.has_high)
-        return self.base.mass(env, ends)
+    def mass(self, env: Env, span: Span) -> Array:
+        # A span that holds the bound takes in all that was censored, and one short of it nothing.
+        edge, span = self.sign * signed(env[self.bound.outputs[0]]), self._upright(span)
+        is_reached, is_inside = span._replace(low=None).contains(edge), span.contains(edge)
+        if span.low is not None:
+            span = span._replace(low=jnp.where(is_inside, -infinity_like(span.low), span.low))
+        return jnp.where(is_reached, self.base.mass(env, self._upright(span)), -np.inf)
 
 
-class Softmax(Law):
-    """The argmax of logits plus standard Gumbel noise, which is how JAX draws a category."""
+def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    node = subgraph.last_node
+    random = [value for value in node.inputs if subgraph.is_random(value)]
+    is_broadcast = len(node.inputs) == 2 and any(v.shape != node.outputs[0].shape for v in random)
+    if is_broadcast or not subgraph.are_independent(node.inputs):
+        return None
+    parts = [with_mass(deriver.law_of(subgraph, value), node) for value in random]
+    if bounds := [Constant(subgraph.context, v) for v in node.inputs if v not in random]:
+        return Censored(subgraph, parts[0], bounds[0], _SIGNS[node.name])
+    return Extreme(subgraph, parts, node.params.get("axes", ()), _SIGNS[node.name])
 
-    how = "categorical"
-    measure = Measure.DISCRETE
-    has_mass = True
-    is_integer = True
 
-    def __init__(self, region: Subgraph, noise: Law, logits: Value, axis: int) -> None:
-        super().__init__(region)
-        self.noise, self.logits, self.axis = noise, logits, axis
-        self.cell_ndims, self.values = len(self.shape), np.arange(logits.shape[axis])
-        self.bounds = 0, logits.shape[axis] - 1
-
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        zeros = jnp.zeros(self.noise.shape, self.noise.outputs[0].dtype)
-        logits = env.with_(self.noise.outputs, [zeros])[self.logits]
-        index = jnp.clip(jnp.round(real(ys[0])), *self.bounds)
-        chosen = jnp.expand_dims(index.astype(int), self.axis)
-        logp = jnp.take_along_axis(nn.log_softmax(logits, self.axis), chosen, self.axis)
-        return Score(logp.squeeze(self.axis), 0).only(jnp.abs(real(ys[0]) - index) <= slack)
+EXTREME = Rule(_find, ends_in=named(*_SIGNS), is_lossy=True)

@@ -1,42 +1,86 @@
-"""Laws of draws without replacement."""
+"""How JAX draws categories: by the largest of logits plus Gumbel noise, or by a shuffle."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from gemsbok._jaxpr import Value
-from gemsbok.ppl._density.law import Env, Law, Subgraph
+from gemsbok.ppl._density.derive import Deriver, Rule, named
+from gemsbok.ppl._density.draws.samplers import sampler_name
+from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
+from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.distribution import Drawn
-from gemsbok.ppl._density.scores import Score, log_sum
+from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.spans import real
+from gemsbok.ppl._tfp.load import tfd
+from gemsbok.ppl._tfp.log_arithmetic import log_sum
 from gemsbok.ppl._tfp.support import Measure
 
 
-class _WithoutReplacement(Law):
-    how = "drawn without replacement"
-    measure = Measure.DISCRETE
+class _OfLogits(Law):
+    """A choice among logits, to which a subgraph's first step adds standard Gumbel noise."""
 
-    def __init__(self, region: Subgraph) -> None:
-        super().__init__(region)
+    def _logits(self, env: Env) -> Array:
+        (noise,) = self.subgraph.laws[0].outputs
+        without_noise = env.with_([noise], [jnp.zeros(noise.shape, noise.dtype)])
+        return without_noise[self.subgraph.last_node.inputs[0]]
+
+
+class Softmax(_OfLogits):
+    """The place of the largest noisy logit, which is a categorical draw."""
+
+    how = "categorical"
+    has_mass = True
+
+    def __init__(self, subgraph: Subgraph, axis: int) -> None:
+        super().__init__(subgraph)
+        self.axis, self.cell_ndims = axis, len(self.shape)
+        count = subgraph.last_node.inputs[0].shape[axis]
+        self.support = LawSupport(Measure.DISCRETE, (0, count - 1), True, np.arange(count))
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        index = jnp.clip(jnp.round(real(ys[0])), *self.support.bounds)
+        chosen = jnp.expand_dims(index.astype(int), self.axis)
+        logp = jnp.take_along_axis(
+            jax.nn.log_softmax(self._logits(env), self.axis), chosen, self.axis
+        )
+        return Score(logp.squeeze(self.axis), 0).only(jnp.abs(real(ys[0]) - index) <= slack)
+
+
+class Ranked(_OfLogits):
+    """The places of the largest few, in order. Each is a categorical draw among the rest."""
+
+    how = "drawn without replacement"
+    support = LawSupport(Measure.DISCRETE, is_integer=True)
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        super().__init__(subgraph)
         self.cell_ndims = len(self.shape) - 1
 
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        logits = self._logits(env)
+        places = jnp.arange(logits.shape[-1])
+        left = jnp.where(_seen_before(ys[0], places) > 0, -np.inf, logits[..., None, :])
+        chosen = log_sum(jnp.moveaxis(jnp.where(ys[0][..., None] == places, left, -np.inf), -1, 0))
+        total = log_sum(jnp.moveaxis(left, -1, 0))
+        return Score((chosen - jnp.where(chosen == -np.inf, 0, total)).sum(-1), 0)
 
-def _seen_before(y: Any, items: Any) -> Any:
-    """For each place in y and each item, how often an earlier place holds that item."""
-    holds = (y[..., None] == items).astype(int)
-    return jnp.cumsum(holds, -2) - holds
 
-
-class FirstShuffled(_WithoutReplacement):
+class FirstShuffled(Law):
     """Some places of a shuffle. Which ones doesn't matter, as every order is as likely."""
 
-    def __init__(self, region: Subgraph, shuffle: Drawn) -> None:
-        super().__init__(region)
-        self.shuffle = shuffle
+    how = Ranked.how
+    support = LawSupport(Measure.DISCRETE)
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        def one_lane(distribution: Any, y: Any) -> Any:
+    def __init__(self, subgraph: Subgraph, shuffle: Drawn) -> None:
+        super().__init__(subgraph)
+        self.shuffle, self.cell_ndims = shuffle, len(self.shape) - 1
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        def one_lane(distribution: tfd.Distribution, y: Array) -> Array:
             items = distribution.known_support.point()
             left = (y[:, None] == items).sum(-1) - jnp.diagonal(_seen_before(y, y))
             return jnp.log(jnp.maximum(left, 0) / (len(items) - np.arange(len(y)))).sum()
@@ -44,22 +88,25 @@ class FirstShuffled(_WithoutReplacement):
         return Score(self.shuffle.per_lane(env, one_lane, ys[0]), 0)
 
 
-class Ranked(_WithoutReplacement):
-    """The places of the largest of logits plus Gumbel noise: each is a category among the rest."""
+def _seen_before(y: Array, items: Array) -> Array:
+    """For each place in y and each item, how often an earlier place holds that item."""
+    holds = (y[..., None] == items).astype(int)
+    return jnp.cumsum(holds, -2) - holds
 
-    is_integer = True
 
-    def __init__(self, region: Subgraph, noise: Law, logits: Value) -> None:
-        super().__init__(region)
-        self.noise, self.logits = noise, logits
+def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    node, noise = subgraph.last_node, subgraph.laws[0]
+    is_shift = all(
+        step.name in ("add", "transpose") and sum(map(subgraph.is_random, step.inputs)) == 1
+        for step in subgraph.steps[1:-1]
+    )
+    is_gumbel = isinstance(noise, Drawn) and sampler_name(noise.operation) == "gumbel"
+    if not (is_shift and is_gumbel and noise.outputs[0].size == node.inputs[0].size):
+        return None
+    if node.name == "argmax":
+        return Softmax(subgraph, *node.params["axes"])
+    is_last = node.params.get("axis", -1) in (-1, len(node.inputs[0].shape) - 1)
+    return Ranked(subgraph) if is_last and subgraph.outputs == node.outputs[1:] else None
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
-        zeros = jnp.zeros(self.noise.shape, self.noise.outputs[0].dtype)
-        logits, places = (
-            env.with_(self.noise.outputs, [zeros])[self.logits],
-            np.arange(self.logits.shape[-1]),
-        )
-        left = jnp.where(_seen_before(ys[0], places) > 0, -np.inf, logits[..., None, :])
-        chosen = log_sum(jnp.moveaxis(jnp.where(ys[0][..., None] == places, left, -np.inf), -1, 0))
-        total = log_sum(jnp.moveaxis(left, -1, 0))
-        return Score((chosen - jnp.where(chosen == -np.inf, 0, total)).sum(-1), 0)
+
+GUMBEL_MAX = Rule(_find, ends_in=named("argmax", "top_k"), is_lossy=True)

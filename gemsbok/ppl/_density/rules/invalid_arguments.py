@@ -2,20 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._analysis import StaticInfo
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Node, Value, ancestors
-from gemsbok.effects._internal import effect_p
 from gemsbok.ppl._density.draws.samplers import SamplerSource
-from gemsbok.ppl._density.law import Context, Env
-from gemsbok.ppl._density.rules.distribution import Drawn
-from gemsbok.ppl._density.scores import Score, Span
-from gemsbok.ppl._sites.draws import Draw
+from gemsbok.ppl._density.env import Context, Env
+from gemsbok.ppl._density.rounding import Slack
+from gemsbok.ppl._density.rules.distribution import Drawn, is_draw
+from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.spans import Span
 
 
 def law_of_draw(context: Context, node: Node) -> Drawn:
@@ -23,8 +25,8 @@ def law_of_draw(context: Context, node: Node) -> Drawn:
     source, inputs = call.operation.source, call.split(node.inputs)[0][1:]
     if not isinstance(source, SamplerSource) or source.recipe.sampler.strays is None:
         return Drawn(context, node)
-    if all(map(context.facts.is_static, inputs)) and not call.lanes:
-        for stray in source.strays([context.facts.static(value) for value in inputs]):
+    if all(map(context.info.is_static, inputs)) and not call.lanes:
+        for stray in source.strays([context.info.static(value) for value in inputs]):
             if np.any(stray.happens):
                 raise NoDensityError(
                     f"{source.label} at {node.location} has {stray.cause}, so JAX doesn't draw "
@@ -39,22 +41,18 @@ def law_of_draw(context: Context, node: Node) -> Drawn:
     return (MayStray if may_stray else Drawn)(context, node)
 
 
-def _extremes(context: Context, values: Sequence[Value]) -> list[Any]:
+def _extremes(context: Context, values: Sequence[Value]) -> list[list[np.ndarray]]:
     """The least and the most that each value can be, given the supports of earlier draws."""
-    facts = StaticInfo()
-    for node in ancestors(values, through=lambda node: () if _is_draw(node) else node.inputs):
-        if _is_draw(node):
-            facts.assume(node.outputs[0], Drawn(context, node).bounds)
+    info = StaticInfo()
+    for node in ancestors(values, through=lambda node: () if is_draw(node) else node.inputs):
+        if is_draw(node):
+            info.assume(node.outputs[0], Drawn(context, node).support.bounds)
     # A range shows nothing about narrow floats, where a small probability strays and 0 doesn't.
     return [
-        [np.asarray(x, float) for x in facts.range(value)]
+        [np.asarray(x, float) for x in info.range(value)]
         + [np.asarray(jnp.finfo(value.dtype).tiny) for _ in range(_is_narrow_float(value))]
         for value in values
     ]
-
-
-def _is_draw(node: Node) -> bool:
-    return node.primitive is effect_p and isinstance(node.params["call"].operation, Draw)
 
 
 def _is_narrow_float(value: Value) -> bool:
@@ -64,22 +62,21 @@ def _is_narrow_float(value: Value) -> bool:
 class MayStray(Drawn):
     """Where the arguments stray, a value that JAX could then draw scores NaN, and others -inf."""
 
-    def score(self, env: Env, ys: Sequence[Any], slack: Any = 0.0) -> Score:
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         score = super().score(env, ys, slack)
-        return score._replace(logp=self._checked(env, score.logp, Span(ys[0], ys[0])))
+        return replace(score, logp=self._checked(env, score.logp, Span(ys[0], ys[0])))
 
-    def mass(self, env: Env, span: Span) -> Any:
+    def mass(self, env: Env, span: Span) -> Array:
         return self._checked(env, super().mass(env, span), span)
 
-    def _checked(self, env: Env, logp: Any, span: Span) -> Any:
+    def _checked(self, env: Env, logp: Array, span: Span) -> Array:
         arguments = [self._aligned(env[value], place) for place, value in enumerate(self.inputs)]
-        for stray in self.operation.source.strays(arguments):
-            is_met = True if span.low is None else span.low <= stray.high
-            is_met &= True if span.high is None else span.high >= stray.low
+        for stray in cast(SamplerSource, self.operation.source).strays(arguments):
+            is_met = Span(span.low).contains(stray.high) & Span(high=span.high).contains(stray.low)
             logp = jnp.where(stray.happens, jnp.where(is_met, np.nan, -np.inf), logp)
         return logp
 
-    def _aligned(self, argument: Any, place: int) -> Any:
+    def _aligned(self, argument: Array, place: int) -> Array:
         """An argument with new axes for the lanes that share it, to broadcast against the draw."""
         shared = [axis for axis, lanes in enumerate(self.lanes) if not lanes.batched_in[place + 1]]
         argument, first = jnp.expand_dims(argument, shared), len(self.lanes)

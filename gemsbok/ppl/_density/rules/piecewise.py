@@ -1,0 +1,122 @@
+"""A `where` on a draw's own size, as in `where(x > 0, x, 0.5)`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial, reduce
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gemsbok._analysis import Interval
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr import Value, is_inexact
+from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
+from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.law import Law, RandomNode, Subgraph
+from gemsbok.ppl._density.rounding import Slack, own_rounding
+from gemsbok.ppl._density.rules.binning import FLIPPED
+from gemsbok.ppl._density.rules.elementwise_chains import ELEMENTWISE
+from gemsbok.ppl._density.rules.mixtures import OneOf
+from gemsbok.ppl._density.scores import Score, marginalise, total_mass
+from gemsbok.ppl._density.spans import Span, sides, signed
+
+
+class Restricted(Law):
+    """A law, less its mass outside some spans. It doesn't add up to one."""
+
+    def __init__(self, base: Law, spans: Callable[[Env], list[Span]], bounds: Interval) -> None:
+        super().__init__(base.subgraph, base)
+        self.inputs, self.draws, self.base, self.spans = base.inputs, base.draws, base, spans
+        self.cell_ndims, self.has_mass = base.cell_ndims, base.has_mass
+        self.support = replace(base.support, bounds=bounds, values=None)
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        y, score, spans = signed(ys[0]), self.base.score(env, ys, slack), self.spans(env)
+        y = jnp.round(y) if self.support.is_integer else y
+        is_inside = reduce(jnp.logical_or, (span.contains(y) for span in spans))
+        if self.support.is_integer or not self.has_atoms or not is_inexact(y):
+            return score.only(is_inside)
+        # An atom within rounding of an end is on the side where the program's floats put it.
+        window = Span(y, y).loosened(slack + own_rounding(y))
+        ends = [end for span in spans for end in (span.low, span.high) if end is not None]
+        is_near = reduce(jnp.logical_or, map(window.contains, ends))
+        has_mass = lax.stop_gradient(self.mass(env, window)) > -np.inf
+        return score.only(jnp.where(is_near & (score.dims == 0), has_mass, is_inside))
+
+    def mass(self, env: Env, span: Span) -> Array:
+        return total_mass([self.base.mass(env, span & own) for own in self.spans(env)])
+
+    def axis_of(self, value: Value, axis: int) -> int | None:
+        return self.base.axis_of(value, axis)
+
+
+class Piecewise(OneOf):
+    """The sum of one piece for each side of the comparison: its case, on that side's draws."""
+
+    how = "pieces added"
+
+    def __init__(self, subgraph: Subgraph, pieces: Sequence[Law], sides: Sequence[Law]) -> None:
+        super().__init__(subgraph, pieces)
+        self.sides = sides
+        self.derivation = list(dict.fromkeys([*sides[0].derivation, *self.derivation]))
+
+    def _weighted(self, env: Env) -> Iterator[tuple[Law, Slack]]:
+        # A piece that ignores the draw takes all the mass of its side.
+        for piece, side in zip(self.parts, self.sides, strict=True):
+            yield piece, 0.0 if piece.draws else side.mass(env, Span())
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        return marginalise([law.score(env, ys, slack).plus(w) for law, w in self._weighted(env)])
+
+    def mass(self, env: Env, span: Span) -> Array:
+        return total_mass([law.mass(env, span) + weight for law, weight in self._weighted(env)])
+
+
+def _has_pieces(law: Law) -> bool:
+    return isinstance(law, Piecewise) or any(map(_has_pieces, law.parts))
+
+
+def _spans(comparison: str, bound: Value, holds: bool, env: Env) -> list[Span]:
+    return sides(comparison, signed(env[bound]), holds)
+
+
+def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    node = subgraph.last_node
+    test = subgraph.producers.get(node.inputs[0])
+    if test is None or test.name not in FLIPPED or sum(map(subgraph.is_random, test.inputs)) != 1:
+        return None
+    bound, x = sorted(test.inputs, key=subgraph.is_random)
+    inner = subgraph.behind([x])
+    after = [step for step in subgraph.steps if step not in inner.steps]
+    leaks = any(v is not x and inner.is_random(v) for step in after for v in step.inputs)
+    if leaks or x.shape != node.outputs[0].shape or len(inner.laws) < len(subgraph.laws):
+        return None
+    base, is_equality = deriver.law_of(subgraph, x), test.name in ("eq", "ne")
+    if is_equality and not base.has_atoms:
+        return None  # it never holds, as the planner knows
+    if _has_pieces(base):
+        # Pieces of pieces multiply, so a function that is one-to-one goes to the planner.
+        with suppress(NoDensityError):
+            if (law := ELEMENTWISE.find(subgraph, deriver)) is not None:
+                return law
+    comparison = test.name if x is test.inputs[0] else FLIPPED[test.name]
+    (low, high), (least, most) = (
+        with_mass(base, node).support.bounds,
+        subgraph.context.info.range(bound),
+    )
+    pieces, restricted = [], []
+    for holds, case in zip((False, True), node.inputs[1:], strict=True):
+        is_below = holds == (comparison in ("lt", "le"))
+        bounds = (low, min(high, most)) if is_below else (max(low, least), high)
+        spans = partial(_spans, comparison, bound, holds)
+        restricted.append(Restricted(base, spans, (low, high) if is_equality else bounds))
+        steps = [RandomNode(restricted[-1], test.location), *after]
+        pieces.append(deriver.law_of(Subgraph(subgraph.context, steps, [case]), case))
+    return (
+        Piecewise(subgraph, pieces, restricted) if all(p.is_elementwise for p in pieces) else None
+    )
+
+
+PIECEWISE = Rule(_find, ends_in=named("select_n"), is_lossy=True)
