@@ -9,6 +9,7 @@ import pytest
 from jax import lax, random
 from jax.experimental import io_callback
 from jax.random import fold_in, normal, split
+from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -176,7 +177,8 @@ def test_draws_from_different_keys_are_independent(name):
     value = drawn(INDEPENDENT[name])
     numbers = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(value)])
     assert len(np.unique(numbers)) == len(numbers)
-    assert_allclose(ppl.log_prob(INDEPENDENT[name])(value), stats.norm.logpdf(numbers).sum())
+    score = jax.jit(ppl.log_prob(INDEPENDENT[name]))(value)
+    assert_allclose(score, stats.norm.logpdf(numbers).sum())
 
 
 @pytest.mark.parametrize("name", SHARED)
@@ -185,6 +187,7 @@ def test_a_shared_key_is_refused(name):
         jax.eval_shape(ppl.log_prob(SHARED[name]), jax.eval_shape(SHARED[name], KEY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_generated_loops_are_refused_exactly_when_their_draws_repeat(seed):
     rng = python_random.Random(seed)
@@ -201,10 +204,10 @@ def test_generated_loops_are_refused_exactly_when_their_draws_repeat(seed):
 
     value = drawn(program)
     if len(np.unique(value)) == len(value):
-        assert_allclose(ppl.log_prob(program)(value), stats.norm.logpdf(value).sum())
+        assert_allclose(jax.jit(ppl.log_prob(program))(value), stats.norm.logpdf(value).sum())
     else:
         with pytest.raises(NoDensityError, match="used twice"):
-            ppl.log_prob(program)(value)
+            jax.eval_shape(ppl.log_prob(program), value)
 
 
 @pytest.mark.parametrize("implementation", ["rbg", "unsafe_rbg"])
@@ -302,3 +305,75 @@ def test_a_site_may_not_depend_on_noise_without_a_key():
 
     with pytest.raises(NoDensityError, match="rng_uniform"):
         ppl.joint_log_prob(model)({"y": 0.0})
+
+
+def site(key, name="a"):
+    return ppl.rv(tfd.Normal(jnp.zeros(1), 1.0), name)(key)
+
+
+def on_shards(body, *specs, out=P("i")):  # noqa: B008
+    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    return jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=out)
+
+
+def by_shard(number):
+    return lambda key: on_shards(lambda k: site(fold_in(k, number(lax.axis_index("i")))), P())(key)
+
+
+def by_shard_and_step(stride):
+    def body(key):
+        return lax.map(lambda t: site(fold_in(key, stride * lax.axis_index("i") + t)), np.arange(3))
+
+    return lambda key: on_shards(body, P())(key)
+
+
+def by_sharded_ids(*ids):
+    return lambda key: on_shards(lambda k, n: site(fold_in(k, n[0])), P(), P("i"))(
+        key, np.array(ids)
+    )
+
+
+def handed_back(place):
+    def body(keys):
+        site((halves := split(keys[0]))[0])
+        return halves
+
+    return lambda key: site(on_shards(body, P("i"))(split(key))[place], "b")
+
+
+def sharded_in_each_step(keys_for):
+    mapped = lambda keys: on_shards(lambda k: site(k[0]), P("i"))(keys)  # noqa: E731
+    return lambda key: lax.map(lambda t: mapped(keys_for(key, t)), np.arange(3))
+
+
+# name: (a program whose sites have keys of their own, one in which two of them share a key)
+SHARDED = {
+    "two_sites": (
+        lambda key: on_shards(lambda k: site(k[0]) + site(k[1], "b"), P("i"))(split(key, 4)),
+        lambda key: on_shards(lambda k: site(k[0]) + site(k[0], "b"), P("i"))(split(key, 4)),
+    ),
+    "replicated": (
+        ppl.seed(lambda: on_shards(lambda: ppl.sample("a", tfd.Normal(jnp.zeros(1), 1.0)))()),
+        lambda key: on_shards(site, P())(key),
+    ),
+    "axis_index": (by_shard(lambda i: 3 * i + 1), by_shard(lambda i: i // 2)),
+    "scan_inside": (by_shard_and_step(3), by_shard_and_step(2)),
+    "scan_outside": (
+        sharded_in_each_step(lambda key, t: split(fold_in(key, t))),
+        sharded_in_each_step(lambda key, t: lax.dynamic_slice(split(key, 4), [t], [2])),
+    ),
+    "sharded_ids": (by_sharded_ids(4, 5), by_sharded_ids(4, 4)),
+    "handed_back": (handed_back(3), handed_back(2)),
+}
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_keys_are_followed_through_shard_map(name):
+    independent, shared = SHARDED[name]
+    values = drawn(ppl.joint_sample(independent))
+    numbers = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(values)])
+    assert len(np.unique(numbers)) == len(numbers)
+    score = jax.jit(ppl.joint_log_prob(independent))(values)
+    assert_allclose(score, stats.norm.logpdf(numbers).sum())
+    with pytest.raises(NoDensityError, match="used twice"):
+        jax.eval_shape(ppl.joint_log_prob(shared), jax.eval_shape(ppl.joint_sample(shared), KEY))

@@ -1,8 +1,14 @@
 """Refuse a program that makes two draws from one key: they wouldn't be independent.
 
-`follow` walks the program and gives each key one of the `labels`. `numbers` works out the integers
-that are folded into keys or that index them, and `chain` the keys that a scan carries. `ledger`
-then looks for a label that was used twice. `keyless` refuses randomness that no key explains.
+In `normal(key) + normal(key)` both draws are the same number, so a density that took them for
+independent would be wrong. `check_keys` in `follow` is the place to start. It walks the program and
+gives each key one of the `labels`, which are equal exactly when the keys are. It is helped by:
+
+- `primitives`, for what split, fold_in and indexing do to labels;
+- `numbers`, for the integers that are folded into keys or that index them;
+- `chain` and `shards`, for the keys that a scan carries and that a shard_map hands out.
+
+`ledger` then looks for a label that was used twice. `keyless` refuses randomness that has no key.
 """
 
 from gemsbok.ppl._density.keys.follow import check_keys, default_key_type

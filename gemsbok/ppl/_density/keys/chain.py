@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ _MOST_TANGLED_STEPS = 2000
 
 
 @dataclass(frozen=True)
-class Chain:
+class CarriedKeys:
     """Finds the keys that a scan carries into each step, without taking the steps one by one.
 
     Usually a carried key's next label is affine in its own, so two trials of all the steps show
@@ -26,7 +25,7 @@ class Chain:
 
     node: Node
     passes: int
-    step: Callable[[Sequence[Followed], Ledger], tuple[list[Any], list[Any]]]
+    step: Callable[[Sequence[Followed], Ledger], tuple[list[Followed], list[Followed]]]
 
     @property
     def scan(self) -> Scan:
@@ -45,7 +44,9 @@ class Chain:
         starts = np.concatenate([spread(first, self.passes)[:, None], ends[:, :-1]], axis=1)
         return by_step(self.in_order(starts), self.passes)
 
-    def follow(self, first: list[Any], ledger: Ledger) -> tuple[list[Any], list[Any]]:
+    def follow(
+        self, first: list[Followed], ledger: Ledger
+    ) -> tuple[list[Followed], list[Followed]]:
         """The last carry and the ys. Only the trial that proves right enters the ledger."""
         carry, may_guess = list(first), True
         is_short = self.passes * self.scan.length <= _MOST_TANGLED_STEPS
@@ -58,11 +59,11 @@ class Chain:
                 continue
             ends = [self.in_order(self.steps(end)) if is_labels(end) else end for end in ends]
             following = [
-                self.starts(start, end) if is_labels(start) else start
+                self.starts(start, end) if is_labels(start) and is_labels(end) else start
                 for start, end in zip(first, ends, strict=True)
             ]
             pairs = zip(carry, following, strict=True)
-            if all(are_equal(old, new) for old, new in pairs if is_labels(old)):
+            if all(are_equal(old, new) for old, new in pairs if is_labels(old) and is_labels(new)):
                 ledger.uses += trial.uses
                 ledger.births += trial.births
                 return [end[:, -1] if is_labels(end) else end for end in ends], ys
@@ -79,12 +80,12 @@ class Chain:
             return start
         return end if isinstance(end, Lost) else Lost(self.node)
 
-    def guess(self, first: list[Any], ends: list[Any]) -> list[Any]:
+    def guess(self, first: list[Followed], ends: list[Followed]) -> list[Followed]:
         """`ends` is what each step leaves if it starts with the first carry."""
         nudged, _ = self.step([x + np.uint64(1) if is_labels(x) else x for x in first], Ledger())
         guesses = list(first)
         for place, (start, end, other) in enumerate(zip(first, ends, nudged, strict=True)):
-            if is_labels(start) and is_labels(other):
+            if is_labels(start) and is_labels(end) and is_labels(other):
                 origin = spread(start, self.passes)[:, None]
                 slopes = self.in_order(self.steps(other)) - end
                 guesses[place] = self.starts(start, origin + _recurrence(slopes, end - origin))

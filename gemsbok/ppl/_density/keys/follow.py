@@ -1,33 +1,35 @@
-"""Label every key in a program, in all the steps of its scans at once."""
+"""Walk a program, label each of its keys, and note in a ledger what uses each one up.
 
+A body is walked once, however often it runs: the labels of a value have a row for each pass through
+the body (see `numbers`). This file follows control flow, and `primitives` the other operations.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis import COPIES, JOINS, MOVES, move
-from gemsbok._jaxpr import Graph, Node, Scan, Value, is_key
-from gemsbok.effects._internal import ARM, ARMS, effect_p
-from gemsbok.ppl._density.keys.chain import Chain
+from gemsbok._analysis import COPIES, JOINS, MOVES
+from gemsbok._jaxpr import Function, Graph, Node, Scan, ShardMap, Value, is_key
+from gemsbok.effects._internal import ARM, ARMS, Operation, effect_p
+from gemsbok.ppl._density.keys.chain import CarriedKeys
 from gemsbok.ppl._density.keys.keyless import check_repeatable
 from gemsbok.ppl._density.keys.labels import (
     Followed,
     Labels,
     Lost,
     are_equal,
-    children,
     hashed,
     is_labels,
 )
 from gemsbok.ppl._density.keys.ledger import BLANK, Alternatives, KeyReuse, Ledger, Use
-from gemsbok.ppl._density.keys.numbers import MOST_ENTRIES, Numbers, by_step, over_passes, spread
-
-# These lose none of a number's bits, if only one operand is random and the width is kept.
-_KEEP_BITS = {"add", "convert_element_type", "not", "reshape", "squeeze", "sub", "xor"}
+from gemsbok.ppl._density.keys.numbers import ByPass, Numbers, by_step, spread
+from gemsbok.ppl._density.keys.primitives import check_size, count_keys, derived, exchanged, moved
+from gemsbok.ppl._density.keys.shards import ShardLayout
 
 
 def default_key_type() -> jax.ShapeDtypeStruct:
@@ -36,7 +38,7 @@ def default_key_type() -> jax.ShapeDtypeStruct:
 
 
 def check_keys(
-    jaxpr: ClosedJaxpr, is_draw: Callable[[Any], bool], *, every_key_is_random: bool = False
+    jaxpr: ClosedJaxpr, is_draw: Callable[[Operation], bool], *, every_key_is_random: bool = False
 ) -> None:
     """Check a jaxpr whose first input is a key. `is_draw` picks the operations that use one up.
 
@@ -47,7 +49,7 @@ def check_keys(
         check_repeatable(jaxpr)
     walk = _Walk(is_draw, every_key_is_random)
     graph, ledger = walk.graph(jaxpr), Ledger()
-    frame = _Frame(walk, Numbers(graph, 1, [lambda: None] * len(graph.inputs)), ledger, ())
+    frame = _Frame(walk, Numbers(graph, 1, [lambda: None] * len(graph.inputs), {}), ledger, ())
     frame.run([frame.fresh(graph.inputs[0]), *[None] * (len(graph.inputs) - 1)])
     ledger.check()
 
@@ -56,14 +58,16 @@ def check_keys(
 class _Walk:
     """What all the frames of one check share."""
 
-    is_draw: Callable[[Any], bool]
+    is_draw: Callable[[Operation], bool]
     every_key_is_random: bool
     graphs: dict[int, tuple[ClosedJaxpr, Graph]] = field(default_factory=dict)
-    salts: dict[tuple[Any, ...], int] = field(default_factory=dict)
+    salts: dict[tuple[object, ...], int] = field(default_factory=dict)
 
-    def graph(self, jaxpr: ClosedJaxpr) -> Graph:
+    def graph(self, jaxpr: ClosedJaxpr, *, is_sharded: bool = False) -> Graph:
         if id(jaxpr) not in self.graphs:
             self.graphs[id(jaxpr)] = jaxpr, Graph.of(jaxpr, self._is_transparent)
+            if is_sharded:
+                _leave_the_mesh(self.graphs[id(jaxpr)][1])
         return self.graphs[id(jaxpr)][1]
 
     def _is_transparent(self, node: Node) -> bool:
@@ -76,12 +80,16 @@ class _Walk:
 
 @dataclass
 class _Frame:
-    """All the passes through one body, at one place in the program."""
+    """All the passes through one body, at one place in the program.
+
+    `keys` holds the labels of each value that depends on the program's key. `place` is the path of
+    control-flow nodes that leads here, which keeps `fresh` labels of different places apart.
+    """
 
     walk: _Walk
     numbers: Numbers
     ledger: Ledger
-    place: tuple[Any, ...]
+    place: tuple[object, ...]
     keys: dict[Value, Labels | Lost] = field(default_factory=dict)
 
     @property
@@ -101,6 +109,9 @@ class _Frame:
             self.draw(node, keys[0])
         elif any(key is not None for key in keys):
             self.note(node.outputs, self.step(node, keys))
+
+    def graph(self, body: ClosedJaxpr) -> Graph:
+        return self.walk.graph(body, is_sharded=bool(self.numbers.axis_indices))
 
     def note(self, values: Sequence[Value], keys: Sequence[Followed]) -> None:
         self.keys.update((v, key) for v, key in zip(values, keys, strict=True) if key is not None)
@@ -127,7 +138,7 @@ class _Frame:
     def is_draw(self, node: Node) -> bool:
         return node.primitive is effect_p and self.walk.is_draw(node.params["call"].operation)
 
-    def step(self, node: Node, keys: list[Any]) -> Sequence[Followed]:
+    def step(self, node: Node, keys: list[Followed]) -> Sequence[Followed]:
         first, name = keys[0], node.params.get("name") if node.name == "jit" else node.name
         if node.primitive is effect_p:
             if self.is_draw(node) and first is not None:
@@ -137,6 +148,8 @@ class _Frame:
             return self.scan(node, keys)
         if name == "cond":
             return self.cond(node, keys)
+        if name == "shard_map":
+            return self.shard_map(node, keys)
         if name == ARMS:
             return self.lanewise(node, keys)
         if name == "select_n" and any(key is not None for key in keys[1:]):
@@ -144,10 +157,12 @@ class _Frame:
         if is_labels(first) or name in JOINS:
             if name in COPIES or name == "stop_gradient":
                 return keys[: len(node.outputs)] if len(keys) == len(node.outputs) else [first]
-            if name in MOVES and (moved := self.moved(node, keys)) is not None:
-                return moved
-            if (derived := self.derived(node, first)) is not None:
-                return [derived]
+            if name in MOVES and (results := moved(node, keys, self.numbers)) is not None:
+                return results
+            if is_labels(first):
+                born = derived(node, first, self.numbers, self.ledger)
+                if born is not None:
+                    return [born]
         return self.unknown(node, keys)
 
     def draw(self, node: Node, key: Followed) -> None:
@@ -160,7 +175,7 @@ class _Frame:
             )
         if not isinstance(key, np.ndarray):
             key = self.foreign(value)
-        _check_size(self.passes * value.size, node)
+        check_size(self.passes * value.size, node)
         is_shared = any(not n.batched_in[0] and any(n.batched_out or [True]) for n in call.lanes)
         for _ in range(1 + is_shared):
             self.use(value, key, call.operation)
@@ -175,133 +190,52 @@ class _Frame:
             labels = hashed(labels ^ word.astype(np.uint64), 1)
         return labels
 
-    def derived(self, node: Node, parents: Labels) -> Labels | None:
-        """The result of one of JAX's own operations on keys."""
-        if node.name not in ("random_unwrap", "random_wrap", "random_split", "random_fold_in"):
-            return None
-        (result,) = node.outputs
-        if node.name == "random_unwrap":
-            return np.broadcast_to(parents[..., None], (len(parents), *result.shape))
-        if node.name == "random_wrap":
-            return parents[..., 0] if (parents == parents[..., :1]).all() else None
-        if node.name == "random_split":
-            shape = result.shape[parents.ndim - 1 :]
-            indices = np.arange(math.prod(shape)).reshape(1, *shape)
-            parents = parents.reshape(*parents.shape, *[1] * len(shape))
-        elif (indices := self.numbers[node.inputs[1]]) is None:  # type: ignore[assignment]
-            return None
-        passes = max(len(parents), len(indices))
-        _check_size(passes * result.size, node)
-        parents, indices = (_aligned(x, passes, len(result.shape)) for x in (parents, indices))
-        if node.name == "random_fold_in" and "urbg" in str(result.dtype):
-            return parents ^ hashed(indices, 2)  # as unsafe_rbg does, so that two folds commute
-        born = children(parents, indices)
-        self.ledger.births.append((parents, born))
-        return born
-
-    def moved(self, node: Node, keys: list[Any]) -> list[Followed] | None:
-        """Move each element's place in the tables, and then look its label up."""
-        count = len(keys) if node.name in JOINS else 1
-        tables, indices = keys[:count], [self.numbers[value] for value in node.inputs[count:]]
-        if not all(map(is_labels, [*tables, *indices])):
-            return None
-        ends = np.cumsum([value.size for value in node.inputs[:count]])
-        places = [
-            np.arange(end - value.size, end, dtype=np.int32).reshape(1, *value.shape)
-            for value, end in zip(node.inputs, ends, strict=False)
-        ]
-        arrays: list[Any] = [*places, *indices]
-        if all(len(array) == 1 for array in arrays):
-            taken: Any = [each[None] for each in move(node, [array[0] for array in arrays])]
-        else:
-            taken = over_passes(lambda *xs: node.apply(xs), arrays, node.outputs[0].size)
-        if taken is None or any((each < 0).any() for each in taken):  # an index is out of bounds
-            return None
-        rows = max(map(len, tables))
-        flat = np.concatenate([spread(each, rows).reshape(rows, -1) for each in tables], axis=1)
-        passes = max(rows, len(taken[0]))
-        _check_size(passes * max(value.size for value in node.outputs), node)
-        row = spread(np.arange(rows), passes)
-        return [flat[_aligned(row, passes, x.ndim - 1), spread(x, passes)] for x in taken]
-
-    def unknown(self, node: Node, keys: list[Any]) -> list[Followed]:
+    def unknown(self, node: Node, keys: list[Followed]) -> list[Followed]:
         """We can't tell which key comes out, so those that go in are used up."""
-        made, given = self.one_key_for_another(node, keys)
+        made, given = exchanged(node, self.keys, self.numbers.graph)
         user = f"`{node.name}` at {node.location}, whose keys can't be told apart before it runs"
         for value in given:
-            labels: Any = self.keys[value]
-            copies = 1 + (
-                made is not None and node.name == "random_fold_in" and made.size > value.size
-            )
-            for _ in range(copies):
+            labels = self.keys[value]
+            assert is_labels(labels)
+            # One key that is folded with several unknown numbers may give the same child twice.
+            for _ in range(
+                2 if made and node.name == "random_fold_in" and made.size > value.size else 1
+            ):
                 self.use(value, labels, user)
         lost = next((key for key in keys if isinstance(key, Lost)), Lost(node))
         return [self.fresh(value) if value is made else lost for value in node.outputs]
 
-    def one_key_for_another(self, node: Node, keys: list[Any]) -> tuple[Value | None, list[Value]]:
-        """The output that is as good as a new key if certain inputs are used up, with those."""
-        given = [v for v, key in zip(node.inputs, keys, strict=True) if is_labels(key)]
-        if node.name in ("random_seed", "random_wrap", "random_fold_in") and not given:
-            source = self.source_of_bits(next(v for v in node.inputs if v in self.keys))
-            return (node.outputs[0], [source]) if source else (None, [])
-        made = [value for value in node.outputs if is_key(value)]
-        if node.name == "while":
-            carried = zip(node.outputs[::-1], keys[::-1], strict=False)
-            made = [value for value, key in carried if is_labels(key) and self.is_read(value)]
-        elif node.name in MOVES:
-            made = node.outputs
-        if len(made) != 1 or not given or any(is_key(v) and v not in given for v in node.inputs):
-            return None, []
-        count = made[0].size if is_key(made[0]) else math.prod(made[0].shape[:-1])
-        is_elementwise = node.name in ("random_fold_in", "while") and len(given) == 1
-        return (made[0], given) if count == 1 or is_elementwise else (None, [])
-
-    def is_read(self, value: Value) -> bool:
-        graph = self.numbers.graph
-        return value in graph.outputs or any(value in node.inputs for node in graph.nodes)
-
-    def source_of_bits(self, value: Value) -> Value | None:
-        """The key whose bits these are, if none of them was lost on the way."""
-        while not is_labels(self.keys[value]):
-            node = value.node
-            sources = [each for each in node.inputs if each in self.keys] if node else []
-            if node is None or len(sources) != 1 or value.dtype.itemsize < 4:
-                return None
-            is_integer = np.issubdtype(value.dtype, np.integer) and sources[0].size == value.size
-            if node.name != "random_bits" and not (node.name in _KEEP_BITS and is_integer):
-                return None
-            (value,) = sources
-        return value
-
-    def select(self, node: Node, cases: list[Any]) -> Followed:
+    def select(self, node: Node, cases: list[Followed]) -> Followed:
         arms, (result,) = [self.ledger.arm() for _ in cases], node.outputs
         chosen = self.either(node, result, cases, arms)
         # Each element makes its own choice.
-        choices = self.passes * (result.size if is_key(result) else math.prod(result.shape[:-1]))
+        choices = self.passes * count_keys(result)
         self.ledger.uses.append(Alternatives([arm.uses for arm in arms], choices))
         return chosen
 
     def either(
-        self, node: Node, result: Value, cases: Sequence[Any], arms: list[Ledger]
+        self, node: Node, result: Value, cases: Sequence[Followed], arms: list[Ledger]
     ) -> Followed:
         """One of several values. If they are different keys, each is used up in its own arm."""
         if all(case is None for case in cases):
             return None
-        if not all(map(is_labels, cases)):
+        if len(known := list(filter(is_labels, cases))) < len(cases):
             return next((case for case in cases if isinstance(case, Lost)), Lost(node))
-        if all(are_equal(case, cases[0]) for case in cases):
-            return cases[0]
-        for case, arm in zip(cases, arms, strict=True):
+        if all(are_equal(case, known[0]) for case in known):
+            return known[0]
+        for case, arm in zip(known, arms, strict=True):
             self.use(result, case, f"the choice between keys at {node.location}", arm)
         return self.fresh(result)
 
-    def call(self, node: Node, body: ClosedJaxpr, skip: int, ledger: Ledger, arm: int = 0) -> Any:
+    def call(
+        self, node: Node, body: ClosedJaxpr, skip: int, ledger: Ledger, arm: int = 0
+    ) -> list[Followed]:
         """Follow a body that takes the node's inputs, but for the first few."""
         operands = node.inputs[skip:]
-        numbers = self.numbers.inside(node, self.walk.graph(body), operands)
+        numbers = self.numbers.inside(node, self.graph(body), operands)
         return self.inner(node, numbers, ledger, arm).run(self.look_up(operands))
 
-    def cond(self, node: Node, keys: list[Any]) -> list[Followed]:
+    def cond(self, node: Node, keys: list[Followed]) -> list[Followed]:
         branches = node.params["branches"]
         arms = [self.ledger.arm() for _ in branches]
         outs = [self.call(node, body, 1, arms[i], i) for i, body in enumerate(branches)]
@@ -312,9 +246,12 @@ class _Frame:
         self.ledger.uses.append(Alternatives([arm.uses for arm in arms], self.passes))
         return results
 
-    def lanewise(self, node: Node, keys: list[Any]) -> list[Followed]:
-        """A cond under vmap, which calls every arm and then selects among their results."""
-        graph = self.walk.graph(node.params["jaxpr"])
+    def lanewise(self, node: Node, keys: list[Followed]) -> list[Followed]:
+        """A cond under vmap, which calls every arm and then selects among their results.
+
+        A lane is one index of the vmap. Each lane keeps the result of only one arm.
+        """
+        graph = self.graph(node.params["jaxpr"])
         frame = self.inner(node, self.numbers.inside(node, graph, node.inputs), self.ledger)
         frame.note(graph.inputs, keys)
         arms: list[Ledger] = []
@@ -333,7 +270,7 @@ class _Frame:
             self.ledger.uses.append(Alternatives([arm.uses for arm in arms], self.passes))
         return frame.look_up(graph.outputs)
 
-    def scan(self, node: Node, keys: list[Any]) -> list[Followed]:
+    def scan(self, node: Node, keys: list[Followed]) -> list[Followed]:
         scan = Scan.of(node.params)
         consts, first, xs = scan.split_inputs(keys)
         if not scan.length:
@@ -342,28 +279,58 @@ class _Frame:
         sizes = [
             key[0].size * (scan.length if any(key is k for k in first) else 1) for key in stepped
         ]
-        _check_size(self.passes * max([scan.length, *sizes]), node)
-        numbers = self.numbers.inside_scan(node, self.walk.graph(scan.body))
+        check_size(self.passes * max([scan.length, *sizes]), node)
+        numbers = self.numbers.inside_scan(node, self.graph(scan.body))
         rows = [by_step(x, self.passes) if is_labels(x) else x for x in xs]
 
-        def step(carry: Sequence[Followed], ledger: Ledger) -> tuple[list[Any], list[Any]]:
+        def step(
+            carry: Sequence[Followed], ledger: Ledger
+        ) -> tuple[list[Followed], list[Followed]]:
             return scan.split_outputs(
                 self.inner(node, numbers, ledger).run([*consts, *carry, *rows])
             )
 
-        chain = Chain(node, self.passes, step)
+        chain = CarriedKeys(node, self.passes, step)
         last, ys = chain.follow(first, self.ledger)
         return [*last, *(chain.steps(y) if is_labels(y) else y for y in ys)]
+
+    def shard_map(self, node: Node, keys: list[Followed]) -> list[Followed]:
+        """Every shard makes its own draws, so a key that reaches two shards is used twice."""
+
+        def number(value: Value, spec: jax.sharding.PartitionSpec) -> ByPass | None:
+            outer = self.numbers[value]
+            return None if outer is None else layout.split(outer, spec)
+
+        mapped = ShardMap.of(node)
+        layout = ShardLayout(mapped, self.passes)
+        passes = self.passes * len(layout.shards)
+        check_size(passes * max(value.size for value in node.inputs if value in self.keys), node)
+        operands = list(zip(node.inputs, mapped.in_specs, keys, strict=True))
+        numbers = Numbers(
+            self.walk.graph(mapped.body, is_sharded=True),
+            passes,
+            [functools.partial(number, value, spec) for value, spec, _ in operands],
+            {**self.numbers.axis_indices, **layout.axis_indices()},
+        )
+        blocks = [layout.split(key, spec) if is_labels(key) else key for _, spec, key in operands]
+        results = self.inner(node, numbers, self.ledger).run(blocks)
+        return [
+            layout.join(key, spec, value.shape) if is_labels(key) else key
+            for key, spec, value in zip(results, mapped.out_specs, node.outputs, strict=True)
+        ]
+
+
+def _leave_the_mesh(graph: Graph) -> None:
+    """Let the nodes of a body inside a shard_map run outside it, on one shard's numbers."""
+    for node in graph.nodes:
+        if node.name == "pvary":
+            node.primitive, node.eqn = Function("copy", lambda x: x), None
+        elif node.eqn is not None and not node.eqn.effects:
+            node.eqn = None  # which would bring the mesh back
 
 
 def _may_be_key(value: Value) -> bool:
     return is_key(value) or (getattr(value.aval, "dtype", None) == np.uint32 and bool(value.shape))
-
-
-def _aligned(array: Labels, passes: int, ndims: int) -> Labels:
-    """An array over passes, ready to broadcast against rows with that many axes."""
-    array = array if len(array) == 1 else spread(array, passes)
-    return np.expand_dims(array, tuple(range(1, 2 + ndims - array.ndim)))
 
 
 def _reach_two_lanes(operands: list[Labels]) -> bool:
@@ -375,12 +342,3 @@ def _reach_two_lanes(operands: list[Labels]) -> bool:
     lanes = np.concatenate([np.arange(row.size) // row.shape[1] for row in rows])
     _, firsts, places = np.unique(labels, return_index=True, return_inverse=True)
     return bool((lanes[firsts[places]] != lanes).any())
-
-
-def _check_size(count: int, node: Node) -> None:
-    if count > MOST_ENTRIES:
-        raise KeyReuse(
-            f"The operation at {node.location} handles {count:,} keys over all its steps and "
-            f"lanes, and the limit is {MOST_ENTRIES:,} for checking that none is used twice. Draw "
-            "whole arrays from each key, or vmap log_prob over independent parts of the value."
-        )

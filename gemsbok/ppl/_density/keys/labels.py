@@ -5,14 +5,14 @@ at once in NumPy. Labels are arrays over passes, as `numbers` describes. Every w
 the key's label.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from gemsbok._jaxpr import Node
 from gemsbok.ppl._density.keys.numbers import spread
 
-Labels = np.ndarray[Any, Any]
+Labels = np.ndarray
 
 
 class Lost(NamedTuple):
@@ -24,7 +24,7 @@ class Lost(NamedTuple):
 Followed = Labels | Lost | None  # None for a value that doesn't depend on the program's key
 
 
-def is_labels(key: Any) -> bool:
+def is_labels(key: object) -> TypeGuard[Labels]:
     return isinstance(key, np.ndarray)
 
 
@@ -33,7 +33,7 @@ def are_equal(first: Labels, second: Labels) -> bool:
     return np.array_equal(spread(first, passes), spread(second, passes))
 
 
-def hashed(numbers: Any, salt: int) -> Labels:
+def hashed(numbers: np.ndarray, salt: int) -> Labels:
     """SplitMix64's mixing function. Each salt gives an unrelated hash."""
     x = np.array(numbers, ndmin=1).astype(np.uint64) + np.uint64(salt * 0x9E3779B97F4A7C15 % 2**64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -41,8 +41,8 @@ def hashed(numbers: Any, salt: int) -> Labels:
     return (x ^ (x >> np.uint64(31))).reshape(np.shape(numbers))
 
 
-def children(parents: Labels, indices: Any) -> Labels:
-    """split and fold_in number their results alike, so they can give the same key.
+def children(parents: Labels, indices: np.ndarray) -> Labels:
+    """The labels of `split(parent)[i]` and of `fold_in(parent, i)`, which can be the same key.
 
     The label is affine in the parent's, which lets a chain of keys be solved without a loop.
     """

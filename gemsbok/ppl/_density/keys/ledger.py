@@ -5,7 +5,7 @@ A draw uses up its key, and with it every key that could be split from it.
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ BLANK = np.uint64(0)  # stands in a `Use` where there is no key
 
 
 class KeyReuse(NoDensityError):
-    """No other way of deriving the density can get round it."""
+    """The draws may not be independent. This is final: no other density rule is tried."""
 
 
 class Use(NamedTuple):
@@ -38,6 +38,8 @@ Uses = list[Use | Alternatives]
 
 @dataclass
 class Ledger:
+    """What the walk has found: the keys that were used up, and the parent of each key."""
+
     uses: Uses = field(default_factory=list)
     births: list[tuple[Labels, Labels]] = field(default_factory=list)  # parents and their children
 
@@ -51,6 +53,8 @@ class Ledger:
 
 
 class _Family:
+    """Answers which used key a key descends from, for millions of labels at once."""
+
     def __init__(self, births: list[tuple[Labels, Labels]]) -> None:
         self.births = births
         self.parents = np.sort(_joined([parents for parents, _ in births]))
@@ -86,7 +90,7 @@ def _checked(uses: Uses, family: _Family) -> list[Use]:
         for use in (_merged(each, family) if isinstance(each, Alternatives) else [each])
     ]
 
-    def users(label: Any) -> list[object]:
+    def users(label: np.uint64) -> list[object]:
         return [use.user for use in plain for _ in range(min(2, (use.labels == label).sum()))]
 
     used = np.sort(_joined([use.labels for use in plain]))
@@ -129,7 +133,11 @@ def _places(ordered: Labels, labels: Labels) -> Labels:
 
 
 def _used_twice(first: object, second: object) -> KeyReuse:
-    who = f"{first}, in more than one step or lane" if first is second else f"{first} and {second}"
+    who = (
+        f"{first}, in more than one step, lane or shard"
+        if first is second
+        else f"{first} and {second}"
+    )
     return KeyReuse(
         f"One key is used twice, by {who}, so the draws aren't independent. Give each draw its "
         "own key with jax.random.split, and don't use a key again once it is split."

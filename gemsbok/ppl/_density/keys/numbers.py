@@ -1,23 +1,23 @@
 """The numbers that a body computes in every pass through it, where they are known in advance.
 
-A pass is one step of each scan around the body. An array over passes has them on its first axis,
-the outer scans' steps varying slowest. That axis may be shorter than the number of passes: a value
-that only the outer scans change has one row for each of their passes.
+A pass is one step of each scan, and one shard of each shard_map, around the body. An array over
+passes has them on its first axis, the outer scans' steps varying slowest. That axis may be shorter
+than the number of passes: a value that only the outer scans change has one row for each of their
+passes.
 """
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._analysis import StaticInfo, is_pure
-from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, evaluate
+from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, bodies, evaluate
 
-ByPass = np.ndarray[Any, Any]
+ByPass = np.ndarray
 MOST_ENTRIES = 2**26  # in one array over passes
 
 
@@ -34,13 +34,26 @@ def by_step(array: ByPass, passes: int) -> ByPass:
 
 
 class Numbers:
-    """Worked out only on demand, since few numbers bear on keys."""
+    """`numbers[value]` is a value of one body in each pass, such as the `t` of `fold_in(key, t)`.
+
+    Few numbers bear on keys, so each is worked out on demand: `inputs` has a function for each of
+    the body's inputs. `axis_indices` is what `lax.axis_index` gives, inside a shard_map.
+    """
 
     def __init__(
-        self, graph: Graph, passes: int, inputs: Sequence[Callable[[], ByPass | None]]
+        self,
+        graph: Graph,
+        passes: int,
+        inputs: Sequence[Callable[[], ByPass | None]],
+        axis_indices: Mapping[str, ByPass],
     ) -> None:
-        self.graph, self.passes, self._facts = graph, passes, StaticInfo()
+        self.graph, self.passes, self.axis_indices = graph, passes, axis_indices
+        self._static = StaticInfo()
         self._inputs = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            if node.name == "axis_index":
+                name = node.params["axis_name"]
+                self._inputs[node.outputs[0]] = functools.partial(axis_indices.get, name)
         self._known: dict[Value, ByPass | None] = {}
         self._bodies: dict[tuple[Node, Graph], Numbers] = {}
 
@@ -55,7 +68,7 @@ class Numbers:
             return None
         if value in self._inputs:
             return self._inputs[value]()
-        if (fixed := self._facts.static(value)) is not None:
+        if (fixed := self._static.static(value)) is not None:
             return np.broadcast_to(fixed, value.shape)[None]
         return self._evaluate(value, jnp.asarray)
 
@@ -63,8 +76,8 @@ class Numbers:
         """The words of a key that is made from constants."""
         return self._evaluate(value, jax.random.key_data)
 
-    def _evaluate(self, value: Value, finish: Callable[[Any], Any]) -> ByPass | None:
-        if (needed := _inputs_of([value], self.graph)) is None:
+    def _evaluate(self, value: Value, finish: Callable[[jax.Array], jax.Array]) -> ByPass | None:
+        if (needed := self._needed(value)) is None:
             return None
         sizes = [output.size for node in ancestors([value]) for output in node.outputs]
         found = over_passes(
@@ -74,11 +87,17 @@ class Numbers:
         )
         return None if found is None else found[0]
 
+    def _needed(self, value: Value) -> list[Value] | None:
+        nodes = ancestors([value], self._inputs)
+        if self.axis_indices and any(any(bodies(node.params)) for node in nodes):
+            return None  # such a body can run only on its mesh
+        return _inputs_of([value], self._inputs)
+
     def inside(self, node: Node, body: Graph, operands: Sequence[Value]) -> "Numbers":
         """The numbers of a body that a node runs at most once."""
         if (node, body) not in self._bodies:
             inputs = [functools.partial(self.__getitem__, value) for value in operands]
-            self._bodies[node, body] = Numbers(body, self.passes, inputs)
+            self._bodies[node, body] = Numbers(body, self.passes, inputs, self.axis_indices)
         return self._bodies[node, body]
 
     def inside_scan(self, node: Node, body: Graph) -> "Numbers":
@@ -95,7 +114,9 @@ class Numbers:
         scan = Scan.of(node.params)
         if (node, body) not in self._bodies:
             inputs = [functools.partial(number, place) for place in range(len(body.inputs))]
-            self._bodies[node, body] = Numbers(body, self.passes * scan.length, inputs)
+            self._bodies[node, body] = Numbers(
+                body, self.passes * scan.length, inputs, self.axis_indices
+            )
         return self._bodies[node, body]
 
     def _carried(self, node: Node, body: Graph, wanted: Value) -> ByPass | None:
@@ -107,11 +128,13 @@ class Numbers:
             return None
         groups = [[value for value in group if value in needed] for group in (consts, carry, xs)]
 
-        def history(*arrays: Any) -> list[Any]:
+        def history(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(needed, arrays, strict=True))
             fixed, first, rows = ([given[value] for value in group] for group in groups)
 
-            def step(state: list[Any], row: list[Any]) -> tuple[Any, Any]:
+            def step(
+                state: list[jax.Array], row: list[jax.Array]
+            ) -> tuple[list[jax.Array], jax.Array]:
                 pairs = zip(groups, (fixed, state, row), strict=True)
                 env = {value: x for group, xs in pairs for value, x in zip(group, xs, strict=True)}
                 return evaluate([updates[value] for value in groups[1]], env), env[wanted]
@@ -126,10 +149,10 @@ class Numbers:
 
 
 def over_passes(
-    function: Callable[..., Sequence[Any]], arrays: Sequence[Any], size: int
+    function: Callable[..., Sequence[jax.Array]], given: Sequence[ByPass | None], size: int
 ) -> list[ByPass] | None:
     """A JAX function in each pass. None if an array is unknown, or if it would be too large."""
-    if any(array is None for array in arrays):
+    if len(arrays := [array for array in given if array is not None]) < len(given):
         return None
     passes = max(map(len, arrays), default=1)
     sizes = [math.prod(array.shape[1:]) for array in arrays if len(array) > 1]
@@ -143,20 +166,20 @@ def over_passes(
         return list(map(np.asarray, jax.jit(jax.vmap(function, tuple(axes)))(*rows)))
 
 
-def _inputs_of(values: Sequence[Value], graph: Graph) -> list[Value] | None:
-    """The graph's inputs that fix these values, or None if anything else bears on them."""
-    nodes = ancestors(values)
+def _inputs_of(values: Sequence[Value], inputs: Collection[Value]) -> list[Value] | None:
+    """Those of the inputs that fix these values, or None if anything else bears on them."""
+    nodes = ancestors(values, inputs)
     read = {*values, *(value for node in nodes for value in node.inputs)}
     if not all(map(is_pure, nodes)) or any(isinstance(v.const, jax.core.Tracer) for v in read):
         return None
-    return [value for value in graph.inputs if value in read]
+    return [value for value in inputs if value in read]
 
 
 def _recurrence(carry: Value, updates: Mapping[Value, Value], body: Graph) -> list[Value] | None:
     """The body's inputs that fix a carry in every step."""
     needed = [carry]
     while True:
-        more = _inputs_of([*needed, *(updates[v] for v in needed if v in updates)], body)
+        more = _inputs_of([*needed, *(updates[v] for v in needed if v in updates)], body.inputs)
         if more is None or len(more) == len(needed):
             return more
         needed = more
