@@ -49,7 +49,7 @@ def _r_hat(draws: np.ndarray) -> np.ndarray:
 
 
 def _ess(draws: np.ndarray) -> np.ndarray:
-    """An effective sample size, from the autocorrelations while they are positive."""
+    """The effective sample size, by Geyer's initial monotone sequence of autocorrelations."""
     (chains, length), means = draws.shape[-2:], draws.mean(-1)
     spectrum = np.fft.rfft(draws - means[..., None], 2 * length)
     power = (spectrum.real**2 + spectrum.imag**2).mean(-2)
@@ -57,5 +57,5 @@ def _ess(draws: np.ndarray) -> np.ndarray:
     total = covariances[..., :1] + means.var(-1, ddof=1, keepdims=True)
     correlations = 1 - (covariances[..., :1] - covariances) / total
     pairs = correlations[..., ::2] + correlations[..., 1::2]
-    time = 2 * np.where(np.logical_and.accumulate(pairs > 0, -1), pairs, 0).sum(-1) - 1
+    time = 2 * np.maximum(np.minimum.accumulate(pairs, -1), 0).sum(-1) - 1
     return np.where(total[..., 0] > 0, chains * length / np.maximum(time, 0.1), np.nan)
