@@ -16,6 +16,7 @@ from gemsbok.ppl._handlers.mask_and_scale import mask
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result, weight_of
 from gemsbok.ppl._joint import Recorder, joint_log_prob, joint_sample
 from gemsbok.ppl._log_prob import derived_log_prob
+from gemsbok.ppl._simulator import SimulatorSource
 from gemsbok.ppl._sites.draws import DistributionSource, Draw, Source, typed_key, weighted
 from gemsbok.ppl._sites.handler import SiteRun, site_types
 from gemsbok.ppl._sites.operations import (

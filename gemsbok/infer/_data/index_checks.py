@@ -14,13 +14,16 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import MOVES, REARRANGEMENTS
-from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, is_plain_call
-from gemsbok.effects._internal import ARMS
-from gemsbok.infer._runtime.cache import Memo
+from gemsbok._jaxpr import Assumptions, Graph, Node, Scan, Value, evaluate, is_plain_call
+from gemsbok.effects._internal import ARMS, effect_p
+from gemsbok.infer._runtime.cache import Memo, MemoKey, Work
 from gemsbok.infer._warning import warn
+from gemsbok.ppl._internal import RandomSite, SimulatorSource
 
 _GROWING = {"mul", "integer_pow", "square", "add", "sub", "reduce_sum", "cumsum", "cumprod"}
 _CAST = "convert_element_type"
+
+INDEXING = Assumptions("jax", jax.__version__, newest_tested="0.12.1")
 
 
 class _Check(NamedTuple):
@@ -30,12 +33,17 @@ class _Check(NamedTuple):
 
 
 def check_data(program: ClosedJaxpr, arrays: Sequence[Any], memo: Memo) -> None:
-    """`program` takes a key, and then the arrays."""
+    """Raise or warn if the data makes an index leave its range, or an integer overflow or round.
+
+    `program` takes a key, and then the arrays. The checks are found from the jaxpr alone. One
+    compiled call then gives the least and the greatest value that each of them is about.
+    """
+    INDEXING.check_if_untested()
     checks: list[_Check] = []
 
     def extremes(arrays: Any) -> list[Any]:
         graph = _graph(program)
-        pairs = list(_hazards(graph, dict(zip(graph.inputs[1:], arrays, strict=True))))
+        pairs = list(_checks_in(graph, dict(zip(graph.inputs[1:], arrays, strict=True))))
         checks[:] = [check for check, _ in pairs]
         return [found for _, found in pairs]
 
@@ -43,8 +51,8 @@ def check_data(program: ClosedJaxpr, arrays: Sequence[Any], memo: Memo) -> None:
         jax.eval_shape(extremes, arrays)
         return checks
 
-    if known := memo.get("checks", find_checks):
-        found = memo.stage("extremes", extremes, list(arrays)).run()
+    if known := memo.get(MemoKey(Work.INDEX_CHECKS), find_checks):
+        found = memo.stage(MemoKey(Work.INDEX_EXTREMES), extremes, list(arrays)).run()
         for check, (least, most) in zip(known, found, strict=True):
             _judge(check, least, most)
 
@@ -83,7 +91,7 @@ def _graph(body: ClosedJaxpr, caller: Any = None) -> Graph:
     return Graph.of(body, lambda n: is_plain_call(n) and n.params.get("name") != ARMS, caller)
 
 
-def _hazards(graph: Graph, given: dict[Value, Any]) -> Iterator[tuple[_Check, Any]]:
+def _checks_in(graph: Graph, given: dict[Value, Any]) -> Iterator[tuple[_Check, Any]]:
     """Each check that the given inputs decide, with the least and the most of what it is about."""
     unknown = graph.downstream(set(graph.inputs) - set(given))
     unknown |= graph.downstream(
@@ -91,7 +99,7 @@ def _hazards(graph: Graph, given: dict[Value, Any]) -> Iterator[tuple[_Check, An
     )
     for node in graph.nodes:
         known = [value not in unknown for value in node.inputs]
-        if node.name == "scan" or (node.name == "gemsbok_effect" and _simulator(node)):
+        if node.name == "scan" or _is_simulator_site(node):
             yield from _inside(node, known, given)
         elif all(known) and _may_overflow(node):
             (size,) = node.apply([jnp.float32(x) for x in evaluate(node.inputs, given)])
@@ -107,7 +115,7 @@ def _hazards(graph: Graph, given: dict[Value, Any]) -> Iterator[tuple[_Check, An
 
 
 def _has_effects(node: Node) -> bool:
-    return node.name == "gemsbok_effect" or bool(node.eqn and node.eqn.effects)
+    return node.name == effect_p.name or bool(node.eqn and node.eqn.effects)
 
 
 def _may_overflow(node: Node) -> bool:
@@ -126,8 +134,9 @@ def _exact_up_to(node: Node) -> int:
     return 2**24 if given.dtype.itemsize >= 4 else 0
 
 
-def _simulator(node: Node) -> Any:
-    return getattr(getattr(node.params["call"].operation, "source", None), "traced", None)
+def _is_simulator_site(node: Node) -> bool:
+    site = node.params["call"].operation if node.name == effect_p.name else None
+    return isinstance(site, RandomSite) and isinstance(site.source, SimulatorSource)
 
 
 def _inside(node: Node, known: list[bool], given: dict[Value, Any]) -> Iterator[tuple[_Check, Any]]:
@@ -139,7 +148,7 @@ def _inside(node: Node, known: list[bool], given: dict[Value, Any]) -> Iterator[
         inner, mapped = dict(enumerate(graph.inputs)), [set(xs)] if scan.length else []
         places = [place for place in (*fixed, *xs) if known[place] and scan.length]
     else:
-        traced, call = _simulator(node), node.params["call"]
+        traced, call = node.params["call"].operation.source.traced, node.params["call"]
         operands = call.split(node.inputs)[0][1 : 1 + len(traced.captured)]
         types = list(map(jax.typeof, traced.captured))
         opened = jax.make_jaxpr(lambda key, *params: traced(key, captured=params))
@@ -152,7 +161,7 @@ def _inside(node: Node, known: list[bool], given: dict[Value, Any]) -> Iterator[
     checks: list[_Check] = []
 
     def one(*arrays: Any) -> list[Any]:
-        pairs = list(_hazards(graph, {inner[p]: x for p, x in zip(places, arrays, strict=True)}))
+        pairs = list(_checks_in(graph, {inner[p]: x for p, x in zip(places, arrays, strict=True)}))
         checks.extend(check for check, _ in pairs)
         return [found for _, found in pairs]
 
@@ -196,3 +205,14 @@ def _source(value: Value, through: Container[str] = REARRANGEMENTS) -> Value:
     while (node := value.node) and (node.name in through or node.name == _CAST):
         value = node.inputs[0]
     return value
+
+
+@INDEXING.that
+def indexing_wraps_negative_indices_as_we_read_it() -> bool:
+    """Indexing is a gather or a dynamic slice, at `select_n(i < 0, i, i + length)`."""
+
+    def lookups(table: jax.Array, i: jax.Array, rows: jax.Array) -> list[jax.Array]:
+        return [table[i], table[:, rows], table[rows, rows], jax.vmap(lambda r: table[r])(rows)]
+
+    graph = _graph(jax.make_jaxpr(lookups)(np.zeros((3, 5)), np.int32(0), np.zeros(2, np.int32)))
+    return [last for node in graph.nodes for _, last in _indices(node)] == [2, 4, 2, 4, 2]

@@ -25,7 +25,7 @@ def centre_angles(model: Model, init: Any, rng: np.random.Generator) -> None:
     if not model.angles.any():
         return
     gradient = Target(model).gradient
-    u = maximise(gradient, Starts(model, init).find(gradient.run, rng)[0], _STEPS)
+    u = maximise(gradient, Starts(model, init).find(gradient, rng).point, _STEPS)
     circles, turns = _circles(gradient, u, model.angles), np.zeros(model.size)
     # A climb may have ended against the cut. Once that has moved, the next one goes on to the mode.
     for _ in range(2 if circles.any() else 0):

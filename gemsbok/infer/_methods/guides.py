@@ -12,8 +12,8 @@ from jax.scipy.stats import norm
 from gemsbok._jaxpr import Skeleton, is_inexact
 from gemsbok.effects._internal import entries, show, suggest_path
 from gemsbok.infer._data.copies import on_device
-from gemsbok.infer._model.model import ByPath, Data, Model
-from gemsbok.infer._model.traced_program import Program
+from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._types import ByPath, Program
 from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl._internal import joint_log_prob, joint_sample
 

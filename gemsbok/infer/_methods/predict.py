@@ -7,13 +7,13 @@ import jax
 
 from gemsbok.effects._internal import Path, entries, nested, show
 from gemsbok.infer._data.read import check_counts
-from gemsbok.infer._model.model import ByPath
-from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
+from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.map_draws import check_room, evenly, over_draws
 from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import stage
+from gemsbok.infer._types import ByPath, Program
 from gemsbok.ppl._internal import (
     Names,
     RandomSite,

@@ -12,7 +12,6 @@ from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.initialise import Starts, coordinates_of
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Data, Model
-from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.diagnostics import check_mixing
 from gemsbok.infer._results.posterior import Posterior
@@ -22,6 +21,7 @@ from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._types import Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -59,7 +59,7 @@ def smc(
             "Write that prior with MixtureSameFamily, or use infer.nuts."
         )
     if any(info.is_loose for info in model.site_info.values()):
-        starts.find(target.gradient.run, rng)  # which refuses a latent that can't move
+        starts.find(target.gradient, rng)  # which refuses a latent that can't move
     results = Results(target, num_chains * num_particles, record)
 
     def tempered(data: Data, u: Any, inverse_temperature: Any) -> tuple[Any, Any]:
@@ -77,7 +77,7 @@ def smc(
     is_lost = ~(np.isfinite(points).all(-1) & np.isfinite(priors))
     likelihoods = np.where(is_lost | ~np.isfinite(likelihoods), -np.inf, likelihoods)
     if np.isfinite(likelihoods).sum(1).min() < 10:
-        starts.find(target.gradient.run, rng)  # names the site, if the data is to blame
+        starts.find(target.gradient, rng)  # names the site, if the data is to blame
         raise ValueError(
             "Almost no draw from the prior gives the data a finite likelihood. Narrow the priors, "
             "raise num_particles, or use infer.nuts."
@@ -120,33 +120,26 @@ def _temper(
     rng: np.random.Generator,
     report: Callable[[float], Any],
 ) -> tuple[np.ndarray, float]:
-    from gemsbok.infer._methods.smc_moves import move  # importing BlackJAX starts JAX's backend
+    # Importing BlackJAX starts JAX's backend.
+    from gemsbok.infer._methods.assumptions import BLACKJAX
+    from gemsbok.infer._methods.smc_moves import move
 
+    BLACKJAX.check_if_untested()
     dtype, inverse_temperature, evidence = points.dtype, 0.0, 0.0
-    step_size, at_once = (
-        dtype.type(0.7 * points.shape[1] ** -0.25),
-        batch_size(density, len(points)),
-    )
+    step_size = dtype.type(0.7 * points.shape[1] ** -0.25)
+    at_once = batch_size(density, len(points))
     for _ in range(MAX_STAGES):
         rise = _next_rise(likelihoods.astype(float), 1 - inverse_temperature)
         log_weights = rise * likelihoods.astype(float)
         weights = np.exp(log_weights - log_weights.max())
         evidence += log_weights.max() + np.log(weights.mean())
-        inverse_temperature, weights = (
-            1.0 if rise == 1 - inverse_temperature else inverse_temperature + rise,
-            weights / weights.sum(),
-        )
+        inverse_temperature = 1.0 if rise == 1 - inverse_temperature else inverse_temperature + rise
+        weights = weights / weights.sum()
         report(rise * (1 - 1e-9))
         scale = _spread(points[weights > 0], weights[weights > 0]).astype(dtype)
-        inputs = (
-            seeds(rng),
-            points,
-            weights.astype(dtype),
-            scale,
-            dtype.type(inverse_temperature),
-            step_size,
-        )
-        moved = move(density, *density.in_step(inputs), num_moves, at_once)
+        particles = seeds(rng), points, weights.astype(dtype), scale
+        inputs = density.in_step((*particles, dtype.type(inverse_temperature), step_size))
+        moved = move(density, *inputs, num_moves, at_once)
         points, likelihoods, step_size = fetch(moved)
         if inverse_temperature == 1:
             return points, evidence

@@ -43,7 +43,8 @@ def move(
         jitter, key = jax.random.split(key)
         origin, mass = jnp.zeros(size, u.dtype), jnp.ones(size, u.dtype)
         step_size *= jax.random.uniform(jitter, (), u.dtype, 0.3, 1.3)
-        state = hmc.HMCState(origin, *around(origin))
+        value, slope = around(origin)
+        state = hmc.HMCState(position=origin, logdensity=value, logdensity_grad=slope)
         state, info = kernel(key, state, differentiable(around), step_size, mass, _LEAPFROG_STEPS)
         return u + times(scale, state.position), info.acceptance_rate
 
@@ -51,7 +52,7 @@ def move(
         points, step_size = carry
         keys = jax.random.split(jax.random.fold_in(moving, index), count)
         points, rates = lax.map(
-            lambda x: move_one(x[0], x[1], step_size), (keys, points), batch_size=at_once
+            lambda pair: move_one(*pair, step_size), (keys, points), batch_size=at_once
         )
         return points, step_size * jnp.exp(1.5 * (rates.mean() - _ACCEPTANCE))
 

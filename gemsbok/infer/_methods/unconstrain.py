@@ -14,11 +14,11 @@ from gemsbok.effects._internal import nested
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Data, Model
-from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import Placement, placed
 from gemsbok.infer._runtime.seeds import host_rng
+from gemsbok.infer._types import Program
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def unconstrain(
     rng = host_rng(key)
     model = Model(program, args, observed)
     starts, target = Starts(model, init), Target(model)
-    start, seed = starts.find(target.gradient.run, rng)[0], rng.integers(2**63)
+    start, seed = starts.find(target.gradient, rng).point, rng.integers(2**63)
 
     def as_vector(u: Any) -> Any:
         if (u := jnp.asarray(u, start.dtype)).shape != start.shape:

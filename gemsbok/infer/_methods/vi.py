@@ -19,7 +19,6 @@ from gemsbok.infer._model.initialise import Starts, coordinates_of
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.minibatch import Minibatches
 from gemsbok.infer._model.model import Data, Model
-from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
@@ -27,6 +26,7 @@ from gemsbok.infer._runtime.map_draws import over_draws
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import stage
+from gemsbok.infer._types import Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -88,7 +88,7 @@ def vi(
             FlowFamily(flow, params, model) if flow else NormalFamily(model.size, dtype, is_full)
         )
         problem = _FamilyObjective(target, batches, family)
-    start = starts.find(target.gradient.run, rng)[0]
+    start = starts.find(target.gradient, rng).point
     problem.prepare(start, rng)
     rate = 0.01 if flow else 0.05
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(rate, num_steps, 0.01), b2=0.99)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
 from gemsbok.effects._internal import EffectCall, Path, Shards, Summary
-from gemsbok.infer._model.site_info import SiteInfo
+from gemsbok.infer._model.site_info import EVERY_SITE, SiteInfo
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.support_maps import box
 from gemsbok.ppl._internal import (
@@ -154,7 +154,7 @@ class ConstrainRun(SiteRun):
     def __init__(
         self, task: Task, site_info: Mapping[Path, SiteInfo], readings: Mapping[Path, SiteInput]
     ):
-        super().__init__(ConstrainHandler(frozenset([()]), task=task, site_info=site_info))
+        super().__init__(ConstrainHandler(given=EVERY_SITE, task=task, site_info=site_info))
         self.readings = readings
 
     def read(self, name: Any, summary: Summary) -> SiteInput | None:

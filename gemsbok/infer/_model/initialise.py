@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ import numpy as np
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import at, check_fits, first_where, read_array
 from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.model import ByPath, Data, Model, named_values
+from gemsbok.infer._model.model import Data, Model, named_values
+from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._types import ByPath, PyTree
 from gemsbok.ppl._internal import DeterministicSite
 
 # Tries are uniform within these distances of the origin. None is a draw from the prior.
@@ -36,6 +38,14 @@ def coordinates_of(
     return jnp.concatenate([free.ravel() for free in frees.values()])
 
 
+class Start(NamedTuple):
+    """A point in the model's coordinates, with the log-density and its gradient there."""
+
+    point: np.ndarray
+    value: np.ndarray
+    gradient: np.ndarray
+
+
 class Starts:
     def __init__(self, model: Model, init: Any) -> None:
         if not model.size:
@@ -46,15 +56,14 @@ class Starts:
         self.model, self.given = model, _read_init(model, init)
         self.dtype = model.example.dtype
 
-    def find(self, evaluate: Callable[[Any], Any], rng: np.random.Generator) -> tuple[Any, Any]:
-        """A point, and the log-density and gradient that `evaluate` gives there."""
+    def find(self, density: Staged, rng: np.random.Generator) -> Start:
+        """A point at which `density` gives a finite value and a finite gradient."""
         tried = []
         for u in self._tries(rng):
-            result = evaluate(u)
-            if all(np.isfinite(x).all() for x in (u, *result)):
-                _check_room_to_move(self.model, evaluate, u)
-                return u, result
-            tried.append((u, result))
+            tried.append(start := Start(u, *density.run(u)))
+            if all(np.isfinite(x).all() for x in start):
+                _check_room_to_move(self.model, density.run, u)
+                return start
         raise _diagnose(self.model, tried)
 
     def _tries(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -74,11 +83,14 @@ class Starts:
         return self._stage(Task.DRAW)
 
     def _stage(self, task: Task) -> Staged:
-        def start(inputs: Any, seed: Any, u: Any) -> Any:
-            return coordinates_of(self.model, task, inputs[0], as_key(seed), u, inputs[1])
+        def start(inputs: tuple[Data, PyTree], seed: jax.Array, u: jax.Array) -> jax.Array:
+            data, given = inputs
+            return coordinates_of(self.model, task, data, as_key(seed), u, given)
 
         model, seed = self.model, np.zeros(2, np.uint32)
-        return model.memo.stage(task, start, (model.data, self.given), seed, model.example)
+        return model.memo.stage(
+            MemoKey(Work.START, task), start, (model.data, self.given), seed, model.example
+        )
 
 
 def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndarray) -> None:
@@ -97,7 +109,7 @@ def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndar
 
 def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:
     given = named_values(init, "init")
-    if given.keys() >= set(model.latents):  # a whole draw from an earlier fit
+    if given.keys() >= set(model.latents):  # a full draw from an earlier fit
         extra = {*model.paths(DeterministicSite), *model.discrete}
         given = {
             path: value
@@ -116,17 +128,17 @@ def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:
         ):
             array, missing = read_array(part, what)
             if missing is not None:
-                raise ValueError(f"{what} is missing{at(np.argwhere(missing)[0])}. Give it whole.")
+                raise ValueError(f"{what} is missing{at(np.argwhere(missing)[0])}. Give all of it.")
             array = np.asarray(array) if array.ndim else np.broadcast_to(array, wanted.shape)
             check_fits(array, wanted, what)
             values[path].append(array.astype(wanted.dtype))
     return values
 
 
-def _diagnose(model: Model, tried: list[Any]) -> ValueError:
+def _diagnose(model: Model, tried: list[Start]) -> ValueError:
     """Blame the first term that is not finite at any of the points tried."""
     opening = f"No starting point with a finite log-density was found in {len(tried)} tries"
-    points = np.stack([u for u, _ in tried])
+    points = np.stack([start.point for start in tried])
     if len(lost := np.flatnonzero(~np.isfinite(points).any(0))):
         path = next(p for p, block in model.blocks.items() if lost[0] < block.where.stop)
         block = model.blocks[path]
@@ -135,7 +147,7 @@ def _diagnose(model: Model, tried: list[Any]) -> ValueError:
             f"The init for {model.site(path)} is outside its support, or on its edge,"
             f"{at(index)}. Give a value strictly inside, or leave it out of init."
         )
-    if finite := [gradient for _, (value, gradient) in tried if np.isfinite(value)]:
+    if finite := [start.gradient for start in tried if np.isfinite(start.value)]:
         index = np.flatnonzero(~np.isfinite(finite[0]))[0]
         return ValueError(
             f"The gradient of the log-density for {model.describe(index)} was not finite at any of "

@@ -16,10 +16,12 @@ from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._data.copies import Copier
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.forward_mode import needs_forward_mode, with_forward_gradient
-from gemsbok.infer._model.model import ByPath, Data, Model
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE
+from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.staging import Staged
+from gemsbok.infer._types import ByPath
 from gemsbok.ppl._internal import block, joint_log_prob, mask
 
 # Discrete latents with this many joint values or fewer are tried one by one, and then drawn.
@@ -43,7 +45,7 @@ class Target:
     def __init__(self, model: Model, task: Task = Task.DENSITY) -> None:
         self.model, self.task = model, task
         self.options, self.is_derived, self.has_prior, self._traced = model.memo.get(
-            task, self._work_out
+            MemoKey(Work.DENSITY, task), self._work_out
         )
 
     def _work_out(self) -> tuple[Any, bool, bool, Traced]:
@@ -93,7 +95,7 @@ class Target:
     def gradient(self) -> Staged:
         """The log-density and its gradient."""
         model, both = self.model, jax.value_and_grad(self.log_density, 1)
-        return model.memo.stage(("gradient", self.task), both, model.data, model.example)
+        return model.memo.stage(MemoKey(Work.GRADIENT, self.task), both, model.data, model.example)
 
     def _trace(self, function: Any) -> Traced:
         traced = trace(function, self.model.data, KEY_TYPE, self.model.example)

@@ -11,8 +11,9 @@ from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import ByPath, Data, Model
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._runtime.staging import stage
+from gemsbok.infer._types import ByPath
 
 
 class Minibatches:

@@ -1,7 +1,6 @@
 """A program bound to its data: checked, traced once, with its latents laid out in one vector."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,14 +23,11 @@ from gemsbok.infer._data.read import (
 from gemsbok.infer._model.constrain import ConstrainRun, SiteInput, SiteOutput, Task
 from gemsbok.infer._model.site_info import check_support, survey
 from gemsbok.infer._model.site_transforms import pseudo_prior
-from gemsbok.infer._model.support_maps import Shape
-from gemsbok.infer._model.traced_program import KEY_TYPE, Program, TracedProgram
-from gemsbok.infer._runtime.cache import Memo, types_of
+from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
+from gemsbok.infer._runtime.cache import Memo, MemoKey, Work, types_of
+from gemsbok.infer._types import ByPath, Program, Shape
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import FactorSite, Measure, site_types
-
-# Names may not be sortable, which the keys of a plain dict in a pytree must be.
-ByPath = OrderedDict
 
 
 class Data(NamedTuple):
@@ -65,7 +61,8 @@ class Model:
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
         roles = frozenset(given), masked
         self.survey = traced.memo.get(
-            roles, lambda: survey(traced.replay, (KEY_TYPE, traced.args), *roles)
+            MemoKey(Work.SURVEY, roles),
+            lambda: survey(traced.replay, (KEY_TYPE, traced.args), *roles),
         )
         self.uses, self.site_info = self.survey.uses, self.survey.site_info
         self.data = Data(traced.args, ByPath(), ByPath())
@@ -78,8 +75,9 @@ class Model:
                 "Nothing is observed, so this is the prior. Give the data for a site as "
                 "observed={name: values}, or pass observed={} if you want the prior."
             )
+        shared = MemoKey(Work.MODEL, types_of(self.data))
         # Where entries are missing decides what is traced, so such work isn't shared.
-        self.memo = Memo() if self.gaps else traced.memo.get(types_of(self.data), Memo)
+        self.memo = Memo() if self.gaps else traced.memo.get(shared, Memo)
         latents = {
             p: f.free_shape for p, f in self.site_info.items() if p not in self.data.observed
         }

@@ -11,8 +11,8 @@ import numpy as np
 from gemsbok.effects._internal import HandlerResult, Path, Request, Summary, Use
 from gemsbok.infer._data.read import at, first_where
 from gemsbok.infer._model.site_transforms import chart_for, support_for
-from gemsbok.infer._model.support_maps import Shape
 from gemsbok.infer._model.transforms import NoChartError
+from gemsbok.infer._types import Shape
 from gemsbok.ppl._internal import (
     DistributionSource,
     Measure,
@@ -24,6 +24,9 @@ from gemsbok.ppl._internal import (
     joint_rank,
     typed_result,
 )
+
+# A handler's `given` for one that may replace any site's value: every path starts with this one.
+EVERY_SITE: frozenset[Path] = frozenset([()])
 
 
 @dataclass
@@ -142,7 +145,7 @@ class Survey:
 def survey(
     function: Callable[..., Any], examples: Any, observed: frozenset[Path], masked: frozenset[Path]
 ) -> Survey:
-    handler = _Surveyor(frozenset([()]), observed=observed, masked=masked)
+    handler = _Surveyor(given=EVERY_SITE, observed=observed, masked=masked)
     run = _SurveyRun(handler)
     jax.eval_shape(lambda *args: run.call(lambda: function(*args)), *examples)
     return Survey(dict(run.done.uses), handler.site_info, run.may_misuse_keys)  # type: ignore[arg-type]

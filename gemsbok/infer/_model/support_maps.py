@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid
 
+from gemsbok.infer._types import Shape
 from gemsbok.ppl._internal import Support
-
-Shape = tuple[int, ...]
 
 LOG_LENGTH_SD = 0.25  # of the vector that stands for a direction
 

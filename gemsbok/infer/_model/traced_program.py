@@ -1,6 +1,5 @@
 """A program with its arguments, traced once, and advice for a program that fails to trace."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +11,8 @@ from gemsbok.infer._data.index_checks import check_data
 from gemsbok.infer._data.read import is_data, read_arguments, tables
 from gemsbok.infer._model.constrain import ConstrainHandler
 from gemsbok.infer._runtime.cache import Memo
+from gemsbok.infer._types import Program
 from gemsbok.ppl._internal import accepts
-
-Program = Callable[..., Any]
 
 KEY_TYPE = jax.eval_shape(jax.random.key, 0)
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gemsbok.infer._model.support_maps import SURFACES, Shape, SupportMap, box
+from gemsbok.infer._model.support_maps import SURFACES, SupportMap, box
+from gemsbok.infer._types import Shape
 from gemsbok.ppl._internal import (
     Measure,
     Support,

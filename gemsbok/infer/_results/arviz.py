@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gemsbok._errors import suggest
@@ -59,8 +60,6 @@ def _leaves(tree: Any, keys: list[Any]) -> Iterator[tuple[list[Any], Any]]:
     elif hasattr(tree, "shape"):
         yield keys, np.asarray(tree)
     else:
-        import jax
-
         for path, leaf in jax.tree.leaves_with_path(tree):
             if hasattr(leaf, "shape"):
                 yield [*keys, jax.tree_util.keystr(path, simple=True, separator=".")], leaf
@@ -181,7 +180,7 @@ def diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:
         table["ess_bulk"][usable] = az.ess(data, method="bulk")["x"].values.round()
         tail = az.ess(data, method="tail", prob=(0.05, 0.95))
         table["ess_tail"][usable] = tail["x"].values.round()
-        table["r_hat"][usable] = az.rhat(data)["x"].values
+        table["r_hat"][usable] = az.rhat(data, method="rank")["x"].values
     return table
 
 

@@ -10,13 +10,15 @@ import numpy as np
 from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import ByPath, Data, Model
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._results.posterior import Origin, Posterior
+from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.devices import Placement
 from gemsbok.infer._runtime.map_draws import bytes_of, check_room, over_draws
 from gemsbok.infer._runtime.processes import is_global
 from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._types import ByPath
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import DeterministicSite, Names, as_paths, check_exist, covers
 
@@ -77,7 +79,7 @@ class Results:
 
     def _values(self, keys: np.ndarray, points: np.ndarray) -> Any:
         constrain = self.model.memo.stage(
-            ("values", self.target.task, *self.skipped),
+            MemoKey(Work.VALUES, (self.target.task, *self.skipped)),
             lambda data, seed, u: self.target.values(data, as_key(seed), u, self.skipped),
             self.model.data,
             keys[0, 0],

@@ -10,10 +10,12 @@ import numpy as np
 from gemsbok._jaxpr import marks, reached, trace
 from gemsbok.effects._internal import Path, nested, show
 from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.model import ByPath, Data, Model, imputed_name
+from gemsbok.infer._model.model import Data, Model, imputed_name
 from gemsbok.infer._results import quick_check
 from gemsbok.infer._results.arviz import diagnostics, flatten
 from gemsbok.infer._results.posterior import Posterior
+from gemsbok.infer._runtime.cache import MemoKey, Work
+from gemsbok.infer._types import ByPath
 from gemsbok.infer._warning import warn
 
 MAX_R_HAT = 1.01
@@ -107,13 +109,13 @@ def _where_diverged(model: Model, points: np.ndarray, diverged: np.ndarray) -> s
         shifts = (points[diverged].mean(0) - points.mean((0, 1))) / points.std((0, 1))
     site, index = _worst(model, np.abs(shifts))
     if abs(shifts[index]) * diverged.sum() ** 0.5 < 3:  # chance would do as much
-        return "They lean clearly towards no variable."
-    return f"They lean most towards {'low' if shifts[index] < 0 else 'high'} values of {site}."
+        return "The divergences are not concentrated at high or low values of any one variable."
+    return f"They occur most at {'low' if shifts[index] < 0 else 'high'} values of {site}."
 
 
 def _noncenter_advice(model: Model) -> str:
     """The words before the last advice. They mention noncenter only if it could change a site."""
-    if not (paths := model.memo.get("centred", lambda: _with_latent_parents(model))):
+    if not (paths := model.memo.get(MemoKey(Work.CENTRED), lambda: _with_latent_parents(model))):
         return "Try"
     names = ", ".join(map(show, paths[:6])) + (" and others" if len(paths) > 6 else "")
     return (

@@ -1,13 +1,25 @@
 """Keep what was traced for a program, so that fitting it again goes straight to sampling.
 
-The program itself is traced for every fit. Work is shared only where that gave the same
-equations, sites, source lines and constants.
+The user's function is traced anew for every fit, so nothing rests on its identity. A memo is then
+found in two steps, and no entry can be stale because each depends only on what found it:
+
+- `Memo.of` gives a program's memo. It is shared only between jaxprs with the same equations, input
+  types, sites, source lines and constants, under the same JAX settings and mesh. A program that
+  can't be compared so, as when it holds a user's object or derivative rule, gets an empty memo.
+- Within that, `Work.MODEL` gives a model's memo, by the names and types of the observed data. A
+  model with missing entries gets an empty one, since their positions shape its code.
+
+All else that an entry depends on is in its key's `details`, as `Work` lists. The values of the data
+are in no entry: `Memo.stage` strips them, and puts in those of the fit at hand.
+
+Executables are JAX's to cache. It finds them by `Staged.code`, which is compared by its structure.
 """
 
+import enum
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr
@@ -15,15 +27,40 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.signature import of_program
 from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._types import PyTree
 
 T = TypeVar("T")
 
-_MOST_ENTRIES = 32
+_MOST_MEMO_ENTRIES = 32
+
+
+class Work(enum.Enum):
+    """What a memo can hold. Each value says what the details of its key are."""
+
+    # In a program's memo.
+    INDEX_CHECKS = "the checks on indices and integers: none"
+    INDEX_EXTREMES = "the code that those checks run: none"
+    SURVEY = "the sites: the paths that are observed, and those with missing entries"
+    MODEL = "a model's memo: the names and types of the data"
+    # In a model's memo.
+    DENSITY = "the traced density: the task"
+    GRADIENT = "its staged gradient: the task"
+    VALUES = "the staged map from coordinates to values: the task, and the sites left out"
+    START = "the staged map from initial values to coordinates: the task"
+    SAMPLER = "the compiling of NUTS, which only warms JAX's cache: its static settings"
+    CENTRED = "the latents whose priors depend on other latents: none"
+
+
+class MemoKey(NamedTuple):
+    work: Work
+    details: Hashable = None
 
 
 class Memo:
+    """The results of work on one program or one model. When it is full, the oldest is dropped."""
+
     def __init__(self) -> None:
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[MemoKey, Any] = {}
 
     @staticmethod
     def of(program: ClosedJaxpr) -> "Memo":
@@ -34,22 +71,25 @@ class Memo:
         settings = str(jax.config.values)  # any of them may change what later passes trace
         return _shared(signature, settings, jax.sharding.get_abstract_mesh())
 
-    def get(self, name: Hashable, compute: Callable[[], T]) -> T:
-        if name not in self._known:
-            if len(self._known) >= _MOST_ENTRIES:
+    def get(self, key: MemoKey, compute: Callable[[], T]) -> T:
+        """The entry for a key. It is computed if there is none."""
+        if key not in self._known:
+            if len(self._known) >= _MOST_MEMO_ENTRIES:
                 del self._known[next(iter(self._known))]
-            self._known[name] = compute()
-        return self._known[name]
+            self._known[key] = compute()
+        return self._known[key]
 
-    def stage(self, name: Hashable, function: Any, data: Any, *examples: Any) -> Staged:
-        """As `stage`. The data is never kept."""
+    def stage(
+        self, key: MemoKey, function: Callable[..., PyTree], data: PyTree, *examples: PyTree
+    ) -> Staged:
+        """As `stage`, but the code is kept, by the key and the types of the data."""
         leaves = jax.tree.leaves(data)
 
         def without_data() -> Staged:
             staged = stage(function, data, *examples)
             return replace(staged, data=staged.data[: len(staged.data) - len(leaves)])
 
-        bare = self.get((name, types_of(data)), without_data)
+        bare = self.get(MemoKey(key.work, (key.details, types_of(data))), without_data)
         return replace(bare, data=[*bare.data, *map(on_device, leaves)])
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
@@ -14,10 +14,13 @@ from gemsbok._jaxpr import own_settings
 from gemsbok.infer._runtime.processes import agreed, exchange, is_together
 
 if TYPE_CHECKING:
-    from gemsbok.infer._methods.mcmc.chain import NutsChain, Transitions
+    from gemsbok.infer._methods.mcmc.chain import NutsChain, NutsSettings, Transitions
 
 
-def compile_meanwhile(lowered: Any) -> Future[Any]:
+T = TypeVar("T")
+
+
+def compile_meanwhile(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     """Compile on another thread. An error is left for the first call to raise."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(lowered.compile)
@@ -26,7 +29,12 @@ def compile_meanwhile(lowered: Any) -> Future[Any]:
 
 
 class ChainPool(ExitStack):
-    """Every process holds every chain, and advances those that `are_here`."""
+    """Calling it advances every chain by one round.
+
+    Every process holds every chain, and advances those that `are_here`, each on a thread. They then
+    exchange the results. If the data is sharded over the processes, all of them advance every chain
+    together instead, which is called lockstep.
+    """
 
     def __init__(self, chains: Sequence[NutsChain], are_here: Sequence[bool]) -> None:
         super().__init__()
@@ -42,12 +50,14 @@ class ChainPool(ExitStack):
         self.is_compiled = False
 
     def __call__(
-        self, chains: Sequence[NutsChain], *how: Any
+        self, chains: Sequence[NutsChain], count: int, tuning: bool, settings: NutsSettings
     ) -> tuple[list[NutsChain], list[Transitions]]:
         if self.is_lockstep:
             states = agreed([_changes(chain, None) for chain in chains], "sampling")
             chains = [replace(c, **state) for c, state in zip(chains, states, strict=True)]
-        pairs = self._advance([chains[index] for index in self.own], how)
+        pairs = self._advance(
+            [chains[index] for index in self.own], lambda c: c.advance(count, tuning, settings)
+        )
         if is_together() and not self.is_lockstep:
             news = {
                 index: (_changes(chain, chains[index]), steps)
@@ -57,11 +67,11 @@ class ChainPool(ExitStack):
             pairs = [(replace(c, **news[i][0]), news[i][1]) for i, c in enumerate(chains)]
         return [chain for chain, _ in pairs], [steps for _, steps in pairs]
 
-    def _advance(self, chains: list[NutsChain], how: Any) -> list[tuple[NutsChain, Transitions]]:
-        def advance(chain: NutsChain) -> tuple[NutsChain, Transitions]:
+    def _advance(self, chains: list[NutsChain], step: Callable[[NutsChain], T]) -> list[T]:
+        def advance(chain: NutsChain) -> T:
             # A setting made in a block is the thread's own.
             with jax.enable_x64(self.x64), own_settings():
-                return chain.advance(*how)
+                return step(chain)
 
         if self.in_turn or not chains:
             return list(map(advance, chains))

@@ -1,4 +1,4 @@
-"""The No-U-Turn sampler."""
+"""The No-U-Turn sampler: `nuts` sets the chains up, and `_Sampling` drives them."""
 
 from __future__ import annotations
 
@@ -9,23 +9,25 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 import numpy as np
 
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.mcmc.adaptation import window_ends
 from gemsbok.infer._methods.mcmc.chain_pool import ChainPool, compile_meanwhile
-from gemsbok.infer._model.initialise import Starts
+from gemsbok.infer._model.initialise import Start, Starts
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Model
-from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.diagnostics import check_chains
 from gemsbok.infer._results.posterior import Posterior
+from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.devices import placed, spread
 from gemsbok.infer._runtime.processes import check_same, is_together, slowest
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.seeds import host_rng, seeds
+from gemsbok.infer._types import Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -93,37 +95,48 @@ def nuts(
     target = Target(model)
     results = Results(target, num_chains * num_samples, record)
     dense = mass == "dense" or (mass == "auto" and 1 < model.size <= _AUTO_DENSE)
-    places, chains = spread(target.gradient, devices, num_chains), []
+    places = spread(target.gradient, devices, num_chains)
     capacity = int(np.clip(2**20 // model.size, 1, 1000))
     settings = NutsSettings(target_accept, max_tree_depth, capacity)
-    origin = np.zeros(model.size, starts.dtype)
 
-    def compile_sampler() -> Future[Any]:
-        blank = NutsChain.start(places[0][0], np.zeros(2, np.uint32), origin, 0, origin, dense)
-        return compile_meanwhile(blank.lowered(settings))
+    def compile_sampler() -> Future[jax.stages.Compiled]:
+        origin, (density, _) = np.zeros(model.size, starts.dtype), places[0]
+        blank = Start(point=origin, value=origin.sum(), gradient=origin)
+        chain = NutsChain.start(density, np.zeros(2, np.uint32), blank, dense)
+        return compile_meanwhile(chain.lowered(settings))
 
     # Compiling the sampler takes longest, so all else is compiled in that time.
-    compiling = model.memo.get((dense, *settings[1:]), compile_sampler)
+    memo_key = MemoKey(Work.SAMPLER, (dense, max_tree_depth, capacity))
+    compiling, chains = model.memo.get(memo_key, compile_sampler), []
     for density, _ in places:
-        u, (value, gradient) = starts.find(target.gradient.run, rng)
-        chains.append(NutsChain.start(density, seeds(rng), u, value, gradient, dense))
-    results.compile(u)
+        start = starts.find(target.gradient, rng)
+        chains.append(NutsChain.start(density, seeds(rng), start, dense))
+    results.compile(start.point)
     wait([compiling])
-    are_here = [is_here for _, is_here in places]
-    run = _Sampling(results, settings, int(rng.integers(2**63)), are_here, chains, ())
+    seed, are_here = int(rng.integers(2**63)), [is_here for _, is_here in places]
+    run = _Sampling(results=results, settings=settings, seed=seed, are_here=are_here, chains=chains)
     return run.sample(num_warmup, num_samples, progress)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Sampling:
-    """All chains after some steps. It is replaced whole, so Ctrl-C leaves it consistent."""
+    """The driver of NUTS: all the chains after some transitions, and the draws kept so far.
+
+    The chains advance together in rounds. A round is one call of the compiled loop for each chain,
+    and its length is chosen to take about a quarter of a second. Between rounds the host updates
+    the progress bar, sees Ctrl-C, and exchanges states with other processes. A round also ends
+    where a warm-up window does, and each chain then fits a new preconditioner to that window.
+
+    The record is replaced once a round and never changed. So Ctrl-C leaves it consistent, and a
+    posterior can keep it, to carry on from exactly there in `extend`.
+    """
 
     results: Results
     settings: NutsSettings
-    seed: int
+    seed: int  # for the values that are drawn afterwards, such as discrete latents
     are_here: list[bool]  # which chains this process advances
     chains: list[NutsChain]
-    kept: tuple[tuple[np.ndarray, np.ndarray], ...]  # positions and statistics, by round
+    kept: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # positions and statistics, by round
 
     def extend(self, num_samples: int, progress: bool) -> Posterior:
         self.results.check_room(len(self.chains) * (self.num_kept + num_samples))
@@ -137,6 +150,7 @@ class _Sampling:
         return sum(positions.shape[1] for positions, _ in self.kept)
 
     def sample(self, num_warmup: int, num_samples: int, progress: bool) -> Posterior:
+        """Warm up and then draw. The posterior holds the draws that were kept before, too."""
         run, done, pace = self, 0, 2
         refits = window_ends(num_warmup)
         stops = sorted({*refits, num_warmup, num_warmup + num_samples} - {0})
@@ -156,10 +170,7 @@ class _Sampling:
                         joined = [_joined(each) for each in zip(*window, strict=True)]
                         chains = [c.refitted(w) for c, w in zip(chains, joined, strict=True)]
                         window = []
-                    new = (
-                        np.stack([s.positions for s in steps]),
-                        np.stack([s.stats for s in steps]),
-                    )
+                    new = np.stack([s.positions for s in steps]), np.stack([s.stats for s in steps])
                     run = replace(run, chains=chains, kept=run.kept + (() if tuning else (new,)))
                     bar.update(count)
                     pace = self._pace(pace, count, time.monotonic() - began)
@@ -173,6 +184,7 @@ class _Sampling:
         return run.posterior()
 
     def _pace(self, pace: int, count: int, seconds: float) -> int:
+        """The next round's length, given that the last made `count` transitions in `seconds`."""
         fitting = count * _ROUND_SECONDS / max(slowest(seconds), 1e-6)
         return int(np.clip(fitting, 1, min(4 * pace, self.settings.capacity)))
 
@@ -180,12 +192,11 @@ class _Sampling:
         from gemsbok.infer._methods.mcmc.chain import STATS
 
         positions, table = (np.concatenate(each, 1) for each in zip(*self.kept, strict=True))
-        stats: Any = {
-            name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())
-        }
+        stats = {name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())}
         rng = np.random.default_rng(self.seed)
         posterior = self.results.posterior("nuts", positions, rng, stats, extend=self.extend)
-        check_chains(posterior, self.results.model, positions, *self.settings[:2])
+        target_accept, depth = self.settings.target_accept, self.settings.max_tree_depth
+        check_chains(posterior, self.results.model, positions, target_accept, depth)
         return posterior
 
 

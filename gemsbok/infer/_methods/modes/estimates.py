@@ -18,12 +18,12 @@ from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.support_maps import LOG_LENGTH_SD
-from gemsbok.infer._model.traced_program import Program
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.seeds import host_rng
 from gemsbok.infer._runtime.staging import Staged, stage
+from gemsbok.infer._types import Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -170,7 +170,7 @@ def _find(
 
     gradient = stage(jax.value_and_grad(objective, 1), model.data, model.example)
     ends = [
-        maximise(gradient, starts.find(gradient.run, rng)[0], max_steps) for _ in range(num_starts)
+        maximise(gradient, starts.find(gradient, rng).point, max_steps) for _ in range(num_starts)
     ]
     u = max(ends, key=lambda end: gradient.run(end)[0])
     if model.size > MAX_HESSIAN:

@@ -1,44 +1,57 @@
-"""Climb a function with optax's L-BFGS."""
+"""Maximise a function with optax's L-BFGS."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from gemsbok.infer._runtime.staging import Staged, differentiable
 
 _STEPS_A_CALL = 50  # between looks at Ctrl-C
+_MOST_STALLS = 3
 
 
-def maximise(gradient: Staged, start: Any, max_steps: int) -> Any:
+class _Search(NamedTuple):
+    """The state of a search. optax minimises, so values here are minus the function's."""
+
+    point: jax.Array
+    memory: optax.OptState
+    best: jax.Array
+    lowest: jax.Array  # the value at `best`
+    stalls: jax.Array  # how many steps in a row have gained no more than rounding could
+
+
+def maximise(gradient: Staged, start: np.ndarray, max_steps: int) -> np.ndarray:
     """The highest point reached. `gradient` returns a value and its gradient."""
-    state = _begin(start)
+    search = _begin(start)
     for _ in range(0, max_steps, _STEPS_A_CALL):
-        state = _advance(gradient, state)
-        if state[-1] >= 3:
+        search = _advance(gradient, search)
+        if search.stalls >= _MOST_STALLS:
             break
-    return jax.device_get(state[2])
+    return jax.device_get(search.best)
 
 
 @jax.jit
-def _begin(u: Any) -> Any:
-    state = (u, optax.lbfgs().init(u), u, jnp.full((), jnp.inf, u.dtype), jnp.zeros((), jnp.int32))
-    return jax.tree.map(lambda x: lax.convert_element_type(x, jnp.result_type(x)), state)
+def _begin(u: jax.Array) -> _Search:
+    lowest, stalls = jnp.full((), jnp.inf, u.dtype), jnp.zeros((), jnp.int32)
+    search = _Search(point=u, memory=optax.lbfgs().init(u), best=u, lowest=lowest, stalls=stalls)
+    return jax.tree.map(lambda x: lax.convert_element_type(x, jnp.result_type(x)), search)
 
 
 @jax.jit
-def _advance(gradient: Staged, state: Any) -> Any:
+def _advance(gradient: Staged, search: _Search) -> _Search:
     evaluate, solver = gradient.prepared(), optax.lbfgs()
 
     @jax.jit
-    def descend(u: Any) -> tuple[Any, Any]:
+    def descend(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, slope = evaluate(u)
         is_fine = jnp.isfinite(value) & jnp.isfinite(slope).all()
         return jnp.where(is_fine, -value, jnp.inf), jnp.where(is_fine, -slope, 0)
 
-    def step(carry: Any) -> Any:
+    def step(carry: tuple[int, _Search]) -> tuple[int, _Search]:
         count, (u, memory, best, lowest, stalls) = carry
         value, slope = descend(u)
         improved = value < lowest - 4 * jnp.finfo(u.dtype).eps * jnp.abs(value)
@@ -46,6 +59,12 @@ def _advance(gradient: Staged, state: Any) -> Any:
         update, memory = solver.update(
             slope, memory, u, value=value, grad=slope, value_fn=differentiable(descend)
         )
-        return count + 1, (u + update, memory, best, lowest, jnp.where(improved, 0, stalls + 1))
+        return count + 1, _Search(
+            u + update, memory, best, lowest, jnp.where(improved, 0, stalls + 1)
+        )
 
-    return lax.while_loop(lambda c: (c[0] < _STEPS_A_CALL) & (c[1][-1] < 3), step, (0, state))[1]
+    def goes_on(carry: tuple[int, _Search]) -> jax.Array:
+        count, search = carry
+        return (count < _STEPS_A_CALL) & (search.stalls < _MOST_STALLS)
+
+    return lax.while_loop(goes_on, step, (0, search))[1]
