@@ -1,14 +1,21 @@
-"""The places where JAX lets us take part in its own transformations."""
+"""The places where we take part in JAX's own transformations, or ask which of them are running.
 
+Little of this is documented by JAX, so each function here has a check in `jax_internals`.
+"""
+
+import inspect
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any, Literal, Protocol, get_args
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, partial_eval
 
+from gemsbok._jaxpr.equations import Params
 from gemsbok._jaxpr.intercept import intercept
 from gemsbok._jaxpr.source import JAX_FOLDER
 
@@ -19,7 +26,7 @@ def _effect_that_jax_keeps() -> Any:
 
 
 # An equation that carries this is neither dropped when unused nor repeated by checkpoint.
-# It slows a jit's dispatch, so only equations that a handler is waiting for carry it.
+# It slows a jit's dispatch, so only equations that have a handler carry it.
 KEPT = _effect_that_jax_keeps()
 
 
@@ -33,12 +40,18 @@ class _Prints:
 PRINTS = _Prints()
 
 
+def _callers() -> Iterator[FrameType]:
+    """The frames of the Python stack, innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame
+
+
 def is_in_custom_derivative() -> bool:
     """Whether the running code is called by a custom_jvp or a custom_vjp, as function or rule.
 
     The search ends at the nearest handler, and where a body is traced that JAX may cache.
     """
-    for frame, _ in traceback.walk_stack(None):
+    for frame in _callers():
         code = frame.f_code
         if frame.f_globals.get("__name__", "").endswith(".custom_derivatives"):
             return True
@@ -49,8 +62,7 @@ def is_in_custom_derivative() -> bool:
 
 def is_in_unrolled_reverse_scan() -> bool:
     """Whether `jax.disable_jit` is running a reversed scan, within the nearest handler."""
-    frames = traceback.walk_stack(None) if jax.config.jax_disable_jit else ()
-    for frame, _ in frames:
+    for frame in _callers() if jax.config.jax_disable_jit else ():
         is_jax = frame.f_code.co_filename.startswith(JAX_FOLDER)
         if is_jax and frame.f_code.co_name.startswith("scan") and frame.f_locals.get("reverse"):
             return True
@@ -59,16 +71,43 @@ def is_in_unrolled_reverse_scan() -> bool:
     return False
 
 
-def wrap_batching_rule(primitive: Primitive, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(original, axis, args, dims, **params)` batch one of JAX's primitives."""
-    original = batching.fancy_primitive_batchers[primitive]
-    batching.fancy_primitive_batchers[primitive] = lambda *args, **params: wrapper(
-        original, *args, **params
-    )
+class VmapAxis(Protocol):
+    """What JAX tells a batching rule about the vmap that is running."""
+
+    name: Any
+    size: int
+    spmd_name: Any
+
+
+# Who may wrap the batching rule of jit, scan, while or cond, in the order in which they act. A
+# sampler must be recognised first, since it then becomes an effect that the loop has to carry.
+BatchingStage = Literal["draws", "effects"]
+_JAX_RULES: dict[Primitive, Callable[..., Any]] = {}
+_WRAPPERS: dict[tuple[Primitive, BatchingStage], Callable[..., Any]] = {}
+
+
+def wrap_batching_rule(
+    primitive: Primitive, wrapper: Callable[..., Any], stage: BatchingStage
+) -> None:
+    """Have `wrapper(next_rule, axis, args, dims, **params)` batch one of JAX's primitives.
+
+    This changes JAX's own table, so every vmap in the process passes through the wrapper. It must
+    hand an equation that is none of its business to `next_rule`, unchanged.
+    """
+    table = batching.fancy_primitive_batchers
+    _WRAPPERS[primitive, stage] = wrapper
+    rule = _JAX_RULES.setdefault(primitive, table[primitive])
+    for each in reversed(get_args(BatchingStage)):
+        if (primitive, each) in _WRAPPERS:
+            rule = partial(_WRAPPERS[primitive, each], rule)
+    table[primitive] = rule
 
 
 def batch_by_vmap(
-    function: Callable[..., Sequence[Any]], axis: Any, args: Sequence[Any], dims: Sequence[Any]
+    function: Callable[..., Sequence[Any]],
+    axis: VmapAxis,
+    args: Sequence[jax.Array],
+    dims: Sequence[int | None],
 ) -> tuple[Sequence[Any], list[int]]:
     """A batching rule's result, from mapping a function over the same axis."""
     names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
@@ -78,17 +117,19 @@ def batch_by_vmap(
 
 def echo_when_known(
     primitive: Primitive,
-    params_of: Callable[[Mapping[str, Any]], tuple[dict[str, Any], dict[str, Any]] | None],
+    params_of: Callable[[Params], tuple[Params, Params] | None],
 ) -> None:
     """Leave an echo where partial evaluation takes an equation out of a jaxpr.
 
+    Partial evaluation runs an equation whose inputs are all known ahead of the rest, as when JAX
+    moves it out of a loop. An echo is a stand-in that stays behind to show where it was.
     `params_of` gives the parameters of the equation that leaves and of the echo, which has one
     dummy input and no output; or None for no echo.
     """
 
-    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+    def rule(trace: Any, *tracers: Any, **params: object) -> Any:
         if all(tracer.is_known() for tracer in tracers) and (both := params_of(params)):
-            params, echo = both
+            params, echo = map(dict, both)
             unknown = trace.instantiate_const(trace.new_const(False))
             trace.default_process_primitive(primitive, [unknown], echo)
         return trace.default_process_primitive(primitive, tracers, params)
@@ -112,7 +153,7 @@ def drop_when_a_library_asks(primitive: Primitive) -> None:
 
 def _asked_by_a_library() -> bool:
     called = ""
-    for frame, _ in traceback.walk_stack(None):
+    for frame in _callers():
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package != "jax" and called:
             return package != "gemsbok" and called == "dce_jaxpr"

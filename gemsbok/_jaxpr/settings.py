@@ -12,6 +12,8 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 
+from gemsbok._jaxpr.jax_internals import JAX
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -43,7 +45,11 @@ _USERS: ContextVar[_Settings | None] = ContextVar("users_settings", default=None
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Run a block with standard promotion and with jit on. It also works as a decorator."""
+    """Run a block with standard promotion and with jit on. It also works as a decorator.
+
+    Transformations start here, so this is also where an untested JAX is checked.
+    """
+    JAX.check_if_untested()
     current = _Settings.current()
     if current == _OURS:
         yield

@@ -123,6 +123,6 @@ def _batch_scan(
     return original(axis, args, dims, **params)
 
 
-wrap_batching_rule(lax.cond_p, _batch_cond)
-wrap_batching_rule(lax.while_p, _batch_while)
-wrap_batching_rule(lax.scan_p, _batch_scan)
+wrap_batching_rule(lax.cond_p, _batch_cond, "effects")
+wrap_batching_rule(lax.while_p, _batch_while, "effects")
+wrap_batching_rule(lax.scan_p, _batch_scan, "effects")

@@ -160,6 +160,6 @@ def _batch_with_draws(
     return original(axis, args, dims, **params)
 
 
-wrap_batching_rule(primitives.jit_p, _batch_jit)
-wrap_batching_rule(lax.cond_p, partial(_batch_with_draws, "branches"))
-wrap_batching_rule(lax.scan_p, partial(_batch_with_draws, "jaxpr"))
+wrap_batching_rule(primitives.jit_p, _batch_jit, "draws")
+wrap_batching_rule(lax.cond_p, partial(_batch_with_draws, "branches"), "draws")
+wrap_batching_rule(lax.scan_p, partial(_batch_with_draws, "jaxpr"), "draws")
