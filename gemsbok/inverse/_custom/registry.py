@@ -12,7 +12,6 @@ from gemsbok._analysis import MARKER, logical_and
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 
 _REGISTERED: dict[Any, dict[int, Callable[..., tuple[Any, Any]]]] = {}
@@ -165,17 +164,10 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
             term = _trail(term if shared == 1 else term / shared, trail)
             run.record_full(x, InverseResult(found.xs[i], term, inside), marks)
 
-    reads = in_full([*node.outputs, *(x for x in operands if state.is_known(x))])
-    step = PlanStep(
-        node=node,
-        text="undo by its own rule",
-        action=action,
-        writes=in_full(xs),
-        reads=reads,
-        consumes=in_full(node.outputs),
+    reads = [x for x in operands if state.is_known(x)]
+    step = state.add(
+        node, "undo by its own rule", action, writes=xs, consumes=node.outputs, reads=reads
     )
-    step.detail = unknown
-    state.add(step)
 
 
 def _gathered(marks: Sequence[ElementInfo], rank: int) -> ElementInfo:

@@ -27,11 +27,11 @@ def diagnose(
 ) -> PlanningError:
     inputs = {i: graph.inputs[i] for i in problem.unknown}
     missing = {i: ~state.known(x) for i, x in inputs.items() if not state.is_known(x)}
-    stuck = sorted({y.node for y in state.pending if y.node}, key=state.order.__getitem__)[::-1]
+    stuck = state.stuck_nodes()[::-1]
     if not missing and (state.pending or spare):
         node = stuck[0] if stuck else spare[0].node
         why = "the outputs aren't free to vary, since some are constant or fixed by the others"
-        return PlanningError(Failure(node, why, _FEWER, surplus=True), {}, [])
+        return PlanningError(Failure(node, why, _FEWER, surplus=True))
     waiting = [node for node in stuck if not all(map(state.is_known, sources_of(node)))]
     # A loop that isn't stuck itself may still hide what a later operation needs.
     unknown = [x for node in waiting for x in sources_of(node) if not state.is_known(x)]

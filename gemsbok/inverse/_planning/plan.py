@@ -9,42 +9,62 @@ from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 
 Uses = list[tuple[Value, Elements]]
+# Arrays, each with what its elements carry.
+Found = list[tuple[Any, ElementInfo]]
 
 
 @dataclass(eq=False, kw_only=True)
 class PlanStep:
-    """`action(run, *regions)` computes `writes` from `reads`.
+    """One step of a plan: `action(run, *regions)` computes the elements `writes` from `reads`.
 
-    A step that goes backward `consumes` result elements, each of which is consumed only once.
-    Steps of one `kind` differ only in their regions, so that a loop can stand for them.
+    A backward step `consumes` elements of its node's results, and recovers as many elements of the
+    operands. A forward step consumes nothing.
     """
 
     node: Node
+    # What `explain` prints.
     text: str
     action: Callable[..., None]
     writes: Uses
     reads: Uses
-    consumes: Uses = field(default_factory=list)
-    regions: tuple[Elements, ...] = ()
+    consumes: Uses
+    # Steps of one kind differ only in the elements that they write, so that a loop can stand for
+    # them. Only a step that has a kind gets those elements as the `regions` of its action.
     kind: Hashable = None
+    # Whether the step mixes elements, and so shares its log-det evenly among them.
     spreads: bool = False
+    # The steps of each body, for a node that has some.
     inner: Sequence[Sequence["PlanStep"]] = ()
-    # What backpropagation needs to do the step's work itself.
-    detail: Any = None
-    # For a loop: how to book its log-det without looping, if every value is known.
+    # For a scan: what reversible backpropagation needs to run the loop itself.
+    scan: "ScanPlan | None" = None
+    # For a loop over elements: how to add its log-det without looping, if every value is known.
     account: Callable[[Execution], None] | None = None
+    # For a cast of an integer to a float: whether it takes the whole function to check the result.
+    needs_round_trip: bool = False
+
+    @property
+    def regions(self) -> list[Elements]:
+        return [] if self.kind is None else [part for _, part in self.writes]
 
     def run(self, run: Execution) -> None:
         self.action(run, *self.regions)
 
 
-def in_full(values: Sequence[Value]) -> Uses:
-    return [(value, Elements.whole(value.shape)) for value in values]
+def merged(uses: Uses) -> dict[Value, Elements]:
+    """All the elements that are used of each value."""
+    parts: dict[Value, Elements] = {}
+    for value, part in uses:
+        parts[value] = parts[value] | part if value in parts else part
+    return parts
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Positions of inputs and outputs. Inputs that are neither unknown nor ignored are given."""
+    """Find the `unknown` inputs from the `observed` outputs. All four fields hold positions.
+
+    An `ignored` input is neither given nor asked for, and every other input is given. A `wanted`
+    output is to be computed forward as well, as a scan needs its next carry.
+    """
 
     unknown: Sequence[int]
     observed: Sequence[int]
@@ -54,7 +74,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class PlanSettings:
+    """The options of one call of the planner, and the budgets that its nested plans share."""
+
     principal: bool = False
+    # Whether this is the plan for a body, whose outputs are themselves recovered values.
+    nested: bool = False
     # To rebuild activations, outputs may be left over, and every value on the way is needed.
     rebuilding: bool = False
     # The operations added by each scan written out so far, here and in every nested plan.
@@ -66,14 +90,27 @@ class PlanSettings:
 
 
 class PlanResult(NamedTuple):
+    """The unknowns, what their elements carry, the summed log-det, and the wanted outputs."""
+
     unknowns: list[Any]
     infos: list[ElementInfo]
     total: Any
     wanted: list[Any]
 
+    @property
+    def found(self) -> Found:
+        return list(zip(self.unknowns, self.infos, strict=True))
+
 
 @dataclass(eq=False)
 class Plan:
+    """The steps that solve a `Problem` for one graph, in the order in which they run.
+
+    A plan is made from shapes and static constants, and holds none of the data. `run` applies it
+    to arrays with ordinary JAX operations, so it can be traced like any function. For
+    `lambda x: 2 * exp(x)` it has two steps: divide the output by 2, and take the logarithm.
+    """
+
     program: NormalisedGraph
     problem: Problem
     settings: PlanSettings
@@ -92,6 +129,7 @@ class Plan:
         ys: Sequence[Any],
         marks: Sequence[ElementInfo] = (),
     ) -> Execution:
+        """An execution that holds the given inputs and the observed outputs, before any step."""
         graph = self.program.graph
         run = Execution(self.program, mode, {graph.inputs[i]: array for i, array in given.items()})
         for i, y, mark in zip(
@@ -108,7 +146,10 @@ class Plan:
         ys: Sequence[Any],
         marks: Sequence[ElementInfo] = (),
     ) -> PlanResult:
-        """Every array in the outcome that `mode` asks for is there, even if it is trivial."""
+        """Solve for the unknowns. `marks` says what the outputs' elements carry already.
+
+        The result's structure depends only on `mode`, so that it can be a loop's carry.
+        """
         run, graph = self.start(mode, given, ys, marks), self.program.graph
         for step in self.steps:
             step.run(run)
@@ -123,7 +164,19 @@ class Plan:
         )
 
 
+class ScanPlan(NamedTuple):
+    """How a scan is undone. The first two lists count carries, and the last counts inputs."""
+
+    body: Plan
+    # The carries that are solved for.
+    carries: list[int]
+    # The carries that depend on no unknown, such as a counter. They are computed forward.
+    replayed: list[int]
+    known: list[int]
+
+
 def walk(steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
+    """Every step, with those of nested plans."""
     for step in steps:
         yield step
         for inner in step.inner:

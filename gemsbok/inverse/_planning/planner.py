@@ -22,31 +22,18 @@ from gemsbok._analysis import (
     Move,
     NormalisedGraph,
     Seed,
-    is_elementwise,
     normalise,
 )
 from gemsbok._jaxpr import Graph, Location, Node, Scan, Value
-from gemsbok.inverse._custom import registry as _supplied
 from gemsbok.inverse._planning.errors import diagnose
-from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses, in_full
+from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses
 from gemsbok.inverse._planning.roll_loops import roll
-from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
-from gemsbok.inverse._rules import cond_while as _control
-from gemsbok.inverse._rules import data_movement as _moving
-from gemsbok.inverse._rules import elementwise as _elementwise
-from gemsbok.inverse._rules import forward as _forward
-from gemsbok.inverse._rules import linear as _linear
-from gemsbok.inverse._rules import linear_systems as _systems
-from gemsbok.inverse._rules import piecewise as _groups
-from gemsbok.inverse._rules import scan as _scans
-from gemsbok.inverse._rules import select as _choices
-from gemsbok.inverse._rules import solve_and_shard_map as _nested
-from gemsbok.inverse._rules import traced_indices as _permutations
+from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError, as_uses
+from gemsbok.inverse._rules import data_movement, rule_for, undo_together
+from gemsbok.inverse._rules.forward import forward
 
 # After every so many rounds, the pace says whether the rest can be done within the limit.
 _LAP = 128
-
-_RULES = {**_control.RULES, **_scans.RULES, **_linear.RULES, **_nested.RULES, **_permutations.RULES}
 
 
 def make_plan(
@@ -183,7 +170,7 @@ class _Planner:
             (state.pending or spare) and not state.settings.rebuilding
         ):
             raise diagnose(state, graph, problem, spare)
-        steps = state.steps if state.settings.rebuilding else _needed(state.steps, in_full(goals))
+        steps = state.steps if state.settings.rebuilding else _needed(state.steps, as_uses(goals))
         lost = {value for value in self.program.varying if not state.is_known(value)}
         return Plan(self.program, problem, state.settings, roll(steps, self.program), lost)
 
@@ -205,7 +192,7 @@ class _Planner:
                 self.attempt(*self.tasks[task], partial=True)
                 if state.worklist:
                     self.count_round(task)
-            elif not goals or not self.solve_together():
+            elif not goals or not undo_together(state):
                 return
 
     def count_round(self, task: int) -> None:
@@ -227,28 +214,12 @@ class _Planner:
         state = self.state
         if move is not None:
             if node.name != MARKER:
-                _moving.backward(state, node, move, partial)
-            _moving.forward(state, node, move, partial)
+                data_movement.backward(state, node, move, partial)
+            data_movement.forward(state, node, move, partial)
             return
-        moves_data = state.facts.moves(node) is not None
-        if _supplied.has_rule(node):
-            _supplied.backward(state, node, partial)
-        elif not moves_data and any(y in state.pending for y in node.outputs):
-            if is_elementwise(node):
-                _elementwise.backward(state, node, partial)
-            elif node.name in _RULES:
-                _RULES[node.name](state, node, partial)
-        _forward.forward(state, node, partial and not moves_data)
-
-    def solve_together(self) -> bool:
-        state = self.state
-        stuck = sorted({y.node for y in state.pending if y.node}, key=state.order.__getitem__)
-        for node in reversed(stuck):
-            _groups.backward(state, node)
-            _choices.backward(state, node)
-        if not state.worklist:
-            _systems.backward(state, stuck)
-        return bool(state.worklist)
+        if any(y in state.pending for y in node.outputs) and (rule := rule_for(state, node)):
+            rule(state, node, partial)
+        forward(state, node, partial and state.facts.moves(node) is None)
 
 
 def _extent(elements: Elements) -> np.ndarray:

@@ -20,7 +20,7 @@ from gemsbok._jaxpr import Value, typed_like
 from gemsbok.inverse._execution.fixed_point import fixed_point
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 from gemsbok.inverse._execution.run import Execution
-from gemsbok.inverse._planning.plan import PlanStep, Uses
+from gemsbok.inverse._planning.plan import PlanStep, merged
 
 _FEWEST_ROUNDS = 6
 _NEVER = np.int32(2**31 - 1)
@@ -105,19 +105,16 @@ def _loop(steps: list[PlanStep], program: NormalisedGraph) -> PlanStep | None:
         rounds, slot = rounds + (slots[step.kind] <= slot), slots[step.kind]
         pairs = zip(step.regions, due[slot], strict=True)
         due[slot] = [np.where(region.mask, np.int32(rounds - 1), table) for region, table in pairs]
-    writes, reads, consumes = (
-        _union([use for step in steps for use in getattr(step, name)])
-        for name in ("writes", "reads", "consumes")
-    )
-    loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, dict(writes), dict(reads))
-    text = f"loop over the elements, {rounds} rounds of steps like"
+    writes = merged([use for step in steps for use in step.writes])
+    reads = merged([use for step in steps for use in step.reads])
+    loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, writes, reads)
     return PlanStep(
         node=steps[0].node,
-        text=text,
+        text=f"loop over the elements, {rounds} rounds of steps like",
         action=loop.run,
-        writes=writes,
-        reads=reads,
-        consumes=consumes,
+        writes=list(writes.items()),
+        reads=list(reads.items()),
+        consumes=list(merged([use for step in steps for use in step.consumes]).items()),
         inner=[body],
         account=loop.account,
     )
@@ -189,10 +186,3 @@ class _Loop:
 
 def _ever(step: PlanStep, table: np.ndarray) -> np.ndarray | None:
     return None if (table < _NEVER).all() else table < _NEVER
-
-
-def _union(uses: Uses) -> Uses:
-    merged: dict[Value, Elements] = {}
-    for value, part in uses:
-        merged[value] = merged[value] | part if value in merged else part
-    return list(merged.items())

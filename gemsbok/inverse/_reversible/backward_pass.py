@@ -12,9 +12,9 @@ from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, beside, lookup, 
 from gemsbok.inverse._custom.registry import parts_of
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Plan, PlanStep
+from gemsbok.inverse._planning.plan import Plan, PlanStep, ScanPlan
 from gemsbok.inverse._planning.state import Failure, PlanningError
-from gemsbok.inverse._rules.scan import ScanPlan, replay
+from gemsbok.inverse._rules.scan import known_inputs
 
 _MODE = ExecutionMode(None, False, jnp.float32)
 # Their derivatives don't depend on their operands' values.
@@ -33,15 +33,11 @@ def layers(plan: Plan) -> dict[Node, PlanStep]:
     """The steps that rebuild and differentiate in one go: stacks in a scan, and custom rules."""
 
     def fuses(step: PlanStep) -> bool:
-        if isinstance(step.detail, ScanPlan):
-            return bool(step.detail.carries) and len(step.detail.body.problem.unknown) == len(
-                step.detail.carries
-            )
-        return (
-            step.detail is not None
-            and step.node.name == MARKER
-            and bool(step.node.params["rule"].pull_back)
-        )
+        if step.scan is not None:
+            return 0 < len(step.scan.carries) == len(step.scan.body.problem.unknown)
+        # A loop over elements is named for its first node, but isn't that node's rule.
+        is_rule = step.node.name == MARKER and step.consumes and not step.inner
+        return bool(is_rule and step.node.params["rule"].pull_back)
 
     return {step.node: step for step in plan.steps if fuses(step)}
 
@@ -63,10 +59,8 @@ def forward_keeping(
     env, kept, calls = dict(zip(graph.inputs, args, strict=True)), {}, 0
     for node in ancestors(graph.outputs, through=lambda node: _stand_ins(node) or node.inputs):
         results = [lookup(env, x) for x in _stand_ins(node) or node.inputs]
-        if node in steps and node.name == "scan":
-            results, kept[plan.steps.index(steps[node])] = _scan_keeping(
-                node, steps[node].detail, results, every
-            )
+        if node in steps and (loop := steps[node].scan):
+            results, kept[plan.steps.index(steps[node])] = _scan_keeping(node, loop, results, every)
         elif _stand_ins(node) is None:
             results = node.apply(results)
         elif node in steps:
@@ -175,7 +169,7 @@ class Backprop:
         lost = self.plan.lost.intersection(node.inputs)
         if lost and not linear:
             why = "its derivative needs a value that can't be rebuilt from the outputs"
-            raise refusal(PlanningError(Failure(node, why, "Return that value too."), {}, []), [])
+            raise refusal(PlanningError(Failure(node, why, "Return that value too.")), [])
         args = [_zeros(x) if x in lost else self.read(x) for x in node.inputs]
         slots = [i for i, x in enumerate(node.inputs) if x in self.active]
 
@@ -191,20 +185,22 @@ class Backprop:
     def layer(self, step: PlanStep, position: int, cts: dict[int, Any]) -> None:
         self.advance(position)
         kept = self.kept.get(position)
-        if step.node.name == MARKER:
+        if step.scan is None:
             rebuilt = self.custom(step, cts)
             if kept is not None:
                 self.drift = jnp.maximum(self.drift, largest_error(list(rebuilt.values()), kept))
                 rebuilt = dict(zip(rebuilt, kept, strict=True))
         else:
-            rebuilt = self.scan(step, cts, kept)
+            rebuilt = self.scan(step.node, step.scan, cts, kept)
         if self.done == position:
             self.done += 1
             for x, _ in step.writes:
                 self.run.record_full(x, InverseResult(rebuilt[x]), ElementInfo())
 
     def custom(self, step: PlanStep, cts: dict[int, Any]) -> dict[Value, Any]:
-        (rule, operands), outputs, unknown = parts_of(step.node), step.node.outputs, step.detail
+        """Rebuild and differentiate a call of a `custom_ivjp` function, by the user's rule."""
+        (rule, operands), outputs = parts_of(step.node), step.node.outputs
+        unknown = tuple(operands.index(x) for x, _ in step.writes)
         assert rule.pull_back is not None
         known = [
             None if i in unknown else jnp.asarray(self.run.read(x)) for i, x in enumerate(operands)
@@ -215,19 +211,14 @@ class Backprop:
             self.give(x, cotangent)
         return {operands[i]: x for i, x in zip(unknown, xs, strict=True)}
 
-    def scan(self, step: PlanStep, cts: dict[int, Any], kept: Any) -> dict[Value, Any]:
-        node, loop, scan = step.node, step.detail, Scan.of(step.node.params)
+    def scan(self, node: Node, loop: ScanPlan, cts: dict[int, Any], kept: Any) -> dict[Value, Any]:
+        """Rebuild and differentiate a scan in one reverse scan, with a nested pass for its body."""
+        scan, (consts, stacked) = Scan.of(node.params), known_inputs(self.run, node, loop)
         first, count, read = scan.num_consts, scan.num_carry, self.run.read
-        inputs = {i: read(node.inputs[i]) for i in loop.known}
-        consts = {i: array for i, array in inputs.items() if i < first}
-        stacked = {i: array for i, array in inputs.items() if i >= first + count}
-        stacked |= replay(scan, loop.replayed, inputs) if loop.replayed else {}
         live = _live_carries(scan, cts)
         active = [i for i, x in enumerate(node.inputs) if x in self.active]
-        of_consts, of_xs = (
-            [i for i in active if i < first],
-            [i for i in active if i >= first + count],
-        )
+        of_consts = [i for i in active if i < first]
+        of_xs = [i for i in active if i >= first + count]
         wanted = [*of_consts, *(first + i for i in live), *of_xs]
 
         def one_step(state: Any, x: Any) -> tuple[Any, Any]:

@@ -8,12 +8,13 @@ import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr import Graph, Node, While, evaluate, vary
-from gemsbok.inverse._execution.run import ElementInfo, Execution
-from gemsbok.inverse._planning.plan import Problem
+from gemsbok.inverse._execution.run import Execution
+from gemsbok.inverse._planning.plan import Found, Problem
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.subplans import (
     add_step,
     autonomous,
+    body_rule,
     inheriting,
     mesh_axes,
     no_total,
@@ -22,14 +23,11 @@ from gemsbok.inverse._rules.subplans import (
     steady,
     stride_of,
     subplan,
-    untried_slots,
 )
 
 
-def _cond(state: PlannerState, node: Node, partial: bool) -> None:
-    if not partial or (slots := untried_slots(state, node)) is None:
-        return
-    unknown, offered = slots
+@body_rule
+def undo_cond(state: PlannerState, node: Node, unknown: list[int], offered: list[int]) -> None:
     if unknown[0] == 0:
         return state.fail(node, "which branch ran can't be told from the outputs")
 
@@ -43,22 +41,21 @@ def _cond(state: PlannerState, node: Node, partial: bool) -> None:
             return
         plans.append(plan)
 
-    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
+    def action(run: Execution) -> Found:
         known = {i - 1: run.read(x) for i, x in enumerate(node.inputs) if i not in unknown}
         index, ys = known.pop(-1), observed(run, [node.outputs[i] for i in offered])
         arms = [steady(functools.partial(plan.run, run.mode), node) for plan in plans]
         out = lax.switch(index, arms, known, *zip(*ys, strict=True))
         run.add_log_det(out.total)
-        return list(zip(out.unknowns, out.infos, strict=True))
+        return out.found
 
     add_step(state, node, "undo the branch that ran, one of", action, plans, unknown)
 
 
-def _while(state: PlannerState, node: Node, partial: bool) -> None:
+@body_rule
+def undo_while(state: PlannerState, node: Node, unknown: list[int], offered: list[int]) -> None:
     """Count the steps by running the known part of the loop, then go back as many."""
-    if not partial or (slots := untried_slots(state, node)) is None:
-        return
-    (unknown, offered), loop = slots, While.of(node.params)
+    loop = While.of(node.params)
     test_consts, body_consts, init = loop.split_inputs(node.inputs)
     offset, first, count = (
         len(node.inputs) - len(init),
@@ -83,7 +80,7 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
         return
     strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in clocks]
 
-    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
+    def action(run: Execution) -> Found:
         consts = dict(enumerate(map(run.read, body_consts)))
         limits = dict(zip(test.inputs, map(run.read, test_consts), strict=False))
         start = [jnp.asarray(run.read(init[i])) for i in clocks]
@@ -107,7 +104,7 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
                 now = [x + (t * d).astype(x.dtype) for x, d in zip(start, strides, strict=True)]
             given = consts | {first + i: value for i, value in zip(clocks, now, strict=True)}
             out = plan.run(run.mode, given, *zip(*carry[0], strict=True))
-            return list(zip(out.unknowns, out.infos, strict=True)), plus(carry[1], out.total)
+            return out.found, plus(carry[1], out.total)
 
         ends = [node.outputs[i] for i in carries]
         last = observed(run, ends), no_total(run, ends[0])
@@ -116,6 +113,3 @@ def _while(state: PlannerState, node: Node, partial: bool) -> None:
         return solved
 
     add_step(state, node, "count the steps, then undo each by", action, [plan], unknown)
-
-
-RULES = {"cond": _cond, "while": _while}

@@ -8,7 +8,6 @@ from gemsbok._analysis import InlinedNode, Link, Move, NDSlice
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.forward import evaluate_part
 
@@ -34,18 +33,7 @@ def backward(state: PlannerState, node: Node, move: Move, partial: bool) -> None
     for part in back.image(usable).parts():
         used = [(y, back.preimage(part))]
         text = f"recover {part} of an operand of shape {x.shape}"
-        state.add(
-            PlanStep(
-                node=node,
-                text=text,
-                action=action,
-                writes=[(x, part)],
-                reads=used,
-                consumes=used,
-                regions=(part,),
-                kind=("back", back),
-            )
-        )
+        state.add(node, text, action, writes=[(x, part)], consumes=used, kind=("back", back))
 
 
 def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
@@ -79,14 +67,4 @@ def forward(state: PlannerState, node: Node, move: Move, partial: bool) -> None:
 
     for part in new.parts():
         reads = [(x, link.preimage(part))]
-        state.add(
-            PlanStep(
-                node=node,
-                text="compute",
-                action=action,
-                writes=[(y, part)],
-                reads=reads,
-                regions=(part,),
-                kind=("copy", link),
-            )
-        )
+        state.add(node, "compute", action, writes=[(y, part)], reads=reads, kind=("copy", link))

@@ -26,7 +26,6 @@ from gemsbok._analysis import (
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, Uses
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.rounding import Chain
 
@@ -48,8 +47,7 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
         if node.name in ("mul", "div") and region:
             region -= broadcast(state.facts.zeros(others[0]), y.shape)
             if node.name == "div" and state.facts.zeros(node.inputs[1]):
-                state.fail(node, "it divides by zero")
-                state.singular.add(node)
+                state.fail(node, "it divides by zero", singular=True)
         if not (region.is_whole or (partial and region)):
             continue
         if rule := _rule(state, node, slot, others, region):
@@ -84,19 +82,10 @@ def add_steps(
         run.record(x, region, undone, marks)
 
     for part in elements.parts():
-        reads: Uses = [(v, part if v.shape == y.shape else Elements.whole(v.shape)) for v in others]
+        reads = [(v, part) if v.shape == y.shape else v for v in others]
         label = text if part.is_whole else f"{text} {part}"
         state.add(
-            PlanStep(
-                node=node,
-                text=label,
-                action=action,
-                writes=[(x, part)],
-                reads=[(y, part), *reads],
-                consumes=[(y, part)],
-                regions=(part,),
-                kind=kind,
-            )
+            node, label, action, writes=[(x, part)], consumes=[(y, part)], reads=reads, kind=kind
         )
 
 
@@ -115,8 +104,7 @@ def _rule(
     elif node.name in ("add", "add_any", "sub", "mul", "div") and not _finite(
         state, others, region
     ):
-        state.fail(node, "its other operand is infinite or NaN")
-        state.singular.add(node)
+        state.fail(node, "its other operand is infinite or NaN", singular=True)
         undo = None
     elif node.name in ("add", "add_any", "sub"):
         undo = _shift(node, slot, region <= broadcast(state.facts.zeros(others[0]), y.shape))
@@ -165,8 +153,7 @@ def _scale(
     if not certain and (steps := state.facts.at_each_step(other)) is not None:
         certain = _holds(steps.all(0), region)
         if not certain:
-            state.fail(node, "at some step of the loop it multiplies by zero")
-            state.singular.add(node)
+            state.fail(node, "at some step of the loop it multiplies by zero", singular=True)
             return None
     divides = node.name == "mul"
     if node.name == "div" and slot == 1:

@@ -1,8 +1,8 @@
 """Steps that run an operation forward, on whatever part of its result is determined."""
 
 import functools
-import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,12 +16,12 @@ from gemsbok._analysis import (
     BlockLink,
     Elements,
     cut,
+    dot_labels,
     is_elementwise,
 )
 from gemsbok._jaxpr import Node, Value, vary, varying_axes
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution
-from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 
 
@@ -55,17 +55,7 @@ def evaluate_part(state: PlannerState, node: Node, parts: dict[Value, Elements])
 
     if parts:
         kind = ("evaluate", node, *parts)
-        state.add(
-            PlanStep(
-                node=node,
-                text="compute",
-                action=action,
-                writes=list(parts.items()),
-                reads=in_full(node.inputs),
-                regions=tuple(parts.values()),
-                kind=kind,
-            )
-        )
+        state.add(node, "compute", action, writes=list(parts.items()), reads=node.inputs, kind=kind)
 
 
 def _elementwise(state: PlannerState, node: Node) -> None:
@@ -80,18 +70,8 @@ def _elementwise(state: PlannerState, node: Node) -> None:
 
     ready = functools.reduce(operator.and_, map(state.known, varying)) - state.known(y)
     for part in ready.parts():
-        reads = [(x, part if x in varying else Elements.whole(x.shape)) for x in node.inputs]
-        state.add(
-            PlanStep(
-                node=node,
-                text="compute",
-                action=action,
-                writes=[(y, part)],
-                reads=reads,
-                regions=(part,),
-                kind=("compute", node),
-            )
-        )
+        reads = [(x, part) if x in varying else x for x in node.inputs]
+        state.add(node, "compute", action, writes=[(y, part)], reads=reads, kind=("compute", node))
 
 
 def _tainted(state: PlannerState, node: Node) -> Any:
@@ -115,29 +95,16 @@ def _tainted(state: PlannerState, node: Node) -> Any:
             if other not in state.nonzero:
                 state.nonzero[other] = (~zeros.mask).astype(np.float32)
             masks = [(~state.known(own).mask).astype(np.float32), state.nonzero[other]]
-            multiply = _mask_product if node.name == "dot_general" else _mask_convolution
-            tainted = tainted | (multiply(node, *(masks[::-1] if side else masks)) > 0.5)
+            tainted = tainted | (_apply_to_masks(node, masks[::-1] if side else masks) > 0.5)
     return tainted
 
 
-def _mask_product(node: Node, *masks: np.ndarray) -> np.ndarray:
-    """A dot_general in NumPy, of masks whose constant axes have length 1."""
-    contracted, batch = node.params["dimension_numbers"]
-    depth = [max(masks[0].shape[a], masks[1].shape[b]) for a, b in zip(*contracted, strict=True)]
-    matrices, free_shape = [], []
-    for mask, summed, shared in zip(masks, contracted, batch, strict=True):
-        free = [axis for axis in range(mask.ndim) if axis not in (*summed, *shared)]
-        lengths, outer = [mask.shape[a] for a in free], [mask.shape[a] for a in shared]
-        mask = np.broadcast_to(mask.transpose(*shared, *free, *summed), outer + lengths + depth)
-        matrices.append(mask.reshape(*outer, math.prod(lengths), math.prod(depth)))
-        free_shape += lengths
-    product = matrices[0] @ matrices[1].swapaxes(-1, -2)
-    return product.reshape((*product.shape[:-2], *free_shape))
-
-
-def _mask_convolution(node: Node, *masks: np.ndarray) -> np.ndarray:
-    args = [
-        np.broadcast_to(m, x.shape).astype(x.dtype) for m, x in zip(masks, node.inputs, strict=True)
-    ]
+def _apply_to_masks(node: Node, masks: Sequence[np.ndarray]) -> np.ndarray:
+    """A product or a convolution of masks, whose constant axes may have length 1."""
+    if node.name == "dot_general":
+        left, right, result = dot_labels(node)
+        return np.einsum(masks[0], left, masks[1], right, result, optimize=True)
+    pairs = zip(masks, node.inputs, strict=True)
+    args = [np.broadcast_to(mask, x.shape).astype(x.dtype) for mask, x in pairs]
     with jax.core.eval_context():
         return np.asarray(node.apply(args)[0])

@@ -13,9 +13,8 @@ from gemsbok._analysis import LOGADDEXP, MOST_ROWS, BlockLink, NDSlice, cut, is_
 from gemsbok._jaxpr import Node
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
-from gemsbok.inverse._rules import matrices as _matrices
+from gemsbok.inverse._rules import matrices
 from gemsbok.inverse._rules.elementwise import Undo, undo_curve
 
 SINGULAR = "the matrix is singular", "Use a matrix of full rank."
@@ -40,7 +39,7 @@ class _Layout:
         return array.transpose(np.argsort(self.order).tolist())
 
 
-def _product(state: PlannerState, node: Node, partial: bool) -> None:
+def undo_product(state: PlannerState, node: Node, partial: bool) -> None:
     (y,), side = node.outputs, int(state.is_known(node.inputs[0]))
     x, matrix = node.inputs[side], node.inputs[1 - side]
     if not (
@@ -75,33 +74,22 @@ def _product(state: PlannerState, node: Node, partial: bool) -> None:
     steps = state.facts.at_each_step(matrix) if static is None else [static]
     certain = steps is not None
     if certain and singular(np.stack([of_matrix.pack(m) for m in steps]), lower, y.dtype):
-        state.singular.add(node)
-        return state.fail(node, *SINGULAR)
+        return state.fail(node, *SINGULAR, singular=True)
 
     def action(run: Execution) -> None:
         given = jnp.asarray(run.read(matrix)) if static is None else static
         a, b = of_matrix.pack(given.astype(y.dtype)), of_y.pack(run.read(y))
         marks = run.info(y).map(of_y.pack)
         if lower is None:
-            undone = _matrices.solve_dense(a, b, certain=certain)
-            marks = _matrices.mixed(marks)
+            undone = matrices.solve_dense(a, b, certain=certain)
+            marks = matrices.mixed(marks)
         else:
-            undone = _matrices.solve_triangular(a, b, lower=lower, certain=certain)
+            undone = matrices.solve_triangular(a, b, lower=lower, certain=certain)
         restored = InverseResult(*(part if part is True else of_x.unpack(part) for part in undone))
         run.record_full(x, restored, marks.map(of_x.unpack))
 
     text = f"solve a {'dense' if lower is None else 'triangular'} {rows} by {rows} system"
-    state.add(
-        PlanStep(
-            node=node,
-            text=text,
-            action=action,
-            writes=in_full([x]),
-            reads=in_full([y, matrix]),
-            consumes=in_full([y]),
-            spreads=lower is None,
-        )
-    )
+    state.add(node, text, action, writes=[x], consumes=[y], reads=[matrix], spreads=lower is None)
 
 
 def triangle(zeros: np.ndarray) -> bool | None:
@@ -113,13 +101,13 @@ def triangle(zeros: np.ndarray) -> bool | None:
     return None if np.tril(~zeros, -1).any() else False
 
 
-def singular(matrices: np.ndarray, lower: bool | None, dtype: Any) -> bool:
+def singular(stack: np.ndarray, lower: bool | None, dtype: Any) -> bool:
     if lower is None:
-        return _matrices.is_singular(matrices, dtype)
-    return not (np.isfinite(matrices).all() and np.diagonal(matrices, 0, -2, -1).all())
+        return matrices.is_singular(stack, dtype)
+    return not (np.isfinite(stack).all() and np.diagonal(stack, 0, -2, -1).all())
 
 
-def _triangular_solve(state: PlannerState, node: Node, partial: bool) -> None:
+def undo_triangular_solve(state: PlannerState, node: Node, partial: bool) -> None:
     (a, b), (y,), params = node.inputs, node.outputs, node.params
     if not (state.is_pending(y) and state.is_known(a) and state.is_unknown(b) and is_real_float(b)):
         return
@@ -127,13 +115,12 @@ def _triangular_solve(state: PlannerState, node: Node, partial: bool) -> None:
 
     def regular(matrix: Any) -> Any:
         if factored:
-            return _matrices.pivots_survive(matrix)
+            return matrices.pivots_survive(matrix)
         return (matrix.diagonal(0, -2, -1) != 0).all(-1)
 
     static = None if unit else state.facts.static(a)
     if static is not None and not regular(np.broadcast_to(static, a.shape)).all():
-        state.singular.add(node)
-        return state.fail(node, *SINGULAR)
+        return state.fail(node, *SINGULAR, singular=True)
 
     def action(run: Execution) -> None:
         given, solved = jnp.asarray(run.read(a)), run.read(y)
@@ -151,15 +138,13 @@ def _triangular_solve(state: PlannerState, node: Node, partial: bool) -> None:
         run.record_full(b, undone, run.info(y))
 
     state.add(
-        PlanStep(
-            node=node,
-            text="multiply by the triangle",
-            action=action,
-            writes=in_full([b]),
-            reads=in_full([y, a]),
-            consumes=in_full([y]),
-            spreads=factored,
-        )
+        node,
+        "multiply by the triangle",
+        action,
+        writes=[b],
+        consumes=[y],
+        reads=[a],
+        spreads=factored,
     )
 
 
@@ -178,7 +163,7 @@ _RUNNING: dict[str, tuple[float, Undo]] = {
 }
 
 
-def _running(state: PlannerState, node: Node, partial: bool) -> None:
+def undo_running_total(state: PlannerState, node: Node, partial: bool) -> None:
     """Each element comes from its own total and the one before."""
     (x,), (y,), axis = node.inputs, node.outputs, node.params["axis"]
     if not (partial or state.is_pending(y)) or not (is_real_float(x) or node.name == "cumsum"):
@@ -208,21 +193,11 @@ def _running(state: PlannerState, node: Node, partial: bool) -> None:
         reads = [(y, part | shift.preimage(part))]
         text = "compare each total with the one before"
         state.add(
-            PlanStep(
-                node=node,
-                text=text,
-                action=action,
-                writes=[(x, part)],
-                reads=reads,
-                consumes=[(y, part)],
-                regions=(part,),
-                kind=("undo", node),
-            )
+            node,
+            text,
+            action,
+            writes=[(x, part)],
+            consumes=[(y, part)],
+            reads=reads,
+            kind=("undo", node),
         )
-
-
-RULES = {
-    "dot_general": _product,
-    "triangular_solve": _triangular_solve,
-    **dict.fromkeys(_RUNNING, _running),
-}

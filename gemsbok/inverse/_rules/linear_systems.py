@@ -28,9 +28,8 @@ from gemsbok._analysis import (
 )
 from gemsbok._jaxpr import Node, Value, is_on_mesh, typed_like
 from gemsbok.inverse._execution.run import Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep
 from gemsbok.inverse._planning.state import PlannerState
-from gemsbok.inverse._rules import matrices as _matrices
+from gemsbok.inverse._rules import matrices
 from gemsbok.inverse._rules.affine import AffineDependence, apply_squared, linear_in, passages
 from gemsbok.inverse._rules.linear import SINGULAR, singular, triangle
 
@@ -231,7 +230,7 @@ def _add(state: PlannerState, system: _System) -> bool:
         compiled = jax.jit(lambda: with_magnitudes(constant)).lower().compile()
         static, scales = map(np.asarray, compiled())
         lower = triangle(static == 0)
-        if singular(static, lower, dtype) or _matrices.cancels(static, scales, lower is not None):
+        if singular(static, lower, dtype) or matrices.cancels(static, scales, lower is not None):
             if len(nodes) > 1 and nodes[-1] not in state.failures:
                 state.fail(nodes[-1], "with the operations before it, " + SINGULAR[0], SINGULAR[1])
             return False
@@ -244,12 +243,12 @@ def _add(state: PlannerState, system: _System) -> bool:
         given = [run.full_info(run.info(y), y.shape) for y in ys.parts]
         marks = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
         if lower is None:
-            undone = _matrices.solve_dense(
+            undone = matrices.solve_dense(
                 matrix, rhs, certain=static is not None, magnitudes=magnitudes
             )
-            marks = _matrices.mixed(marks)
+            marks = matrices.mixed(marks)
         else:
-            undone = _matrices.solve_triangular(matrix, rhs, lower=lower, certain=True)
+            undone = matrices.solve_triangular(matrix, rhs, lower=lower, certain=True)
         fields = [
             [f] * len(xs.parts) if f is True or f is None else xs.unpack(f)
             for f in (*undone, *marks)
@@ -260,14 +259,12 @@ def _add(state: PlannerState, system: _System) -> bool:
 
     text = f"solve {len(nodes)} linear operations as a {n} by {n} system"
     state.add(
-        PlanStep(
-            node=nodes[-1],
-            text=text,
-            action=action,
-            writes=list(system.sources.items()),
-            reads=list(known.items()),
-            consumes=list(system.targets.items()),
-            spreads=lower is None,
-        )
+        nodes[-1],
+        text,
+        action,
+        writes=list(system.sources.items()),
+        consumes=list(system.targets.items()),
+        reads=list(known.items()),
+        spreads=lower is None,
     )
     return True

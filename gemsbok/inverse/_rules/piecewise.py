@@ -42,7 +42,6 @@ from gemsbok._jaxpr import Node, Value, ancestors
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import PlanStep
 from gemsbok.inverse._planning.state import PROMISE, Failure, PlannerState, PlanningError
 
 _FAULTS = {
@@ -82,7 +81,7 @@ def backward(state: PlannerState, node: Node) -> None:
         return
     bounds = state.facts.range(x)
 
-    def action(run: Execution, part: ElementRegion) -> None:
+    def action(run: Execution, part: ElementRegion = region) -> None:
         own = part if group.aligned else Elements.whole(x.shape)
         operands = [
             _static(state.facts, group, i, part)
@@ -93,30 +92,17 @@ def backward(state: PlannerState, node: Node) -> None:
         try:
             analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
         except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
-            raise refusal(PlanningError(_failure(error, node), {}, []), []) from None
+            raise refusal(PlanningError(_failure(error, node)), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
         marks = run.info(y, part).map(group.restore)
         run.record(x, own, InverseResult(*map(group.restore, undone)), marks)
 
     for part in region.parts():
-        reads = [
-            (v, part if v.shape == y.shape else Elements.whole(v.shape)) for v, _ in group.operands
-        ]
-        writes = [(x, part if group.aligned else Elements.whole(x.shape))]
+        reads = [(v, part) if v.shape == y.shape else v for v, _ in group.operands]
+        writes = [(x, part) if group.aligned else x]
         text = f"undo {group.size} elementwise operations together"
         kind = ("group", node, x, *group.operands) if group.aligned else None
-        state.add(
-            PlanStep(
-                node=node,
-                text=text,
-                action=action,
-                writes=writes,
-                reads=[(y, part), *reads],
-                consumes=[(y, part)],
-                regions=(part,),
-                kind=kind,
-            )
-        )
+        state.add(node, text, action, writes=writes, consumes=[(y, part)], reads=reads, kind=kind)
 
 
 def _used(region: ElementRegion) -> Any:

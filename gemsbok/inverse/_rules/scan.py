@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +10,13 @@ import numpy as np
 from gemsbok._analysis import Elements, Seed, StaticInfo
 from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, vary
 from gemsbok.inverse._execution.double_inverse import run_undoably
-from gemsbok.inverse._execution.run import ElementInfo, Execution
-from gemsbok.inverse._planning.plan import Plan, Problem
+from gemsbok.inverse._execution.run import Execution
+from gemsbok.inverse._planning.plan import Found, Problem, ScanPlan
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.subplans import (
     add_step,
     autonomous,
+    body_rule,
     mesh_axes,
     no_total,
     observed,
@@ -23,17 +24,7 @@ from gemsbok.inverse._rules.subplans import (
     steady,
     stride_of,
     subplan,
-    untried_slots,
 )
-
-
-class ScanPlan(NamedTuple):
-    """The carries that are solved for, those that are replayed, and the inputs that are known."""
-
-    body: Plan
-    carries: list[int]
-    replayed: list[int]
-    known: list[int]
 
 
 def _scan_seed(facts: StaticInfo, node: Node, replayed: list[int]) -> Seed:
@@ -41,23 +32,16 @@ def _scan_seed(facts: StaticInfo, node: Node, replayed: list[int]) -> Seed:
     scan = Scan.of(node.params)
     first, last = scan.num_consts, scan.num_consts + scan.num_carry
     traced = [i for i, x in enumerate(node.inputs) if not facts.is_static(x)]
-    clocks = (
-        set(replayed).intersection(autonomous(Graph.of(scan.body), first, scan.num_carry, traced))
-        if replayed
-        else set()
-    )
+    unaffected = autonomous(Graph.of(scan.body), first, scan.num_carry, traced) if replayed else []
+    clocks = set(replayed).intersection(unaffected)
 
     def static(i: int) -> Any:
-        number = facts.static(node.inputs[i])
-        return (
-            np.broadcast_to(number, node.inputs[i].shape)
-            if isinstance(number, np.ndarray)
-            else number
-        )
+        number, shape = facts.static(node.inputs[i]), node.inputs[i].shape
+        return np.broadcast_to(number, shape) if isinstance(number, np.ndarray) else number
 
     def clock(i: int) -> Any:
         inputs = {j: static(j) for j in range(len(node.inputs)) if j not in traced}
-        return replay(scan, sorted(clocks), inputs)[first + i]
+        return _replay(scan, sorted(clocks), inputs)[first + i]
 
     def seed(inner: StaticInfo, inputs: Sequence[Value]) -> None:
         for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True)):
@@ -75,7 +59,7 @@ def _scan_seed(facts: StaticInfo, node: Node, replayed: list[int]) -> Seed:
     return seed
 
 
-def replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[int, Any]:
+def _replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[int, Any]:
     """The value at each step of autonomous carries, by input position, from the known inputs."""
     body, first = Graph.of(scan.body), scan.num_consts
     strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in carries]
@@ -97,10 +81,19 @@ def replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[i
     return scan.loop(step, {first + i: inputs[first + i] for i in carries}, xs)[1]
 
 
-def _scan(state: PlannerState, node: Node, partial: bool) -> None:
-    if not partial or (slots := untried_slots(state, node)) is None:
-        return
-    (unknown, offered), scan = slots, Scan.of(node.params)
+def known_inputs(
+    run: Execution, node: Node, loop: ScanPlan
+) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The body's known inputs by position: those that all steps share, and the stacked ones."""
+    scan, inputs = Scan.of(node.params), {i: run.read(node.inputs[i]) for i in loop.known}
+    consts = {i: array for i, array in inputs.items() if i < scan.num_consts}
+    stacked = {i: array for i, array in inputs.items() if i >= scan.num_consts + scan.num_carry}
+    return consts, stacked | (_replay(scan, loop.replayed, inputs) if loop.replayed else {})
+
+
+@body_rule
+def undo_scan(state: PlannerState, node: Node, unknown: list[int], offered: list[int]) -> None:
+    scan = Scan.of(node.params)
     first, count = scan.num_consts, scan.num_carry
     if unknown[0] < first:
         return state.fail(node, "its body closes over unknown values", "Pass them as xs or carry.")
@@ -123,22 +116,18 @@ def _scan(state: PlannerState, node: Node, partial: bool) -> None:
     if plan is None:
         return
     known = [i for i, x in enumerate(node.inputs) if state.is_known(x)]
+    loop = ScanPlan(plan, carries, replayed, known)
 
-    def action(run: Execution) -> list[tuple[Any, ElementInfo]]:
-        inputs = {i: run.read(node.inputs[i]) for i in known}
-        consts = {i: array for i, array in inputs.items() if i < first}
-        stacked = {i: array for i, array in inputs.items() if i >= first + count}
-        stacked |= replay(scan, replayed, inputs) if replayed else {}
-        evolving = [] if backwards else [inputs[first + i] for i in range(count)]
+    def action(run: Execution) -> Found:
+        consts, stacked = known_inputs(run, node, loop)
+        evolving = [] if backwards else [run.read(x) for x in node.inputs[first : first + count]]
 
         def step(carry: Any, x: Any) -> tuple[Any, Any]:
             (solved, evolving, total), (given, rows) = carry, x
             given = consts | given | dict(enumerate(evolving, first))
             out = run_undoably(plan, run.mode, given, *zip(*solved, *rows, strict=True))
-            found = list(zip(out.unknowns, out.infos, strict=True))
-            return (found[: len(carries)], out.wanted, plus(total, out.total)), found[
-                len(carries) :
-            ]
+            solved, rows = out.found[: len(carries)], out.found[len(carries) :]
+            return (solved, out.wanted, plus(total, out.total)), rows
 
         total = no_total(run, node.outputs[problem.observed[0]])
         start = observed(run, [node.outputs[i] for i in carries]), evolving, total
@@ -150,8 +139,5 @@ def _scan(state: PlannerState, node: Node, partial: bool) -> None:
         return solved + found
 
     text = "scan in reverse from the last carry" if backwards else "scan over the outputs"
-    add_step(state, node, f"{text}, {scan.length} steps of", action, [plan], problem.unknown)
-    state.steps[-1].detail = ScanPlan(plan, carries, replayed, known)
-
-
-RULES = {"scan": _scan}
+    text += f", {scan.length} steps of"
+    add_step(state, node, text, action, [plan], problem.unknown).scan = loop

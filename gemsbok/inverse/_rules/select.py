@@ -11,7 +11,7 @@ from jax import lax
 from gemsbok._analysis import MOST_CASES, is_real_float, sources_of
 from gemsbok._jaxpr import Node, Value, evaluate
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, Problem, in_full
+from gemsbok.inverse._planning.plan import Problem
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.affine import AffineDependence, passages
 from gemsbok.inverse._rules.subplans import inheriting, subplan
@@ -105,19 +105,10 @@ def backward(state: PlannerState, node: Node) -> None:
             stand_in = lax.stop_gradient(compute(case, *given, run.values.fill(x.shape, x.dtype)))
             own = jnp.where(choice == i, run.read(y), stand_in)
             out = plan.run(mode, dict(enumerate(given)), [own], [run.info(y)])
-            results.append((out.unknowns[0], out.infos[0]))
+            results.append(out.found[0])
         array, marks = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
         run.record_full(x, InverseResult(array, marks.terms), ElementInfo(None, marks.inside))
 
-    text = "undo the case that each lane took, one of"
-    state.add(
-        PlanStep(
-            node=node,
-            text=text,
-            action=action,
-            writes=in_full([x]),
-            reads=in_full([y, *known]),
-            consumes=in_full([y]),
-            inner=[plan.steps for plan in plans],
-        )
-    )
+    text = "undo the case that the condition chose, one of"
+    step = state.add(node, text, action, writes=[x], consumes=[y], reads=known)
+    step.inner = [plan.steps for plan in plans]

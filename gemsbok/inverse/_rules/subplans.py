@@ -1,6 +1,7 @@
 """What the rules for primitives with a body share: planning the body, and running its plan."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,24 +9,33 @@ from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import MOST_RETRIES, Seed, StaticInfo
 from gemsbok._jaxpr import Graph, Node, Value, beside, vary, varying_axes
-from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
-from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, in_full
-from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
+from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._planning.plan import Found, Plan, PlanSettings, PlanStep, Problem
+from gemsbok.inverse._planning.state import PlannerState, PlanningError
 
 
-def untried_slots(state: PlannerState, node: Node) -> tuple[list[int], list[int]] | None:
-    """The unknown inputs and the pending outputs, the first time that they are all whole."""
-    unknown = [i for i, x in enumerate(node.inputs) if not state.is_known(x)]
-    offered = [i for i, y in enumerate(node.outputs) if y in state.pending]
-    if not all(state.is_pending(node.outputs[i]) for i in offered):
-        return None
-    if not state.settings.rebuilding:
+def body_rule(
+    rule: Callable[[PlannerState, Node, list[int], list[int]], None],
+) -> Callable[[PlannerState, Node, bool], None]:
+    """Call `rule(state, node, unknown, offered)` once for each state in which it could succeed.
+
+    It gets the positions of the inputs that aren't known and of the outputs that are pending.
+    Planning a body is costly, so it waits until the steps on full arrays have all been taken.
+    """
+
+    def when_ready(state: PlannerState, node: Node, partial: bool) -> None:
+        unknown = [i for i, x in enumerate(node.inputs) if not state.is_known(x)]
+        offered = [i for i, y in enumerate(node.outputs) if y in state.pending]
+        if not (partial and unknown and all(state.is_pending(node.outputs[i]) for i in offered)):
+            return
         targets = [node.inputs[i] for i in unknown]
-        if not all(map(state.is_unknown, targets)) or len(set(targets)) < len(targets):
-            return None
-    return (
-        (unknown, offered) if unknown and state.first_try(node, *unknown, None, *offered) else None
-    )
+        are_free = all(map(state.is_unknown, targets)) and len(set(targets)) == len(targets)
+        if (are_free or state.settings.rebuilding) and state.first_try(
+            node, *unknown, None, *offered
+        ):
+            rule(state, node, unknown, offered)
+
+    return when_ready
 
 
 def subplan(
@@ -36,51 +46,46 @@ def subplan(
     seed: Seed,
     settings: PlanSettings | None = None,
 ) -> Plan | None:
+    """Plan a node's body. If there is no plan, the reason is noted as the node's failure."""
     # Each level of nesting may try the levels inside it twice, which would take exponential time.
     if len(state.settings.failed_bodies) >= MOST_RETRIES:
         why = f"too many nested loops and branches have no plan, and the limit is {MOST_RETRIES}"
         state.fail(node, why)
         return None
+    settings = replace(settings or state.settings, nested=True)
     try:
-        return state.subplan(body, problem, settings or state.settings, seed, node.location)
+        return state.subplan(body, problem, settings, seed, node.location)
     except PlanningError as stuck:
         state.settings.failed_bodies.append(node)
-        failure = stuck.failure
-        state.failures[node] = Failure(
-            failure.node or node, failure.why, failure.remedy, failure.surplus
-        )
+        state.failures[node] = replace(stuck.failure, node=stuck.failure.node or node)
         return None
 
 
 def add_step(
-    state: PlannerState, node: Node, text: str, action: Any, plans: list[Plan], slots: Sequence[int]
-) -> None:
-    """`action(run)` gives the inputs at `slots` and their marks."""
-    used = in_full([node.outputs[i] for i in plans[0].problem.observed])
-    parts = {node.inputs[i]: ~state.known(node.inputs[i]) for i in slots}
-    known = in_full([x for x in node.inputs if state.is_known(x)])
+    state: PlannerState,
+    node: Node,
+    text: str,
+    action: Callable[[Execution], Found],
+    plans: list[Plan],
+    slots: Sequence[int],
+) -> PlanStep:
+    """Add the step that runs a node's plans. `action(run)` returns the inputs at `slots`."""
+    used = [node.outputs[i] for i in plans[0].problem.observed]
+    xs = [node.inputs[i] for i in slots]
+    writes = {x: ~state.known(x) for x in xs if not state.is_known(x)}
 
     def record(run: Execution) -> None:
-        results = dict(zip((node.inputs[i] for i in slots), action(run), strict=True))
-        for x, (array, marks) in results.items():
-            if parts[x]:
+        for x, (array, marks) in dict(zip(xs, action(run), strict=True)).items():
+            if x in writes:
                 run.record_full(x, InverseResult(array), marks)
 
-    writes = [(x, part) for x, part in parts.items() if part]
-    state.add(
-        PlanStep(
-            node=node,
-            text=text,
-            action=record,
-            writes=writes,
-            reads=known + used,
-            consumes=used,
-            inner=[p.steps for p in plans],
-        )
-    )
+    known = filter(state.is_known, node.inputs)
+    step = state.add(node, text, record, writes=writes.items(), consumes=used, reads=known)
+    step.inner = [plan.steps for plan in plans]
+    return step
 
 
-def observed(run: Execution, values: Sequence[Value]) -> list[tuple[Any, ElementInfo]]:
+def observed(run: Execution, values: Sequence[Value]) -> Found:
     return [(run.read(y), run.full_info(run.info(y), y.shape)) for y in values]
 
 

@@ -8,13 +8,12 @@ from jax import lax
 from gemsbok._analysis import outgrows_a_table
 from gemsbok._jaxpr import Node, typed_like
 from gemsbok.inverse._execution.run import Execution, InverseResult
-from gemsbok.inverse._planning.plan import PlanStep, in_full
 from gemsbok.inverse._planning.state import PlannerState
 
 _Mode = lax.GatherScatterMode
 
 
-def _permutation(state: PlannerState, node: Node, partial: bool) -> None:
+def undo_permutation(state: PlannerState, node: Node, partial: bool) -> None:
     (y,), slot = node.outputs, 2 if node.name == "scatter" else 0
     x = node.inputs[slot]
     others = [other for i, other in enumerate(node.inputs) if i != slot]
@@ -50,15 +49,5 @@ def _permutation(state: PlannerState, node: Node, partial: bool) -> None:
         run.record_full(x, undone, run.info(y).map(restore))
 
     state.add(
-        PlanStep(
-            node=node,
-            text="undo the permutation",
-            action=action,
-            writes=in_full([x]),
-            reads=in_full([y, node.inputs[1]]),
-            consumes=in_full([y]),
-        )
+        node, "undo the permutation", action, writes=[x], consumes=[y], reads=[node.inputs[1]]
     )
-
-
-RULES = {"gather": _permutation, "scatter": _permutation}

@@ -1,0 +1,70 @@
+"""Invert a linear solve by its matrix product, and a shard_map shard by shard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gemsbok._jaxpr import Node, ShardMap, Value, vary, varying_axes
+from gemsbok.inverse._execution.run import Execution
+from gemsbok.inverse._planning.plan import Found, Problem
+from gemsbok.inverse._planning.state import PlannerState
+from gemsbok.inverse._rules.subplans import add_step, body_rule, observed, subplan
+
+
+def _split_axes(spec: Any) -> set[Any]:
+    return {
+        axis for entry in spec if entry for axis in (entry if isinstance(entry, tuple) else [entry])
+    }
+
+
+@body_rule
+def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered: list[int]) -> None:
+    mapped = ShardMap.of(node)
+    known = [i for i in range(len(node.inputs)) if i not in unknown]
+    x_specs, y_specs = [mapped.in_specs[i] for i in unknown], [mapped.out_specs[i] for i in offered]
+    axes = _split_axes(x_specs[0]) & mapped.axes
+    if any(_split_axes(spec) & mapped.axes != axes for spec in x_specs + y_specs):
+        return state.fail(node, "its unknowns and results aren't all split over the same mesh axes")
+    plans = []
+
+    def seed(inner: Any, inputs: Sequence[Value]) -> None:
+        for value, source in zip(inputs, node.inputs, strict=True):
+            if value.shape == source.shape:
+                inner.inherit(value, state.facts, source)
+            else:
+                inner.assume(value, state.facts.range(source))
+
+    # The body's types only make sense inside a shard_map, so it is planned inside one.
+    def plan_body() -> None:
+        plans.append(subplan(state, node, mapped.body, Problem(unknown, offered), seed))
+
+    jax.eval_shape(mapped.wrap(plan_body, (), None))
+    if (plan := plans[0]) is None:
+        return
+
+    def action(run: Execution) -> Found:
+        def shard(given: dict[int, Any], ys: list[Any]) -> tuple[list[Any], Any]:
+            out = plan.run(run.mode, given, *zip(*ys, strict=True))
+            found = vary(
+                out.found,
+                varying_axes(*(mapped.body.in_avals[i] for i in unknown)),
+            )
+            total = out.total
+            if total is not None and axes:
+                total = jax.lax.psum(
+                    vary(jnp.asarray(total), frozenset(axes if mapped.checked else ())),
+                    tuple(axes),
+                )
+            return found, total
+
+        specs = ({i: mapped.in_specs[i] for i in known}, y_specs), (x_specs, jax.P())
+        given = {i: run.read(node.inputs[i]) for i in known}
+        found, total = mapped.wrap(shard, *specs)(
+            given, observed(run, [node.outputs[i] for i in offered])
+        )
+        run.add_log_det(total)
+        return found
+
+    add_step(state, node, "undo each shard by", action, [plan], unknown)
