@@ -1,4 +1,9 @@
-"""Run programs that were written for Oryx: `gemsbok.compat.oryx` has its names."""
+"""Run programs that were written for Oryx: `gemsbok.compat.oryx` has its names.
+
+The folder `oryx/` has the shape of Oryx's package, and no interpreter of its own. The private
+modules here adapt Gemsbok's harvest, sites, densities and inverses to Oryx's defaults. Start with
+`oryx/core/interpreters/harvest.py`, and then `_harvest.py`, which it calls.
+"""
 
 import importlib
 from types import ModuleType

@@ -18,6 +18,8 @@ from gemsbok.ppl._internal import RandomSite, Site, is_distribution
 
 @dataclass(frozen=True)
 class _Share(Handler[RandomSite]):
+    """Marks sites as `shared`: in Oryx, a vmap that maps none of a draw's inputs adds no axis."""
+
     is_pure = True
     is_relay = True
 

@@ -82,6 +82,8 @@ def _checked(rules: Rules) -> Rules:
 
 
 class _RuleHandler(Handler[EffectUse]):
+    """Applies the user's rules, each of which is written for one lane and threads the state."""
+
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.primitives = frozenset(key for key in rules if isinstance(key, Primitive))

@@ -1,4 +1,9 @@
-"""Name intermediate values, then collect or replace them from outside the function."""
+"""Name intermediate values, then collect or replace them from outside the function.
+
+A sow is an effect, and a harvest is its handler, so `effects` does all the work of crossing JAX's
+control flow. Start with `_sow.py`, and then `_handler.py`. `_run.py` checks plants and gathers
+reaps, `_gradients.py` is `reap_grads`, and `_api.py` holds the public transformations.
+"""
 
 from gemsbok.effects._internal import nest
 from gemsbok.harvest._api import call_and_reap, harvest, plant, reap, reap_grads

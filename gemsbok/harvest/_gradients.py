@@ -104,7 +104,7 @@ class _NudgedRun(HarvestRun):
     def step(
         self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
     ) -> Sequence[Any]:
-        """jax.grad of a scan can lose the writes to a ref made in its step, so it is discharged."""
+        """Discharge the refs that a scan makes in its step, since grad can lose their writes."""
         if not _makes_a_ref_in_a_scan(primitive, params):
             return super().step(primitive, args, params, vmaps)
         pure = Discharged.of(jax.make_jaxpr(lambda: bind(primitive, args, params))())
@@ -115,6 +115,8 @@ class _NudgedRun(HarvestRun):
         return out[:count]
 
     def _tapped(self, use: Use, place: int, cotangents: list[Any]) -> jax.Array:
+        """Zeros for one of a sow's arrays. The backward pass stores their cotangent in the list."""
+
         @jax.custom_vjp
         def zeros(anchor: jax.Array) -> jax.Array:
             return _zeros(use, use.operation.out_types[place])

@@ -40,11 +40,13 @@ class Selection:
     blocklist: frozenset[Hashable]
 
     def admits(self, path: Path) -> bool:
+        """Whether the lists let a sow through, given all its scopes and its name."""
         labels = {path, *path}
         allowed = self.allowlist is None or not self.allowlist.isdisjoint(labels)
         return allowed and self.blocklist.isdisjoint(labels)
 
     def covers(self, operation: Operation) -> bool:
+        """Whether the lists may let a sow through, once more scopes are put around it."""
         if operation.kind != self.tag or not self.blocklist.isdisjoint(operation.path):
             return False
         paths = [entry for entry in self.allowlist or () if isinstance(entry, tuple)]
@@ -59,7 +61,10 @@ class Selection:
 
 @dataclass(frozen=True)
 class Harvester(Handler[Sow]):
-    """Reads the planted sows and writes the others."""
+    """The handler of sows. A planted sow returns what it reads, and any other writes its value.
+
+    Without `reaps`, the sows that have no plant go on to the handlers outside.
+    """
 
     selection: Selection
     planted: frozenset[Path] = frozenset()
@@ -89,6 +94,7 @@ class Harvester(Handler[Sow]):
         return HandlerResult(written=Written(values, ran, defaults))
 
     def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
+        """A planted sow's results: the plant, wherever the predicate of a `sow_cond` holds."""
         if predicate is None:
             return read
         return [select(predicate, new, old) for new, old in zip(read, values, strict=True)]

@@ -25,7 +25,7 @@ from gemsbok.harvest._sow import Sow
 
 
 class HarvestRun(HandlerRun):
-    """One call of a harvested function."""
+    """One call of a harvested function. It checks each plant against its sow as that is met."""
 
     def __init__(self, handler: Harvester, plants: Mapping[Hashable, Any]) -> None:
         super().__init__(handler)
@@ -73,9 +73,8 @@ class HarvestRun(HandlerRun):
         values = {}
         for path, written in self.writes.items():
             use = self.done.uses[path]
-            if not (
-                use.certain or written.fallback is not None or all(map(is_inexact, written.value))
-            ):
+            can_be_filled = written.fallback is not None or all(map(is_inexact, written.value))
+            if not (use.certain or can_be_filled):
                 raise ValueError(
                     f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
                     "a float. Give the sow a default=."
@@ -105,6 +104,7 @@ def plant_arrays(plant: Any, use: Use) -> list[Any]:
 
 
 def _checked(arrays: list[Any], use: Use, leading: tuple[int, ...]) -> list[Any]:
+    """A plant's arrays in the sow's dtypes. Their shapes must be the sow's, behind those axes."""
     checked = []
     for array, aval in zip(arrays, use.operation.out_types, strict=True):
         shape = (*leading, *aval.shape)
@@ -114,11 +114,8 @@ def _checked(arrays: list[Any], use: Use, leading: tuple[int, ...]) -> list[Any]
                 f"shape {shape}. Give the plant the shape that reap returns."
             )
         if array.dtype != aval.dtype:
-            if (
-                is_key(array)
-                or is_key(aval)
-                or not np.can_cast(_kind(array), _kind(aval), "same_kind")
-            ):
+            has_keys = is_key(array) or is_key(aval)
+            if has_keys or not np.can_cast(_kind(array), _kind(aval), "same_kind"):
                 raise ValueError(
                     f"The plant for {use.operation} has dtype {array.dtype}, which doesn't fit "
                     f"the sown value's {aval.dtype}. Cast it first."

@@ -32,7 +32,11 @@ class Tag:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sow(Operation):
-    """Operands: the value's arrays, their defaults if any, the predicate if any, then the key."""
+    """One sow, which returns its value unless a harvest plants another.
+
+    Its operands are the value's arrays, their defaults if any, the predicate if any, and last the
+    arrays of `key=`, which nothing reads.
+    """
 
     mode: str
     skeleton: Skeleton
@@ -48,9 +52,6 @@ class Sow(Operation):
         defaults = list(operands[size : 2 * size]) if self.has_default else None
         predicate = operands[size * (1 + self.has_default)] if self.has_predicate else None
         return list(operands[:size]), defaults, predicate
-
-    def default(self, *operands: Any) -> Sequence[Any]:
-        return operands[: len(self.out_types)]
 
     def describe(self) -> str:
         return f"the sow {show(self.path)}"

@@ -1,4 +1,12 @@
-"""Probabilistic programs: functions whose first argument is a random key."""
+"""Probabilistic programs: functions whose first argument is a random key.
+
+A *site* is a named draw, value or factor in a program. Sites are effects, so sampling, scoring and
+changing a model are all handlers. The density of an unnamed result is derived from its jaxpr.
+
+Start with `_sample.py`, which has what a model calls, and `_joint.py`, which samples and scores
+the sites. `_sites/` defines them, `_handlers/` transforms them, `_density/` derives densities for
+`_log_prob.py` and `_simulator.py`, and `_tfp/` adapts TFP's distributions.
+"""
 
 from gemsbok.effects._internal import nest
 from gemsbok.ppl import bijectors, distributions

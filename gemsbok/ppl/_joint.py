@@ -91,7 +91,10 @@ def joint_log_prob(program: Program) -> Callable[..., Any]:
 
 
 def _summed_out(model: Program, scored: ScoringRun) -> Any:
-    """The sites' density where unnamed draws bear on it, derived as for any other result."""
+    """The sites' joint density, with the unnamed draws that they depend on summed out.
+
+    The sites' values are taken as a program's result, whose density is derived from its jaxpr.
+    """
     uses: Mapping[Any, Any] = scored.done.uses
     paths = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
     for path in paths:

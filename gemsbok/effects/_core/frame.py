@@ -37,7 +37,15 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class HandlerContext:
-    """Where in the program a handler is at work."""
+    """A handler, and what stands between it and the code that is being run.
+
+    Attributes:
+        summaries: The handler's summaries, through which the handler is known too.
+        enter: Carries the handler through an equation with bodies. It is passed in, because the
+            rules that it chooses from call back into this module.
+        vmaps: How many vmaps stand between.
+        shards: The shard_map that stands between, if any.
+    """
 
     summaries: Summaries
     enter: Callable[["HandledEqn"], Result]
@@ -52,16 +60,21 @@ class HandlerContext:
         return self.summaries.of_body(body, self.vmaps)
 
     def run(self, body: ClosedJaxpr, args: Sequence[Any], state: Any, reads: Any) -> Result:
+        """Run a body once under the handler, in a frame of its own."""
         frame = Frame(self, state, reads)
         return Result(frame.run(body, args), frame.state, frame.writes)
 
     def diverging(self) -> "HandlerContext":
+        """The context inside a cond or a while, where shards may go different ways."""
         return replace(self, shards=self.shards and replace(self.shards, diverged=True))
 
 
 @dataclass(frozen=True, kw_only=True)
 class HandledEqn:
-    """An equation that holds something for the handler, and what it is run with."""
+    """What a rule is given: an equation that holds something for the handler, and its inputs.
+
+    `summary` is that of the whole equation, and `reads` has its part of each given value.
+    """
 
     context: HandlerContext
     primitive: Primitive
@@ -77,7 +90,18 @@ class HandledEqn:
 
 
 class Frame:
-    """One run of one body."""
+    """One run of one body under a handler. This is the interpreter's loop.
+
+    `step` takes the equations in order. It binds one that holds nothing for the handler as it is.
+    For any other it picks out the reads, calls `carry`, and adds the writes to those so far.
+
+    Attributes:
+        context: The handler, and what stands between it and the body.
+        state: The handler's state, after the equations so far.
+        reads: The body's part of each value that was given by name.
+        done: The summary of the equations so far.
+        writes: What they have written under each name.
+    """
 
     def __init__(self, context: HandlerContext, state: Any, reads: Mapping[Hashable, Any]) -> None:
         self.context, self.state, self.reads = context, state, reads
@@ -104,6 +128,7 @@ class Frame:
     def step(
         self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
     ) -> Sequence[Any]:
+        """Run one equation, which stands inside that many vmaps within the body."""
         vmaps += self.context.vmaps
         summary = self.context.summaries.of(primitive, params, vmaps)
         if not summary:
@@ -168,6 +193,7 @@ def carry(eqn: HandledEqn) -> Result:
 
 
 def _handle_call(eqn: HandledEqn) -> Result:
+    """Take one call of the effect primitive to the handler."""
     call: EffectCall = eqn.params["call"]
     handler, operation = eqn.context.handler, call.operation
     if not handler.takes(operation) or (handler.passes_on and not call.is_performed):
@@ -190,7 +216,7 @@ def _handle_call(eqn: HandledEqn) -> Result:
         writes[slot.name] = jax.tree.map(lambda x: x[None], written) if appends else written
     if outcome.results is None:
         return Result(call.default(*eqn.args), outcome.state, writes)
-    if call.settled and not (handler.passes_on or outcome.is_default):
+    if call.relies_on_default and not (handler.passes_on or outcome.is_default):
         raise NotImplementedError(
             f"{operation} was vmapped or differentiated before its handler began, so its "
             "result can't be replaced. Call the function inside the handler, not its jaxpr."

@@ -17,9 +17,13 @@ T = TypeVar("T")
 
 
 class SlotLayout(enum.Enum):
-    """How a name's values are arranged when its operation runs more than once."""
+    """How a name's values are arranged when its operation runs more than once.
 
-    ONCE = "it may not"
+    Take a scalar in a scan of 3 steps, inside a vmap of 2 lanes. ONCE refuses it. Its values have
+    shape (2, 3) with AXES, (3, 2) with APPEND, and (2,) with LAST.
+    """
+
+    ONCE = "it may run only once"
     AXES = "one axis for each scan, among the vmaps' axes as they were nested"
     APPEND = "one axis in front, over every run"
     LAST = "each run reads the same value, and the last one's is written"
@@ -34,7 +38,11 @@ class Slot(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A value written by name, with the lanes' axes in front."""
+    """A value that a handler writes under a name. Its arrays have the lane axes in front.
+
+    Under JAX's control flow a write has a fixed shape even where it didn't happen, as in an arm
+    that wasn't taken. So it carries a mask of where it ran, and what to show elsewhere.
+    """
 
     value: Any
     ran: Any = None  # a mask over its leading axes; None is true everywhere
@@ -52,11 +60,11 @@ class HandlerResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Shards:
-    """The shard_map around a call."""
+    """The shard_map around a call: its mesh axes, and the number of its shards."""
 
     axes: tuple[Hashable, ...]
     size: int
-    lanes_outside: int
+    lanes_outside: int  # how many vmaps stand between the handler and the shard_map
     diverged: bool = False  # a cond or while stands between, so shards may not be in step
 
 
@@ -118,21 +126,35 @@ class PrimitiveRequest:
 
 
 class Handler(Generic[Op]):
-    """Gives meaning to some kinds of operation. Subclasses override what they need."""
+    """Gives meaning to operations of the class `Op`. Subclasses override what they need.
+
+    For each call, the interpreter first asks `sees`, and leaves the call untouched if not. Then
+    it asks `takes`. A call that is taken goes to `apply`, and any other to `forward`, which binds
+    it again for the handlers outside.
+
+    A handler never deals with control flow. It has three channels, which the interpreter carries
+    through loops, branches and calls for it:
+
+    - *reads*: values given by name, which are sliced so that each call gets its own part;
+    - the *state*: a pytree, which is threaded through the calls in order;
+    - *writes*: values written by name, which are stacked as `slot` says.
+    """
 
     # A pure handler is hashable and has no Python side effects, so what it builds is cached.
     is_pure = False
-    # A relay only changes operations on their way out.
+    # A relay takes nothing. It only changes calls on their way out, in `forward`.
     is_relay = False
-    # It binds each call that it takes again, so their derivatives belong to outer handlers.
+    # Whether `apply` binds each call again, so that its derivative belongs to the outer handlers.
     passes_on = False
-    # It replaces results with values that it reads, which may leave a scan no reason to loop.
+    # Whether it replaces results by what it reads. A scan's steps may then no longer depend on
+    # each other, so the interpreter tries to compute them all at once.
     cuts_recurrences = False
     # JAX's own primitives that it handles.
     primitives: Container[Primitive] = frozenset()
 
     @property
     def interest(self) -> ActiveHandlers:
+        """What it waits for. This is added to `active_handlers()` while its function runs."""
         return ActiveHandlers()
 
     def sees(self, operation: Operation) -> bool:
@@ -144,6 +166,7 @@ class Handler(Generic[Op]):
         return not self.is_relay
 
     def slot(self, operation: Op) -> Slot | None:
+        """The name under which an operation that it takes reads and writes, if it does."""
         return None
 
     def apply(self, request: Request[Op]) -> HandlerResult:
@@ -161,7 +184,11 @@ class Handler(Generic[Op]):
         return bind_call(call, operands)
 
     def stand_in(self, operation: Op, state: Any) -> FlatFunction:
-        """A pure function of one lane's operands that has the handled results' derivative."""
+        """What a grad inside the handler differentiates in place of the operation.
+
+        It is a pure function of one lane's operands, with the same derivative as the results that
+        `apply` gives. For a result that is replaced by a given value, that derivative is zero.
+        """
         return operation.default
 
     def keeps_looping(self, test: Any, state: Any) -> Any:
@@ -172,5 +199,9 @@ class Handler(Generic[Op]):
         """Hear that an operation that it takes stands in a function with a custom derivative."""
 
     def advice(self, problem: str, operation: Op) -> str:
-        """What to do about a name used "twice", in a "scan" or "while", or "hoisted"."""
+        """The last sentence of a refusal, which tells the user what to do.
+
+        The problem is a name that is used "twice", or in a "scan" or a "while" that its layout
+        doesn't allow, or a call that grad has "hoisted" out of a scan.
+        """
         return "Apply the handler inside the grad, to the function that is differentiated."

@@ -24,6 +24,7 @@ class FunctionFrame(Frame):
     """
 
     def call(self, function: Callable[[], T]) -> T:
+        """Call the function under the handler, which itself runs as if outside that call."""
         handler, outside, vmaps = self.context.handler, active_handlers(), count_vmaps()
 
         def on_primitive(primitive: Primitive, args: Sequence[Any], params: Any) -> Sequence[Any]:
@@ -57,7 +58,11 @@ def _compiled(
     items: tuple[tuple[str, object], ...],
     vmaps: int,
 ) -> Callable[..., Any]:
-    """What JAX would have compiled once is compiled once under a handler too."""
+    """One equation under a pure handler, as a jit that is kept.
+
+    JAX compiles a jit, a loop or a cond once, however often it is called. A rule builds a new
+    one each time, which would be compiled again on every call without this cache.
+    """
 
     def handled(args: Any, state: Any, reads: Any) -> Result:
         context, params = HandlerContext(Summaries(handler), enter, vmaps), dict(items)

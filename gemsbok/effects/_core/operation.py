@@ -15,29 +15,42 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Operation:
-    """One use of an effect in a program, before any vmap. Each effect subclasses this.
+    """One use of an effect in a program, as it was written, before any vmap or grad.
 
-    It holds no tracer: the arrays that it works on are the operands.
+    Each sort of effect is a subclass, such as `Sow` or `RandomSite`. An operation is static data
+    and holds no tracer. The arrays that it works on are its *operands*, which travel beside it:
+    `perform(operation, operands)` returns its results, as a flat list.
+
+    Attributes:
+        kind: What handlers choose operations by, such as a sow's tag.
+        out_types: The types of the results.
+        location: The user's line, for messages.
+        name: The key under which a handler may read or write a value for it.
+        scopes: The scopes that `nest` has put around the name, outermost first.
+        shared: Whether a vmap that maps none of the operands leaves the operation alone, so that
+            all its lanes share one run. Only `compat` sets this, because Oryx's sows behave so.
+            Otherwise every vmap adds an axis to what is read and written under the name.
     """
 
-    kind: Hashable  # handlers choose operations by this
+    kind: Hashable
     out_types: tuple[Any, ...]
     location: Location
     name: Hashable = None
-    scopes: tuple[Hashable, ...] = ()  # outermost first
-    shared: bool = False  # a vmap that maps none of its operands gives it no lanes
+    scopes: tuple[Hashable, ...] = ()
+    shared: bool = False
 
     # Whether the results are the first operands, unchanged.
     is_identity = False
     # Whether lanes of a vmap get their own results even from equal operands.
     is_fresh = False
-    # Whether it matters if a vmap stood outside a scan or inside.
+    # Whether its values have an axis for each scan and vmap, in the order in which they nest.
     counts_loops = False
     # Whether `nest` puts its name in a scope.
     is_scoped = False
 
     @property
     def path(self) -> tuple[Hashable, ...]:
+        """The scopes, and then the name."""
         return (*self.scopes, self.name)
 
     def as_a(self, cls: type[T]) -> T:
@@ -46,8 +59,8 @@ class Operation:
         return self
 
     def default(self, *operands: Any) -> Sequence[Any]:
-        """The results when no handler gives any."""
-        raise NotImplementedError
+        """The results when no handler gives any. Unless overridden, they are the first operands."""
+        return operands[: len(self.out_types)]
 
     def describe(self) -> str:
         """The operation as a message names it."""
@@ -69,9 +82,16 @@ class Choice(Protocol):
 
 @dataclass(frozen=True)
 class ActiveHandlers:
-    """The kinds that handlers wait for, and those whose results they may replace.
+    """What some handlers are waiting for. It lets a transformation inside them prepare.
 
-    A member of `replaced` is a kind, a (kind, name) pair, or one of JAX's primitives.
+    For example, vmap must give each lane its own result if a handler may replace that result,
+    even where the default result is the same in all lanes.
+
+    Attributes:
+        watched: The kinds of operation that some handler wants to see.
+        replaced: Those whose results a handler may replace. Each member is a kind, a
+            (kind, name) pair, or one of JAX's primitives.
+        choices: More operations that may be replaced, described by a test instead of a list.
     """
 
     watched: frozenset[Hashable] = frozenset()
@@ -94,16 +114,16 @@ class ActiveHandlers:
 
 
 # Part of JAX's cache keys, so a function that was traced without a handler is traced again.
-_INTEREST = jax.make_user_context(ActiveHandlers())
+_ACTIVE = jax.make_user_context(ActiveHandlers())
 
 
 def active_handlers() -> ActiveHandlers:
     """What all the enclosing handlers are waiting for."""
-    return _INTEREST.value
+    return _ACTIVE.value
 
 
 @contextmanager
 def activating(interest: ActiveHandlers) -> Iterator[None]:
     """Run a block as if exactly these handlers enclosed it."""
-    with _INTEREST(interest):
+    with _ACTIVE(interest):
         yield

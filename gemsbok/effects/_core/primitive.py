@@ -1,4 +1,9 @@
-"""The primitive that carries every effect, and its rules under JAX's transformations."""
+"""The primitive that carries every effect, and its rules under JAX's transformations.
+
+A transformation inside a handler reaches the primitive before the handler does. So the rules here
+don't compute the operation. They bind it again, with a note in its `EffectCall` of what was asked.
+If no handler ever takes the call, it runs and compiles as the operation's default.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -23,8 +28,9 @@ from gemsbok.effects._core.operation import FlatFunction, Operation, active_hand
 effect_p = Primitive("gemsbok_effect")
 effect_p.multiple_results = True
 
-# True while a JVP rule binds its primal, which partial evaluation then splits off but not out.
-_splitting: ContextVar[bool] = ContextVar("splitting", default=False)
+# True while the JVP rule binds the primal call. Under grad, partial evaluation sees that call at
+# once and separates it from the tangents. That takes it out of no loop, so it needs no echo.
+_binding_primal: ContextVar[bool] = ContextVar("binding_primal", default=False)
 
 
 def perform(operation: Operation, operands: Sequence[Any]) -> list[Any]:
@@ -47,6 +53,7 @@ def bind_call(call: EffectCall, operands: Sequence[Any], **changes: Any) -> list
 
 
 def _run_default(*operands: Any, call: EffectCall) -> list[Any]:
+    """Evaluate a call that no handler took. It is an error if one should have."""
     if call.derivative is not None:
         raise NotImplementedError(
             f"A derivative through {call.operation} is used after the handler that replaced its "
@@ -69,12 +76,17 @@ def _abstract_eval(*avals: Any, call: EffectCall) -> tuple[Sequence[Any], set[An
 
 
 def _batch(axis: Any, operands: Any, dims: Any, *, call: EffectCall) -> tuple[list[Any], list[Any]]:
+    """Record one more vmap in the call, with the batched operands' axes moved to the front.
+
+    A result is batched if an operand is, or if a handler may give each lane its own.
+    """
     if call.echo_of is not None:
         return bind_call(call, operands), []
     operation = call.operation
     if operation.shared and all(dim is None for dim in dims):
-        idle = (*call.idle, len(call.lanes) + len(call.idle))
-        return bind_call(call, operands, idle=idle, loops_crossed=0), [None] * len(call.out_types)
+        skipped = (*call.skipped_vmaps, len(call.lanes) + len(call.skipped_vmaps))
+        out = bind_call(call, operands, skipped_vmaps=skipped, loops_crossed=0)
+        return out, [None] * len(call.out_types)
     own_dims = call.split(dims)[0]
     batched_in = [dim is not None for dim in own_dims]
     num_out = len(call.out_types)
@@ -93,25 +105,32 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: EffectCall) -> tuple[li
         for x, dim, batched in zip(operands, dims, [*batched_in, True], strict=False)
     ]
     lanes = Lanes(
-        axis.size,
-        tuple(batched_in),
-        tuple(batched_out),
-        axis.name,
-        axis.explicit_mesh_axis,
-        call.loops_crossed,
+        size=axis.size,
+        batched_in=tuple(batched_in),
+        batched_out=tuple(batched_out),
+        axis_name=axis.name,
+        mesh_axis=axis.explicit_mesh_axis,
+        loops_inside=call.loops_crossed,
     )
-    settled = call.settled or not all(batched_out)
-    out = bind_call(call, operands, lanes=(lanes, *call.lanes), loops_crossed=0, settled=settled)
+    relies = call.relies_on_default or not all(batched_out)
+    out = bind_call(
+        call, operands, lanes=(lanes, *call.lanes), loops_crossed=0, relies_on_default=relies
+    )
     return out, [0 if batched else None for batched in batched_out]
 
 
 def _jvp(primals: Any, tangents: Any, *, call: EffectCall) -> tuple[list[Any], list[Any]]:
+    """Perform the operation once on the primals, and leave the tangents to a `Derivative`.
+
+    A derivative is a call of this primitive too, so the rule also gives higher derivatives.
+    """
     replaceable = active_handlers().replaces(call.operation)
-    token = _splitting.set(True)
+    relies = call.relies_on_default or not replaceable
+    token = _binding_primal.set(True)
     try:
-        out = bind_call(call, primals, differentiated=True, settled=call.settled or not replaceable)
+        out = bind_call(call, primals, differentiated=True, relies_on_default=relies)
     finally:
-        _splitting.reset(token)
+        _binding_primal.reset(token)
     if call.is_performed and call.operation.is_identity and not replaceable:
         return out, list(tangents[: len(out)])
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
@@ -134,6 +153,7 @@ def _jvp(primals: Any, tangents: Any, *, call: EffectCall) -> tuple[list[Any], l
 
 
 def _transpose(cotangents: Any, *operands: Any, call: EffectCall) -> list[Any]:
+    """Transpose a call that is linear in some operands, as another `Derivative`."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     fixed = [i for i in range(len(operands)) if i not in linear]
     types = [operands[i].aval for i in linear]
@@ -162,6 +182,8 @@ def _transpose(cotangents: Any, *operands: Any, call: EffectCall) -> list[Any]:
 def _some_results(
     call: EffectCall, function: FlatFunction, chosen: Sequence[int]
 ) -> Callable[..., Any]:
+    """The chosen results of the call, as a function of its list of operands."""
+
     def results(operands: Sequence[Any]) -> list[Any]:
         out = call.evaluate(function, operands)
         return [out[i] for i in chosen]
@@ -179,9 +201,13 @@ def _derive(call: EffectCall, derivative: Derivative, operands: Sequence[Any]) -
 
 
 def _mark_move(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """grad hoists what is loop-invariant out of a scan. An echo lets the handler notice."""
+    """The parameters of a call that partial evaluation takes out of a jaxpr, and of its echo.
+
+    grad hoists what is the same in every step out of a scan. An effect would then run once and
+    not once a step. The echo stays in the loop, so that the handler can notice and refuse.
+    """
     call = params["call"]
-    if not (call.watched and call.is_performed) or _splitting.get():
+    if not (call.watched and call.is_performed) or _binding_primal.get():
         return None
     mark = object()
     echo = EffectCall(call.operation, (jax.typeof(False),), watched=True, echo_of=mark)

@@ -1,4 +1,9 @@
-"""Work out what a body reads and writes, before running it. Each body is visited once."""
+"""Work out what a body holds for a handler, before running it.
+
+This is the interpreter's plan. A rule needs it ahead: to slice a given value for a scan, it must
+know which names the scan's body reads, and how often. An equation whose summary is empty is bound
+untouched. Summaries are built from the inside out, and each body is visited once.
+"""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
@@ -28,14 +33,25 @@ ARMS, ARM = "gemsbok_arms", "gemsbok_arm"
 
 @dataclass(frozen=True)
 class Use:
-    """How a stretch of program uses one name."""
+    """How a stretch of program, such as an equation or a body, uses one name.
 
-    call: EffectCall  # the first
+    Attributes:
+        call: The first call under the name.
+        layout: How the values of several runs are arranged.
+        axes: The sizes of the axes in front of one lane's value. They come from vmaps and
+            shard_maps, and with AXES from scans too. APPEND's axis of `count` rows comes first,
+            and isn't listed.
+        count: The most times that it can run. A while loop counts as two steps.
+        certain: Whether it writes whenever the stretch runs, as it doesn't in one arm of a cond.
+        loops: How many scans stand around the call, within the stretch.
+    """
+
+    call: EffectCall
     layout: SlotLayout
-    axes: tuple[int, ...]  # in front of one lane's value, apart from APPEND's own
-    count: int = 1  # runs, at most
-    certain: bool = True  # it writes whenever the stretch runs
-    loops: int = 0  # scans around the call, within the stretch
+    axes: tuple[int, ...]
+    count: int = 1
+    certain: bool = True
+    loops: int = 0
 
     @property
     def operation(self) -> Operation:
@@ -49,13 +65,22 @@ class Use:
 
 @dataclass
 class Summary:
-    """What a handler will meet in a stretch of program."""
+    """What a handler will meet in a stretch of program. It is false if that is nothing.
 
-    first: Operation | Primitive | None = None  # None if nothing
+    Attributes:
+        first: The first operation or primitive that the handler sees, for messages.
+        uses: How each name is used by the operations that the handler takes.
+        seen: Every operation and primitive that it sees, taken or not, as an ordered set.
+        replaces: Whether some result may differ from its default.
+        moves: The calls that partial evaluation moved, and their echoes. The key is the move's
+            mark and whether this is the echo. The value is the operation, and the number of
+            scans around it.
+    """
+
+    first: Operation | Primitive | None = None
     uses: dict[Hashable, Use] = field(default_factory=dict)
-    seen: dict[Any, None] = field(default_factory=dict)  # taken or not, in order
-    replaces: bool = False  # some result may differ from the default
-    # Scans around each call that partial evaluation moved, and around its echo.
+    seen: dict[Operation | Primitive, None] = field(default_factory=dict)
+    replaces: bool = False
     moves: dict[tuple[object, bool], tuple[Operation, int]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -63,7 +88,11 @@ class Summary:
 
 
 class Summaries:
-    """Summaries for one handler. They refuse what has no meaning for it."""
+    """Makes and keeps the summaries for one handler.
+
+    What has no meaning is refused here, before any of a body runs: a name that is used twice, say,
+    or values that are appended in a while loop, whose steps can't be counted ahead.
+    """
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
@@ -123,6 +152,7 @@ class Summaries:
             summary.uses[name] = use
 
     def check_nothing_hoisted(self, summary: Summary) -> None:
+        """Refuse a call that grad has moved out of a scan, so that it runs too few times."""
         for (mark, is_echo), (operation, loops) in summary.moves.items():
             if is_echo and loops > summary.moves.get((mark, False), (None, loops))[1]:
                 slot = self.handler.slot(operation)
@@ -186,7 +216,9 @@ class Summaries:
             uses[name] = replace(use, axes=(*use.axes[:at], size, *use.axes[at:]))
         return replace(inner, uses=uses)
 
-    def _of_rules(self, primitive: Primitive, params: Mapping[str, Any], body: Any) -> Summary:
+    def _of_rules(
+        self, primitive: Primitive, params: Mapping[str, Any], body: ClosedJaxpr
+    ) -> Summary:
         """A relay must also reach operations that only a custom derivative's rules hold."""
         wanted = self.handler.is_relay and active_handlers().watched and not self._peeking
         if not (wanted and primitive.name in ("custom_jvp_call", "custom_vjp_call")):
@@ -206,6 +238,7 @@ class Summaries:
         return total
 
     def _either(self, arms: list[Summary]) -> Summary:
+        """The summary of alternatives. They may share a name, since only one of them runs."""
         total = Summary()
         for arm in arms:
             _absorb(total, arm)

@@ -12,7 +12,7 @@ from gemsbok.effects._core.summary import Use
 
 
 def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
-    """One write after another."""
+    """The result of two writes of a name in turn: their rows joined, or the later where it ran."""
     if first.layout is SlotLayout.LAST and later.ran is None:
         return later
     check_alike(earlier, later, first, second)
@@ -39,14 +39,18 @@ def check_alike(one: Written, other: Written, first: Use, second: Use) -> None:
 
 
 def absent(types: Written, fallback: Any) -> Written:
-    """A write of those types that didn't happen."""
+    """A placeholder of those types, whose mask says that it ran nowhere."""
     ran = jnp.zeros(() if types.ran is None else types.ran.shape, bool)
     ran = ran if types.ran is None else vary(ran, varying_axes(types.ran))
     return Written(jax.tree.map(zeros_of, types.value), ran, fallback)
 
 
 def blank_for(candidates: Sequence[tuple[Written, Use]]) -> Written:
-    """One absent write that can stand for any of several branches' absent writes."""
+    """The *blank* for a name that arms of a cond write, given each arm's absent write.
+
+    All arms must return the same types. The blank is an absent write that has room for any of
+    theirs: the most rows, the deepest mask, and a fallback if any arm has one.
+    """
     blank, use = max(candidates, key=lambda candidate: candidate[1].count)
     appends = use.layout is SlotLayout.APPEND
     for other, other_use in candidates:
@@ -57,7 +61,7 @@ def blank_for(candidates: Sequence[tuple[Written, Use]]) -> Written:
 
 
 def padded(written: Written | None, blank: Written, layout: SlotLayout) -> Written:
-    """A branch's write in the form of the blank one, whose rows fill what the branch lacks."""
+    """An arm's write in the types of the blank, which fills in whatever the arm lacks."""
     if written is None:
         return blank
     if layout is SlotLayout.APPEND and (leaves := jax.tree.leaves(written.value)):

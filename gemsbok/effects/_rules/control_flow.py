@@ -49,12 +49,14 @@ def named_jit(
 
 
 def call_rule(eqn: HandledEqn) -> Result:
+    """Run the body of a plain call in its place."""
     body = call_body(eqn.primitive, eqn.params)
     assert body is not None
     return eqn.run(body, eqn.args)
 
 
 def jit_rule(eqn: HandledEqn) -> Result:
+    """Run the body in place of the jit, and keep the shardings that it asked for."""
     if eqn.params["name"] == ARMS:
         return named_jit(ARMS, lambda: _lanewise_arms(eqn))()
     if rule := _JIT_RULES.get(eqn.params["name"]):
@@ -89,6 +91,12 @@ def checkpoint_rule(eqn: HandledEqn) -> Result:
 
 
 def scan_rule(eqn: HandledEqn) -> Result:
+    """Build a scan whose step is the handled body.
+
+    The handler's state joins the carry. A name with a value for each step is read as one more of
+    the `xs`, and written as one more of the `ys`. A name with the LAST layout reads the same value
+    in every step, and its latest write rides in the carry.
+    """
     scan = Scan.of(eqn.params)
     consts, init, xs = scan.split_inputs(eqn.args)
     uses = eqn.context.summary(scan.body).uses
@@ -113,7 +121,7 @@ def scan_rule(eqn: HandledEqn) -> Result:
         out, state, writes = traced(state, carry, x, for_single(lambda r: r[None], reads))
         carry, ys = scan.split_outputs(out)
         rows = ByName((name, writes[name]) for name in writes if name not in last)
-        loop = _like((state, carry, _overwrite(last, writes, uses)), loop)
+        loop = widened_like((state, carry, _overwrite(last, writes, uses)), loop)
         return loop, (ys, for_single(lambda r: r[0], rows))
 
     # A name that is appended to once a step crosses the loop's edge without that axis.
@@ -127,14 +135,15 @@ def scan_rule(eqn: HandledEqn) -> Result:
     init = list(map(widen, init, scan.split_outputs(traced.out_types.out)[0]))
     columns = xs, for_single(lambda r: r[:, 0], sliced)
     body = cancel_reshapes(loop_step) if single else loop_step
-    whole = partial(scan.loop, body, (state, init, last), columns)
+    run_loop = partial(scan.loop, body, (state, init, last), columns)
     is_cut = eqn.context.handler.cuts_recurrences and sliced
-    (state, carry, last), (ys, rows) = fission_scans(whole) if is_cut else whole()
+    (state, carry, last), (ys, rows) = fission_scans(run_loop) if is_cut else run_loop()
     stacked = ByName((k, w if k in single else _stacked(w, uses[k])) for k, w in rows.items())
     return Result([*carry, *ys], state, ByName(last | stacked))
 
 
 def _by_step(use: Use, length: int, value: Any) -> Any:
+    """A name's given value, with an axis in front for the scan to run over."""
     if use.layout is SlotLayout.APPEND:
         return value.reshape(length, use.count, *value.shape[1:])
     return jnp.moveaxis(value, use.scan_axis, 0)
@@ -145,6 +154,7 @@ def _row(rows: Any) -> Any:
 
 
 def _stacked(written: Written, use: Use) -> Written:
+    """The steps' writes, with the scan's axis moved to where the name's layout wants it."""
     if use.layout is SlotLayout.APPEND:
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), written)
     if written.ran is not None:
@@ -153,6 +163,7 @@ def _stacked(written: Written, use: Use) -> Written:
 
 
 def while_rule(eqn: HandledEqn) -> Result:
+    """Build a while loop that carries the state, the test's result, and each name's last write."""
     loop, context = While.of(eqn.params), eqn.context.diverging()
     test_consts, body_consts, init = loop.split_inputs(eqn.args)
     uses = eqn.summary.uses
@@ -172,12 +183,12 @@ def while_rule(eqn: HandledEqn) -> Result:
     going = test(entry, init)
     traced, state = settle_state(one_step, entry.state, going, init)
     last = _unwritten(traced, list(uses), state, going, init)
-    last = _like(_overwrite(last, entry.writes, uses), last)
+    last = widened_like(_overwrite(last, entry.writes, uses), last)
 
     def loop_step(loop: Any) -> Any:
         state, (going, *carry), last = loop
         out, state, writes = traced(state, going, carry)
-        return _like((state, out, _overwrite(last, writes, uses)), loop)
+        return widened_like((state, out, _overwrite(last, writes, uses)), loop)
 
     start = state, list(map(widen, [going, *init], traced.out_types.out)), last
     state, (_, *carry), last = lax.while_loop(lambda loop: jnp.any(loop[1][0]), loop_step, start)
@@ -215,7 +226,8 @@ def _shape(value: Any) -> tuple[int, ...]:
     return getattr(value, "shape", ())
 
 
-def _like(values: Any, examples: Any) -> Any:
+def widened_like(values: Any, examples: Any) -> Any:
+    """Each value, in a type that is at least as wide as its example's."""
     return jax.tree.map(lambda x, example: widen(x, jax.typeof(example)), values, examples)
 
 
@@ -239,6 +251,7 @@ def _overwrite(last: Any, writes: Any, uses: dict[Hashable, Use]) -> ByName[Hash
 
 
 def cond_rule(eqn: HandledEqn) -> Result:
+    """Build a cond of the handled arms, each padded so that all write the same names and types."""
     index, *args = eqn.args
     context = eqn.context.diverging()
     branches = eqn.params["branches"]
@@ -263,7 +276,10 @@ def cond_rule(eqn: HandledEqn) -> Result:
 
 
 def _lanewise_arms(eqn: HandledEqn) -> Result:
-    """A cond that vmap has turned into all its arms, each with its own live lanes."""
+    """Run a cond that vmap has turned into all its arms, one after another.
+
+    Each arm has its own live lanes, so their writes are laid over each other.
+    """
     arms: list[tuple[ClosedJaxpr, Any]] = []
 
     class Arms(Frame):
@@ -293,7 +309,7 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
 
 
 def _blanks(unwritten: list[Any], arms: Sequence[ClosedJaxpr], context: HandlerContext) -> Any:
-    """For each name that some arm writes, a write that didn't happen and fits every arm's."""
+    """For each name that some arm writes, the placeholder that the other arms return for it."""
     candidates: ByName[Hashable, list[tuple[Written, Use]]] = ByName()
     for writes, arm in zip(unwritten, arms, strict=True):
         for name, written in writes.items():

@@ -59,6 +59,7 @@ class _CustomCall:
         return self.traced(env.state, env.reads, args, captured=env.captured)
 
     def part(self, select: Callable[[Result], Any], env: _Env, args: Any) -> Any:
+        """`select(self.handled(env, args))`, with no side effects and nothing else computed."""
         return self.traced.part(select, env.state, env.reads, args, captured=env.captured)
 
     def original(self, args: Sequence[Any]) -> list[Any]:
@@ -91,6 +92,8 @@ def _jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) ->
 
 
 def _by_jvp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
+    """The handled call's results, differentiated by the user's custom_jvp rule."""
+
     def rule(primals: Any, tangents: Any) -> Any:
         env, args = primals
         return call.under_handler(env, lambda: _jvp_of_moving(call.original, args, tangents[1]))
@@ -101,6 +104,7 @@ def _by_jvp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
 
 
 def _by_vjp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
+    """The handled call's results, differentiated by the user's custom_vjp rules."""
     moving = [i for i, x in enumerate(args) if i >= call.params["num_consts"] and is_inexact(x)]
     num_args = len(args)
 
@@ -126,6 +130,7 @@ def _by_vjp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
 
 
 def _by_linearity(call: _CustomCall, env: _Env, args: Any) -> Any:
+    """The results of a linear solve or call. Its rule holds only if the handler changes none."""
     if call.replaces or call.reaches_outer_handlers:
         call.refuse("differentiated", "and its rule assumes the solver's own result")
     return call.original(args)
@@ -133,6 +138,7 @@ def _by_linearity(call: _CustomCall, env: _Env, args: Any) -> Any:
 
 @jax.custom_jvp
 def _add_tangent(value: Any, other: Any) -> Any:
+    """The value, with the tangent of `other` added to its own."""
     return value
 
 
@@ -148,6 +154,7 @@ def _is_reversible(eqn: HandledEqn) -> bool:
 
 
 def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], eqn: HandledEqn) -> Result:
+    """The handled call as a custom_jvp, so that the user's rule is traced only if it is needed."""
     if eqn.summary.replaces and _is_reversible(eqn):
         return call_rule(eqn)  # its backward rule would rebuild the old function
     for operation in eqn.summary.seen if eqn.summary.replaces else ():

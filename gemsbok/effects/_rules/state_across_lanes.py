@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._jaxpr import widen, zeros_of
+from gemsbok._jaxpr import zeros_of
 from gemsbok.effects._core.call import Lanes
 from gemsbok.effects._core.frame import ByName, Result
 from gemsbok.effects._core.handler import HandlerResult, Shards
-from gemsbok.effects._rules.control_flow import settle_state
+from gemsbok.effects._rules.control_flow import settle_state, widened_like
 
 # (state, operands) -> (results, state), for one lane
 Rule = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], Any]]
@@ -27,7 +27,10 @@ def in_order(
     operands: Sequence[Any],
     live: Any,
 ) -> HandlerResult:
-    """Apply a rule to each live lane, outermost axis first. Other lanes' results are zero."""
+    """Apply a rule to each live lane, in the order of a Python loop. Other lanes' results are zero.
+
+    With a state, each vmap becomes a scan over its lanes. Without one, it stays a vmap.
+    """
     has_state = bool(jax.tree.leaves(state))
     function: Callable[..., Result] = partial(_if_live, rule)
     levels: list[Any] = [partial(_scan if has_state else _vmap, each) for each in lanes]
@@ -52,13 +55,7 @@ def _if_live(rule: Rule, state: Any, operands: Any, live: Any) -> Result:
         return apply(state, operands)
     traced, state = settle_state(apply, state, operands)
     skipped = Result(jax.tree.map(zeros_of, traced.out_types.out), state, ByName())
-
-    def taken() -> Result:
-        return jax.tree.map(
-            lambda x, like: widen(x, jax.typeof(like)), traced(state, operands), skipped
-        )
-
-    return lax.cond(live, taken, lambda: skipped)
+    return lax.cond(live, lambda: widened_like(traced(state, operands), skipped), lambda: skipped)
 
 
 def _vmap(lanes: Lanes, function: Any, state: Any, operands: Any, live: Any) -> Result:
@@ -74,9 +71,7 @@ def _loop(function: Any, size: int, batched: Any, state: Any, operands: Any, liv
     rows = [x if flag else None for x, flag in zip(operands, batched, strict=True)], live
 
     def one_lane(state: Any, row: Any) -> Result:
-        own = [
-            x if flag else whole for x, flag, whole in zip(row[0], batched, operands, strict=True)
-        ]
+        own = [x if r is None else r for r, x in zip(row[0], operands, strict=True)]
         return function(state, own, row[1])
 
     example = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
@@ -84,9 +79,7 @@ def _loop(function: Any, size: int, batched: Any, state: Any, operands: Any, liv
 
     def step(state: Any, row: Any) -> tuple[Any, Any]:
         result = traced(state, row)
-        return jax.tree.map(
-            lambda x, old: widen(x, jax.typeof(old)), result.state, state
-        ), result.out
+        return widened_like(result.state, state), result.out
 
     state, out = lax.scan(step, state, rows, size)
     return Result(out, state, ByName())

@@ -26,7 +26,7 @@ from gemsbok.effects._run import outermost_context
 
 
 class _Guard(Handler[Operation]):
-    """Makes every effect depend on the state, which says whether this lane is live."""
+    """Gives every call a mask, which is the state: whether this lane is live."""
 
     is_relay = True
 
@@ -63,6 +63,7 @@ def _guarded(context: HandlerContext, body: ClosedJaxpr, live: Any, *args: Any) 
 def _batch_cond(
     original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
 ) -> Any:
+    """Run every arm in every lane, as JAX does, with each arm's effects masked to its own lanes."""
     context, branches = outermost_context(_Guard()), params["branches"]
     if dims[0] is None or "branches_platforms" in params or not any(map(context.summary, branches)):
         return original(axis, args, dims, **params)
@@ -82,6 +83,7 @@ def _batch_cond(
 def _batch_while(
     original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
 ) -> Any:
+    """Loop until the last lane ends, as JAX does, with the effects of finished lanes masked."""
     context, loop = outermost_context(_Guard()), While.of(params)
     if not (context.summary(loop.test) or context.summary(loop.body)):
         return original(axis, args, dims, **params)
@@ -116,6 +118,7 @@ def _batch_while(
 def _batch_scan(
     original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
 ) -> Any:
+    """Batch a scan as JAX does, after telling its effects that this vmap stands outside it."""
     context, body = outermost_context(_CrossLoop()), Scan.of(params).body
     if context.summary(body):
         marked = jax.make_jaxpr(lambda *inputs: context.run(body, inputs, None, {}).out)

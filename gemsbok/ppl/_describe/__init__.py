@@ -1,0 +1,1 @@
+"""`ppl.describe`: `table` finds a program's sites and their parents, and `svg` draws them."""

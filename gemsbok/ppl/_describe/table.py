@@ -20,7 +20,7 @@ from gemsbok.effects._internal import (
     by_scope,
 )
 from gemsbok.ppl._density.program import Density, trace_program
-from gemsbok.ppl._describe import svg as _picture
+from gemsbok.ppl._describe import svg
 from gemsbok.ppl._joint import Recorder
 from gemsbok.ppl._simulator import SimulatorSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of, site_types
@@ -34,9 +34,9 @@ class Row:
     name: str
     distribution: str
     shape: str
-    line: str
-    parents: tuple[str, ...]
-    derivation: str
+    line: str = ""
+    parents: tuple[str, ...] = ()
+    derivation: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,18 +48,9 @@ class Description:
     def __repr__(self) -> str:
         table = [("site", "distribution", "shape", "depends on", "line", "derived by")]
         for row in self.rows:
-            line = Path(row.line).name
-            table.append(
-                (
-                    row.name,
-                    row.distribution,
-                    row.shape,
-                    ", ".join(row.parents),
-                    line,
-                    row.derivation,
-                )
-            )
-        cells = [[_picture.one_line(cell) for cell in row] for row in table]
+            parents, line = ", ".join(row.parents), Path(row.line).name
+            table.append((row.name, row.distribution, row.shape, parents, line, row.derivation))
+        cells = [[svg.one_line(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -67,7 +58,7 @@ class Description:
         """The graph as an SVG picture: random sites are round, and the others square."""
         places = {row.name: place for place, row in enumerate(self.rows)}
         boxes = [
-            _picture.Box(
+            svg.Box(
                 row.name,
                 f"{row.distribution} {row.shape}".removesuffix(" ()"),
                 row.distribution not in ("deterministic", "factor"),
@@ -75,7 +66,7 @@ class Description:
             )
             for row in self.rows
         ]
-        return _picture.draw(boxes)
+        return svg.draw(boxes)
 
     def save(self, path: str | Path) -> None:
         """Write the graph to an .svg file."""
@@ -96,23 +87,18 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
 
     key, first = jax.eval_shape(jax.random.key, 0), SiteRun(Recorder())
     jax.eval_shape(partial(_run_for_its_sites, first, model), key)
-    uses: list[Any] = list(first.done.uses.values())
+    uses = list(first.done.uses.values())
     if not any(isinstance(use.operation, RandomSite) for use in uses):
         traced = trace_program(model)
         how = _derivation(lambda: Density.of(traced.jaxpr))
-        return Description(
-            (Row("(result)", "simulator", _shapes(traced.jaxpr.out_avals), "", (), how),)
-        )
+        shape = _shapes(traced.jaxpr.out_avals)
+        return Description((Row("(result)", "simulator", shape, derivation=how),))
     derivations: dict[Any, str] = {}
     runs = []
 
     def inputs_of_sites(values: list[Any], key: Any) -> list[Any]:
-        named = by_scope(
-            {
-                use.operation: use.operation.skeleton.combine(v)
-                for use, v in zip(uses, values, strict=True)
-            }
-        )
+        pairs = zip((use.operation.as_a(Site) for use in uses), values, strict=True)
+        named = by_scope({site: site.skeleton.combine(arrays) for site, arrays in pairs})
         runs.append(run := SiteRun(_Inspector(paths_of(named), derivations), named))
         run.call(lambda: model(key))
         return list(run.written().values())
@@ -127,24 +113,14 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
     rows = []
     for path, mark in zip(runs[0].writes, reaching, strict=True):
         use = runs[0].done.uses[path]
-        site = use.operation
+        site = use.operation.as_a(Site)
         parents = dict.fromkeys(_name(uses[place].operation) for place in bits_of(mark))
         label = " or ".join(labels[site.path])
-        shape = (
-            str((*use.axes, *site.shape))
-            if isinstance(site, FactorSite)
-            else _shapes(site_types(use))
-        )
-        rows.append(
-            Row(
-                _name(site),
-                label,
-                shape,
-                str(site.location),
-                tuple(parents),
-                derivations.get(site.path, ""),
-            )
-        )
+        shape = _shapes(site_types(use))
+        if isinstance(site, FactorSite):
+            shape = str((*use.axes, *site.shape))
+        line, how = str(site.location), derivations.get(site.path, "")
+        rows.append(Row(_name(site), label, shape, line, parents=tuple(parents), derivation=how))
     return Description(tuple(rows))
 
 
@@ -154,7 +130,10 @@ def _run_for_its_sites(run: SiteRun, model: Callable[[Any], Any], key: Any) -> N
 
 @dataclass(frozen=True, eq=False)
 class _Inspector(SiteHandler):
-    """Cuts the program at every site, and writes one number that depends on the site's inputs."""
+    """Gives every site a value from outside, and writes one number made of the site's inputs.
+
+    A site's parents are then the sites whose values that number depends on.
+    """
 
     derivations: dict[Any, str] = field(default_factory=dict)
 

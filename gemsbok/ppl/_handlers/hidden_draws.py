@@ -26,9 +26,6 @@ class _KeyUse(Operation):
 
     site: Site
 
-    def default(self, *operands: Any) -> Sequence[Any]:
-        return []
-
     def __str__(self) -> str:
         return str(self.site)
 

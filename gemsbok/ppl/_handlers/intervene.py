@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax import lax
@@ -26,12 +26,16 @@ from gemsbok.ppl._sites.draws import Draw, typed_key
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Program = Callable[..., Any]
 Names = Hashable | Iterable[Hashable]
 
 
 @dataclass(frozen=True)
 class _Intervener(SiteHandler):
+    """Gives a site the value that it reads, so that no handler outside sees the site."""
+
     def takes(self, operation: Site) -> bool:
         return operation.path in self.given and not isinstance(operation, FactorSite)
 
@@ -73,6 +77,8 @@ def conditional(program: Program, names: Names) -> Program:
 
 @dataclass(frozen=True)
 class _Blocker(SiteHandler):
+    """Lets sites take their default values, so that no handler outside sees them."""
+
     hidden: frozenset[Path] | None = None  # None hides every site
 
     def takes(self, operation: Site) -> bool:
@@ -89,27 +95,34 @@ class _Blocker(SiteHandler):
 def block(program: Program, names: Names) -> Program:
     """Take the names off some sites, or off all in some scopes. Their draws still happen."""
     paths = as_paths(names)
+    handler = _Blocker(hidden=frozenset(paths))
+    return transformed(program, lambda: SiteRun(handler), paths)
 
-    def blocked(*args: Any, **kwargs: Any) -> Any:
-        run = SiteRun(_Blocker(hidden=frozenset(paths)))
-        out = run.call(lambda: program(*args, **kwargs))
+
+def transformed(
+    f: Callable[P, T], new_run: Callable[[], SiteRun], paths: Sequence[Path]
+) -> Callable[P, T]:
+    """A function that calls `f` in a new run each time, and checks that it has those sites."""
+
+    def handled(*args: P.args, **kwargs: P.kwargs) -> T:
+        run = new_run()
+        out = run.call(lambda: f(*args, **kwargs))
         check_exist(paths, [site.path for site in run.sites])
         return out
 
-    return blocked
+    return handled
 
 
-def without_names(function: Callable[[], Any]) -> Any:
+def without_names(function: Callable[[], T]) -> T:
     """Call a function so that no handler outside sees its sites."""
-    return (
-        HandlerRun(_Blocker()).call(function)
-        if Site.kind in active_handlers().watched
-        else function()
-    )
+    is_watched = Site.kind in active_handlers().watched
+    return HandlerRun(_Blocker()).call(function) if is_watched else function()
 
 
 @dataclass(frozen=True)
 class _Plate(Handler[Site | Draw]):
+    """Marks each site and draw as one whose terms are summed over a named axis."""
+
     axis_name: Hashable
 
     is_pure = True

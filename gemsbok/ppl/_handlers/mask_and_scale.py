@@ -14,7 +14,7 @@ from gemsbok.effects._internal import (
     Summary,
     entries,
 )
-from gemsbok.ppl._handlers.intervene import check_exist, covers
+from gemsbok.ppl._handlers.intervene import covers, transformed
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site
 
@@ -39,19 +39,14 @@ def scale(f: Callable[P, T], factor: Any) -> Callable[P, T]:
 def _weighted(f: Callable[P, T], weights: Any, convert: Callable[[Any], Any]) -> Callable[P, T]:
     pairs = entries(weights) if isinstance(weights, Mapping) else [((), weights)]
     by_path = {path: convert(weight) for path, weight in pairs if not isinstance(weight, Mapping)}
-
-    @functools.wraps(f, updated=())
-    def weighted(*args: P.args, **kwargs: P.kwargs) -> T:
-        run = _WeightRun(by_path)
-        out = run.call(lambda: f(*args, **kwargs))
-        check_exist([path for path in by_path if path], [site.path for site in run.sites])
-        return out
-
-    return weighted
+    weighted = transformed(f, lambda: _WeightRun(by_path), [path for path in by_path if path])
+    return functools.wraps(f, updated=())(weighted)
 
 
 @dataclass(frozen=True)
 class _Weighter(SiteHandler):
+    """Performs each chosen site again, with the weight that it reads as one more operand."""
+
     chosen: frozenset[Path] = frozenset()
 
     passes_on = True
@@ -71,6 +66,8 @@ def _product(first: Any, second: Any) -> Any:
 
 
 class _WeightRun(SiteRun):
+    """Reads each site's weight, broadcast so that every step and lane has its own."""
+
     def __init__(self, weights: Mapping[Path, Any]) -> None:
         super().__init__(_Weighter(chosen=frozenset(weights)))
         self.weights = weights
@@ -79,11 +76,8 @@ class _WeightRun(SiteRun):
         use = summary.uses[name]
         site = use.operation
         weight = next(w for path, w in self.weights.items() if covers([path], name))
-        if isinstance(site, FactorSite):
-            own_shapes = [site.shape]
-        else:
-            own_shapes = [aval.shape for aval in site.out_types]
-        for shape in ((*use.axes, *own) for own in own_shapes):
+        owns = [site.shape] if isinstance(site, FactorSite) else [t.shape for t in site.out_types]
+        for shape in ((*use.axes, *own) for own in owns):
             if weight.shape != shape[: weight.ndim]:
                 raise ValueError(
                     f"The mask or scale for {site} has shape {weight.shape}, but the site has "

@@ -14,7 +14,7 @@ from gemsbok.effects._internal import (
     Request,
     bind_call,
 )
-from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist
+from gemsbok.ppl._handlers.intervene import Names, as_paths, transformed
 from gemsbok.ppl._sites.draws import DistributionSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, RandomSite, Site
@@ -49,15 +49,8 @@ def noncenter(f: Callable[P, T], names: Names) -> Callable[P, T]:
     also inside Independent or Sample.
     """
     paths = as_paths(names)
-
-    @functools.wraps(f, updated=())
-    def noncentered(*args: P.args, **kwargs: P.kwargs) -> T:
-        run = SiteRun(_Noncenterer(frozenset(paths)))
-        out = run.call(lambda: f(*args, **kwargs))
-        check_exist(paths, [site.path for site in run.sites])
-        return out
-
-    return noncentered
+    noncentered = transformed(f, lambda: SiteRun(_Noncenterer(frozenset(paths))), paths)
+    return functools.wraps(f, updated=())(noncentered)
 
 
 def _standardise(d: Any) -> tuple[Any, Callable[[Any], Any]] | None:
@@ -105,6 +98,8 @@ class _StandardRecipe(DistributionBuilder):
 
 @dataclass(frozen=True)
 class _Noncenterer(SiteHandler):
+    """Performs two sites in place of each chosen one: a standard draw, and the value made of it."""
+
     def takes(self, operation: Site) -> bool:
         return operation.path in self.given
 

@@ -69,7 +69,10 @@ class Scorer(SiteHandler):
         return HandlerResult(results, written=Written(record, live, zeros._replace(values=blanks)))
 
     def lane(self, site: Site, operands: Sequence[Any], read: Any, live: Any) -> Any:
-        """A named tuple. Where the site doesn't run, its `values` are NaN and the rest is 0."""
+        """What one lane of a site writes. A subclass may return any named tuple with `values`.
+
+        Where the site doesn't run, `apply` makes those NaN, and the other fields 0.
+        """
         if isinstance(site, DeterministicSite):
             return Record(list(map(jnp.asarray, operands)), None)
         weight = weight_of(site, operands, live)
@@ -118,6 +121,7 @@ def _summed(terms: Any) -> Any:
 
 
 def typed_result(value: Any, aval: Any, live: Any) -> Any:
+    """A given value as a site's result: in its type, and finite in the lanes that aren't live."""
     value = vary(value.astype(aval.dtype), varying_axes(aval))
     if live is None or not is_inexact(value):
         return value

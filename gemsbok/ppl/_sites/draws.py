@@ -24,7 +24,7 @@ from gemsbok.ppl._tfp.load import with_static_shapes
 from gemsbok.ppl._tfp.support_table import is_structure, support_of
 from gemsbok.ppl._tfp.templates import Family, Template
 
-# While this is watched, draws stay whole in the jaxpr and aren't opened into random bits.
+# While this is watched, a draw stays one equation, and isn't traced down to random bits.
 DERIVING = ActiveHandlers(frozenset(["gemsbok.ppl.deriving"]))
 
 
@@ -46,7 +46,16 @@ def typed_key(key: Any) -> Any:
 
 
 class Source:
-    """What a random variable is drawn from. `params` are the traced arrays that it depends on."""
+    """What a random variable is drawn from: a distribution or a simulator.
+
+    A source is static, so that it can stand in an operation. The traced arrays that it depends on,
+    such as a normal's mean, are taken out of it, and each method is given them as `params`.
+
+    Attributes:
+        label: Its name in messages and tables.
+        skeleton: The pytree structure of a value.
+        out_types: The types of a value's arrays.
+    """
 
     label: str
     skeleton: Skeleton
@@ -120,7 +129,7 @@ def _family_log_prob(family: Family, arrays: dict[str, Any], value: Any) -> Any:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Draw(Operation):
-    """Operands: the key, then the source's params."""
+    """A draw from a distribution. Its operands are the key, and then the source's params."""
 
     source: DistributionSource
     plates: tuple[Hashable, ...] = ()
@@ -140,7 +149,7 @@ class Draw(Operation):
 
 
 class IndivisibleError(ValueError):
-    """A weight tells apart elements whose density is one joint term."""
+    """A mask or scale gives separate weights to elements that share one term of the density."""
 
 
 def weighted(terms: Any, weight: Any) -> Any:

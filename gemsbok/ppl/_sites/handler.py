@@ -107,12 +107,16 @@ class SiteRun(HandlerRun):
 
 
 def site_types(use: Use) -> list[jax.ShapeDtypeStruct]:
-    """The types of a site's whole value, with the axes of its scans and vmaps."""
+    """The types of a site's full value, with the axes of its scans and vmaps."""
     return [jax.ShapeDtypeStruct((*use.axes, *t.shape), t.dtype) for t in use.operation.out_types]
 
 
 def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]:
-    """A value's arrays, in the shapes given. Floats are cast; a fraction for an integer is not."""
+    """A user's value as a list of arrays, checked against a structure and types.
+
+    A value for a float is cast. One for an integer isn't, so that 1.5 is scored as impossible and
+    not as 1. `what` names the value in messages.
+    """
     try:
         parts = [_as_array(part, what) for part in tree.flatten_up_to(value)]
     except TypeError:

@@ -11,23 +11,27 @@ from gemsbok.ppl._sites.draws import Source, is_deriving
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Site(Operation):
-    """Anything with a name in a model. All three sorts are of this one kind."""
+    """Anything with a name in a model. Its three subclasses share one `kind`.
+
+    Attributes:
+        skeleton: The pytree structure of the site's value, whose arrays are the results.
+        weighted: Whether `mask` or `scale` has added a last operand, which multiplies the site's
+            terms of the density.
+        plates: The named axes over which its terms are summed.
+    """
 
     kind: Hashable = "gemsbok.ppl.site"
     skeleton: Skeleton
-    weighted: bool = False  # the last operand multiplies its terms: a mask or a scale
-    plates: tuple[Hashable, ...] = ()  # named axes over which its terms are summed
+    weighted: bool = False
+    plates: tuple[Hashable, ...] = ()
 
     counts_loops = True
     is_scoped = True
 
-    def default(self, *operands: Any) -> Sequence[Any]:
-        return operands[: len(self.out_types)]
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RandomSite(Site):
-    """Operands: the key, then the source's params."""
+    """A named draw. Its operands are the key, and then the source's params."""
 
     source: Source
     seeded: bool  # its key came from `seed`, so nothing else uses it
@@ -44,7 +48,7 @@ class RandomSite(Site):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DeterministicSite(Site):
-    """Operands: the value's arrays."""
+    """A recorded value. Its operands are the value's arrays."""
 
     is_identity = True
 
@@ -54,7 +58,7 @@ class DeterministicSite(Site):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FactorSite(Site):
-    """Operand: the log-weight. It has no results."""
+    """An extra term of the density. Its operand is the log-weight, and it has no results."""
 
     shape: tuple[int, ...]
 

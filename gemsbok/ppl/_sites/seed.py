@@ -42,13 +42,18 @@ class NextKey(Operation):
 
 @dataclass(frozen=True)
 class _KeyType:
-    """Tells `next_key` what type the nearest seed's keys have. It is watched, as a kind is."""
+    """Tells `next_key` what type the nearest seed's keys have.
+
+    It is listed among the watched kinds, which are part of JAX's cache keys.
+    """
 
     dtype: Any
 
 
 @dataclass(frozen=True)
 class _Seeder(Handler[NextKey]):
+    """Keeps a key as its state, and splits a new one off it for each lane of each draw."""
+
     is_pure = True
 
     @property
@@ -107,6 +112,7 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
 
 
 def accepts(f: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the arguments fit a function's signature."""
     try:
         inspect.signature(f).bind(*args, **kwargs)
     except (TypeError, ValueError) as error:
