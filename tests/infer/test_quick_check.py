@@ -24,7 +24,9 @@ def test_ess_and_r_hat_are_arvizs(correlation, offset):
     halves = np.moveaxis(draws, -1, 0).reshape(-1, 8, 500)
     r_hat, ess = arviz().rhat(data, method="split"), arviz().ess(data, method="mean")
     np.testing.assert_allclose(quick_check._r_hat(halves), r_hat["x"], rtol=1e-6)
-    np.testing.assert_allclose(quick_check._ess(halves), ess["x"], rtol=0.05)
+    # ArviZ adds one more lag, which matters where draws alternate. Suspects have a margin of 30%.
+    tolerance = 0.1 if correlation < 0 else 0.05
+    np.testing.assert_allclose(quick_check._ess(halves), ess["x"], rtol=tolerance)
 
 
 SPOILERS = {

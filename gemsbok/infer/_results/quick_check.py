@@ -55,7 +55,7 @@ def _ess(draws: np.ndarray) -> np.ndarray:
     power = (spectrum.real**2 + spectrum.imag**2).mean(-2)
     covariances = np.fft.irfft(power)[..., : length // 2 * 2] / length
     total = covariances[..., :1] + means.var(-1, ddof=1, keepdims=True)
-    correlations = 1 - (covariances[..., :1] - covariances) / total
+    correlations = 1 - (covariances[..., :1] * length / (length - 1) - covariances) / total
     pairs = correlations[..., ::2] + correlations[..., 1::2]
     time = 2 * np.maximum(np.minimum.accumulate(pairs, -1), 0).sum(-1) - 1
     return np.where(total[..., 0] > 0, chains * length / np.maximum(time, 0.1), np.nan)
