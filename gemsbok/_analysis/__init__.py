@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place, spans
-from gemsbok._analysis.elements.movement import IDENTITIES, Move, outgrows_a_table
+from gemsbok._analysis.elements.movement import Move, outgrows_a_table
 from gemsbok._analysis.elements.ndslice import NDSlice, within
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.intervals import Interval
@@ -23,14 +23,10 @@ from gemsbok._analysis.monotone.monotonicity import Monotonicity, monotonicity, 
 from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
 from gemsbok._analysis.monotone.symbolic import Line, Variable
 from gemsbok._analysis.nodes import (
-    COMPARISONS,
-    CUMULATIVE,
     MARKER,
-    REDUCTIONS,
     InlinedNode,
     dot_labels,
     has_tangent,
-    is_elementwise,
     is_real_float,
     title,
 )
@@ -57,14 +53,26 @@ from gemsbok._analysis.numerics import (
     xp,
 )
 from gemsbok._analysis.passes.scan_fission import fission_scans
-from gemsbok._analysis.primitives.curves import LOGADDEXP, POWER, Curve, curve_of, power
-from gemsbok._analysis.primitives.labels import (
+from gemsbok._analysis.primitives.curves import LOGADDEXP, POWER, REALS, Curve, power
+from gemsbok._analysis.primitives.graphs import acts_elementwise
+from gemsbok._analysis.primitives.labels import move
+from gemsbok._analysis.primitives.promised import MonotonePromise, UndoRule
+from gemsbok._analysis.primitives.table import (
+    COMPARISONS,
     COPIES,
+    CUMULATIVE,
+    IDENTITIES,
     JOINS,
     MOVES,
     REARRANGEMENTS,
+    REDUCTIONS,
     SELECTIONS,
-    move,
+    batch_axes,
+    curve_of,
+    is_additive,
+    is_elementwise,
+    linear_operands,
+    register_curves,
 )
 from gemsbok._analysis.root_finding import find_root, value_and_slope
 from gemsbok._analysis.static_info import StaticInfo, broadcast, is_pure

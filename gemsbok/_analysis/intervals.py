@@ -8,7 +8,8 @@ import numpy as np
 
 from gemsbok._analysis.nodes import is_real_float
 from gemsbok._analysis.numerics import product_bounds
-from gemsbok._analysis.primitives.curves import INF, POSITIVE, REALS, Curve, curve_of, power
+from gemsbok._analysis.primitives.curves import INF, POSITIVE, REALS, Curve, power
+from gemsbok._analysis.primitives.table import curve_of
 from gemsbok._jaxpr import Node
 
 Interval = tuple[float, float]

@@ -1,28 +1,13 @@
-"""The kinds of node that several rule families must tell apart."""
+"""Small facts about nodes and values that the analyses share."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax.numpy as jnp
 
-from gemsbok._jaxpr import Function, Node, Value
+from gemsbok._jaxpr import Node, Value
 
+# The primitive that tags the results of a function whose inverse the user supplied.
 MARKER = "gemsbok_inverse_rule"
-
-COMPARISONS = {"eq", "ge", "gt", "le", "lt", "ne"}
-CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
-REDUCTIONS = {f"reduce_{kind}" for kind in ("and", "max", "min", "or", "prod", "sum")}
-_ELEMENTWISE = COMPARISONS | set(
-    """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type cos cosh cospi digamma
-    div erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma igammac imag integer_pow
-    is_finite lgamma log log1p log2 log2p1 logistic max min mul neg nextafter not one_minus_square
-    or polygamma polynomial pow real reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
-    sub tan tanh tanpi xor zeta
-    """.split()  # noqa: SIM905
-)
 
 
 @dataclass(eq=False, repr=False)
@@ -36,17 +21,12 @@ class InlinedNode(Node):
     results: list[Value] = field(default_factory=list)
 
 
-def is_elementwise(node: Node) -> bool:
-    if node.name == "bitcast_convert_type":
-        return node.inputs[0].shape == node.outputs[0].shape
-    return node.name in _ELEMENTWISE or isinstance(node.primitive, Function)
-
-
 def is_real_float(value: Value) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating)
 
 
-def has_tangent(value: Any) -> bool:
+def has_tangent(value: object) -> bool:
+    """Whether a value, an array or a type holds floats, real or complex."""
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
 
 

@@ -10,6 +10,9 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
+# A NumPy array or scalar if its value is known while planning, and a JAX array if it is traced.
+Numbers = Any
+
 
 def is_static(*arrays: Any) -> bool:
     return not any(isinstance(array, jax.Array | jax.core.Tracer) for array in arrays)

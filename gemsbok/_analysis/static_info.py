@@ -14,27 +14,11 @@ from gemsbok._analysis.elements.movement import Move, moves_of
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.intervals import Interval, bounds_of, has_bounds
 from gemsbok._analysis.limits import MOST_STEP_ENTRIES
-from gemsbok._analysis.nodes import InlinedNode, is_elementwise
+from gemsbok._analysis.nodes import InlinedNode
 from gemsbok._analysis.primitives.curves import REALS
+from gemsbok._analysis.primitives.table import constant_rule, is_elementwise
 from gemsbok._jaxpr import Node, Value, ancestors, bodies, evaluate
 
-# JAX compiles each operation that it runs, which would be most of the time spent planning.
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "and": np.bitwise_and,
-    "eq": np.equal,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
-    "lt": np.less,
-    "mul": np.multiply,
-    "ne": np.not_equal,
-    "neg": np.negative,
-    "not": np.invert,
-    "or": np.bitwise_or,
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-    "sub": np.subtract,
-}
 _KEEP_ZERO = {"abs", "convert_element_type", "neg", "sqrt", "square", "tanh"}
 _NEVER_ZERO = {"cosh", "exp", "exp2", "logistic"}
 
@@ -239,6 +223,7 @@ def _to_numpy(array: Any, value: Value) -> Any:
 
 
 def _fold(node: Node, args: list[Any]) -> list[Any]:
+    """Run a node on constants: in NumPy where possible, since JAX compiles each operation."""
     y = node.outputs[0]
     if node.name == "iota":
         lengths = [n if axis == node.params["dimension"] else 1 for axis, n in enumerate(y.shape)]
@@ -249,8 +234,10 @@ def _fold(node: Node, args: list[Any]) -> list[Any]:
             return [args[0].reshape([kept.get(axis, 1) for axis in range(len(y.shape))])]
         if node.name in ("convert_element_type", "pvary", "stop_gradient"):
             return [args[0].astype(y.dtype, copy=False)]
-        if node.name in _IN_NUMPY:
-            return [np.asarray(_IN_NUMPY[node.name](*args), y.dtype)]
+        if node.name == "select_n":
+            return [np.asarray(np.choose(args[0].astype(int), args[1:]), y.dtype)]
+        if (rule := constant_rule(node)) is not None:
+            return [np.asarray(rule(*args), y.dtype)]
     shapes = [x.shape for x in node.inputs]
     if is_elementwise(node):
         shapes = [np.broadcast_shapes(*(arg.shape for arg in args))] * len(args)

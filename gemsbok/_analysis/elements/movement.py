@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
 from gemsbok._analysis.elements.sets import Elements, as_range
 from gemsbok._analysis.limits import MOST_ENTRIES
 from gemsbok._analysis.nodes import MARKER, InlinedNode
+from gemsbok._analysis.primitives.labels import move
+from gemsbok._analysis.primitives.table import IDENTITIES, moved_operands
 from gemsbok._jaxpr import Node, Value
 
 # A value as a NumPy array, or None if it isn't static.
@@ -27,22 +30,11 @@ Static = Callable[[Value], Any]
 
 
 class Move(NamedTuple):
+    """Some elements of `target` are copies of elements of `source`, and `link` says which."""
+
     source: Value
     target: Value
     link: Link
-
-
-IDENTITIES = {
-    "copy",
-    "device_put",
-    "name",
-    "optimization_barrier",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-    "stage",
-    "stop_gradient",
-}
 
 
 def moves_of(node: Node, static: Static) -> list[Move] | None:
@@ -52,7 +44,7 @@ def moves_of(node: Node, static: Static) -> list[Move] | None:
     elif node.name in IDENTITIES or node.name == MARKER or _is_relabel(node):
         moves = _copies(node.inputs, node.outputs)
     else:
-        moves = _RULES[node.name](node, static) if node.name in _RULES else None
+        moves = _RULES.get(node.name, _tabulate)(node, static) if moved_operands(node) else None
     return None if moves is None else [m for m in moves if m.source.size and m.target.size]
 
 
@@ -93,7 +85,7 @@ def _broadcast(node: Node, static: Static) -> list[Move]:
 def _reshape(node: Node, static: Static) -> list[Move] | None:
     (x,), (y,) = node.inputs, node.outputs
     if node.name == "reshape" and node.params["dimensions"] is not None:
-        return _tabulate(node, static, [0])
+        return _tabulate(node, static)
     if [n for n in x.shape if n != 1] != [n for n in y.shape if n != 1]:
         return [Move(x, y, ReshapeLink(x.shape, y.shape))]
     long = (axis for axis, n in enumerate(x.shape) if n != 1)
@@ -289,7 +281,7 @@ def _gather(node: Node, static: Static) -> list[Move] | None:
         return None
     if indices.ndim == 1 and (take := _one_window(x, indices, indexed, node.params["slice_sizes"])):
         return [_block(x, y, take=take, axes=[a for a in range(len(take)) if a not in collapsed])]
-    moves = _tabulate(node, static, [0])
+    moves = _tabulate(node, static)
     # An index out of bounds gives a filler that no link describes.
     return moves if moves and moves[0].link.reach.is_whole else None
 
@@ -317,7 +309,7 @@ def _scatter(node: Node, static: Static) -> list[Move] | None:
         if window := _one_window(x, _indices(node, static), indexed, [n for _, n in layout]):
             axes = [a for a, _ in layout]
             return [*_around(x, y, window), _block(update, y, put=window, axes=axes)]
-    return _tabulate(node, static, [0, 2])
+    return _tabulate(node, static)
 
 
 def outgrows_a_table(node: Node) -> bool:
@@ -327,9 +319,11 @@ def outgrows_a_table(node: Node) -> bool:
     )
 
 
-def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move] | None:
+def _tabulate(node: Node, static: Static) -> list[Move] | None:
     """Find where elements go by running the primitive on their positions."""
-    if outgrows_a_table(node):
+    data = moved_operands(node)
+    indices = [x for i, x in enumerate(node.inputs) if i not in data]
+    if outgrows_a_table(node) or any(static(x) is None for x in indices):
         return None
     (y,) = node.outputs
     sources = [node.inputs[i] for i in data]
@@ -341,16 +335,16 @@ def _tabulate(node: Node, static: Static, data: Sequence[int]) -> list[Move] | N
         for i, x in enumerate(node.inputs)
     ]
     params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params
-    with jax.core.eval_context():
-        (origin,) = Node(node.primitive, params, [], [], node.location).apply(args)
+    (origin,) = move(replace(node.copy(node.inputs), params=params, eqn=None), args)
     moves = []
     for x, first in zip(sources, firsts, strict=False):
-        table = np.asarray(origin).ravel() - first
+        table = origin.ravel() - first
         table[(table < 0) | (table >= x.size)] = -1
         moves.append(Move(x, y, TableLink(x.shape, y.shape, table, None)))
     return moves
 
 
+# Links that need no table of positions. Any other primitive that moves data is tabulated.
 _RULES: dict[str, Callable[[Node, Static], list[Move] | None]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
@@ -366,7 +360,6 @@ _RULES: dict[str, Callable[[Node, Static], list[Move] | None]] = {
     "split": _split,
     "squeeze": _reshape,
     "stack": _stack,
-    "tile": lambda node, static: _tabulate(node, static, [0]),
     "transpose": _transpose,
     "unstack": _unstack,
 }

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemsbok._analysis.elements.index_maps import BlockLink
-from gemsbok._analysis.nodes import dot_labels, is_elementwise, is_real_float
+from gemsbok._analysis.nodes import is_real_float
+from gemsbok._analysis.primitives.table import batch_axes, is_elementwise
 from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr import Node, Value
 
@@ -131,15 +132,13 @@ def _parts(
         ):
             return None
         return "copy", [(x, tuple(None if b is None else axes[b] for b in passed))]
-    if -1 in axes:
+    is_reduction = node.name in ("argmax", "reduce_sum")
+    if -1 in axes or not (is_reduction or node.name == "dot_general"):
         return None
-    if node.name in ("argmax", "reduce_sum") and len(node.params["axes"]) == 1:
-        (x,), (axis,) = node.inputs, node.params["axes"]
-        return node.name.removeprefix("reduce_"), [
-            (x, _labelled(x, (*axes[:axis], -1, *axes[axis:])))
-        ]
-    if node.name == "dot_general" and len(node.params["dimension_numbers"][0][0]) == 1:
-        *inputs, result = dot_labels(node)
-        renamed = [[axes[result.index(a)] if a in result else -1 for a in own] for own in inputs]
-        return "sum", [(x, _labelled(x, own)) for x, own in zip(node.inputs, renamed, strict=True)]
-    return None
+    kept = [batch_axes(node, slot) for slot in range(len(node.inputs))]
+    if len(node.inputs[0].shape) - len(kept[0]) != 1:
+        return None
+    return "argmax" if node.name == "argmax" else "sum", [
+        (x, _labelled(x, [axes[own[a]] if a in own else -1 for a in range(len(x.shape))]))
+        for x, own in zip(node.inputs, kept, strict=True)
+    ]

@@ -255,17 +255,22 @@ class Bend(_Step):
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         curve, inner = self.curve, parts[0]
         ends = [xp.clip(t, *curve.domain) + 0.0 for t in inner.value]
-        turn = curve.turn(*self.others) if callable(curve.turn) else curve.turn
-        points = [*ends, xp.clip(turn, *ends)]
-        values = [self._of(t, False) for t in points]
-        a, b, c = (
-            xp.exp(curve.log_slope(*p, *self.others)) for p in zip(points, values, strict=True)
+        values = [self._of(t, False) for t in ends]
+        least, most = (
+            (ZERO, ONE * math.inf) if curve.turn is None else self._steepness(ends, values)
         )
-        least, most = xp.minimum(xp.minimum(a, b), c), xp.maximum(xp.maximum(a, b), c)
-        least, most = xp.fmax(least, 0.0), xp.fmin(most, math.inf)
         rising = curve.rising_for(*self.others)
         own = pick(rising, least, -most), pick(rising, most, -least)
-        return Bounds(ordered(*values[:2]), product_bounds(own, inner.slope))
+        return Bounds(ordered(*values), product_bounds(own, inner.slope))
+
+    def _steepness(self, ends: Sequence[Any], values: Sequence[Any]) -> Pair:
+        """Bounds on the curve's |slope|, which is extreme at the ends or at its turning point."""
+        curve = self.curve
+        turn = xp.clip(curve.turn(*self.others) if callable(curve.turn) else curve.turn, *ends)
+        points = [*zip(ends, values, strict=True), (turn, self._of(turn, False))]
+        a, b, c = (xp.exp(curve.log_slope(*point, *self.others)) for point in points)
+        least, most = xp.minimum(xp.minimum(a, b), c), xp.maximum(xp.maximum(a, b), c)
+        return xp.fmax(least, 0.0), xp.fmin(most, math.inf)
 
     def invert(self, y: Any, low: Any, high: Any) -> Pair:
         if self.curve.inverse is None:

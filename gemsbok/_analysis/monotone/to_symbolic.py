@@ -12,32 +12,13 @@ from gemsbok._analysis.monotone import symbolic as terms
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.split_interval import Cases, Cutter, Piece, Unsupported
 from gemsbok._analysis.monotone.symbolic import ONE, Bend, Expr, scaled
-from gemsbok._analysis.nodes import COMPARISONS, is_real_float
+from gemsbok._analysis.nodes import is_real_float
 from gemsbok._analysis.numerics import always, is_static, logical_or, xp
-from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, curve_of, power
+from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, power
+from gemsbok._analysis.primitives.table import COMPARISONS, constant_rule, curve_of
 from gemsbok._jaxpr import Node
 
 NAN = np.float64(np.nan)
-
-_ON_CONSTANTS = {
-    "abs": xp.abs,
-    "and": xp.logical_and,
-    "div": xp.divide,
-    "eq": xp.equal,
-    "ge": xp.greater_equal,
-    "gt": xp.greater,
-    "is_finite": xp.isfinite,
-    "le": xp.less_equal,
-    "lt": xp.less,
-    "max": xp.maximum,
-    "min": xp.minimum,
-    "ne": xp.not_equal,
-    "not": xp.logical_not,
-    "or": xp.logical_or,
-    "pow": xp.power,
-    "sign": xp.sign,
-    "xor": xp.logical_xor,
-}
 
 
 class Expansion(Cutter):
@@ -242,9 +223,8 @@ def _cast(node: Node, arg: Any) -> Any:
 
 
 def _constant(node: Node, args: list[Any]) -> Any:
-    exact = is_real_float(node.outputs[0]) or node.outputs[0].dtype == np.bool_
-    if node.name in _ON_CONSTANTS and exact:
-        return _ON_CONSTANTS[node.name](*args)
+    if (rule := constant_rule(node)) is not None:
+        return rule(*args)
     if (curve := curve_of(node, 0)) is None:
         raise Unsupported(node)
     return curve.forward(abs(args[0]) if curve.beyond == "even" else args[0], *args[1:])

@@ -1,27 +1,20 @@
 """Recognise a carry that only holds the last few of some values, and build it without a loop."""
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.primitives.labels import JOINS, MOVES, move
-from gemsbok._jaxpr import Node, Value, ancestors, evaluate
+from gemsbok._analysis.primitives.labels import move
+from gemsbok._analysis.primitives.table import moved_operands, primitive_info
+from gemsbok._analysis.static_info import StaticInfo
+from gemsbok._jaxpr import Node, Value, ancestors
 
 _MOST_ELEMENTS = 2**14
 _MOST_SLICES = 512
-# Which inputs hold the elements that are moved. The others say where to.
-_MOVED = {
-    **dict.fromkeys(MOVES, slice(1)),
-    **dict.fromkeys([*JOINS, "pad"], slice(None)),
-    "dynamic_update_slice": slice(2),
-    "scatter": slice(0, 3, 2),
-    "select_n": slice(1, None),
-}
 
 
 @dataclass(frozen=True)
@@ -78,6 +71,8 @@ def _sources(
     """Where each new element is copied from, counting through `old` and then `fresh`."""
     labels = {old: np.arange(old.size, dtype=np.int32).reshape(old.shape)}
 
+    facts = StaticInfo()
+
     def label(value: Value) -> np.ndarray | None:
         if value not in labels and value not in recurrent and value.size <= _MOST_ELEMENTS:
             first = old.size + sum(each.size for each in fresh)
@@ -88,7 +83,7 @@ def _sources(
     for node in ancestors([new], through=lambda n: filter(recurrent.__contains__, n.inputs)):
         if node.name == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype:
             results = [label(node.inputs[0])]
-        elif (arrays := _operands(node, label)) is not None:
+        elif (arrays := _operands(node, label, facts)) is not None:
             results = list(move(node, arrays))
         else:
             return None
@@ -96,19 +91,16 @@ def _sources(
     return labels[new].ravel() if new in labels else None
 
 
-def _operands(node: Node, label: Any) -> list[Any] | None:
-    if node.name not in _MOVED or node.params.get("fill_value") is not None:
+def _operands(
+    node: Node, label: Callable[[Value], np.ndarray | None], facts: StaticInfo
+) -> list[np.ndarray] | None:
+    """Labels for the operands that a node moves, and the values of its indices."""
+    moved, is_barrier = moved_operands(node), primitive_info(node).moves == "barrier"
+    if not moved or is_barrier or node.params.get("fill_value") is not None:
         return None
-    moved = range(len(node.inputs))[_MOVED[node.name]]
-    arrays = [label(v) if i in moved else _constant(v) for i, v in enumerate(node.inputs)]
-    return None if any(x is None for x in arrays) else arrays
-
-
-def _constant(value: Value) -> np.ndarray | None:
-    leaves = [v for node in ancestors([value]) for v in node.inputs if v.node is None]
-    for leaf in leaves if value.node else [value]:
-        if leaf.const is None or isinstance(leaf.const, jax.core.Tracer):
+    arrays = []
+    for i, x in enumerate(node.inputs):
+        if (array := label(x) if i in moved else facts.static(x)) is None:
             return None
-    with jax.core.eval_context():
-        (result,) = evaluate([value], {})
-    return None if isinstance(result, jax.core.Tracer) else np.asarray(result)
+        arrays.append(np.broadcast_to(array, x.shape))
+    return arrays

@@ -1,4 +1,8 @@
-"""The table of elementwise functions that are strictly monotone in one operand."""
+"""The entries of the table of primitives that are elementwise and strictly monotone.
+
+To add one, put its `Curve` in `_UNARY`, or in `MONOTONE` if it has several operands. Nothing else
+has to be told.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,7 +15,7 @@ import jax.scipy.special as jsp
 import numpy as np
 
 from gemsbok._analysis.numerics import is_static, pick, xp
-from gemsbok._jaxpr import Function, LibraryFunction, Node
+from gemsbok._jaxpr import Function, LibraryFunction
 
 Bounds = tuple[Any, Any]
 INF = math.inf
@@ -26,7 +30,10 @@ class Curve:
     """A strictly monotone map from `domain` onto `image`.
 
     Each function takes the node's other operands after its own arguments. Without an `inverse`
-    the curve is solved numerically.
+    the curve is solved numerically. The functions are written with `xp`, so that they run in NumPy
+    while planning and in JAX on data. This is `exp`, whose log-slope is x:
+
+        Curve(xp.exp, xp.log, lambda x, y: x, image=POSITIVE)
     """
 
     forward: Callable[..., Any]
@@ -35,14 +42,22 @@ class Curve:
     domain: Bounds = REALS
     image: Bounds | Callable[..., Bounds] = REALS
     rising: bool | Callable[..., Any] = True
-    # |slope| is monotone on each side of this point, which gives bounds on it.
-    turn: float | Callable[..., Any] = 0.0
+    # |slope| is monotone on each side of this point, which gives bounds on it. None if no
+    # such point is known, and then only the slope's sign is used.
+    turn: float | Callable[..., Any] | None = 0.0
     # How the function goes on outside its domain: f(-x) = f(x), f(-x) = -f(x), or with folds.
     beyond: Literal["undefined", "even", "odd", "folds"] = "undefined"
     # Whether the other operands leave the curve strictly monotone.
     valid: Callable[..., Any] | None = None
     # Whether inverse and log_slope already give NaN outside the image.
     self_checking: bool = False
+    # Whether the slope is zero or infinite at some finite input. By default, it is taken to be so
+    # just if the domain has a finite end.
+    singular: bool | None = None
+
+    @property
+    def is_singular(self) -> bool:
+        return self.domain != REALS if self.singular is None else self.singular
 
     def image_for(self, *others: Any) -> Bounds:
         return self.image(*others) if callable(self.image) else self.image
@@ -133,7 +148,7 @@ POWER = Curve(
 
 
 def power(p: float) -> Curve:
-    """x ** p for a static p, which is defined for negative x if p is whole."""
+    """x ** p for a static p, which is defined for negative x if p is an integer."""
     curve = Curve(
         lambda x: x ** (int(p) if p % 1 == 0 else p),
         lambda y: _root(y, p),
@@ -145,10 +160,13 @@ def power(p: float) -> Curve:
     )
     if p > 0 and p % 2 == 1:
         inverse = {1: lambda y: y, 3: xp.cbrt}.get(int(p), lambda y: xp.sign(y) * _root(abs(y), p))
-        return replace(curve, inverse=inverse, domain=REALS, image=REALS, beyond="undefined")
+        return replace(
+            curve, inverse=inverse, domain=REALS, image=REALS, beyond="undefined", singular=p != 1
+        )
     return curve
 
 
+ABS = Curve(lambda x: x, lambda y: y, lambda x, y: 0 * y, POSITIVE, POSITIVE, beyond="even")
 EXP = Curve(xp.exp, xp.log, lambda x, y: x, image=POSITIVE, self_checking=True)
 LOG = _flipped(EXP)
 _EXPM1 = Curve(xp.expm1, xp.log1p, lambda x, y: x, image=(-1.0, INF), self_checking=True)
@@ -218,7 +236,6 @@ _GAMMA_CDF = Curve(
 )
 
 _UNARY = {
-    "abs": Curve(lambda x: x, lambda y: y, lambda x, y: 0 * y, POSITIVE, POSITIVE, beyond="even"),
     "acos": _flipped(_COS),
     "acosh": _flipped(_COSH),
     "acospi": _flipped(_in_half_turns(_COS)),
@@ -228,12 +245,17 @@ _UNARY = {
     "atan": _flipped(_TAN),
     "atanh": _flipped(_TANH),
     "atanpi": _flipped(_in_half_turns(_TAN)),
-    "cbrt": _flipped(power(3)),
+    "cbrt": _flipped(power(3), singular=True),
     "cos": replace(_COS, beyond="folds"),
     "cosh": replace(_COSH, beyond="even"),
     "cospi": replace(_in_half_turns(_COS), beyond="folds"),
     "digamma": Curve(
-        xp.digamma, None, lambda x, y: xp.log(xp.polygamma(1, x)), POSITIVE, beyond="folds"
+        xp.digamma,
+        None,
+        lambda x, y: xp.log(xp.polygamma(1, x)),
+        POSITIVE,
+        beyond="folds",
+        singular=False,
     ),
     "erf": _ERF,
     "erf_inv": _flipped(_ERF),
@@ -289,72 +311,86 @@ _UNARY = {
     ),
     "sqrt": Curve(xp.sqrt, xp.square, lambda x, y: -xp.log(2 * y), POSITIVE, POSITIVE),
     "square": power(2),
-    "tan": replace(_TAN, beyond="folds"),
+    "tan": replace(_TAN, beyond="folds", singular=False),
     "tanh": _TANH,
-    "tanpi": replace(_in_half_turns(_TAN), beyond="folds"),
+    "tanpi": replace(_in_half_turns(_TAN), beyond="folds", singular=False),
 }
 
-# Keyed by the operation and the position of the operand to solve for.
-_CURVES = {(name, 0): curve for name, curve in _UNARY.items()} | {
-    ("atan2", 0): Curve(
-        xp.arctan2,
-        lambda y, c: c * xp.tan(y),
-        lambda x, y, c: xp.log(c) - 2 * xp.log(xp.hypot(x, c)),
-        image=(-_HALF_PI, _HALF_PI),
-        valid=lambda c: c > 0,
-    ),
-    ("atan2", 1): Curve(
-        lambda x, c: xp.arctan2(c, x),
-        lambda y, c: c / xp.tan(y),
-        lambda x, y, c: xp.log(abs(c)) - 2 * xp.log(xp.hypot(x, c)),
-        image=lambda c: (pick(c > 0, 0.0, -math.pi), pick(c > 0, math.pi, 0.0)),
-        rising=lambda c: c < 0,
-        valid=lambda c: c != 0,
-    ),
-    ("gammaincinv", 1): Curve(
-        lambda x, a: xp.gammaincinv(a, x),
-        _GAMMA_CDF.forward,
-        lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
-        UNIT,
-        POSITIVE,
-        turn=lambda a: xp.gammainc(a, xp.maximum(a - 1, 0)),
-    ),
-    ("gammainccinv", 1): Curve(
-        lambda x, a: xp.gammainccinv(a, x),
-        lambda y, a: xp.gammaincc(a, y),
-        lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
-        UNIT,
-        POSITIVE,
-        rising=False,
-        turn=lambda a: xp.gammaincc(a, xp.maximum(a - 1, 0)),
-    ),
-    ("hypot", 0): _HYPOT,
-    ("hypot", 1): _HYPOT,
-    ("igamma", 1): _GAMMA_CDF,
-    ("igammac", 1): replace(_GAMMA_CDF, forward=lambda x, a: xp.gammaincc(a, x), rising=False),
-    ("logaddexp", 0): LOGADDEXP,
-    ("logaddexp", 1): LOGADDEXP,
-    ("logaddexp2", 0): _LOGADDEXP2,
-    ("logaddexp2", 1): _LOGADDEXP2,
-    ("pow", 0): POWER,
-    ("pow", 1): Curve(
-        lambda x, base: xp.power(base, x),
-        lambda y, base: xp.log(y) / xp.log(base),
-        lambda x, y, base: x * xp.log(base) + xp.log(abs(xp.log(base))),
-        image=POSITIVE,
-        rising=lambda base: base > 1,
-        valid=lambda base: (base > 0) & (base != 1),
-    ),
-    ("regularized_incomplete_beta", 2): Curve(
-        lambda x, a, b: xp.betainc(a, b, x), None, _log_beta_density, UNIT, UNIT, turn=_beta_turn
-    ),
-    ("squareplus", 0): Curve(
-        lambda x, b: xp.sqrt(b) / 2 * xp.exp(xp.arcsinh(x / xp.sqrt(b))),
-        lambda y, b: y - b / (4 * y),
-        lambda x, y, b: -2 * xp.log(xp.hypot(1.0, xp.sqrt(b) / (2 * y))),
-        image=POSITIVE,
-        valid=lambda b: b > 0,
-    ),
+# For each primitive, a curve for each operand in which it is monotone.
+MONOTONE = {name: {0: curve} for name, curve in _UNARY.items()} | {
+    "atan2": {
+        0: Curve(
+            xp.arctan2,
+            lambda y, c: c * xp.tan(y),
+            lambda x, y, c: xp.log(c) - 2 * xp.log(xp.hypot(x, c)),
+            image=(-_HALF_PI, _HALF_PI),
+            valid=lambda c: c > 0,
+        ),
+        1: Curve(
+            lambda x, c: xp.arctan2(c, x),
+            lambda y, c: c / xp.tan(y),
+            lambda x, y, c: xp.log(abs(c)) - 2 * xp.log(xp.hypot(x, c)),
+            image=lambda c: (pick(c > 0, 0.0, -math.pi), pick(c > 0, math.pi, 0.0)),
+            rising=lambda c: c < 0,
+            valid=lambda c: c != 0,
+        ),
+    },
+    "gammaincinv": {
+        1: Curve(
+            lambda x, a: xp.gammaincinv(a, x),
+            _GAMMA_CDF.forward,
+            lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
+            UNIT,
+            POSITIVE,
+            turn=lambda a: xp.gammainc(a, xp.maximum(a - 1, 0)),
+        )
+    },
+    "gammainccinv": {
+        1: Curve(
+            lambda x, a: xp.gammainccinv(a, x),
+            lambda y, a: xp.gammaincc(a, y),
+            lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
+            UNIT,
+            POSITIVE,
+            rising=False,
+            turn=lambda a: xp.gammaincc(a, xp.maximum(a - 1, 0)),
+        )
+    },
+    "hypot": {0: _HYPOT, 1: _HYPOT},
+    "igamma": {1: _GAMMA_CDF},
+    "igammac": {1: replace(_GAMMA_CDF, forward=lambda x, a: xp.gammaincc(a, x), rising=False)},
+    "logaddexp": {0: LOGADDEXP, 1: LOGADDEXP},
+    "logaddexp2": {0: _LOGADDEXP2, 1: _LOGADDEXP2},
+    "pow": {
+        0: POWER,
+        1: Curve(
+            lambda x, base: xp.power(base, x),
+            lambda y, base: xp.log(y) / xp.log(base),
+            lambda x, y, base: x * xp.log(base) + xp.log(abs(xp.log(base))),
+            image=POSITIVE,
+            rising=lambda base: base > 1,
+            valid=lambda base: (base > 0) & (base != 1),
+        ),
+    },
+    "regularized_incomplete_beta": {
+        2: Curve(
+            lambda x, a, b: xp.betainc(a, b, x),
+            None,
+            _log_beta_density,
+            UNIT,
+            UNIT,
+            turn=_beta_turn,
+        )
+    },
+    "squareplus": {
+        0: Curve(
+            lambda x, b: xp.sqrt(b) / 2 * xp.exp(xp.arcsinh(x / xp.sqrt(b))),
+            lambda y, b: y - b / (4 * y),
+            lambda x, y, b: -2 * xp.log(xp.hypot(1.0, xp.sqrt(b) / (2 * y))),
+            image=POSITIVE,
+            valid=lambda b: b > 0,
+        )
+    },
 }
 
 # Library functions that JAX spells out in many primitives, with their numbers of arguments.
@@ -372,10 +408,3 @@ LIBRARY = [
     for name in names.split()
     if hasattr(module, name)
 ]
-
-
-def curve_of(node: Node, slot: int) -> Curve | None:
-    """How a node's result depends on one operand, if monotonically."""
-    if node.name == "integer_pow":
-        return power(node.params["y"]) if node.params["y"] else None
-    return _CURVES.get((node.name, slot))

@@ -1,37 +1,24 @@
-"""Follow labels through operations that only move data."""
+"""Find where a primitive that only moves data puts each element, by running it on labels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from gemsbok._analysis.primitives.table import COPIES
 from gemsbok._jaxpr import Node
 
-COPIES = {
-    "copy",
-    "device_put",
-    "name",
-    "pvary",
-    "random_clone",
-    "reshard",
-    "sharding_constraint",
-    "stage",
-}
-# One-to-one when they keep the size.
-REARRANGEMENTS = COPIES | {"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"}
-# Their first input is a table, and the others say which elements to take.
-SELECTIONS = {"dynamic_slice", "gather", "slice", "split", "unstack"}
-JOINS = {"concatenate", "stack"}
-MOVES = REARRANGEMENTS | SELECTIONS | JOINS
 
+def move(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Apply a move to NumPy arrays. The common ones skip JAX, which would compile each.
 
-def move(node: Node, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
-    """Apply a move to NumPy arrays. The common ones skip JAX, which would compile each."""
+    Pass labels, such as `np.arange`, for the operands that are moved, and the real indices for the
+    others. Each element of a result then says which element it is a copy of.
+    """
     params, x, shape = node.params, arrays[0], node.outputs[0].shape
     match node.name:
         case name if name in COPIES:
-            return [x]
+            return list(arrays)
         case "squeeze":
             return [x.reshape(shape)]
         case "reshape" if params["dimensions"] is None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from gemsbok._analysis import MOST_UNKNOWNS, is_elementwise, pick, value_and_slope, xp
+from gemsbok._analysis import MOST_UNKNOWNS, acts_elementwise, pick, value_and_slope, xp
 from gemsbok._jaxpr import Graph
 from gemsbok.inverse._api import inverse
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
@@ -110,8 +110,8 @@ def autodiff_terms(
     recover: Callable[[list[Any]], list[Any]], ys: list[Any], avals: Sequence[Any], name: str
 ) -> list[Any]:
     """The log-det of an inverse, from its slopes if it is elementwise, or else its Jacobian."""
-    if len(ys) == len(avals) == 1 and _acts_elementwise(
-        Graph.of(jax.make_jaxpr(recover)(ys), lambda _: True)
+    if len(ys) == len(avals) == 1 and acts_elementwise(
+        graph := Graph.of(jax.make_jaxpr(recover)(ys), lambda _: True), graph.inputs
     ):
         each = Differentiable.of(lambda y: recover([y])[0], ys[0])
         _, slope = value_and_slope(each.function, ys[0])
@@ -126,9 +126,3 @@ def autodiff_terms(
     total = jnp.linalg.slogdet(jax.jacfwd(whole.function)(flat))[1]
     total = pick(xp.all(whole.is_true_at(flat)), total, jnp.nan)
     return [total * (aval.size / flat.size) for aval in avals]
-
-
-def _acts_elementwise(graph: Graph) -> bool:
-    reached, shape = graph.downstream(graph.inputs), graph.inputs[0].shape
-    nodes = [node for node in graph.pruned().nodes if not reached.isdisjoint(node.outputs)]
-    return all(is_elementwise(node) and node.outputs[0].shape == shape for node in nodes)

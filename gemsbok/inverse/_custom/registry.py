@@ -8,38 +8,83 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from gemsbok._analysis import MARKER, logical_and
+from gemsbok._analysis import (
+    MARKER,
+    REALS,
+    MonotonePromise,
+    UndoRule,
+    is_real_float,
+    logical_and,
+    register_curves,
+)
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.state import PlannerState
 
-_REGISTERED: dict[Any, dict[int, Callable[..., tuple[Any, Any]]]] = {}
+# For each primitive, the rule for each operand, and the promises of those that are monotone.
+_RULES: dict[object, dict[int, UndoRule]] = {}
+_PROMISES: dict[object, dict[int, MonotonePromise]] = {}
 
 
 def register_inverse(
-    primitive: Primitive, rule: Callable[..., tuple[Any, Any]], *, operand: int = 0
+    primitive: Primitive,
+    rule: UndoRule,
+    *,
+    operand: int = 0,
+    monotone: bool = False,
+    domain: tuple[float, float] | None = None,
+    image: tuple[float, float] | None = None,
 ) -> None:
     """Teach `inverse` to recover one operand of a primitive from its result and its other operands.
 
     `rule(result, *other_operands, **params)` returns the operand and log|det d operand/d result|:
     a scalar for the whole array, or one term for each element. It should give NaN for a result
     that no operand produces. A primitive with several results gets them as a list.
+
+    `monotone=True` promises that the primitive is elementwise, and continuous and strictly monotone
+    in this operand. The rule must then give one term for each element. In return the primitive is
+    treated like `exp`: parts of its result can be inverted, and `ppl.log_prob` can censor, round
+    and mix it. `domain` is the interval outside which it gives NaN, if there is one. `image` is the
+    interval of its results, and is needed only if it is bounded but gives NaN at an end of its
+    domain.
     """
     if not isinstance(primitive, Primitive):
         raise TypeError(
             f"register_inverse takes a JAX primitive, not {primitive!r}. "
             "For a Python function, use custom_inverse."
         )
-    _REGISTERED.setdefault(primitive, {})[operand] = rule
+    if not monotone and (domain or image):
+        raise ValueError("register_inverse takes `domain` and `image` only with monotone=True.")
+    if monotone and primitive.multiple_results:
+        raise ValueError(f"`{primitive.name}` has several results, so it can't be monotone.")
+    reach = _interval("image", image) if image else None
+    promise = MonotonePromise(rule, operand, _interval("domain", domain or REALS), reach)
+    _RULES.setdefault(primitive, {})[operand] = rule
+    promises = _PROMISES.setdefault(primitive, {})
+    promises.pop(operand, None)
+    if monotone:
+        promises[operand] = promise
+    register_curves(primitive, promises)
+
+
+def _interval(name: str, ends: tuple[float, float]) -> tuple[float, float]:
+    if len(ends) != 2 or not ends[0] < ends[1]:
+        raise ValueError(f"`{name}` must be a pair (low, high) with low < high, not {ends!r}.")
+    return float(ends[0]), float(ends[1])
 
 
 def has_rule(node: Node) -> bool:
-    return node.name == MARKER or node.primitive in _REGISTERED
+    """Whether a supplied rule undoes the node as a whole. Curves go by the elementwise rule."""
+    promises = _PROMISES.get(node.primitive, {})
+    return node.name == MARKER or any(
+        slot not in promises or not all(map(is_real_float, (node.inputs[slot], *node.outputs)))
+        for slot in _RULES.get(node.primitive, ())
+    )
 
 
 def _rule_for_primitive(node: Node) -> InverseRule:
-    rules = _REGISTERED[node.primitive]
+    rules = _RULES[node.primitive]
 
     def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
         (slot,) = request.unknown

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gemsbok._analysis import MARKER, InlinedNode, has_tangent
+from gemsbok._analysis import MARKER, InlinedNode, has_tangent, is_additive
 from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, beside, lookup, run, typed_like
 from gemsbok.inverse._custom.registry import parts_of
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
@@ -17,8 +17,6 @@ from gemsbok.inverse._planning.state import Failure, PlanningError
 from gemsbok.inverse._rules.scan import known_inputs
 
 _MODE = ExecutionMode(None, False, jnp.float32)
-# Their derivatives don't depend on their operands' values.
-_LINEAR = {"add", "add_any", "convert_element_type", "cumsum", "neg", "reduce_sum", "sub"}
 
 
 class Pulled(NamedTuple):
@@ -163,7 +161,7 @@ class Backprop:
         return self.run.read(value)
 
     def differentiate(self, node: Node, cts: dict[int, Any]) -> None:
-        linear = node.name in _LINEAR or (
+        linear = is_additive(node) or (
             not isinstance(node, InlinedNode) and self.plan.program.facts.moves(node) is not None
         )
         lost = self.plan.lost.intersection(node.inputs)

@@ -5,25 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemsbok._analysis import MARKER, Elements, MaskLink, dot_labels, is_elementwise
-from gemsbok._jaxpr import LinearSolve, Node, Value
+from gemsbok._analysis import (
+    MARKER,
+    Elements,
+    MaskLink,
+    batch_axes,
+    dot_labels,
+    is_elementwise,
+    linear_operands,
+)
+from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._planning.state import PlannerState
 
-_ADDITIVE = {
-    *("add", "add_any", "sub", "neg", "convert_element_type", "reduce_sum", "cumsum"),
-    *("reduce_window_sum", "fft", "real", "imag", "complex", "conj"),
-}
-_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
-# Linear in the operands at these positions, given the others.
-_PARTLY = {
-    "div": (0,),
-    "dynamic_slice": (0,),
-    "dynamic_update_slice": (0, 1),
-    "gather": (0,),
-    "scatter-add": (0, 2),
-    "select_n": (1, 2),
-    "triangular_solve": (1,),
-}
+# Without static links these can't be used: one of two writes to a place may win, and the others
+# are then too large to tabulate.
+_NEED_LINKS = ("reshape", "scatter", "tile")
 
 
 class AffineDependence(NamedTuple):
@@ -44,7 +40,7 @@ def linear_in(
         uses = [(x, link.preimage(wanted[y])) for x, y, link in moves if y in wanted]
     elif node.name == "custom_linear_solve":
         uses = [(x, Elements.whole(x.shape)) for x in node.inputs]
-    elif node.name in _ADDITIVE | _PRODUCTS | _PARTLY.keys() and not _rounds(node):
+    elif linear_operands(node) and node.name not in _NEED_LINKS and not _rounds(node):
         (part,) = wanted.values()
         uses = [(x, _reached(state, node, i, part)) for i, x in enumerate(node.inputs)]
     else:
@@ -55,12 +51,11 @@ def linear_in(
     ]
     unknown = [i for i, (_, part) in enumerate(uses) if part]
     coefficients = []
-    if moves is None and node.name not in _ADDITIVE:
-        linear: Sequence[int] = _PARTLY.get(node.name, unknown[:1])
-        if node.name == "custom_linear_solve":
-            linear = range(len(node.inputs))[-len(LinearSolve.of(node).right_sides) :]
-        if not set(unknown) <= set(linear):
+    if moves is None:
+        groups = [group for group in linear_operands(node) if set(unknown) <= set(group)]
+        if not groups:
             return None
+        linear = groups[0] if len(groups) == 1 else ()
         coefficients = [x for i, x in enumerate(node.inputs) if i not in linear]
     needs: dict[Value, Elements] = {}
     for x, part in (uses[i] for i in unknown):
@@ -74,7 +69,7 @@ def apply_squared(node: Node, term: AffineDependence, args: Sequence[Any]) -> li
         return list(args)
     if node.name == "sub":
         return [args[0] + args[1]]
-    if node.name in _PRODUCTS or node.name == "div":
+    if len(linear_operands(node)) > 1 or node.name == "div":
         pairs = zip(node.inputs, args, strict=True)
         args = [(abs(a) ** 2).astype(a.dtype) if x in term.coefficients else a for x, a in pairs]
     return node.apply(args)
@@ -119,37 +114,16 @@ def passages(state: PlannerState, node: Node, term: AffineDependence) -> Iterato
             lengths = link.chosen.mask.shape if isinstance(link, MaskLink) else ()
             yield Passage(x, y, axes, {a for a, n in enumerate(lengths) if n > 1})
         return
-    y = node.outputs[0]
+    uneven: set[int] = set()
+    if is_elementwise(node):
+        for coefficient in term.coefficients:
+            static = state.facts.static(coefficient)
+            lengths = coefficient.shape if static is None else static.shape
+            uneven |= {a for a, n in enumerate(lengths) if n > 1}
+    elif node.name == "dot_general":
+        uneven = set(range(len(node.params["dimension_numbers"][1][0])))
+    # For any other node with coefficients, it isn't known along which axes they change.
+    is_known = is_elementwise(node) or node.name in ("dot_general", "conv_general_dilated")
     for slot, x in enumerate(node.inputs):
-        axes, uneven = {}, set()
-        same = {a: a for a in range(len(x.shape))}
-        if is_elementwise(node):
-            axes = same
-            for coefficient in term.coefficients:
-                static = state.facts.static(coefficient)
-                lengths = coefficient.shape if static is None else static.shape
-                uneven |= {a for a, n in enumerate(lengths) if n > 1}
-        elif node.name == "cumsum":
-            axes = {a: a for a in same if a != node.params["axis"]}
-        elif node.name == "fft":
-            axes = {a: a for a in range(len(x.shape) - len(node.params["fft_lengths"]))}
-        elif node.name == "reduce_sum":
-            axes = {a: b for b, a in enumerate(a for a in same if a not in node.params["axes"])}
-        elif node.name == "dot_general":
-            labels = dot_labels(node)
-            axes = {a: labels[2].index(n) for a, n in enumerate(labels[slot]) if n in labels[2]}
-            uneven = set(range(len(node.params["dimension_numbers"][1][0])))
-        elif node.name == "conv_general_dilated" and slot == 0:
-            axes = _convolution_batch(node)
-        yield Passage(x, y, axes, uneven)
-
-
-def _convolution_batch(node: Node) -> dict[int, int]:
-    params, (x, kernel), (y,) = node.params, node.inputs, node.outputs
-    of_x, of_kernel, of_y = params["dimension_numbers"]
-    axes = {of_x[0]: of_y[0]} if params["batch_group_count"] == 1 else {}
-    for i, (a, k, b) in enumerate(zip(of_x[2:], of_kernel[2:], of_y[2:], strict=True)):
-        plain = params["window_strides"][i] == params["lhs_dilation"][i] == kernel.shape[k] == 1
-        if plain and tuple(params["padding"][i]) == (0, 0) and x.shape[a] == y.shape[b]:
-            axes[a] = b
-    return axes
+        axes = batch_axes(node, slot) if is_known or not term.coefficients else {}
+        yield Passage(x, node.outputs[0], axes, set(uneven))
