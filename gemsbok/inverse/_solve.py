@@ -1,8 +1,6 @@
 """Solve a traced function for its inputs: the entry point for the rest of the library."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,20 +10,18 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import (
-    MARKER,
     Elements,
     Ranges,
-    fits,
     has_tangent,
     interior,
-    is_elementwise,
     is_real_float,
     range_seed,
     snapshot,
 )
-from gemsbok._jaxpr import Location, Node, own_settings
+from gemsbok._jaxpr import Location, own_settings
 from gemsbok.inverse._execution.double_inverse import run_undoably
-from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, blanked
+from gemsbok.inverse._execution.integers import run_on_integers
+from gemsbok.inverse._execution.run import ExecutionMode
 from gemsbok.inverse._planning.errors import refusal
 from gemsbok.inverse._planning.plan import Plan, PlanResult, PlanSettings, Problem, walk
 from gemsbok.inverse._planning.planner import make_plan
@@ -116,46 +112,11 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> PlanR
     touched = [x for step in walk(plan.steps) for x, _ in step.consumes]
     floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_real_float(x)}
     dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+    mode = ExecutionMode(log_det, safe, dtype)
     cast = [y.astype(output.dtype) for y, output in zip(ys, graph.outputs, strict=True)]
-    if not _has_discrete(plan):
-        return run_undoably(plan, ExecutionMode(log_det, safe, dtype), {}, cast)
-    # Only by following each element can the terms that lead to a discrete one be dropped. They
-    # also carry a fault, which an integer can't.
-    mode = ExecutionMode("elements", safe, dtype)
-    outcome = plan.run(
-        mode, {}, cast, [_wrapped(*pair, mode) for pair in zip(ys, cast, strict=True)]
-    )
-    sums = [jnp.sum(marks.terms) for marks in outcome.infos]
-    unknowns = outcome.unknowns if safe else _with_faults_shown(plan, outcome)
-    return outcome._replace(unknowns=unknowns, total=functools.reduce(operator.add, sums))
-
-
-def _wrapped(given: Any, cast: Any, mode: ExecutionMode) -> ElementInfo:
-    """Marks on the integers that the output's dtype can't hold."""
-    if given.dtype == cast.dtype:
-        return ElementInfo()
-    inside = fits(given, cast.dtype)
-    return (
-        ElementInfo(inside=inside)
-        if mode.safe
-        else ElementInfo(jnp.where(inside, 0, mode.dtype.type("nan")))
-    )
-
-
-def _with_faults_shown(plan: Plan, outcome: PlanResult) -> list[Any]:
-    """The unknowns, less those that may have been worked out from an integer that is missing."""
-    inputs = plan.program.graph.inputs
-    faults = [jnp.isnan(marks.terms) for marks in outcome.infos]
-    faults = [f & (not is_real_float(x)) for f, x in zip(faults, inputs, strict=True)]
-    if not all(_keeps_elements_apart(plan, step.node) for step in plan.steps):
-        faults = [functools.reduce(operator.or_, map(jnp.any, faults))] * len(faults)
-    return [blanked(x, ~fault, x.dtype) for x, fault in zip(outcome.unknowns, faults, strict=True)]
-
-
-def _keeps_elements_apart(plan: Plan, node: Node) -> bool:
-    if is_elementwise(node):
-        return len(plan.program.varying.intersection(node.inputs)) == 1
-    return node.name != MARKER and plan.program.facts.moves(node) is not None
+    if _has_discrete(plan):
+        return run_on_integers(plan, mode, ys, cast)
+    return run_undoably(plan, mode, {}, cast)
 
 
 def conform(values: Sequence[Any], avals: Sequence[Any], names: Sequence[str]) -> list[Any]:

@@ -150,6 +150,8 @@ FROM_INTEGERS = [
     "(100 + 0.1 * x.astype(float)) - 100",
     "x.astype(float) + $large * 1.0",
     "np.arcsinh(x.astype(float))",
+    "x.astype(float)[::-1] + $large * 1.0",
+    "100 + np.cumsum(0.1 * x.astype(float))",
 ]
 
 

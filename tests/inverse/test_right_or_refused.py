@@ -1,5 +1,6 @@
 """State, false derivatives, cancellation, rounding and JAX's settings, in both precisions."""
 
+import functools
 import gc
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax, nn
 from gemsbok import NonInvertibleError
 from gemsbok._analysis.monotone.monotonicity import monotonicity
 from gemsbok.inverse import explain, inverse, inverse_and_ildj, monotone
+from gemsbok.inverse._solve import solve
 from tests.checks import assert_trees_close
 from tests.generators.functions import damped, reversed_gradient, running_total, stored, supplied
 from tests.inverse.layers import compiled, draw
@@ -199,6 +201,10 @@ def test_traced_matrices_are_told_from_singular_ones(size):
         lambda k: (100 + 0.1 * k) - 100,
         lambda k: jnp.log(k + 5000.0),
         lambda k: (k + 2**24 - 101).astype(jnp.float32),
+        lambda k: (k + 2**24 - 101).astype(jnp.float32)[::-1] * 2,
+        lambda k: 100 + jnp.cumsum(0.1 * k),
+        lambda k: jnp.cumsum(jnp.log(k + 101.0)),
+        lambda k: 1000 + lax.scan(lambda c, v: (0.5 * c + 0.1 * v,) * 2, 0.0, k)[1],
     ],
 )
 def test_integers_come_back_exactly(f):
@@ -209,12 +215,52 @@ def test_integers_come_back_exactly(f):
 
 
 @pytest.mark.parametrize(
-    "f", [lambda k: (k + 2**25).astype(jnp.float32), lambda k: k.astype(jnp.float32) + 1e9]
+    "f",
+    [
+        lambda k: (k + 2**25).astype(jnp.float32),
+        lambda k: k.astype(jnp.float32) + 1e9,
+        lambda k: k.astype(jnp.float32)[::-1] + 1e9,
+        lambda k: (3 * k).astype(jnp.float32)[::-1] + 1e9,
+        lambda k: jnp.cumsum(k.astype(jnp.float32)) + 2**24,
+        lambda k: functools.reduce(lambda v, _: -v, range(10), k.astype(jnp.float32)) + 1e9,
+        lambda k: lax.map(lambda v: v.astype(jnp.float32), k) + 1e9,
+    ],
 )
 def test_integers_that_a_float_cannot_tell_apart(f):
     found, log_det = round_trip(f, np.arange(9, dtype=np.int32))
     assert (found == NO_INTEGER).all()
     assert np.isnan(log_det)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_integer_sent_through_floats_is_right_or_missing(seed):
+    """The shifts run from harmless to hopeless. NumPy runs the forward pass, and rounds its way."""
+    rng = np.random.default_rng(seed)
+    matrix = (np.eye(6) + draw(seed, 6, 6) / 6).astype(np.float32)
+    mix = [lambda v: v[::-1], lambda v: v.cumsum(), lambda v: matrix @ v, lambda v: v + v.sum()]
+
+    def f(k, scale, shift):
+        return mix[seed](scale * k.astype(np.float32)) + shift
+
+    ks = rng.integers(-50, 50, (2000, 6), np.int32)
+    scales = rng.uniform(0.1, 1, 2000).astype(np.float32)
+    shifts = np.logspace(0, 9, 2000, dtype=np.float32)
+    ys = np.stack(list(map(f, ks, scales, shifts)))
+    undo = jax.vmap(lambda y, *rest: inverse(lambda k: f(k, *rest), ks[0])(y))
+    found = np.asarray(compiled(undo, ys, scales, shifts))
+    assert ((found == ks) | (found == NO_INTEGER)).all()
+    assert (found == ks)[shifts < 1e4].all(1).mean() > 0.99
+
+
+def test_a_value_between_the_images_of_integers_is_outside_the_range():
+    def f(k):
+        return 100 + 0.1 * k[::-1].astype(jnp.float32)[::-1]
+
+    y = np.array([100.3, 100.33], np.float32)
+    assert inverse(f, np.zeros(2, np.int32))(y).tolist() == [3, NO_INTEGER]
+    solution = solve(lambda ks: [f(*ks)], [np.zeros(2, np.int32)], [y], per_element=True)
+    assert solution.inside[0].tolist() == [True, False]
+    assert solution.log_det[0].tolist() == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ class ExecutionMode:
 
     log_det: Literal["total", "elements"] | None
     safe: bool
-    dtype: Any
+    dtype: np.dtype
+    # An integer's term is then how far it was rounded, for `integers.py` to judge.
+    measures_rounding: bool = False
 
 
 class ElementInfo(NamedTuple):

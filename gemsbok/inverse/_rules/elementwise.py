@@ -27,7 +27,7 @@ from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.state import PlannerState
-from gemsbok.inverse._rules.rounding import Chain
+from gemsbok.inverse._rules.rounding import Chain, limits_of, with_residual
 
 # (run, result, *other operands) -> the operand
 Undo = Callable[..., InverseResult]
@@ -51,42 +51,35 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
         if not (region.is_whole or (partial and region)):
             continue
         if rule := _rule(state, node, slot, others, region):
-            add_steps(
-                state, node, x, region, *rule, kind=("undo", node, slot, rule[0] is _same, *rule[1])
-            )
+            _add_steps(state, node, slot, region, *rule)
             if region.is_whole and is_real_float(x):
                 state.undone[x] = node, slot
 
 
-def add_steps(
-    state: PlannerState,
-    node: Node,
-    x: Value,
-    elements: Elements,
-    undo: Undo,
-    others: list[Value],
-    *,
-    kind: Any,
-    text: str = "undo",
+def _add_steps(
+    state: PlannerState, node: Node, slot: int, elements: Elements, undo: Undo, others: list[Value]
 ) -> None:
-    """Recover `elements` of x from the same elements of the node's result."""
-    y = node.outputs[0]
+    """Recover `elements` of an operand from the same elements of the node's result."""
+    x, (y,), kind = node.inputs[slot], node.outputs, ("undo", node, slot, undo is _same, *others)
+    is_cast = is_real_float(y) and not is_real_float(x)
 
     def action(run: Execution, region: ElementRegion) -> None:
         undone = undo(run, run.read(y, region), *(run.read(other, region) for other in others))
         marks = run.info(y, region)
-        if not is_real_float(x) and marks.terms is not None:
-            # What was booked on the way to a count or a flag is no Jacobian, but a NaN is a fault.
+        keeps_terms = is_real_float(x) or (run.mode.measures_rounding and not is_cast)
+        if not keeps_terms and marks.terms is not None:
+            # An integer has a mass, which no Jacobian scales. Only a NaN, for a fault, is kept.
             terms = lax.stop_gradient(marks.terms)
             marks = marks._replace(terms=jnp.where(jnp.isnan(terms), terms, 0))
         run.record(x, region, undone, marks)
 
     for part in elements.parts():
         reads = [(v, part) if v.shape == y.shape else v for v in others]
-        label = text if part.is_whole else f"{text} {part}"
-        state.add(
-            node, label, action, writes=[(x, part)], consumes=[(y, part)], reads=reads, kind=kind
+        text = "undo" if part.is_whole else f"undo {part}"
+        step = state.add(
+            node, text, action, writes=[(x, part)], consumes=[(y, part)], reads=reads, kind=kind
         )
+        step.needs_round_trip = is_cast and not state.rounded.isdisjoint(others)
 
 
 def _rule(
@@ -203,8 +196,8 @@ def _cast(state: PlannerState, node: Node) -> Undo | None:
             return _same
         state.fail(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
         return None
-    (low, high), (least, most) = _limits(x.dtype), state.facts.range(x)
-    floor, ceiling = _limits(y.dtype)
+    (low, high), (least, most) = limits_of(x.dtype), state.facts.range(x)
+    floor, ceiling = limits_of(y.dtype)
     if max(low, least) < floor or min(high, most) > ceiling:
         state.fail(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
         return None
@@ -212,12 +205,14 @@ def _cast(state: PlannerState, node: Node) -> Undo | None:
 
 
 def _nearest_integer(state: PlannerState, node: Node) -> tuple[Undo, list[Value]]:
-    chain, limits = Chain.after(state, *node.outputs), _limits(node.inputs[0].dtype)
-    return lambda run, y, *reads: chain.nearest_integer(y, reads, limits), chain.reads
+    chain, limits = Chain.after(state, *node.outputs), limits_of(node.inputs[0].dtype)
 
+    def undo(run: Execution, y: Any, *reads: Any) -> InverseResult:
+        if run.mode.measures_rounding:
+            return with_residual(y, limits)
+        return chain.nearest_integer(y, reads, limits)
 
-def _limits(dtype: Any) -> tuple[int, int]:
-    return (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    return undo, chain.reads
 
 
 def _curve(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gemsbok._jaxpr import Node, Value, vary, varying_axes
@@ -80,10 +81,28 @@ class Chain:
         for own in blurs[1:] if len(self.links) > 1 else []:
             is_apart &= own < 1
         valid = (blur < 0.25) | (is_apart & (here[-1] == reads[0]))
-        # Steps that aren't on the chain may have added a few roundings too.
-        slack = jnp.maximum(jnp.minimum(32 * _eps(y) * (1 + jnp.abs(y)), 0.05), 2 * blur)
+        slack = jnp.maximum(least_slack(y), 2 * blur)
         inside = (jnp.abs(y - nearest) <= slack) & (nearest >= low) & (nearest <= high)
         return InverseResult(jnp.where(inside, nearest, 0), inside=inside, valid=valid | ~inside)
+
+
+def with_residual(y: Any, limits: tuple[int, int]) -> InverseResult:
+    """The integer nearest to `y`, with its distance from `y` in place of a log-det."""
+    y = lax.stop_gradient(y)
+    nearest, (low, high) = jnp.round(y), map(float, limits)
+    inside = (nearest >= low) & (nearest <= high)
+    return InverseResult(
+        jnp.where(inside, nearest, 0), jnp.where(inside, abs(y - nearest), 0), inside
+    )
+
+
+def least_slack(y: Any) -> Any:
+    """How far from an integer `y` may always be, since the caller's rounding isn't ours."""
+    return jnp.minimum(32 * _eps(y) * (1 + jnp.abs(y)), 0.05)
+
+
+def limits_of(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
 
 
 def _eps(array: Any) -> float:
