@@ -13,7 +13,7 @@ from gemsbok import NoDensityError, harvest, ppl
 from gemsbok.ppl import distributions as tfd
 from tests.checks import assert_trees_close, line_of
 from tests.effects.wrappers import by_shard_map
-from tests.ppl.simulators import MOVE, MU, SD, W, Y, by_every_path, mixed, move, mu, sd
+from tests.ppl.density.simulators import MOVE, MU, SD, W, Y, by_every_path, mixed, move, mu, sd
 
 KEY, norm = random.key(0), stats.norm.logpdf
 X = np.arange(6.0).reshape(2, 3) / 4

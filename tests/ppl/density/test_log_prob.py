@@ -10,7 +10,7 @@ from scipy import stats
 from gemsbok import NoDensityError, ppl
 from gemsbok.ppl import distributions as tfd
 from tests.checks import assert_trees_close, line_of
-from tests.ppl.simulators import DENSITIES, REFUSED, hmm
+from tests.ppl.density.simulators import DENSITIES, REFUSED, hmm
 
 
 def as_arrays(value):
