@@ -328,9 +328,9 @@ MEASURES = {
     ),
     "unused_draw": (two(lambda a, b: (r.normal(a), r.normal(b))[0]), 0.3, N.logpdf(0.3)),
     "fixed_key": (
-        lambda k: r.normal(k) + r.normal(r.key(1)),
+        lambda k: r.normal(k) + r.normal(r.key(1), (), jnp.float32),
         0.3,
-        N.logpdf(0.3, r.normal(r.key(1))),
+        N.logpdf(0.3, float(r.normal(r.key(1), (), jnp.float32))),
     ),
 }
 

@@ -23,6 +23,16 @@ def test_density(name):
     assert_trees_close(jax.jit(ppl.log_prob(program))(as_arrays(value)), expected, 1e-7)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DENSITIES)
+def test_density_in_float32(name):
+    program, value, expected = DENSITIES[name]
+    with jax.enable_x64(False):
+        got = jax.jit(ppl.log_prob(program))(as_arrays(value))
+    assert got.dtype == np.float32
+    assert_trees_close(got, expected, 1e-4)
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_refusal(name):
     program, word = REFUSED[name]
