@@ -47,6 +47,13 @@ def trace_program(program: Callable[[Array], object], key: Array | None = None) 
         )
 
 
+def replayed(jaxpr: ClosedJaxpr, unroll: int = 0) -> ClosedJaxpr:
+    """The program with each sampler as one draw, and scans of up to `unroll` steps written out."""
+    with activating(DERIVING):
+        whole = jax.make_jaxpr(partial(replay, jaxpr, unroll=unroll))(*jaxpr.in_avals)
+        return without_dead_code(whole)
+
+
 @dataclass(frozen=True)
 class Density:
     """The density of a flat list of outputs: `Density.of(jaxpr).score(values)`."""
@@ -61,8 +68,7 @@ class Density:
 
         def attempt(split_draws: bool, unroll: int) -> "Density":
             with activating(DERIVING):
-                whole = jax.make_jaxpr(partial(replay, jaxpr, unroll=unroll))(*jaxpr.in_avals)
-                whole = without_dead_code(whole)
+                whole = replayed(jaxpr, unroll)
                 if not split_draws:
                     check_keys(whole, lambda operation: isinstance(operation, Draw))
                 body = Body.of(whole, [0], CONTROL_FLOW, split_draws)
