@@ -24,6 +24,7 @@ def test_density(name):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # the table holds float64 arrays
 @pytest.mark.parametrize("name", DENSITIES)
 def test_density_in_float32(name):
     program, value, expected = DENSITIES[name]
