@@ -1,4 +1,20 @@
-"""Trace, walk, rebind and recognise jaxprs. The only code that knows JAX's versions."""
+"""Read, run and compare jaxprs. This is the only package that knows JAX's versions apart.
+
+Other packages import from this module alone. To learn the package, read it in this order:
+
+- `equations`: one equation's parameters and bodies, and how to bind it again.
+- `interpret`: the loop that runs a jaxpr, with helpers that rebuild or unroll control flow.
+- `tracing` and `intercept`: two ways to see what a function does. The first gives a whole jaxpr.
+  The second reports each primitive as it is bound, so Python control flow keeps working.
+- `graph`: a jaxpr as a flat graph, which analyses can follow in both directions and rewrite.
+- `dependence`: which results depend on which inputs, through loops and branches.
+- `match` and `fingerprint`: finding a pattern in a graph, and telling whether jaxprs are the same.
+- `jax_internals`: all that we assume of JAX, each with a check. `hooks` holds the code that takes
+  part in JAX's own transformations.
+
+The rest each look after one feature of JAX: `refs`, `sharding`, `types`, `randomness`, `settings`,
+`source` (the user's file and line), and `primal` with `solver_rules` (custom derivatives).
+"""
 
 # ruff: noqa: F401
 from gemsbok._jaxpr.assumptions import Assumptions

@@ -1,4 +1,7 @@
-"""Read and rebind single equations, whichever JAX version wrote them."""
+"""Read and rebind single equations, whichever JAX version wrote them.
+
+A body is a jaxpr among an equation's parameters: a jit's function, a scan's step or a cond's arm.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -169,7 +172,7 @@ class Scan:
 
     def loop(
         self,
-        step: Callable[[T, Any], tuple[T, Any]],
+        step: Callable[[T, PyTree], PyTree],
         carry: T,
         xs: PyTree,
         *,

@@ -1,4 +1,15 @@
-"""A flat graph of operations, made from a jaxpr, that is easy to walk and to rewrite."""
+"""A flat graph of operations, made from a jaxpr, that is easy to walk and to rewrite.
+
+A jaxpr lists equations in order, and nests each jit in an equation of its own. In a `Graph` those
+calls are inlined, and each `Value` points to the `Node` that computes it, so an analysis can start
+from a result and work backwards. Loops and branches stay single nodes.
+
+>>> graph = Graph.of(jax.make_jaxpr(lambda x: jax.jit(lax.exp)(x) + 1.0)(0.0))
+>>> [node.name for node in graph.nodes]
+['exp', 'add']
+>>> graph.outputs[0].node.inputs[0].node.name
+'exp'
+"""
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -7,12 +18,13 @@ from typing import Any, Self
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from gemsbok._jaxpr.dependence import may_write, needed
-from gemsbok._jaxpr.equations import EFFECT, bind, call_body, closed, context_of
+from gemsbok._jaxpr.equations import EFFECT, Params, bind, call_body, closed, context_of
 from gemsbok._jaxpr.source import Location, is_jax_function
 from gemsbok._jaxpr.tracing import Traced
+from gemsbok._jaxpr.types import PyTree
 
 
 @dataclass(eq=False, repr=False)
@@ -24,7 +36,7 @@ class Value:
     node: "Node | None" = None
 
     @classmethod
-    def constant(cls, const: Any) -> "Value":
+    def constant(cls, const: object) -> "Value":
         return cls(jax.typeof(const), const)
 
     @property
@@ -63,7 +75,7 @@ def enclosing_calls(location: Location | None) -> list[str]:
 
 @dataclass(frozen=True)
 class Function:
-    """Stands in a node for a whole library function with one result."""
+    """A library function with one result, such as softplus, that a node treats as a primitive."""
 
     name: str
     call: Callable[..., Any]
@@ -71,10 +83,13 @@ class Function:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One operation. Making it makes it the `node` of its outputs."""
+    """One operation. Creating a node sets it as the `node` of each of its outputs.
+
+    `eqn` is the equation that it came from. A node that a rewrite made has none.
+    """
 
     primitive: Primitive | Function
-    params: Mapping[str, Any]
+    params: Params
     inputs: list[Value]
     outputs: list[Value]
     location: Location
@@ -99,7 +114,7 @@ class Node:
     def call_site(self) -> Location:
         return CallSite(self.location.info, self.location.caller, str(self.params.get("name", "")))
 
-    def apply(self, args: Sequence[Any]) -> list[Any]:
+    def apply(self, args: Sequence[object]) -> list[Any]:
         """Run the operation under the current trace."""
         if isinstance(self.primitive, Function):
             return [self.primitive.call(*args)]
@@ -149,21 +164,20 @@ class Graph:
         caller: Location | None = None,
     ) -> list[Value]:
         """Append a jaxpr's equations, applied to `args`, and return its results."""
-        whole = closed(jaxpr)
-        body = whole.jaxpr
-        env = {v: Value(v.aval, c) for v, c in zip(body.constvars, whole.consts, strict=True)}
+        body, consts = closed(jaxpr).jaxpr, closed(jaxpr).consts
+        env = {v: Value(v.aval, c) for v, c in zip(body.constvars, consts, strict=True)}
         env.update(zip(body.invars, args, strict=True))
 
-        def read(atom: Any) -> Value:
+        def read(atom: Var | Literal) -> Value:
             return Value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
 
-        # Traced during a replay, a cached function of JAX's holds the line that was replayed.
+        # JAX caches its own functions with the line of their first caller, so use this caller's.
         borrowed = caller.info if caller and is_jax_function(body) else None
         for eqn in body.eqns:
             inputs, outputs = [read(v) for v in eqn.invars], [Value(v.aval) for v in eqn.outvars]
             location = Location(borrowed or eqn.source_info, caller)
             node = Node(eqn.primitive, eqn.params, inputs, outputs, location, eqn)
-            # An effect's body is traced on demand, so it is asked for last.
+            # Reading an effect's body traces it, so do that only if it is to be inlined.
             has_body = node.name == EFFECT or node.body is not None
             if has_body and inline(node) and (called := node.body) is not None:
                 outputs = self.splice(called, inputs, inline, node.call_site)
@@ -193,7 +207,7 @@ class Graph:
                 reached.update(node.outputs)
         return reached
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: PyTree) -> list[Any]:
         """Run every node under the current trace."""
         env = dict(zip(self.inputs, args, strict=True))
         run_nodes(self.nodes, env)
@@ -216,7 +230,10 @@ def ancestors(
     given: Container[Value] = (),
     through: Callable[[Node], Iterable[Value]] = lambda node: node.inputs,
 ) -> list[Node]:
-    """The nodes that compute `values` from `given` ones, in an order in which they can run."""
+    """The nodes that compute `values` from `given` ones, in an order in which they can run.
+
+    `through` chooses which of a node's inputs to follow.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     # An explicit stack, because graphs are deeper than Python's recursion limit.
@@ -232,7 +249,8 @@ def ancestors(
     return order
 
 
-def lookup(env: Mapping[Value, Any], value: Value) -> Any:
+def lookup(env: Mapping[Value, object], value: Value) -> Any:
+    """The array for a value: the one in `env`, or else its constant."""
     return env[value] if value.const is None or value in env else value.const
 
 
@@ -250,7 +268,7 @@ def evaluate(values: Sequence[Value], env: dict[Value, Any]) -> list[Any]:
     return [lookup(env, value) for value in values]
 
 
-def hoist_tracers(f: Callable[..., Sequence[Any]], *args: Any) -> tuple[Graph, list[Any]]:
+def hoist_tracers(f: Callable[..., Sequence[Any]], *args: PyTree) -> tuple[Graph, list[Any]]:
     """Trace `f`. The tracers it closes over are returned, and become the graph's last inputs."""
     graph = Graph.of(Traced(jax.make_jaxpr(f)(*args), None).detached().jaxpr, lambda node: False)
     used = [value for node in graph.nodes for value in node.inputs] + graph.outputs

@@ -4,7 +4,7 @@ The trace here has no tracers: values stay what they were, so a Python `if` work
 did before, and a jit that is already compiled is still seen.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,9 +15,12 @@ from jax.extend.core import (
     set_current_trace,
     take_current_trace,
 )
+from jax.extend.linear_util import WrappedFun
+
+from gemsbok._jaxpr.equations import Params
 
 T = TypeVar("T")
-OnPrimitive = Callable[[Primitive, Sequence[Any], Mapping[str, Any]], Sequence[Any] | None]
+OnPrimitive = Callable[[Primitive, Sequence[Any], Params], Sequence[Any] | None]
 OnJaxpr = Callable[[ClosedJaxpr, Sequence[Any]], Sequence[Any]]
 
 # What tracing raises for a function that needs concrete values.
@@ -42,38 +45,61 @@ def intercept(function: Callable[[], T], on_primitive: OnPrimitive, on_jaxpr: On
 
 
 class _Intercept(jax.core.Trace):
-    def __init__(self, parent: Any, on_primitive: OnPrimitive, on_jaxpr: OnJaxpr) -> None:
+    """While this is the current trace, JAX calls its `process_*` methods for all that is bound."""
+
+    def __init__(
+        self, parent: jax.core.Trace, on_primitive: OnPrimitive, on_jaxpr: OnJaxpr
+    ) -> None:
         super().__init__()
         self.requires_low = parent.requires_low  # so that the jaxpr is what it would have been
         self.parent, self.on_primitive, self.on_jaxpr = parent, on_primitive, on_jaxpr
 
-    def stage_value(self, value: Any) -> Any:
+    def stage_value(self, value: object) -> Any:
         with set_current_trace(self.parent):
             return self.parent.stage_value(value)
 
-    def process_primitive(self, primitive: Primitive, args: Any, params: Any, /) -> Any:
+    def process_primitive(
+        self, primitive: Primitive, args: Sequence[object], params: Params, /
+    ) -> Any:
         with set_current_trace(self.parent):
             out = self.on_primitive(primitive, args, params)
         return out if primitive.multiple_results else out[0]  # type: ignore[index]
 
-    def process_call(self, primitive: Primitive, fun: Any, args: Any, params: Any, /) -> Any:
+    def process_call(
+        self, primitive: Primitive, fun: WrappedFun, args: Sequence[object], params: Params, /
+    ) -> Any:
         with set_current_trace(self):
             return fun.call_wrapped(*args)
 
     def process_custom_jvp_call(
-        self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
+        self,
+        primitive: Primitive,
+        fun: WrappedFun,
+        jvp: WrappedFun,
+        args: Sequence[object],
+        /,
+        **params: object,
     ) -> Any:
         return self._custom_call(primitive, (fun, jvp), args, params)
 
     def process_custom_vjp_call(
-        self, primitive: Primitive, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+        self,
+        primitive: Primitive,
+        fun: WrappedFun,
+        fwd: WrappedFun,
+        bwd: WrappedFun,
+        args: Sequence[object],
+        /,
+        **params: object,
     ) -> Any:
         return self._custom_call(primitive, (fun, fwd, bwd), args, params)
 
-    def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
+    def process_shard_map(
+        self, primitive: Primitive, fun: WrappedFun, args: Sequence[object], **params: object
+    ) -> Any:
         results = []
 
-        def sharded(*inputs: Any) -> list[Any]:
+        def sharded(*inputs: jax.Array) -> list[Any]:
             results.append(primitive.bind(*inputs, subfuns=(fun,), **params))
             return list(results[0])
 
@@ -81,13 +107,19 @@ class _Intercept(jax.core.Trace):
             out = self.on_jaxpr(jax.make_jaxpr(sharded)(*args), args)
         return results[0].update(out)
 
-    def _custom_call(self, primitive: Primitive, funs: Any, args: Any, params: Any) -> Any:
+    def _custom_call(
+        self,
+        primitive: Primitive,
+        funs: Sequence[WrappedFun],
+        args: Sequence[object],
+        params: Params,
+    ) -> Any:
         fun, rule = funs[:2]
         if not any(isinstance(arg, jax.core.Tracer) for arg in args):
             # Nothing differentiates a constant, so the rule can't matter.
             return self.process_call(primitive, fun, args, params)
 
-        def call(*inputs: Any) -> Any:
+        def call(*inputs: object) -> Any:
             return primitive.bind(*inputs, subfuns=funs, **params)
 
         with set_current_trace(self.parent):
@@ -98,12 +130,14 @@ class _Intercept(jax.core.Trace):
             out = self.on_jaxpr(jaxpr, args)
         # JAX expects to hear the result's structure from the function or the rule, not both.
         if any(map(_is_filled, rule.stores)):
-            for store in filter(_is_filled, fun.stores):
-                store.reset()
+            for store in fun.stores:
+                if store is not None and _is_filled(store):
+                    store.reset()
         return out
 
 
 def _is_filled(store: Any) -> bool:
+    """Whether a wrapped function has run, and left the structure of its result in this store."""
     try:
         return store is not None and store.val is not None
     except linear_util.StoreException:

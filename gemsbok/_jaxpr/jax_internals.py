@@ -205,7 +205,7 @@ def random_primitives_are_named_alike() -> bool:
     raw = np.zeros(4, np.uint32)
     draws = [
         _eqns(lambda: random.bits(random.key(0))),
-        _eqns(lambda: random.bits(random.wrap_key_data(raw, impl="rbg"))),
+        _eqns(lambda: random.bits(random.wrap_key_data(jnp.asarray(raw), impl="rbg"))),
         _eqns(lambda: lax.rng_bit_generator(raw, (2,))),
         keyless := _eqns(lambda: lax.rng_uniform(_X, _X, ())),
     ]

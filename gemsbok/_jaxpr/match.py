@@ -6,15 +6,17 @@ derivative of a function keeps its name. So only structure and constants are com
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+from jax.typing import DTypeLike
 
 from gemsbok._jaxpr.equations import all_eqns, bodies
 from gemsbok._jaxpr.graph import Function, Graph, Node, Value, is_plain_call
+from gemsbok._jaxpr.types import PyTree
 
 # These change with the shape of the arguments and under vmap, though the function doesn't.
 _SHAPE_PARAMS = {"shape", "broadcast_dimensions", "sharding", "out_sharding", "weak_type"}
@@ -31,7 +33,7 @@ class LibraryFunction(NamedTuple):
 
 
 def reference(
-    f: Callable[..., Any], *args: Any, inline: Callable[[Node], bool] = is_plain_call
+    f: Callable[..., object], *args: PyTree, inline: Callable[[Node], bool] = is_plain_call
 ) -> Graph:
     """The graph of `f` on arguments like these. The graph to search needs the same `inline`."""
     return Graph.of(jax.make_jaxpr(f)(*args), inline).pruned()
@@ -108,7 +110,9 @@ def _broadcast_to(args: Sequence[Value], value: Value) -> bool:
 
 
 @functools.cache
-def _elementwise_pattern(function: Function, arity: int, dtype: Any, x64: bool) -> Graph | None:
+def _elementwise_pattern(
+    function: Function, arity: int, dtype: DTypeLike, x64: bool
+) -> Graph | None:
     try:
         return reference(function.call, *[jax.ShapeDtypeStruct((2,), dtype)] * arity)
     except TypeError:  # The function doesn't take this dtype, so the graph can't hold it.
@@ -128,7 +132,7 @@ def _unadapted(value: Value) -> Value:
     return value
 
 
-def _survives_cast(value: Value, dtype: Any) -> bool:
+def _survives_cast(value: Value, dtype: DTypeLike) -> bool:
     return _is_concrete(value) and jnp.issubdtype(dtype, jnp.floating)
 
 
@@ -162,6 +166,7 @@ def _same_operation(first: Node, second: Node) -> bool:
 
 
 def _same_body(first: ClosedJaxpr, second: ClosedJaxpr) -> bool:
+    """Whether each result of one body matches the other's. Unlike a fingerprint, at any shape."""
     expected, actual = Graph.of(first), Graph.of(second)
     if (len(expected.inputs), len(expected.outputs)) != (len(actual.inputs), len(actual.outputs)):
         return False

@@ -9,17 +9,19 @@ solver, under a check: see `solver_rules`.
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from gemsbok._jaxpr.equations import EFFECT, call_body, closed, effect_call
 from gemsbok._jaxpr.graph import Graph
 from gemsbok._jaxpr.solver_rules import is_solver, with_checked_rule
 from gemsbok._jaxpr.source import GEMSBOK_FOLDER, JAX_FOLDER
 from gemsbok._jaxpr.tracing import Skeleton, trace
+from gemsbok._jaxpr.types import PyTree
 
 _CALL = primitives.closed_call_p
 _TFP = f"{os.sep}tensorflow_probability{os.sep}"
@@ -29,10 +31,10 @@ _RELAYS = ("custom_derivatives.py", "custom_gradient.py", "api.py")
 _CHANGES: WeakKeyDictionary[Jaxpr, dict[str, Any]] = WeakKeyDictionary()
 
 
-def primal(function: Callable[..., Any]) -> Callable[..., Any]:
+def primal(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The same function of pytrees, whose derivative is the true slope of its code."""
 
-    def with_true_slope(*args: Any) -> Any:
+    def with_true_slope(*args: PyTree) -> PyTree:
         arrays, skeleton = Skeleton.partition(args, lambda leaf: isinstance(leaf, jax.Array))
         traced = trace(lambda leaves: function(*skeleton.combine(leaves)), arrays)
         graph = Graph.of(primal_jaxpr(traced.jaxpr), lambda node: node.primitive is _CALL)
@@ -54,7 +56,7 @@ def _changes(body: Jaxpr) -> dict[str, Any]:
     """The fields of a jaxpr that must be replaced."""
     stopped: dict[Var, Any] = {}
 
-    def unstopped(atoms: Sequence[Any]) -> list[Any]:
+    def unstopped(atoms: Sequence[Var | Literal]) -> list[Any]:
         return [stopped.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
     eqns = []
@@ -93,7 +95,7 @@ def _equation(eqn: JaxprEqn) -> JaxprEqn:
     return eqn if is_same else eqn.replace(params=params)
 
 
-def _parameter(value: Any) -> Any:
+def _parameter(value: object) -> object:
     if isinstance(value, ClosedJaxpr):
         return primal_jaxpr(value)
     if isinstance(value, Jaxpr):
@@ -140,5 +142,5 @@ def _is_harmless_stop(eqn: JaxprEqn) -> bool:
     return False
 
 
-def _is_in_cond(code: Any) -> bool:
+def _is_in_cond(code: CodeType) -> bool:
     return code.co_filename.startswith(JAX_FOLDER) and code.co_filename.endswith("conditionals.py")

@@ -1,8 +1,5 @@
 """Tell which operations are random. What isn't known to be harmless counts as random."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from jax.extend.core import JaxprEqn
 
 from gemsbok._jaxpr.equations import bodies
@@ -35,8 +32,5 @@ def is_random(eqn: JaxprEqn) -> bool:
         return True
     if eqn.primitive.name.startswith("gemsbok_") or any(True for _ in bodies(eqn.params)):
         return False
-    return any(map(is_key, _types(eqn.invars))) and not all(map(is_key, _types(eqn.outvars)))
-
-
-def _types(atoms: Iterable[Any]) -> list[Any]:
-    return [atom.aval for atom in atoms]
+    takes_a_key = any(is_key(atom.aval) for atom in eqn.invars)
+    return takes_a_key and not all(is_key(var.aval) for var in eqn.outvars)

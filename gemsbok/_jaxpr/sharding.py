@@ -87,7 +87,7 @@ def may_be_sharded(array: ArrayLike) -> bool:
     return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
-def beside(array: jax.Array, other: ArrayLike) -> jax.Array:
+def beside(array: ArrayLike, other: ArrayLike) -> Any:
     """Put an array that has no mesh on another's, or vmap couldn't give it a sharded axis."""
     mesh = jax.typeof(other).sharding.mesh
     if mesh.explicit_axes and jax.typeof(array).sharding.mesh.empty:

@@ -43,14 +43,16 @@ def with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:
     primitive, params, body = eqn.primitive, eqn.params, closed(eqn.params["call_jaxpr"])
 
     @jax.custom_jvp
-    def solver(*args: Any) -> list[Any]:
+    def solver(*args: jax.Array) -> list[Any]:
         return run(body, *args)
 
-    def rule(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def rule(
+        args: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[list[Any], list[Any]]:
         moving = [i for i, t in enumerate(tangents) if type(t) is not SymbolicZero]
         moving = [i for i in moving if is_inexact(args[i])]
 
-        def at(point: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+        def at(point: Sequence[jax.Array]) -> tuple[Callable[..., Any], list[Any]]:
             function = vary_only(lambda xs: bind(primitive, xs, params), point, moving)
             return function, [jnp.asarray(point[i]) for i in moving]
 
@@ -66,10 +68,12 @@ def with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:
     return jax.make_jaxpr(solver)(*body.in_avals)
 
 
-def _confirmed(function: Callable[..., Sequence[Any]], point: Sequence[Any]) -> list[Any]:
+def _confirmed(
+    function: Callable[..., Sequence[jax.Array]], point: Sequence[jax.Array]
+) -> list[Any]:
     """For each float result, where a central difference agrees with the derivative."""
 
-    def compare(size: Any) -> list[Any]:
+    def compare(size: jax.Array) -> list[Any]:
         steps = []
         for place, x in enumerate(point):
             # Unequal steps, so that a function of differences moves too.
@@ -82,7 +86,7 @@ def _confirmed(function: Callable[..., Sequence[Any]], point: Sequence[Any]) -> 
         changes = zip(above, below, jax.jvp(function, list(point), steps)[1], strict=True)
         return [((a - b) / 2, claimed) if is_inexact(a) else None for a, b, claimed in changes]
 
-    def holds(seen: Any, claimed: Any) -> Any:
+    def holds(seen: jax.Array, claimed: jax.Array) -> jax.Array:
         is_close = jnp.abs(seen - claimed) < _TOLERANCE * jnp.abs(seen)
         return is_close.any(0) | ((seen == 0) & (claimed == 0)).all(0)
 

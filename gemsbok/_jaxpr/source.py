@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 _LIBRARIES = {"decorator", "gemsbok", "jax", "numpy", "scipy", "tensorflow_probability"}
 JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
@@ -29,7 +30,7 @@ def hide_frames_in(folder: str | Path) -> None:
 hide_frames_in(Path(__file__).parent.parent)
 
 
-def is_jax_function(jaxpr: Any) -> bool:
+def is_jax_function(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
     """Whether a jaxpr was traced from a function such as `jnp.where` or `random.normal`."""
     file = getattr(getattr(jaxpr, "jaxpr", jaxpr).debug_info, "func_filename", None) or ""
     return file.startswith(JAX_FOLDER) and bool(_JAX_FUNCTIONS.search(file[len(JAX_FOLDER) :]))
@@ -60,7 +61,7 @@ def has_own_line(stack: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Location:
-    """Where an operation was written. `str` gives "file:line", and is only then paid for.
+    """Where an operation was written. `str` gives "file:line", which isn't worked out before.
 
     An equation inside a library's jit has no line of its own, so it defers to the call around it.
     """

@@ -51,6 +51,10 @@ class Skeleton:
 class Traced:
     """A traced function of pytrees. Calling it replays the jaxpr, not the Python.
 
+    >>> traced = trace(lambda x, y: {"sum": x + y, "double": 2 * x}, 0.0, 0.0)
+    >>> traced.depends(lambda out: out["double"])
+    [True, False]
+
     `captured` holds the tracers that the function closed over. They can be passed anew, so
     that a rule which JAX calls later holds no tracer of a trace that has ended.
     """
@@ -67,7 +71,7 @@ class Traced:
         return self.out_tree.unflatten(self.jaxpr.out_avals)
 
     def detached(self) -> "Traced":
-        """The same with its own copy of each NumPy constant, to be kept for long.
+        """The same function with its own copy of each NumPy constant, to be kept for long.
 
         While JAX's cast of an array is alive, JAX reuses it, even if the array has since changed.
         """

@@ -32,7 +32,7 @@ from gemsbok._jaxpr.equations import (
 from gemsbok._jaxpr.interpret import interpret
 from gemsbok._jaxpr.refs import indexing
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import is_ref, select, zeros_of
+from gemsbok._jaxpr.types import PyTree, is_ref, select, zeros_of
 
 _HOLDS_REFS: WeakKeyDictionary[Jaxpr, bool] = WeakKeyDictionary()
 
@@ -86,12 +86,12 @@ class Discharged:
         refs = list({id(ref): ref for ref in _closed_over_refs(jaxpr)}.values())
         writes: dict[int, Location] = {}
 
-        def pure(*inputs: Any) -> list[Any]:
+        def pure(*inputs: jax.Array) -> list[Any]:
             values, args = inputs[: len(refs)], inputs[len(refs) :]
             cells = {id(ref): _Cell(value) for ref, value in zip(refs, values, strict=True)}
             given = [_Cell(x[...]) if is_ref(jax.typeof(x)) else x for x in args]
             out = _Replay(cells, refusal).run(jaxpr, given)
-            outside = [*cells.values(), *given]
+            outside: list[Any] = [*cells.values(), *given]
             for place, cell in enumerate(outside):
                 if isinstance(cell, _Cell) and cell.written:
                     writes[place] = cell.written
@@ -103,7 +103,9 @@ class Discharged:
     def read_refs(self) -> list[Any]:
         return [ref[...] for ref in self.refs]
 
-    def __call__(self, values: Sequence[Any], args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def __call__(
+        self, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[list[Any], list[Any]]:
         """The results, and the last values of the refs that are written. Nothing is written."""
         out = run(self.jaxpr, *values, *args)
         count = len(out) - len(self.writes)
@@ -137,7 +139,7 @@ def _closed_over_refs(jaxpr: ClosedJaxpr) -> Iterator[Any]:
 class _Cell:
     """Stands for a ref, and holds its value at this point of the replay."""
 
-    value: Any
+    value: jax.Array
     written: Location | None = None
 
 
@@ -147,7 +149,7 @@ class _Replay:
     def __init__(self, outside: Mapping[int, _Cell], refusal: type[Exception]) -> None:
         self.outside, self.refusal = outside, refusal
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def run(self, body: ClosedJaxpr, args: Sequence[object]) -> list[Any]:
         return interpret(body, args, self.equation, lambda x: self.outside.get(id(x), x))
 
     def equation(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
@@ -188,14 +190,14 @@ class _Replay:
             )
         return self.run(called, args)
 
-    def cells_of(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[_Cell]:
+    def cells_of(self, eqn: JaxprEqn, args: Sequence[object]) -> list[_Cell]:
         """The cells that an equation's bodies can reach, each once."""
         inner = [
             self.outside[id(r)] for body in bodies(eqn.params) for r in _closed_over_refs(body)
         ]
         return list(dict.fromkeys(x for x in (*args, *inner) if isinstance(x, _Cell)))
 
-    def access(self, eqn: JaxprEqn, cell: _Cell, *operands: Any) -> list[Any]:
+    def access(self, eqn: JaxprEqn, cell: _Cell, *operands: jax.Array) -> list[Any]:
         name = eqn.primitive.name
         indexers = eqn.params["tree"].unflatten(operands if name == "get" else operands[1:])
         if not all(map(indexing.is_supported, indexers)):
@@ -210,7 +212,7 @@ class _Replay:
             cell.written = cell.written or Location.here()
         return out
 
-    def written_by(self, cells: Sequence[_Cell], *trials: Callable[[], Any]) -> list[_Cell]:
+    def written_by(self, cells: Sequence[_Cell], *trials: Callable[[], object]) -> list[_Cell]:
         """The cells that some body changes. The others need not be carried through it."""
         before, changed = _values(cells), set[_Cell]()
         for trial in trials:
@@ -221,7 +223,11 @@ class _Replay:
         return [cell for cell in cells if cell in changed]
 
     def carrying(
-        self, cells: Sequence[_Cell], body: ClosedJaxpr, args: Sequence[Any], values: Sequence[Any]
+        self,
+        cells: Sequence[_Cell],
+        body: ClosedJaxpr,
+        args: Sequence[object],
+        values: Sequence[jax.Array],
     ) -> tuple[list[Any], list[Any]]:
         """A body's results and the cells' last values, if the cells start with those values."""
         _set(cells, values)
@@ -252,7 +258,7 @@ class _Replay:
         consts, init, xs = scan.split_inputs(args)
         scanned = [x for x in xs if isinstance(x, _Cell)]  # each step gets one row of these
 
-        def rows_of(arrays: Sequence[Any]) -> list[Any]:
+        def rows_of(arrays: Sequence[jax.Array]) -> list[Any]:
             pairs = zip(xs, arrays, strict=True)
             return [_Cell(row) if isinstance(x, _Cell) else row for x, row in pairs]
 
@@ -262,7 +268,7 @@ class _Replay:
 
         cells = self.written_by(self.cells_of(eqn, consts), trial)
 
-        def step(state: Any, arrays: Any) -> tuple[Any, Any]:
+        def step(state: PyTree, arrays: list[jax.Array]) -> tuple[Any, Any]:
             (carry, values), rows = state, rows_of(arrays)
             out, values = self.carrying(cells, scan.body, [*consts, *carry, *rows], values)
             carry, ys = scan.split_outputs(out)
@@ -286,10 +292,10 @@ class _Replay:
         )
 
         # The test may write too, so it runs at the end of each step, where its writes are kept.
-        def step(state: Any) -> Any:
+        def step(state: PyTree) -> Any:
             going, carry, values = state
             new, values = self.carrying(cells, loop.body, [*for_body, *carry], values)
-            if jnp.ndim(going):  # vmap has made this loop run until its last lane ends
+            if jnp.ndim(going):  # under vmap, elements that have ended keep their carry
                 new = list(map(partial(select, going), new, carry))
             (going,), values = self.carrying(cells, loop.test, [*for_test, *new], values)
             return going, new, values
@@ -310,6 +316,6 @@ def _values(cells: Sequence[_Cell]) -> list[Any]:
     return [cell.value for cell in cells]
 
 
-def _set(cells: Sequence[_Cell], values: Sequence[Any]) -> None:
+def _set(cells: Sequence[_Cell], values: Sequence[jax.Array]) -> None:
     for cell, value in zip(cells, values, strict=True):
         cell.value = value

@@ -5,7 +5,7 @@ integer, an array of integers, or a slice with a `start`, a `size` and a `stride
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,14 @@ import numpy as np
 from jax import lax
 
 
-def is_supported(indexer: Any) -> bool:
+class Indexer(Protocol):
+    """One pair of brackets, applied to an array of that shape."""
+
+    indices: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+
+def is_supported(indexer: Indexer) -> bool:
     """Whether `read` and `write` know this view. A ref can also be reshaped or bitcast."""
     if not hasattr(indexer, "indices"):
         return False
@@ -22,17 +29,17 @@ def is_supported(indexer: Any) -> bool:
     return all(_is_fixed(each.size) for each in slices) and (has_fixed_starts or _is_block(indexer))
 
 
-def read(array: jax.Array, indexers: Sequence[Any]) -> jax.Array:
+def read(array: jax.Array, indexers: Sequence[Indexer]) -> jax.Array:
     for indexer in indexers:
         if _is_block(indexer) and not _is_known_block(indexer):
             starts, sizes, dropped = _block(indexer)
             array = lax.squeeze(lax.dynamic_slice(array, starts, sizes), dropped)
-        elif not _is_whole(indexer):
+        elif not _is_full(indexer):
             array = array[_as_numpy(indexer)]
     return array
 
 
-def write(array: jax.Array, indexers: Sequence[Any], new: jax.Array, *, add: bool) -> jax.Array:
+def write(array: jax.Array, indexers: Sequence[Indexer], new: jax.Array, *, add: bool) -> jax.Array:
     """The array with that part replaced by `new`, or with `new` added to it."""
     if not indexers:
         return array + new if add else new
@@ -42,7 +49,7 @@ def write(array: jax.Array, indexers: Sequence[Any], new: jax.Array, *, add: boo
         return part.add(new) if add else part.set(new)  # an index may repeat
     if rest or add:
         new = write(read(array, [indexer]), rest, new, add=add)
-    if _is_whole(indexer):
+    if _is_full(indexer):
         return new
     if _is_block(indexer) and not _is_known_block(indexer):
         starts, _, dropped = _block(indexer)
@@ -50,27 +57,30 @@ def write(array: jax.Array, indexers: Sequence[Any], new: jax.Array, *, add: boo
     return array.at[_as_numpy(indexer)].set(new)
 
 
-def _is_slice(index: Any) -> bool:
+def _is_slice(index: object) -> bool:
     return hasattr(index, "stride")
 
 
-def _is_fixed(number: Any) -> bool:
+def _is_fixed(number: object) -> bool:
     return not isinstance(number, jax.core.Tracer)
 
 
-def _is_block(indexer: Any) -> bool:
-    """JAX moves a block that lies out of bounds back inside, but drops other such writes."""
+def _is_block(indexer: Indexer) -> bool:
+    """Whether the part is contiguous.
+
+    That matters out of bounds: JAX moves a block back inside, but drops any other write.
+    """
     return all(i.stride == 1 if _is_slice(i) else not np.ndim(i) for i in indexer.indices)
 
 
-def _block(indexer: Any) -> tuple[list[Any], list[int], list[int]]:
+def _block(indexer: Indexer) -> tuple[list[Any], list[int], list[int]]:
     """The starts, the sizes, and the axes that an integer takes away."""
     starts = [jnp.asarray(i.start if _is_slice(i) else i, np.int32) for i in indexer.indices]
     sizes = [i.size if _is_slice(i) else 1 for i in indexer.indices]
     return starts, sizes, [axis for axis, i in enumerate(indexer.indices) if not _is_slice(i)]
 
 
-def _is_known_block(indexer: Any) -> bool:
+def _is_known_block(indexer: Indexer) -> bool:
     """Whether a block is in bounds at a fixed place, so that plain indexing finds it."""
     for index, length in zip(indexer.indices, indexer.shape, strict=True):
         start, size = (index.start, index.size) if _is_slice(index) else (index, 1)
@@ -79,12 +89,12 @@ def _is_known_block(indexer: Any) -> bool:
     return True
 
 
-def _is_whole(indexer: Any) -> bool:
+def _is_full(indexer: Indexer) -> bool:
     pairs = zip(indexer.indices, indexer.shape, strict=True)
     return _is_block(indexer) and all(_is_slice(i) and i.size == length for i, length in pairs)
 
 
-def _as_numpy(indexer: Any) -> tuple[Any, ...]:
+def _as_numpy(indexer: Indexer) -> tuple[Any, ...]:
     def converted(index: Any) -> Any:
         if _is_slice(index):
             start = int(index.start)

@@ -70,7 +70,10 @@ class _IncomparableError(Exception):
 
 
 class _Program(Fingerprinter):
-    """It will be differentiated, so a custom rule counts, by the code that it runs."""
+    """Fingerprints a program that still has its sites, and that will be differentiated.
+
+    So a site counts by its fields, and a custom derivative by the code that its rule runs.
+    """
 
     def __init__(self) -> None:
         self.bytes = self.rules_around = 0
@@ -94,7 +97,7 @@ class _Program(Fingerprinter):
     def template(self, part: object) -> Hashable:
         if isinstance(part, Constructor):
             return part.cls, *((k, self.template(v)) for k, v in part.arguments.items())
-        if type(part) in (list, tuple):
+        if isinstance(part, list | tuple) and type(part) in (list, tuple):
             return tuple(map(self.template, part))
         if isinstance(part, Placeholder):
             return Placeholder

@@ -43,7 +43,11 @@ class _Code:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Staged:
-    """A function as a pytree whose leaves are its data. It must not be differentiated again."""
+    """A function as a pytree: its leaves are its data, and its code is static.
+
+    A jit that takes one as an argument compiles once for all that have equal code. Custom
+    derivatives are inlined, so take any gradient before staging, never after.
+    """
 
     data: list[Any]
     code: _Code = field(metadata={"static": True})
