@@ -29,6 +29,7 @@ from gemsbok._jaxpr import (
     bodies,
     discharged,
     fold_elementwise,
+    unroll,
 )
 
 Seed = Callable[[StaticInfo, Sequence[Value]], None]
@@ -165,15 +166,14 @@ class _Builder:
         return self.trace(updated, node.inputs, node.location)
 
     def unroll(self, node: Node) -> list[Value]:
-        scan, at = Scan.of(node.params), node.location
-        consts, carry, xs = scan.split_inputs(node.inputs)
-        rows = [self.trace(list, [x], at) for x in xs]
-        outputs = {}
-        for t in range(scan.length)[:: -1 if scan.reverse else 1]:
-            args = [*consts, *carry, *(row[t] for row in rows)]
-            carry, outputs[t] = scan.split_outputs(self.call(scan.body, args, at))
-        columns = zip(*(outputs[t] for t in range(scan.length)), strict=True)
-        return carry + [self.trace(lambda *ys: jnp.stack(ys), ys, at)[0] for ys in columns]
+        at = node.location
+        return unroll(
+            Scan.of(node.params),
+            node.inputs,
+            lambda body, args: self.call(body, args, at),
+            rows=lambda x: self.trace(list, [x], at),
+            stack=lambda column: self.trace(lambda *ys: jnp.stack(ys), column, at)[0],
+        )
 
     def select(self, node: Node) -> list[Value]:
         index, *args = node.inputs

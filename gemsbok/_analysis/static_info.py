@@ -17,7 +17,7 @@ from gemsbok._analysis.limits import MOST_STEP_ENTRIES
 from gemsbok._analysis.nodes import InlinedNode
 from gemsbok._analysis.primitives.curves import REALS
 from gemsbok._analysis.primitives.table import constant_rule, is_elementwise
-from gemsbok._jaxpr import Node, Value, ancestors, bodies, evaluate
+from gemsbok._jaxpr import EFFECT, Node, Value, all_eqns, ancestors, bodies, evaluate
 
 _KEEP_ZERO = {"abs", "convert_element_type", "neg", "sqrt", "square", "tanh"}
 _NEVER_ZERO = {"cosh", "exp", "exp2", "logistic"}
@@ -198,7 +198,7 @@ def broadcast(elements: Elements, shape: tuple[int, ...]) -> Elements:
 
 def _may_be_replaced(node: Node) -> bool:
     """A handler may give an effect any value, so its body says nothing about it."""
-    return node.name == "gemsbok_effect"
+    return node.name == EFFECT
 
 
 def is_pure(node: Node) -> bool:
@@ -206,14 +206,8 @@ def is_pure(node: Node) -> bool:
         return False
     if node.name.endswith("callback") or node.name == "axis_index":
         return False
-    return not any(map(_holds_effect, bodies(node.params)))
-
-
-def _holds_effect(body: Any) -> bool:
-    return any(
-        eqn.primitive.name == "gemsbok_effect" or any(map(_holds_effect, bodies(eqn.params)))
-        for eqn in body.jaxpr.eqns
-    )
+    inner = (eqn for body in bodies(node.params) for eqn in all_eqns(body))
+    return not any(eqn.primitive.name == EFFECT for eqn in inner)
 
 
 def _to_numpy(array: Any, value: Value) -> Any:

@@ -21,12 +21,14 @@ from gemsbok._jaxpr.assumptions import Assumptions
 from gemsbok._jaxpr.dependence import (
     any_marked,
     bits_of,
+    carry_fixpoint,
     marks,
     union,
     used_inputs,
     without_dead_code,
 )
 from gemsbok._jaxpr.equations import (
+    EFFECT,
     Scan,
     ShardMap,
     While,
@@ -66,7 +68,7 @@ from gemsbok._jaxpr.hooks import (
     wrap_batching_rule,
 )
 from gemsbok._jaxpr.intercept import NEEDS_VALUES, intercept
-from gemsbok._jaxpr.interpret import interpret, map_bodies, walk
+from gemsbok._jaxpr.interpret import interpret, map_bodies, unroll, walk
 from gemsbok._jaxpr.match import LibraryFunction, fold_elementwise, match, reference
 from gemsbok._jaxpr.primal import has_library_rule, primal, primal_jaxpr
 from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS, RANDOM_PRIMITIVES, is_random

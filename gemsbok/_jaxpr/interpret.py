@@ -96,7 +96,7 @@ def unroll(
     scan: Scan,
     args: Sequence[T],
     run_body: RunBody[T],
-    rows: Callable[[Any], Sequence[Any]] = list,
+    rows: Callable[[Any], Sequence[Any]] = lambda array: array,
     stack: Callable[[Sequence[Any]], Any] = jnp.stack,
 ) -> list[T]:
     """The results of a scan of one step or more, from a Python loop over `run_body(body, inputs)`.

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._analysis.passes.lagged_carries import Lags
 from gemsbok._jaxpr import (
+    EFFECT,
     KEYLESS_SAMPLERS,
     Graph,
     Scan,
@@ -33,7 +34,7 @@ T = TypeVar("T")
 _MOST_ELEMENTS = 2**22
 # vmap runs every branch, undoes a checkpoint's saving, or can't be trusted with these.
 _STEP_BY_STEP = {"cond", "while", "remat2", "pure_callback", "ffi_call", "shard_map"}
-_STEP_BY_STEP |= {"gemsbok_effect", "custom_vmap_call", *KEYLESS_SAMPLERS}
+_STEP_BY_STEP |= {EFFECT, "custom_vmap_call", *KEYLESS_SAMPLERS}
 # A backward rule need not be linear, as clipping isn't, so it must see each step's cotangent.
 _STEP_BY_STEP |= {"custom_vjp_call"}
 

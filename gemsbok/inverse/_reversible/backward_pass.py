@@ -8,7 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from gemsbok._analysis import MARKER, InlinedNode, has_tangent, is_additive
-from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, beside, lookup, run, typed_like
+from gemsbok._jaxpr import (
+    Graph,
+    Node,
+    Scan,
+    Value,
+    ancestors,
+    beside,
+    carry_fixpoint,
+    lookup,
+    run,
+    typed_like,
+)
 from gemsbok.inverse._custom.registry import parts_of
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.errors import refusal
@@ -259,12 +270,13 @@ def _zeros(value: Value) -> Any:
 
 def _live_carries(scan: Scan, outputs: Collection[int]) -> list[int]:
     """The carries that a cotangent reaches, at some step, from these outputs."""
-    body, live = Graph.of(scan.body), set(outputs)
+    body, places = Graph.of(scan.body), range(scan.num_carry)
     carries = scan.split_inputs(body.inputs)[1]
-    while True:
-        results = [body.outputs[i] for i in live]
+
+    def step_back(live: list[bool]) -> list[bool]:
+        results = [body.outputs[i] for i in (*outputs, *(i for i in places if live[i]))]
         used = set(results).union(*(node.inputs for node in ancestors(results)))
-        more = {i for i, x in enumerate(carries) if x in used and has_tangent(x.aval)} - live
-        if not more:
-            return sorted(i for i in live if i < scan.num_carry)
-        live |= more
+        return [x in used and has_tangent(x.aval) for x in carries]
+
+    live = carry_fixpoint(step_back, [i in outputs for i in places])
+    return [i for i in places if live[i]]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import MOST_RETRIES, Seed, StaticInfo
-from gemsbok._jaxpr import Graph, Node, Value, beside, vary, varying_axes
+from gemsbok._jaxpr import Graph, Node, Value, beside, carry_fixpoint, vary, varying_axes
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.plan import Found, Plan, PlanSettings, PlanStep, Problem
 from gemsbok.inverse._planning.state import PlannerState, PlanningError
@@ -109,13 +109,14 @@ def plus(total: Any, term: Any) -> Any:
 
 def autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) -> list[int]:
     """The carries, of `count` from input `first` on, that evolve without any unknown input."""
-    tainted = set(unknown)
-    while True:
-        reached = body.downstream(body.inputs[i] for i in tainted)
-        more = {first + i for i in range(count) if body.outputs[i] in reached} - tainted
-        if not more:
-            return [i for i in range(count) if first + i not in tainted]
-        tainted |= more
+
+    def step(carry: list[bool]) -> list[bool]:
+        sources = [*unknown, *(first + i for i in range(count) if carry[i])]
+        reached = body.downstream(body.inputs[i] for i in sources)
+        return [output in reached for output in body.outputs[:count]]
+
+    tainted = carry_fixpoint(step, [first + i in unknown for i in range(count)])
+    return [i for i in range(count) if not tainted[i]]
 
 
 def inheriting(state: PlannerState, sources: Sequence[Value]) -> Seed:

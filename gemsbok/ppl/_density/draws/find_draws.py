@@ -14,11 +14,14 @@ from gemsbok._jaxpr import (
     Node,
     Scan,
     Value,
+    all_eqns,
     ancestors,
     batch_by_vmap,
     bodies,
     is_random,
     lookup,
+    map_bodies,
+    unroll,
     wrap_batching_rule,
 )
 from gemsbok.effects._internal import ARM, ARMS, active_handlers, effect_p, named_jit
@@ -79,9 +82,8 @@ def draws_in(params: Any) -> bool:
             eqn.primitive is effect_p
             and isinstance(eqn.params["call"].operation, Draw | RandomSite)
         )
-        or draws_in(eqn.params)
         for body in bodies(params)
-        for eqn in body.eqns
+        for eqn in all_eqns(body)
     )
 
 
@@ -91,7 +93,7 @@ def _located(node: Node, function: Callable[[], Sequence[Any]]) -> Sequence[Any]
 
 
 def _enter(
-    node: Node, args: list[Any], again: Callable[..., list[Any]], unroll: int
+    node: Node, args: list[Any], again: Callable[..., list[Any]], most_unrolled: int
 ) -> Sequence[Any]:
     if node.name == "jit" and (draw := recognise_jit(node.params)):
         return [draw(*args)]
@@ -102,27 +104,14 @@ def _enter(
             args[0], [partial(again, arm, *args[1:]) for arm in node.params["branches"]]
         )
     if node.name == "scan":
-        return _scan(Scan.of(node.params), args, again, unroll)
+        scan, run_body = Scan.of(node.params), lambda body, inputs: again(body, *inputs)
+        is_short = 0 < scan.length <= most_unrolled
+        return unroll(scan, args, run_body) if is_short else map_bodies(node, args, run_body)
     # A sampler that isn't ours to read stays whole, so that the refusal can name it.
     is_named = node.name == "jit" and node.params["name"] in ("_orthogonal", *JIT_NAMES)
     if node.body is None or (is_named and is_from_jax(node.params)):
         return node.apply(args)
     return again(node.body, *args)
-
-
-def _scan(scan: Scan, args: list[Any], again: Callable[..., list[Any]], unroll: int) -> list[Any]:
-    consts, carry, xs = scan.split_inputs(args)
-
-    def step(carry: Any, x: Any) -> tuple[Any, Any]:
-        return scan.split_outputs(again(scan.body, *consts, *carry, *x))
-
-    if not 0 < scan.length <= unroll:
-        carry, ys = scan.loop(step, carry, xs)
-        return [*carry, *ys]
-    rows = {}
-    for index in sorted(range(scan.length), reverse=scan.reverse):
-        carry, rows[index] = step(carry, [x[index] for x in xs])
-    return [*carry, *map(jnp.stack, zip(*(rows[i] for i in range(scan.length)), strict=True))]
 
 
 # A sampler can be recognised only before vmap rewrites it, so these act first, and only while

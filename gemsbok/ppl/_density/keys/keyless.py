@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr import KEYLESS_SAMPLERS, Graph, ancestors, bodies
+from gemsbok._jaxpr import KEYLESS_SAMPLERS, Graph, all_eqns, ancestors, bodies
 from gemsbok.ppl._density.keys.ledger import KeyReuse
 
 # A callback with side effects may return something else on each call.
@@ -28,7 +28,4 @@ def check_repeatable(jaxpr: ClosedJaxpr, refused: Container[str] = UNREPEATABLE)
 
 
 def _holds(jaxpr: ClosedJaxpr, names: Container[str]) -> bool:
-    return any(
-        eqn.primitive.name in names or any(_holds(body, names) for body in bodies(eqn.params))
-        for eqn in jaxpr.jaxpr.eqns
-    )
+    return any(eqn.primitive.name in names for eqn in all_eqns(jaxpr))
