@@ -9,15 +9,17 @@ import numpy as np
 from gemsbok.ppl._tfp.load import is_from_tfp, tfb, with_static_shapes
 from gemsbok.ppl._tfp.support import Support
 
-# These only move elements about.
-_MOVES = {"Identity", "Permute", "Reshape", "Restructure", "Split", "Transpose"}
-_SIDE_BY_SIDE = {"Blockwise", "Chain", "Invert", "JointMap"}
+# These only move elements about, or combine other bijectors.
+REARRANGING = frozenset(
+    """Blockwise Chain Identity Invert JointMap Permute Reshape Restructure Split
+    Transpose""".split()  # noqa: SIM905
+)
 # Functions of one number that are monotone wherever they are one-to-one. A test walks them.
 MONOTONE = frozenset(
     """Exp Expm1 FrechetCDF GeneralizedExtremeValueCDF GeneralizedPareto GompertzCDF GumbelCDF
     Identity KumaraswamyCDF LambertWTail Log Log1p MoyalCDF NormalCDF Power PowerTransform
     RationalQuadraticSpline RayleighCDF Scale Shift ShiftedGompertzCDF Sigmoid Sinh SinhArcsinh
-    SoftClip Softplus Softsign Square Tanh WeibullCDF""".split()  # noqa: SIM905
+    SoftClip Softfloor Softplus Softsign Square Tanh WeibullCDF""".split()  # noqa: SIM905
 )
 
 
@@ -116,13 +118,11 @@ def assumes_a_sign(bijector: Any) -> bool:
 
 def keeps_elements_apart(bijector: Any) -> bool:
     """Whether each element of the result is a function of one element of the input."""
-    return all(
-        name_of(part) in _MOVES | _SIDE_BY_SIDE or part._is_scalar for part in parts_of(bijector)
-    )
+    return all(name_of(part) in REARRANGING or part._is_scalar for part in parts_of(bijector))
 
 
 def only_moves(bijector: Any) -> bool:
-    return all(name_of(part) in _MOVES | _SIDE_BY_SIDE for part in parts_of(bijector))
+    return all(name_of(part) in REARRANGING for part in parts_of(bijector))
 
 
 def floats(tree: Any) -> Any:

@@ -14,7 +14,7 @@ from gemsbok._jaxpr import own_settings
 from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
 from gemsbok.ppl._sites.draws import is_deriving
 from gemsbok.ppl._tfp.bijector_parts import assumes_a_sign, parts_of
-from gemsbok.ppl._tfp.distributions import prepare, subclass
+from gemsbok.ppl._tfp.distributions import corrected_bijector, prepare
 from gemsbok.ppl._tfp.load import tfb, with_static_shapes
 
 
@@ -36,7 +36,7 @@ def invertible_class(cls: Any) -> Any:
         log_det = functools.partial(self.forward_log_det_jacobian, **kwargs)
         return _apply(self, there, back, log_det, self.forward_min_event_ndims, y)
 
-    return subclass(cls, "gemsbok.ppl.bijectors", __init__, forward, inverse)
+    return corrected_bijector(cls, __init__, forward, inverse)
 
 
 @own_settings()

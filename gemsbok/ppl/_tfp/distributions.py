@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._jaxpr import Location, is_inexact, own_settings
-from gemsbok.ppl._tfp.corrections import DENSITIES, SAMPLERS
+from gemsbok.ppl._tfp.assumptions import TFP
+from gemsbok.ppl._tfp.corrections import DENSITIES, INVERSES, SAMPLERS
 from gemsbok.ppl._tfp.corrections.samplers import ROUND_TO_AN_END, inside
 from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp, tfb, tfd, with_static_shapes
 from gemsbok.ppl._tfp.parameters import as_value, by_name, cast, check_typed
@@ -79,6 +80,7 @@ def log_prob_inside(distribution: Any, value: Any) -> Any:
 @functools.cache
 def checked_class(cls: Any) -> Any:
     """A subclass of one of TFP's distributions, under the same name."""
+    TFP.check_if_untested()
     if issubclass(cls, tfd.JointDistribution):
         return _checked_joint(cls)
     name = cls.__name__
@@ -103,7 +105,7 @@ def checked_class(cls: Any) -> Any:
         with warnings.catch_warnings():
             # Some samplers ask for float64 inside, and JAX would tell a user who can't act on it.
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
-            return cls.sample(self, sample_shape, seed, *args, **kwargs)
+            return with_static_shapes(lambda: cls.sample(self, sample_shape, seed, *args, **kwargs))
 
     def log_prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("mask") is not None:  # which may hide any value from the parts' checks
@@ -140,6 +142,18 @@ def checked_class(cls: Any) -> Any:
     }
     own = [method for method, names in mended.items() if name in names]
     return subclass(cls, "gemsbok.ppl.distributions", __init__, sample, log_prob, prob, *own)
+
+
+@functools.cache
+def corrected_bijector(cls: Any, *methods: Callable[..., Any]) -> Any:
+    """One of TFP's bijectors, or a subclass if it needs a corrected inverse or has new methods."""
+    TFP.check_if_untested()
+
+    def _inverse(self: Any, y: Any) -> Any:
+        return INVERSES[cls.__name__](self, y)
+
+    methods += (_inverse,) if cls.__name__ in INVERSES else ()
+    return subclass(cls, "gemsbok.ppl.bijectors", *methods) if methods else cls
 
 
 def _checked_joint(cls: Any) -> Any:
@@ -235,9 +249,9 @@ def adopt(value: Any) -> Any:
         return value
     try:
         parameters = constructor_arguments(value)
-        return (
-            cls(**prepare(cls, (), parameters)) if is_bijector else checked_class(cls)(**parameters)
-        )
+        if is_bijector:
+            return corrected_bijector(cls)(**prepare(cls, (), parameters))
+        return checked_class(cls)(**parameters)
     except (TypeError, ValueError):  # its parameters aren't its constructor's
         return value
 

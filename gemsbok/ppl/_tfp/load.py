@@ -32,10 +32,14 @@ try:
         import decorator
         import tensorflow_probability
         from tensorflow_probability.substrates import jax as tfp
+        from tensorflow_probability.substrates.jax.bijectors import Bijector as Bijector
+        from tensorflow_probability.substrates.jax.distributions import Distribution as Distribution
 
         tfb, tfd = tfp.bijectors, tfp.distributions
 except (ImportError, AttributeError) as error:
     raise ImportError(explain_failure()) from error
+
+VERSION: str = tensorflow_probability.__version__
 
 for package in (tensorflow_probability, decorator):  # the second wraps TFP's constructors
     hide_frames_in(Path(str(package.__file__)).parent)

@@ -260,6 +260,7 @@ ARGUMENTS = {
     "ShiftedGompertzCDF": (1, 2),
     "SinhArcsinh": (0.5, 2),
     "SoftClip": (0, 1),
+    "Softfloor": (0.5,),
     "Softplus": (-0.5,),
     "WeibullCDF": (1, 2),
 }

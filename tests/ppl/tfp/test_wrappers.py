@@ -11,6 +11,7 @@ from scipy import stats
 from gemsbok import NoDensityError, ppl
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as d
+from gemsbok.ppl._tfp.load import tfb as raw_bijectors
 from gemsbok.ppl._tfp.load import tfd as raw
 from gemsbok.ppl._tfp.support import Measure
 from gemsbok.ppl._tfp.support_table import support_of
@@ -411,3 +412,33 @@ def test_a_distribution_owns_its_arrays():
     distribution = d.Masked(d.Normal(aligned, 1), mask)
     aligned[:], mask[:] = 5, True
     assert_allclose(distribution.log_prob([0, 0]), [norm.logpdf(0), 0])
+
+
+@pytest.mark.parametrize("num_steps", [1, 4])
+def test_an_autoregressive_draw_follows_its_density_after_any_number_of_steps(num_steps):
+    def walk(x):
+        return d.Independent(d.Normal(jnp.roll(x, 1, -1) * (np.arange(4) > 0), 1), 1)
+
+    def program(key):
+        return ppl.rv(d.Autoregressive(walk, jnp.zeros(4), num_steps))(key)
+
+    both = jax.jit(jax.vmap(lambda key: (x := program(key), ppl.log_prob(program)(x))))
+    draws, scores = both(random.split(random.key(0), 4000))
+    moves = np.diff(draws, prepend=0)
+    assert_allclose(np.cov(moves.T), np.eye(4), atol=0.1)
+    assert_allclose(scores, norm.logpdf(moves).sum(1))
+
+
+@pytest.mark.parametrize("softfloor", [tfb.Softfloor, raw_bijectors.Softfloor], ids=["ours", "raw"])
+def test_softfloor_has_its_true_density_and_cdf(softfloor):
+    @jax.jit
+    def scores(temperature, x):
+        bijector = raw_bijectors.Softfloor(temperature)
+        y, slope = jax.jvp(bijector.forward, [x], [jnp.ones_like(x)])
+        draw = ppl.rv(d.TransformedDistribution(d.Normal(0, 1), softfloor(temperature)))
+        is_below = jax.vmap(lambda y: ppl.log_prob(lambda key: draw(key) <= y)(True))(y)
+        return jax.vmap(ppl.log_prob(draw))(y) + jnp.log(slope), is_below
+
+    x = np.array([-1.2, -0.05, 0.3, 0.8, 2.1])
+    for temperature in (0.02, 0.4, 5.0):
+        assert_allclose(scores(temperature, x), [norm.logpdf(x), norm.logcdf(x)], rtol=1e-6)

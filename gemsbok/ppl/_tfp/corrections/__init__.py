@@ -7,7 +7,14 @@ return None for arguments that TFP handles well.
 from collections.abc import Callable
 from typing import Any
 
-from gemsbok.ppl._tfp.corrections import continuous, discrete, samplers, transformed, wrappers
+from gemsbok.ppl._tfp.corrections import (
+    bijectors,
+    continuous,
+    discrete,
+    samplers,
+    transformed,
+    wrappers,
+)
 
 # By class name: the log-density of a distribution at a value inside its support.
 DENSITIES: dict[str, Callable[..., Any]] = {
@@ -18,3 +25,5 @@ DENSITIES: dict[str, Callable[..., Any]] = {
 }
 # By class name: draws of a distribution, given their shape and a key.
 SAMPLERS = samplers.SAMPLERS
+# By class name: the inverse of a bijector at a value.
+INVERSES = bijectors.INVERSES

@@ -136,7 +136,28 @@ def _flat_dirichlet(d: Any, value: Any) -> Any:
     return jnp.broadcast_to(gammaln(jnp.asarray(value.shape[-1], value.dtype)), shape)
 
 
+@jax.custom_jvp
+def _undifferentiated(parameters: Any) -> Any:
+    return jnp.zeros_like(parameters)
+
+
+@_undifferentiated.defjvp
+def _refuse_derivative(*_: object) -> Any:
+    raise NotImplementedError(
+        "BetaQuotient's density can't be differentiated by its parameters, since TFP leaves out "
+        "the part that goes through a hypergeometric function. Draw the two Beta variables, and "
+        "divide them."
+    )
+
+
+def _beta_quotient(d: Any, value: Any) -> Any:
+    top = d.concentration1_numerator + d.concentration0_numerator
+    bottom = d.concentration1_denominator + d.concentration0_denominator
+    return _undifferentiated(top + bottom) + d.tfp_class._log_prob(d, value)
+
+
 DENSITIES: dict[str, Callable[[Any, Any], Any]] = {
+    "BetaQuotient": _beta_quotient,
     "FlatDirichlet": _flat_dirichlet,
     "GeneralizedExtremeValue": _extreme_value,
     "GeneralizedPareto": _generalized_pareto,

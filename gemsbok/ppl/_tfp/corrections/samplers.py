@@ -19,7 +19,7 @@ from gemsbok.ppl._tfp.corrections.continuous import (
     on_the_left,
     standardised,
 )
-from gemsbok.ppl._tfp.load import tfd
+from gemsbok.ppl._tfp.load import tfd, tfp
 from gemsbok.ppl._tfp.support_table import is_structure, lineage, parameter, support_of
 
 # A draw of these may round to an end of its support, where the density is 0 or infinite.
@@ -178,12 +178,35 @@ def _von_mises(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return jnp.where(kappa < _NARROW, usual, narrow)
 
 
+def _autoregressive(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+    """Draws again and again from one seed. Each pass makes at least one more element final.
+
+    TFP can't trace a given `num_steps`, and stops there even if the draw is still changing, when it
+    doesn't yet follow the density.
+    """
+    if d.parameters["num_steps"] is None:
+        return None
+    steps, seed = int(d.parameters["num_steps"]), tfp.random.sanitize_seed(key, "Autoregressive")
+
+    def redraw(_: object, x: Any) -> Any:
+        return d.distribution_fn(x).sample(seed=seed)
+
+    draws = d.distribution0.sample(shape[0], seed=seed)
+    for step in range(steps):
+        draws = redraw(step, draws)
+    if steps >= (size := math.prod(draws.shape[len(shape) :])):
+        return draws
+    is_final = (redraw(steps, draws) == draws).all()
+    return lax.cond(is_final, lambda: draws, lambda: lax.fori_loop(steps, size, redraw, draws))
+
+
 def _within(d: Any, z: Any) -> Any:
     x = d.loc + d.scale * z
     return jnp.where(x < d.low, d.low, jnp.where(x > d.high, d.high, x))
 
 
 SAMPLERS: dict[str, Callable[[Any, tuple[int, ...], Any], Any]] = {
+    "Autoregressive": _autoregressive,
     "Multinomial": _multinomial,
     "Poisson": _poisson,
     "TruncatedCauchy": _truncated_cauchy,

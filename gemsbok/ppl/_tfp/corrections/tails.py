@@ -68,8 +68,8 @@ def _rule(d: Any) -> Rule | None:
     for name in lineage(type(d)):
         if name in CDFS:
             return CDFS[name]
-        if name in _WRAPPERS:
-            rule, parts = _WRAPPERS[name]
+        if name in WRAPPERS:
+            rule, parts = WRAPPERS[name]
             is_known = all(map(has_tails, parts(d))) and (
                 rule is not _transformed or _is_orderly(d)
             )
@@ -166,7 +166,7 @@ def _inner(d: Any) -> list[Any]:
 
 
 # By class name: the rule, and the parts whose tails it needs.
-_WRAPPERS: dict[str, tuple[Rule, Callable[[Any], list[Any]]]] = {
+WRAPPERS: dict[str, tuple[Rule, Callable[[Any], list[Any]]]] = {
     "BatchBroadcast": (_as_inside, _inner),
     "BatchReshape": (_reshaped, _inner),
     "Independent": (_as_inside, _inner),
