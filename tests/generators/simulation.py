@@ -42,6 +42,10 @@ CONTINUOUS = {
     "Normal": lambda rng, size, loc, scale: rng.normal(loc, scale, size),
     "LogNormal": lambda rng, size, loc, scale: rng.lognormal(loc, scale, size),
     "HalfNormal": lambda rng, size, scale: abs(rng.normal(0, scale, size)),
+    "TruncatedNormal": lambda rng, size, loc, scale, low, high: (
+        loc + scale * _truncated_normal(rng, size, (low - loc) / scale, (high - loc) / scale)
+    ),
+    "VonMises": lambda rng, size, loc, concentration: rng.vonmises(loc, concentration, size),
 }
 DISCRETE = {
     "bernoulli": (bool, lambda rng, size, p: rng.random(size) < p),
@@ -52,6 +56,8 @@ DISCRETE = {
     "rademacher": (int, lambda rng, size: 2 * rng.integers(2, size=size) - 1),
     "randint": (int, lambda rng, size, minval, maxval: rng.integers(minval, maxval, size)),
     "Bernoulli": (np.int32, lambda rng, size, probs: rng.random(size) < probs),
+    "Categorical": (np.int32, _categorical),
+    "Deterministic": (float, lambda rng, size, loc: np.broadcast_to(loc, size)),
     "Poisson": (float, lambda rng, size, rate: rng.poisson(rate, size)),
 }
 
@@ -161,9 +167,14 @@ class _Twins:
             ),
             "tfd": SimpleNamespace(
                 Sample=lambda draw, shape: lambda _: draw(shape),
+                TransformedDistribution=lambda draw, forward: lambda shape: forward(draw(shape)),
+                Mixture=lambda choose, parts: lambda shape: _switch(choose(shape), parts, shape),
                 **{name: distribution(name) for name in known if not name.islower()},
             ),
-            "ppl": SimpleNamespace(rv=lambda draw: lambda key: draw(None)),
+            "ppl": SimpleNamespace(
+                rv=lambda draw: lambda key: draw(None),
+                bijectors=SimpleNamespace(Scale=lambda scale: lambda x: scale * x),
+            ),
         }
 
     def draw(self, name, *args, shape=None, **kwargs):

@@ -49,6 +49,19 @@ FLOAT_DRAWS: Table = [
     (0.5, "ppl.rv(tfd.Sample(tfd.LogNormal(0.0, {p}), {shape}))({key})"),
     (0.5, "ppl.rv(tfd.Sample(tfd.HalfNormal({scale}), {shape}))({key})"),
     (0.5, "ppl.rv(tfd.Sample(tfd.Poisson({scale}), {shape}))({key})"),
+    (0.2, "ppl.rv(tfd.Sample(tfd.TruncatedNormal({c}, {scale}, -1.0, 1.5), {shape}))({key})"),
+    (0.2, "ppl.rv(tfd.Sample(tfd.VonMises({c}, {scale}), {shape}))({key})"),
+    (
+        0.3,
+        "{f} = tfd.TransformedDistribution(tfd.Poisson({scale}), ppl.bijectors.Scale({p}))\n"
+        "ppl.rv(tfd.Sample({f}, {shape}))({key})",
+    ),
+    (
+        0.3,
+        "{f} = [tfd.Deterministic({c}), tfd.Normal({c2}, {scale})]\n"
+        "{f2} = tfd.Mixture(tfd.Categorical(logits=jnp.array([0.0, {c3}])), {f})\n"
+        "ppl.rv(tfd.Sample({f2}, {shape}))({key})",
+    ),
 ]
 INTEGER_DRAWS: Table = [
     (3, "random.poisson({key}, 2 * {scale}, shape={shape})"),
