@@ -109,7 +109,7 @@ def test_draws_follow_the_density(name):
 # no mass outside its support. If draws follow the first, the ratio of the two has a mean of one.
 FIXED = {
     "Bates": (lambda: d.Bates(3), stats.beta(5, 4).pdf),
-    "BetaQuotient": (lambda: d.BetaQuotient(2, 3, 4, 2), stats.lognorm(0.6, 0, 0.6).pdf),
+    "BetaQuotient": (lambda: d.BetaQuotient(2.2, 3.3, 4.1, 2.4), stats.lognorm(0.6, 0, 0.6).pdf),
     "FlatDirichlet": (
         lambda: d.FlatDirichlet([3]),
         lambda x: stats.dirichlet([1, 2, 2]).pdf(x.T),
