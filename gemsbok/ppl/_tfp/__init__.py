@@ -1,0 +1,20 @@
+"""TensorFlow Probability's distributions and bijectors, made safe to derive densities from.
+
+TFP supplies the families, but it doesn't say where each one lives, its `log_prob` often gives a
+number outside the support, and a few of its formulas are wrong. So each public class is a subclass
+of TFP's that casts its `parameters`, checks its support, and applies any `corrections`.
+
+Start with `support`, and then `distributions`. The others are:
+
+- `support_table` and `wrapper_supports`: each class's support.
+- `templates`: how a distribution passes through a jaxpr.
+- `bijectors` and `bijector_parts`: bijectors as invertible functions, and what is known of each.
+- `extra_distributions`: those that jax.random has and TFP lacks.
+- `load` and `assumptions`: the import of TFP, and all that we assume of it.
+"""
+
+from gemsbok.ppl._tfp.support_table import SUPPORTS
+from gemsbok.ppl._tfp.wrapper_supports import WRAPPER_SUPPORTS
+
+# The rules for wrappers call `support_of` on their parts, so they can join its table only here.
+SUPPORTS.update(WRAPPER_SUPPORTS)

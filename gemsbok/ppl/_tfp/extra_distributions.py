@@ -12,7 +12,7 @@ from jax.scipy.special import betainc, betaln, gammaln, xlog1py, xlogy
 from gemsbok.ppl._tfp.distributions import checked_log_prob
 from gemsbok.ppl._tfp.load import tfp
 from gemsbok.ppl._tfp.parameters import default_float
-from gemsbok.ppl._tfp.support import Measure, Support, whole
+from gemsbok.ppl._tfp.support import Measure, Support, integer_range
 
 Shape = tfp.tf2jax.TensorShape
 
@@ -55,7 +55,7 @@ def integers(low: Any, stop: Any) -> ClosedForm:
     def log_tails(x: Any) -> tuple[Any, Any]:
         return jnp.log((x - low + 1) / count), jnp.log((high - x) / count)
 
-    support = whole(low, high)
+    support = integer_range(low, high)
     return ClosedForm(support, lambda x: 0 * x - jnp.log(count), np.shape(count), log_tails)
 
 
@@ -68,7 +68,9 @@ def trials_until_success(p: Any) -> ClosedForm:
         upper = xlog1py(x, -p)
         return jnp.log(-jnp.expm1(upper)), upper
 
-    return ClosedForm(whole(1), lambda x: xlog1py(x - 1, -p) + jnp.log(p), np.shape(p), log_tails)
+    return ClosedForm(
+        integer_range(1), lambda x: xlog1py(x - 1, -p) + jnp.log(p), np.shape(p), log_tails
+    )
 
 
 def fisher(above: Any, below: Any) -> ClosedForm:

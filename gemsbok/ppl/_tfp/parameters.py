@@ -16,7 +16,7 @@ import numpy as np
 from gemsbok._jaxpr import Location
 
 # Parameters that are indices or labels: integers there stay integers.
-_MAY_BE_WHOLE = {"permutation", "outcomes", "samples", "mask", "validity_mask", "constant_values"}
+_MAY_BE_INTEGER = {"permutation", "outcomes", "samples", "mask", "validity_mask", "constant_values"}
 _POINT_MASSES = {"Deterministic", "VectorDeterministic"}
 # Real parameters that some classes don't declare as such.
 _UNDECLARED = {"loc", "scale", "diag_shift", "inflated_loc_logits", "inflated_loc_probs"}
@@ -75,7 +75,7 @@ def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
     real = _real_parameters(cls)
     parameters = {
         name: value.copy()
-        if isinstance(value, np.ndarray) and (name not in real or name in _MAY_BE_WHOLE)
+        if isinstance(value, np.ndarray) and (name not in real or name in _MAY_BE_INTEGER)
         else value
         for name, value in parameters.items()
     }
@@ -84,19 +84,21 @@ def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
         value = parameters.get(name, defaults.get(name))
         if _is_numeric(value):
             arrays[name] = _as_array(value)
-    whole = {}
+    integers = {}
     for name in list(arrays):
-        may_be_whole = name in _MAY_BE_WHOLE or (name == "loc" and cls.__name__ in _POINT_MASSES)
-        if may_be_whole and not jnp.issubdtype(arrays[name].dtype, jnp.floating):
+        may_be_integer = name in _MAY_BE_INTEGER or (
+            name == "loc" and cls.__name__ in _POINT_MASSES
+        )
+        if may_be_integer and not jnp.issubdtype(arrays[name].dtype, jnp.floating):
             array = arrays.pop(name)
             if name in ("loc", "outcomes", "samples"):  # as a list, TFP would make them float32
-                whole[name] = _astype(array, jax.dtypes.canonicalize_dtype(array.dtype))
-    if "loc" in whole:
-        return {**parameters, **whole}
+                integers[name] = _astype(array, jax.dtypes.canonicalize_dtype(array.dtype))
+    if "loc" in integers:
+        return {**parameters, **integers}
     dtype = _common_float([parameters[name] for name in arrays if name in parameters])
     result = {
         **parameters,
-        **whole,
+        **integers,
         **{name: _astype(array, dtype) for name, array in arrays.items()},
     }
     if "dtype" not in parameters and defaults.get("dtype") in (np.float32, jnp.float32):

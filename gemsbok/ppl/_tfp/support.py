@@ -143,7 +143,7 @@ class Support:
 REAL = Support()
 
 
-def whole(low: Any = 0, high: Any = None) -> Support:
+def integer_range(low: Any = 0, high: Any = None) -> Support:
     return Support(Measure.DISCRETE, low, high, is_integer=True)
 
 
@@ -177,7 +177,7 @@ def sphere(size: int) -> Support:
 def counts(size: int, total: Any) -> Support:
     """Whole numbers that sum to the total."""
     return replace(
-        whole(),
+        integer_range(),
         condition=lambda x: x.sum(-1) == total,
         example=lambda: jnp.expand_dims(total, -1) * (np.arange(size) == 0),
         shape="counts",
@@ -186,7 +186,7 @@ def counts(size: int, total: Any) -> Support:
 
 def permutations(size: int) -> Support:
     return replace(
-        whole(),
+        integer_range(),
         condition=lambda x: (jnp.sort(x, -1) == np.arange(size)).all(-1),
         example=lambda: np.arange(size),
         shape="permutation",

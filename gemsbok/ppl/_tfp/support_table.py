@@ -15,12 +15,12 @@ from gemsbok.ppl._tfp.support import (
     Measure,
     Support,
     counts,
+    integer_range,
     log_simplex,
     matrices,
     permutations,
     simplex,
     sphere,
-    whole,
 )
 
 SUPPORTS: dict[str, Callable[[Any], Support]] = {}
@@ -157,7 +157,7 @@ def _matrices(is_correlation: bool, is_cholesky: bool = False) -> Callable[[Any]
 
 def _classes(d: Any) -> Support:
     given = d.parameters["probs" if d.parameters["logits"] is None else "logits"]
-    return whole(0, np.shape(given)[-1] - 1)
+    return integer_range(0, np.shape(given)[-1] - 1)
 
 
 register(
@@ -186,20 +186,22 @@ register("VonMises", Support(low=-np.pi, high=np.pi))
 register("GeneralizedExtremeValue", _extreme_value)
 register("GeneralizedPareto", _generalized_pareto)
 
-register("Bernoulli ProbitBernoulli", whole(0, 1))
-register("BetaBinomial Binomial", lambda d: whole(0, parameter(d, "total_count")))
+register("Bernoulli ProbitBernoulli", integer_range(0, 1))
+register("BetaBinomial Binomial", lambda d: integer_range(0, parameter(d, "total_count")))
 register("Categorical", _classes)
-register("OrderedLogistic StoppingRatioLogistic", lambda d: whole(0, d.cutpoints.shape[-1]))
-register("Geometric NegativeBinomial Poisson PoissonLogNormalQuadratureCompound", whole())
-register("Zipf", whole(1))
-register("Skellam", whole(None))
-register("QuantizedDistribution", lambda d: whole(parameter(d, "low"), parameter(d, "high")))
+register("OrderedLogistic StoppingRatioLogistic", lambda d: integer_range(0, d.cutpoints.shape[-1]))
+register("Geometric NegativeBinomial Poisson PoissonLogNormalQuadratureCompound", integer_range())
+register("Zipf", integer_range(1))
+register("Skellam", integer_range(None))
+register(
+    "QuantizedDistribution", lambda d: integer_range(parameter(d, "low"), parameter(d, "high"))
+)
 register("Deterministic VectorDeterministic", _one_point)
 register("Empirical", _listed("samples"))
 register("FiniteDiscrete", _listed("outcomes"))
 register("DirichletMultinomial Multinomial", lambda d: counts(_size(d), d.total_count))
 register("OneHotCategorical", lambda d: replace(counts(_size(d), 1), values=np.eye(_size(d))))
-register("DeterminantalPointProcess", whole(0, 1))
+register("DeterminantalPointProcess", integer_range(0, 1))
 register("PlackettLuce", lambda d: permutations(_size(d)))
 
 register("Dirichlet FlatDirichlet", lambda d: simplex(_size(d)))

@@ -17,7 +17,7 @@ from scipy import special, stats
 
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as d
-from gemsbok.ppl._tfp import bijector_parts as _steps
+from gemsbok.ppl._tfp import bijector_parts
 from gemsbok.ppl._tfp.corrections.cdfs import CDFS
 from gemsbok.ppl._tfp.corrections.tails import has_tails, log_tails
 from gemsbok.ppl._tfp.load import tfd as raw
@@ -267,7 +267,7 @@ ARGUMENTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(_steps.MONOTONE))
+@pytest.mark.parametrize("name", sorted(bijector_parts.MONOTONE))
 def test_tails_through_each_monotone_bijector(name):
     @jax.jit
     def both(x):

@@ -27,7 +27,7 @@ from gemsbok.ppl._tfp.distributions import log_prob, public_class
 from gemsbok.ppl._tfp.load import tfd
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
-from gemsbok.ppl._tfp.wrapper_supports import per_event, repeated_axes, wraps
+from gemsbok.ppl._tfp.wrapper_supports.axes import per_event, repeated_axes, wraps
 
 T = TypeVar("T")
 

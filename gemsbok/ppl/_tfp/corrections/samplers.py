@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import log_ndtr, ndtri
 
-from gemsbok.ppl._tfp import bijector_parts as _steps
+from gemsbok.ppl._tfp import bijector_parts
 from gemsbok.ppl._tfp.corrections.continuous import (
     LOG_ROOT_TWO_PI,
     cauchy_angle,
@@ -68,15 +68,15 @@ def inside(d: Any, draws: Any) -> Any:
 def _ends(d: Any) -> tuple[Any, Any] | None:
     """The ends of the interval in which each element lies, if they are known."""
     if d.tfp_class is not tfd.TransformedDistribution:
-        return _steps.ends_of(support_of(d), d.dtype)
-    steps = _steps.steps_of(d.bijector)
+        return bijector_parts.ends_of(support_of(d), d.dtype)
+    steps = bijector_parts.steps_of(d.bijector)
     is_squeezing = all(step.name in _SQUEEZING and not step.is_inverted for step in steps)
     if is_structure(d) or not is_squeezing:
         return None
     base = support_of(d.distribution)
     if not base.is_plain or base.shape is not None:
         return None
-    ends = _steps.ends_of(base, d.dtype)
+    ends = bijector_parts.ends_of(base, d.dtype)
     for step in steps:
         ends = step.image(*ends)
     return ends

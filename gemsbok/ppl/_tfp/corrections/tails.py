@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.ppl._tfp import bijector_parts as _steps
+from gemsbok.ppl._tfp import bijector_parts
 from gemsbok.ppl._tfp.corrections.cdfs import CDFS, Tails, from_cdf
 from gemsbok.ppl._tfp.load import is_from_tfp
 from gemsbok.ppl._tfp.log_arithmetic import log, log_difference, log_sum
 from gemsbok.ppl._tfp.support_table import is_structure, lineage, support_of
-from gemsbok.ppl._tfp.wrapper_supports import component_weights, in_full, inflation, wraps
+from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, wraps
+from gemsbok.ppl._tfp.wrapper_supports.mixtures import component_weights, inflation
 
 Rule = Callable[[Any, Any], Tails]
 _UPPER = {"_survival_function", "_log_survival_function"}
@@ -84,9 +85,9 @@ def _as_given(d: Any, x: Any) -> Tails:
 def _is_orderly(d: Any) -> bool:
     """Whether the tails of a TransformedDistribution follow from those of its base."""
 
-    def is_known(step: _steps.Step) -> bool:
+    def is_known(step: bijector_parts.Step) -> bool:
         if step.name is not None and step.name != "Inline":
-            return step.name in _steps.MONOTONE | {"Reciprocal"}
+            return step.name in bijector_parts.MONOTONE | {"Reciprocal"}
         try:  # a user's bijector may say that it is monotone
             step.bijector._internal_is_increasing()
         except (NotImplementedError, TypeError):
@@ -94,14 +95,17 @@ def _is_orderly(d: Any) -> bool:
         return True
 
     is_smooth = not support_of(d.distribution).has_atoms and d.bijector._is_scalar
-    return is_smooth and all(map(is_known, _steps.steps_of(d.bijector)))
+    return is_smooth and all(map(is_known, bijector_parts.steps_of(d.bijector)))
 
 
 def _transformed(d: Any, y: Any) -> Tails:
     base = support_of(d.distribution)
-    tails, ends = functools.partial(log_tails, d.distribution), _steps.ends_of(base, y.dtype)
+    tails, ends = (
+        functools.partial(log_tails, d.distribution),
+        bijector_parts.ends_of(base, y.dtype),
+    )
     point = jnp.asarray(base.point(), y.dtype)
-    for step in _steps.steps_of(d.bijector):
+    for step in bijector_parts.steps_of(d.bijector):
         ends, point = step.image(*ends), step.forward(point)
         if step.name == "Reciprocal":
             tails = functools.partial(_reciprocal, tails)
@@ -112,7 +116,7 @@ def _transformed(d: Any, y: Any) -> Tails:
 
 
 def _monotone(
-    before: Callable[[Any], Tails], step: _steps.Step, ends: Any, point: Any, y: Any
+    before: Callable[[Any], Tails], step: bijector_parts.Step, ends: Any, point: Any, y: Any
 ) -> Tails:
     under, over = y <= ends[0], y >= ends[1]
     lower, upper = before(step.inverse(jnp.where(under | over, point, y)))

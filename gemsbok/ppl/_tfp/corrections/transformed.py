@@ -8,16 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.ppl._tfp import bijector_parts as _steps
+from gemsbok.ppl._tfp import bijector_parts
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
-from gemsbok.ppl._tfp.wrapper_supports import (
-    fills_its_space,
-    folding_error,
-    in_full,
-    preimage,
-    wraps,
-)
+from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, wraps
+from gemsbok.ppl._tfp.wrapper_supports.transformed import fills_its_space, folding_error, preimage
 
 
 def log_prob(d: Any, y: Any) -> Any:
@@ -34,17 +29,17 @@ def log_prob(d: Any, y: Any) -> Any:
 
 def _is_one_to_one(d: Any, base: Support) -> Any:
     """Whether no negative number reaches a later step that would square it."""
-    steps = _steps.steps_of(d.bijector)
-    last = max((i for i, step in enumerate(steps) if _steps.folds(step)), default=0)
+    steps = bijector_parts.steps_of(d.bijector)
+    last = max((i for i, step in enumerate(steps) if bijector_parts.folds(step)), default=0)
     if not last:  # the first step is checked with the support
         return True
-    is_safe, ends = True, _steps.ends_of(base, d.dtype)
+    is_safe, ends = True, bijector_parts.ends_of(base, d.dtype)
     with jax.ensure_compile_time_eval():
         for step, later in itertools.pairwise(steps[: last + 1]):
-            if step.name not in _steps.MONOTONE | {"Reciprocal"}:
+            if step.name not in bijector_parts.MONOTONE | {"Reciprocal"}:
                 raise folding_error(d.bijector)
             ends = step.image(*ends)
-            is_safe &= (ends[0] >= 0).all() if _steps.folds(later) else True
+            is_safe &= (ends[0] >= 0).all() if bijector_parts.folds(later) else True
     if not isinstance(is_safe, jax.core.Tracer) and not is_safe:
         raise folding_error(d.bijector)
     return is_safe
@@ -60,10 +55,12 @@ def _total(d: Any, arrays: Any) -> Any:
 
 def _log_slopes(d: Any, x: Any, counted: Any) -> Any:
     """The log-det of a bijector that keeps elements apart, over the counted elements of x."""
-    x = _steps.floats(x)
+    x = bijector_parts.floats(x)
     ones = jax.tree.map(jnp.ones_like, x)
-    slopes = jax.jvp(lambda x: _steps.floats(_steps.forward(d.bijector, x)), [x], [ones])[1]
-    marks = _steps.moved_like(d.bijector, x, counted)
+    slopes = jax.jvp(
+        lambda x: bijector_parts.floats(bijector_parts.forward(d.bijector, x)), [x], [ones]
+    )[1]
+    marks = bijector_parts.moved_like(d.bijector, x, counted)
     logs = jax.tree.map(lambda s, mark: jnp.log(jnp.abs(jnp.where(mark, s, 1))), slopes, marks)
     return _total(d, logs)
 
@@ -84,14 +81,14 @@ def _from_a_surface(d: Any, base: Support, y: Any) -> Any:
     while wraps(root, "TransformedDistribution") and not _knows_its_surface(root):
         root = root.distribution
     is_rigid = all(
-        step.name == "Shift" or _steps.only_moves(step.bijector)
-        for step in _steps.steps_of(d.bijector)
+        step.name == "Shift" or bijector_parts.only_moves(step.bijector)
+        for step in bijector_parts.steps_of(d.bijector)
     )
     if _knows_its_surface(root) or is_rigid:
         return d.tfp_class._log_prob(d, y)
     is_scalar = not is_structure(d) and d.bijector._is_scalar
     if is_scalar and base.free is not None:
-        x = _steps.inverse(d.bijector, in_full(d, y))
+        x = bijector_parts.inverse(d.bijector, in_full(d, y))
         return inner.log_prob(x) - _log_slopes(d, x, base.counted(x))
     if is_scalar or base.shape not in ("other", "covariance", "covariance_cholesky"):
         raise NotImplementedError(
@@ -109,7 +106,7 @@ def _by_jacobian(d: Any, base: Support, y: Any) -> Any:
     """From the coordinates that the base's density is in, to as many unconstrained ones."""
     inner, event = d.distribution, tuple(d.event_shape)
     batch = y.shape[: y.ndim - len(event)]
-    x, push = jax.linearize(lambda y: _steps.inverse(d.bijector, y), y)
+    x, push = jax.linearize(lambda y: bijector_parts.inverse(d.bijector, y), y)
     places = np.flatnonzero(np.broadcast_to(base.free, tuple(inner.event_shape)))
 
     def column(unit: Any) -> Any:

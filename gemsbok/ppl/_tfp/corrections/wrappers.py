@@ -14,18 +14,14 @@ from gemsbok.ppl._tfp.load import constructor_arguments
 from gemsbok.ppl._tfp.log_arithmetic import log, log_sum
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
-from gemsbok.ppl._tfp.wrapper_supports import (
+from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, per_event, wraps
+from gemsbok.ppl._tfp.wrapper_supports.mixtures import (
     ask_components,
     component_terms,
     component_weights,
-    has_listed_blocks,
-    in_full,
     inflation,
-    over_events,
-    per_event,
-    split_blocks,
-    wraps,
 )
+from gemsbok.ppl._tfp.wrapper_supports.sequences import has_listed_blocks, split_blocks
 
 
 def _mixture(d: Any, value: Any) -> Any:

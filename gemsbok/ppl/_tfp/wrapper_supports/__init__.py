@@ -1,0 +1,9 @@
+"""The supports of wrappers: the distributions that are made of others, which are their parts.
+
+A wrapper's parts check their own values. Its support says the rest: the measure, where the point
+masses are, and in which elements a value has a density. Start with `assemble`, and then `batches`.
+"""
+
+from gemsbok.ppl._tfp.wrapper_supports import batches, mixtures, sequences, transformed
+
+WRAPPER_SUPPORTS = batches.RULES | mixtures.RULES | sequences.RULES | transformed.RULES

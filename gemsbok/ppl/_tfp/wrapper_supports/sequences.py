@@ -1,0 +1,157 @@
+"""The supports of chains and joint distributions, whose parts may depend on earlier draws."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support_table import (
+    closest,
+    event_ndims,
+    is_structure,
+    parameter,
+    support_of,
+)
+from gemsbok.ppl._tfp.wrapper_supports.assemble import (
+    Question,
+    assembled,
+    outline,
+    outlines_of,
+    rebatched,
+)
+from gemsbok.ppl._tfp.wrapper_supports.axes import (
+    in_full,
+    over_events,
+    wraps,
+)
+
+
+def _hidden_markov(d: Any) -> Support:
+    emissions = d.observation_distribution
+    base, ndims = support_of(emissions), event_ndims(emissions)
+    if base.measure is Measure.MIXED and not _shares_its_atom(emissions):
+        raise NotImplementedError(
+            "The states of a HiddenMarkovModel may have point masses in different places, and TFP "
+            "would add a mass to a density. Write it as a simulator with a scan."
+        )
+
+    def relay(question: Question, x: Any) -> Any:
+        # The step axis goes where the emissions have it, or in front.
+        x, step = in_full(d, x), -1 - ndims
+        place = step if d._time_varying_observation_distribution else 0
+        x = jnp.moveaxis(x, step, place)
+        answers = question(base, in_full(emissions, jnp.expand_dims(x, step)))
+        is_marks = question is Support.counted
+        answer = answers.all(step) if is_marks else closest(answers, x, step, ndims)
+        return jnp.moveaxis(answer, place, step)
+
+    support = rebatched(d, base, relay)
+    if d.mask is None:
+        return support
+    mask = parameter(d, "mask")
+    mask = mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)
+    return replace(support, ignored=over_events(emissions, mask))
+
+
+def _shares_its_atom(d: Any) -> bool:
+    while wraps(d, "Independent", "Sample", "BatchBroadcast"):
+        d = d.distribution
+    is_inflated = wraps(d, "Inflated") and np.ndim(d.inflated_loc) == 0
+    return is_inflated and support_of(d.distribution).is_plain
+
+
+def _markov_chain(d: Any) -> Support:
+    prior = d.initial_state_prior
+
+    def parts(key: Any) -> list[Any]:
+        steps = jnp.zeros((), jnp.int32) + 0 * jax.random.bits(key, dtype=jnp.uint8)
+        return [prior, d.transition_fn(steps, prior.sample(seed=key))]
+
+    def relay(question: Question, x: Any) -> Any:
+        axes = jax.tree.map(int, d._step_axes())
+        x = jax.tree.map(lambda x, axis: jnp.moveaxis(x, axis, 0), in_full(d, x), axes)
+        first, before, after = (
+            jax.tree.map(lambda x, i=i: x[i], x) for i in (0, slice(-1), slice(1, None))
+        )
+        moves = d.transition_fn(jnp.arange(len(jax.tree.leaves(after)[0])), before)
+        return jax.tree.map(
+            lambda start, rest, axis: jnp.moveaxis(jnp.concatenate([start[None], rest]), 0, axis),
+            question(support_of(prior), first),
+            question(support_of(moves), after),
+            axes,
+        )
+
+    return assembled(d, outlines_of(parts), relay, keeps_events=not is_structure(d))
+
+
+def _autoregressive(d: Any) -> Support:
+    outlines = outlines_of(lambda key: [d.distribution_fn(d.distribution0.sample(seed=key))])
+
+    def relay(question: Question, x: Any) -> Any:
+        return question(support_of(d.distribution_fn(x)), x)
+
+    return assembled(d, outlines, relay, keeps_events=True)
+
+
+def _joint(d: Any) -> Support:
+    def run(function: Callable[[Any, Any], Any], value: Any) -> list[Any]:
+        return list(d._map_measure_over_dists(function, value))
+
+    def relay(question: Question, x: Any) -> Any:
+        return d._model_unflatten(run(lambda part, x: question(support_of(part), x), x))
+
+    def parts(key: Any) -> list[Any]:
+        found: list[Any] = []
+        # Every parameter is then traced, if any draw bears on it.
+        run(lambda part, x: found.append(part), d.sample(seed=key))
+        return found
+
+    return assembled(d, outlines_of(parts), relay, keeps_events=False)
+
+
+def _blockwise(d: Any) -> Support:
+    joint = d._distribution
+
+    def relay(question: Question, x: Any) -> Any:
+        answers = question(support_of(joint), split_blocks(d, x))
+        flat = [answer.reshape(*x.shape[:-1], -1) for answer in jax.tree.leaves(answers)]
+        return jnp.concatenate(flat, -1)
+
+    def ask_parts(question: Question, x: Any) -> Any:
+        blocks = zip(d.distributions, split_blocks(d, x), strict=True)
+        answers = [question(support_of(part), block) for part, block in blocks]
+        return jnp.concatenate([answer.reshape(*x.shape[:-1], -1) for answer in answers], -1)
+
+    if has_listed_blocks(d):
+        outlines = [outline(support_of(part)) for part in d.distributions]
+        return assembled(d, outlines, ask_parts, keeps_events=False)
+    return assembled(d, [outline(support_of(joint))], relay, keeps_events=False)
+
+
+def has_listed_blocks(d: Any) -> bool:
+    """Whether a Blockwise was given independent parts, and not a joint distribution."""
+    is_list = isinstance(d.distributions, list | tuple)
+    return is_list and all(hasattr(p, "log_prob") and not is_structure(p) for p in d.distributions)
+
+
+def split_blocks(d: Any, x: Any) -> Any:
+    """The values of a Blockwise's parts. TFP would also cast them, and so round a fraction."""
+    if not has_listed_blocks(d):
+        return d._split_and_reshape_event(x)
+    shapes = [tuple(part.event_shape) for part in d.distributions]
+    blocks = jnp.split(x, np.cumsum([math.prod(shape) for shape in shapes])[:-1], -1)
+    return [b.reshape(x.shape[:-1] + shape) for b, shape in zip(blocks, shapes, strict=True)]
+
+
+RULES = {
+    "Autoregressive": _autoregressive,
+    "Blockwise": _blockwise,
+    "HiddenMarkovModel": _hidden_markov,
+    "JointDistribution": _joint,
+    "MarkovChain": _markov_chain,
+}
