@@ -9,11 +9,12 @@ from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.limits import (
     LONGEST_UNROLLED,
     MOST_CASES,
-    MOST_ENTRIES,
+    MOST_MATRIX_ENTRIES,
     MOST_PIECES,
     MOST_RETRIES,
     MOST_ROUNDS,
     MOST_ROWS,
+    MOST_TABLE_ENTRIES,
     MOST_UNKNOWNS,
     MOST_UNROLLED,
 )

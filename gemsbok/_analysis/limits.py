@@ -2,11 +2,13 @@
 
 # Linear operations solved together, and a derived Jacobian: unknowns for each batch element.
 MOST_UNKNOWNS = 4096
-# The entries of all the matrices of such a system, and of a table of positions.
-MOST_ENTRIES = 2**27
+# The entries of all the matrices of such a system.
+MOST_MATRIX_ENTRIES = 2**27
+# The entries of a table that says where a gather or a scatter puts each element.
+MOST_TABLE_ENTRIES = 2**27
 # The rows of a dense matrix that the function itself multiplies by.
 MOST_ROWS = 16_384
-# The rounds in which an autoregressive map unravels.
+# The rounds in which an autoregressive map is solved, a few elements in each.
 MOST_ROUNDS = 20_000
 # The steps of a scan that is written out, and the operations that all such scans may add.
 LONGEST_UNROLLED = 128
@@ -19,3 +21,13 @@ MOST_PIECES = 64
 MOST_RETRIES = 256
 # The cases planned for one `where` that mixes elements, with those of each `where` inside it.
 MOST_CASES = 256
+
+# Passing one of the limits below is no refusal in itself: a slower or coarser method takes over.
+
+# The slopes that are bounded on a grid, to prove a function monotone.
+MOST_SLOPE_BOUNDS = 4_000_000
+# The elements of one value at all steps of a scan, when the steps are run side by side.
+MOST_STACKED_ELEMENTS = 2**22
+# The elements of a carry that holds lagged values, and the slices that it is rebuilt from.
+MOST_LAGGED_ELEMENTS = 2**14
+MOST_LAG_SLICES = 512

@@ -19,7 +19,7 @@ from gemsbok._analysis.elements.index_maps import (
 )
 from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
 from gemsbok._analysis.elements.sets import Elements, as_range
-from gemsbok._analysis.limits import MOST_ENTRIES
+from gemsbok._analysis.limits import MOST_TABLE_ENTRIES
 from gemsbok._analysis.nodes import MARKER, InlinedNode
 from gemsbok._analysis.primitives.labels import move
 from gemsbok._analysis.primitives.table import IDENTITIES, moved_operands
@@ -315,7 +315,8 @@ def _scatter(node: Node, static: Static) -> list[Move] | None:
 def outgrows_a_table(node: Node) -> bool:
     sizes = (value.size for value in (*node.inputs, *node.outputs))
     return (
-        node.name.startswith(("gather", "reshape", "scatter", "tile")) and max(sizes) > MOST_ENTRIES
+        node.name.startswith(("gather", "reshape", "scatter", "tile"))
+        and max(sizes) > MOST_TABLE_ENTRIES
     )
 
 

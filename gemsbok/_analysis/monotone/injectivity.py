@@ -10,7 +10,7 @@ import numpy as np
 
 from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.limits import MOST_PIECES
-from gemsbok._analysis.monotone import symbolic as terms
+from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Group
 from gemsbok._analysis.monotone.split_interval import Piece, TooManyPieces, Unsupported
 from gemsbok._analysis.monotone.symbolic import ZERO, Expr
@@ -69,7 +69,7 @@ class Injectivity(Expansion):
             self.defined = logical_and(self.defined, xp.logical_not(piece.alive))
             return self.require(piece.alive, xp.isnan(term), "flat")
         self.require(piece.alive, self.is_monotone(term, piece), "turns")
-        first, last = (terms.frozen(term.limit(end)) for end in (piece.low, piece.high))
+        first, last = (symbolic.frozen(term.limit(end)) for end in (piece.low, piece.high))
         rising = last > first
         self.require(piece.alive, logical_or(rising, last < first), "flat")
         ends = self.end(first, piece.low, piece.has_low), self.end(last, piece.high, piece.has_high)

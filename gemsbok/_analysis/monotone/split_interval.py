@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gemsbok._analysis.monotone import symbolic as terms
+from gemsbok._analysis.limits import MOST_SLOPE_BOUNDS
+from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Expr
 from gemsbok._analysis.numerics import (
@@ -26,7 +27,6 @@ from gemsbok._analysis.numerics import (
 )
 from gemsbok._jaxpr import Node
 
-_MOST_SAMPLES = 4_000_000
 _MAGNITUDES = np.concatenate([np.geomspace(1e-6, 0.1, 30), np.geomspace(0.1, 100, 500)[1:-1]])
 _MAGNITUDES = np.concatenate([_MAGNITUDES, np.geomspace(100, FAR, 500)])
 _GRID = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
@@ -58,7 +58,7 @@ class Piece:
 Cases = Iterator[tuple[Piece, Any]]
 
 
-class Cutter:
+class IntervalSplitter:
     def __init__(self, rank: int, refine: bool) -> None:
         """`refine` allows a slower, finer proof."""
         self.rank, self.refine = rank, refine
@@ -74,12 +74,12 @@ class Cutter:
     def is_monotone(self, term: Expr, piece: Piece) -> Any:
         if term.is_chain:
             return np.True_
-        least, most = map(terms.frozen, term.bounds(piece.low, piece.high).slope)
+        least, most = map(symbolic.frozen, term.bounds(piece.low, piece.high).slope)
         sloped = logical_or(least != 0, most != 0)
         monotone = logical_and(logical_or(least >= 0, most <= 0), sloped)
         if always(monotone) or not self.refine:
             return monotone
-        if np.size(monotone) * len(_GRID) > _MOST_SAMPLES:
+        if np.size(monotone) * len(_GRID) > MOST_SLOPE_BOUNDS:
             return monotone
         # Bounds over short intervals are tighter, since less is lost to a variable used twice.
         grid = np.clip(_GRID.reshape(-1, *[1] * (self.rank + 1)), piece.low, piece.high)
@@ -120,7 +120,7 @@ class Cutter:
         root = term.invert(level, piece.low, piece.high)[0] + 0.0
         all_positive = xp.minimum(first, last) >= 0
         elsewhere = pick(all_positive == rising, piece.low, piece.high)
-        root = terms.frozen(pick(crosses, xp.clip(root, piece.low, piece.high), elsewhere))
+        root = symbolic.frozen(pick(crosses, xp.clip(root, piece.low, piece.high), elsewhere))
         for side in (False, True):
             after, keeps = rising == side, np.bool_(ties == side)
             low, high = pick(after, root, piece.low), pick(after, piece.high, root)

@@ -159,7 +159,7 @@ class _Binary(Expr):
         return self.left, self.right
 
 
-class _Step(_Unary):
+class _InvertibleUnary(_Unary):
     @property
     def is_chain(self) -> bool:
         return self.base.is_chain
@@ -177,7 +177,7 @@ def _plus(first: Any, second: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Line(_Step):
+class Line(_InvertibleUnary):
     """a * base + b. If `a` is a sum, `size` adds up the magnitudes that were rounded to get it."""
 
     a: Any
@@ -207,7 +207,7 @@ class Line(_Step):
 
 
 @dataclass(eq=False)
-class Fraction(_Step):
+class Fraction(_InvertibleUnary):
     """(a * base + b) / (c * base + d), where the denominator is positive."""
 
     a: Any
@@ -239,7 +239,7 @@ class Fraction(_Step):
 
 
 @dataclass(eq=False)
-class Bend(_Step):
+class ApplyCurve(_InvertibleUnary):
     """A curve of a base that stays within its domain."""
 
     curve: Curve
@@ -282,7 +282,7 @@ class Bend(_Step):
 
 
 @dataclass(eq=False)
-class Wave(_Unary):
+class Sinusoid(_Unary):
     """sin(base), or cos(base) for a `phase` of a quarter turn."""
 
     phase: float
@@ -440,10 +440,10 @@ def divide(top: Any, bottom: Expr, eps: float) -> Any:
     """For a positive `bottom`."""
     q = _as_line(bottom)
     if not isinstance(top, Expr):
-        return scaled(Bend(bottom, power(-1)), top)
+        return scaled(ApplyCurve(bottom, power(-1)), top)
     p = _as_line(top)
     if p.base is not q.base:
-        return Multiply(top, Bend(bottom, power(-1)))
+        return Multiply(top, ApplyCurve(bottom, power(-1)))
     # A top that is a multiple of the bottom, but for rounding, leaves only that multiple.
     flat = abs(p.a * q.b - p.b * q.a) < 4 * eps * abs(p.a * q.b)
     multiple = pick(flat, p.a / pick(flat, q.a, ONE), ZERO)

@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis.monotone import symbolic as terms
+from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
-from gemsbok._analysis.monotone.split_interval import Cases, Cutter, Piece, Unsupported
-from gemsbok._analysis.monotone.symbolic import ONE, Bend, Expr, scaled
+from gemsbok._analysis.monotone.split_interval import Cases, IntervalSplitter, Piece, Unsupported
+from gemsbok._analysis.monotone.symbolic import ONE, ApplyCurve, Expr, scaled
 from gemsbok._analysis.nodes import is_real_float
 from gemsbok._analysis.numerics import always, is_static, logical_or, xp
 from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, power
@@ -21,12 +21,12 @@ from gemsbok._jaxpr import Node
 NAN = np.float64(np.nan)
 
 
-class Expansion(Cutter):
+class Expansion(IntervalSplitter):
     def __init__(self, operands: Sequence[Any], start: Piece, rank: int, refine: bool) -> None:
         """A domain includes its ends if `start` does."""
         super().__init__(rank, refine)
         self.operands, self.start = operands, start
-        self.variable: Any = terms.Variable()
+        self.variable: Any = symbolic.Variable()
 
     def hides_nan(self, root: Expression) -> bool:
         """Whether the function turns a NaN into a number. This uses the analysis up."""
@@ -83,9 +83,12 @@ class Expansion(Cutter):
         elif name == "convert_element_type":
             yield piece, _cast(node, first)
         elif name == "sum":
-            yield piece, terms.sum_over(first, expression.lengths[0], -self.rank - 1, _eps(node))
+            yield piece, symbolic.sum_over(first, expression.lengths[0], -self.rank - 1, _eps(node))
         elif name in ("add", "add_any", "sub"):
-            yield piece, terms.add(first, scaled(last, -ONE) if name == "sub" else last, _eps(node))
+            yield (
+                piece,
+                symbolic.add(first, scaled(last, -ONE) if name == "sub" else last, _eps(node)),
+            )
         elif name in ("argmax", "concatenate", "cumsum", "stack"):
             if unknown:
                 raise Unsupported(node)
@@ -97,11 +100,11 @@ class Expansion(Cutter):
         elif name == "neg":
             yield piece, scaled(first, -ONE)
         elif name == "mul":
-            if len(unknown) == 2 and (factor := terms.common_factor(first, last)):
+            if len(unknown) == 2 and (factor := symbolic.common_factor(first, last)):
                 for part, square in self.bend(piece, power(2), factor[0], (), node):
                     yield part, scaled(square, factor[1])
             else:
-                yield piece, terms.multiply(first, last)
+                yield piece, symbolic.multiply(first, last)
         elif name == "clamp":
             for part, raised in self.extreme(piece, "max", args[1], first, node):
                 yield from self.extreme(part, "min", raised, last, node)
@@ -113,13 +116,13 @@ class Expansion(Cutter):
             yield from self.extreme(piece, name, first, last, node)
         elif name in ("eq", "ne", "is_finite"):
             # A smooth term that isn't constant takes any one value almost nowhere.
-            gap = first if name == "is_finite" else terms.add(first, scaled(last, -ONE))
+            gap = first if name == "is_finite" else symbolic.add(first, scaled(last, -ONE))
             equal = np.False_ if isinstance(gap, Expr) else gap == 0
             equal = np.True_ if first is last and name != "is_finite" else equal
             yield piece, equal if name == "eq" else xp.logical_not(equal)
         elif name in COMPARISONS:
             above, below = (first, last) if name[0] == "g" else (last, first)
-            gap = terms.add(above, scaled(below, -ONE))
+            gap = symbolic.add(above, scaled(below, -ONE))
             for part, side in self.split(piece, gap, name[1] == "e", node):
                 yield part, np.bool_(side)
         elif name in ("abs", "sign"):
@@ -130,10 +133,10 @@ class Expansion(Cutter):
             others = tuple(arg for i, arg in enumerate(args) if i != unknown[0])
             yield from self.bend(piece, curve, args[unknown[0]], others, node)
         elif name == "logaddexp":
-            yield piece, terms.LogAdd(first, last)
+            yield piece, symbolic.LogAdd(first, last)
         elif name == "pow":
             for part, log in self.bend(piece, LOG, first, (), node):
-                yield part, Bend(terms.multiply(log, last), EXP)
+                yield part, ApplyCurve(symbolic.multiply(log, last), EXP)
         else:
             raise Unsupported(node)
 
@@ -150,7 +153,7 @@ class Expansion(Cutter):
 
     def extreme(self, piece: Piece, name: str, first: Any, second: Any, node: Node) -> Cases:
         for part, side in self.split(
-            piece, terms.add(first, scaled(second, -ONE)), name == "min", node
+            piece, symbolic.add(first, scaled(second, -ONE)), name == "min", node
         ):
             yield part, first if side == (name == "max") else second
 
@@ -160,7 +163,7 @@ class Expansion(Cutter):
             return
         for part, side in self.split(piece, bottom, None, node):
             sign = ONE if side else -ONE
-            yield part, terms.divide(scaled(top, sign), scaled(bottom, sign), _eps(node))
+            yield part, symbolic.divide(scaled(top, sign), scaled(bottom, sign), _eps(node))
 
     def bend(self, piece: Piece, curve: Curve, base: Expr, others: tuple, node: Node) -> Cases:
         if curve is POWER:
@@ -176,14 +179,14 @@ class Expansion(Cutter):
         low, high = curve.domain
         if curve.beyond in ("even", "odd"):
             for part, side in self.split(piece, base, True, node):
-                bent = Bend(base if side else scaled(base, -ONE), curve, others)
+                bent = ApplyCurve(base if side else scaled(base, -ONE), curve, others)
                 yield part, scaled(bent, -ONE) if curve.beyond == "odd" and not side else bent
         elif curve.beyond == "folds":
             least, most = base.bounds(piece.low, piece.high).value
             if always(least >= low) and always(most <= high):
-                yield piece, Bend(base, curve, others)
+                yield piece, ApplyCurve(base, curve, others)
             elif node.name in ("sin", "cos"):
-                yield piece, terms.Wave(base, math.pi / 2 if node.name == "cos" else 0.0)
+                yield piece, symbolic.Sinusoid(base, math.pi / 2 if node.name == "cos" else 0.0)
             else:
                 raise Unsupported(node)
         else:
@@ -197,7 +200,7 @@ class Expansion(Cutter):
                         for new, side in self.split(part, gap, ties, node)
                     ]
             yield from (
-                (part, Bend(base, curve, others) if inside else NAN) for part, inside in parts
+                (part, ApplyCurve(base, curve, others) if inside else NAN) for part, inside in parts
             )
 
     def each(self, flag: Any) -> Any:

@@ -8,13 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._analysis.limits import MOST_LAG_SLICES, MOST_LAGGED_ELEMENTS
 from gemsbok._analysis.primitives.labels import move
 from gemsbok._analysis.primitives.table import moved_operands, primitive_info
 from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._jaxpr import Node, Value, ancestors
-
-_MOST_ELEMENTS = 2**14
-_MOST_SLICES = 512
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Lags:
     @classmethod
     def of(cls, old: Value, new: Value, recurrent: Container[Value]) -> "Lags | None":
         """`recurrent` holds whatever depends on a carry that isn't known for every step."""
-        if new not in recurrent or not 0 < old.size <= _MOST_ELEMENTS:
+        if new not in recurrent or not 0 < old.size <= MOST_LAGGED_ELEMENTS:
             return None
         fresh: list[Value] = []
         if (sources := _sources(old, new, recurrent, fresh)) is None:
@@ -36,10 +34,10 @@ class Lags:
         if sources.min() < 0 or len(np.unique(sources)) < old.size:
             return None
         origins, ages = sources.copy(), np.ones(old.size, int)
-        for _ in range(_MOST_SLICES):
+        for _ in range(MOST_LAG_SLICES):
             if not (is_old := origins < old.size).any():
                 lags = cls(fresh, origins - old.size, ages)
-                return lags if len(lags._runs()) <= _MOST_SLICES else None
+                return lags if len(lags._runs()) <= MOST_LAG_SLICES else None
             origins[is_old], ages[is_old] = sources[origins[is_old]], ages[is_old] + 1
         return None  # it never forgets some element
 
@@ -74,7 +72,7 @@ def _sources(
     facts = StaticInfo()
 
     def label(value: Value) -> np.ndarray | None:
-        if value not in labels and value not in recurrent and value.size <= _MOST_ELEMENTS:
+        if value not in labels and value not in recurrent and value.size <= MOST_LAGGED_ELEMENTS:
             first = old.size + sum(each.size for each in fresh)
             fresh.append(value)
             labels[value] = first + np.arange(value.size, dtype=np.int32).reshape(value.shape)

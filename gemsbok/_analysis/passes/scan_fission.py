@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 
+from gemsbok._analysis.limits import MOST_STACKED_ELEMENTS
 from gemsbok._analysis.passes.lagged_carries import Lags
 from gemsbok._jaxpr import (
     EFFECT,
@@ -30,8 +31,6 @@ from gemsbok._jaxpr import (
 
 T = TypeVar("T")
 
-# An array for all steps may have this many elements, or a few times those of the scan's own.
-_MOST_ELEMENTS = 2**22
 # vmap runs every branch, undoes a checkpoint's saving, or can't be trusted with these.
 _STEP_BY_STEP = {"cond", "while", "remat2", "pure_callback", "ffi_call", "shard_map"}
 _STEP_BY_STEP |= {EFFECT, "custom_vmap_call", *KEYLESS_SAMPLERS}
@@ -77,7 +76,9 @@ def _fits(scan: Scan, graph: Graph) -> bool:
     ]
     largest = max([*(value.size for value in changing), *inner], default=0)
     own = sum(value.size for value in [*xs, *scan.split_outputs(graph.outputs)[1]])
-    return scan.length > 1 and (scan.length * largest <= _MOST_ELEMENTS or largest <= 16 * own)
+    return scan.length > 1 and (
+        scan.length * largest <= MOST_STACKED_ELEMENTS or largest <= 16 * own
+    )
 
 
 class _Steps:

@@ -6,7 +6,7 @@ from gemsbok._analysis import (
     COMPARISONS,
     CUMULATIVE,
     MARKER,
-    MOST_ENTRIES,
+    MOST_TABLE_ENTRIES,
     REDUCTIONS,
     outgrows_a_table,
     sources_of,
@@ -62,7 +62,7 @@ def _default(state: PlannerState, node: Node) -> Failure:
     if state.facts.moves(node) is not None:
         return Failure(node, "it drops some elements", _MORE)
     if outgrows_a_table(node) and all(map(state.facts.is_static, node.inputs[1:2])):
-        why = f"it needs a table of every element's position, and the limit is {MOST_ENTRIES}"
+        why = f"it needs a table of every element's position, and the limit is {MOST_TABLE_ENTRIES}"
         return Failure(node, why, "Write the function for one row, and jax.vmap its inverse.")
     if node.name == "mul" and any(map(state.facts.zeros, node.inputs)):
         return Failure(node, "it multiplies some elements by zero", _MORE)

@@ -19,7 +19,7 @@ from jax import lax
 
 from gemsbok._analysis import (
     IDENTITIES,
-    MOST_ENTRIES,
+    MOST_MATRIX_ENTRIES,
     MOST_UNKNOWNS,
     Elements,
     InlinedNode,
@@ -169,8 +169,8 @@ def _add(state: PlannerState, system: _System) -> bool:
         if len(nodes) > 1 or nodes[-1] not in state.failures:
             state.fail(nodes[-1], why)
         return False
-    if (entries := math.prod(xs.batch) * n * n) > MOST_ENTRIES:
-        why = f"it needs matrices with {entries} entries in all, and the limit is {MOST_ENTRIES}"
+    if (entries := math.prod(xs.batch) * n * n) > MOST_MATRIX_ENTRIES:
+        why = f"it needs matrices with {entries} entries in all, and the limit is {MOST_MATRIX_ENTRIES}"
         state.fail(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
         return False
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
