@@ -1,4 +1,11 @@
-"""Fit programs to data, check the fits, and predict from them."""
+"""Fit programs to data, check the fits, and predict from them.
+
+Every method takes the same path. `_data/` reads and checks the data. `_model/` turns the program
+into a density over one real vector. A method in `_methods/` finds points of that vector, and
+`_results/` turns them into a `Posterior`. `_runtime/` compiles, caches and places the work. To read
+the source, start with `_methods/unconstrain.py`, the shortest method, and
+docs/internals/fitting.md.
+"""
 
 from gemsbok.infer._methods.mcmc.nuts import nuts
 from gemsbok.infer._methods.modes.estimates import laplace, map_estimate, mle

@@ -5,12 +5,13 @@ was made from, and nothing tells whether it does.
 """
 
 import copy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import Location, is_key, primal_jaxpr, with_consts
 
@@ -20,10 +21,10 @@ T = TypeVar("T")
 _COPIES: WeakValueDictionary[int, jax.Array] = WeakValueDictionary()
 
 
-def on_device(array: Any) -> jax.Array:
+def on_device(array: ArrayLike) -> jax.Array:
     """A JAX array that shares no memory with a NumPy array of the user's."""
     if isinstance(array, jax.core.Tracer) or id(array) in _COPIES:
-        return array
+        return cast(jax.Array, array)
     with jax.ensure_compile_time_eval():
         if isinstance(array, jax.Array):
             made = _unshared(array)
@@ -97,19 +98,19 @@ class Copier:
             vars(value).update(fields)
         return value
 
-    def _jaxpr(self, whole: Any) -> Any:
-        code = whole.jaxpr if isinstance(whole, ClosedJaxpr) else whole
+    def _jaxpr(self, body: Jaxpr | ClosedJaxpr) -> Any:
+        code = body.jaxpr if isinstance(body, ClosedJaxpr) else body
         eqns, outvars = list(map(self._equation, code.eqns)), self(code.outvars)
         is_same = outvars is code.outvars and all(
             new is old for new, old in zip(eqns, code.eqns, strict=True)
         )
         new = code if is_same else code.replace(eqns=eqns, outvars=outvars)
-        if not isinstance(whole, ClosedJaxpr):
+        if not isinstance(body, ClosedJaxpr):
             return new
-        self.met_own_slopes |= primal_jaxpr(whole) is not whole
-        if is_same and not whole.consts:
-            return whole
-        return with_consts(ClosedJaxpr(new, whole.consts), self(list(whole.consts)))
+        self.met_own_slopes |= primal_jaxpr(body) is not body
+        if is_same and not body.consts:
+            return body
+        return with_consts(ClosedJaxpr(new, body.consts), self(list(body.consts)))
 
     def _equation(self, eqn: JaxprEqn) -> JaxprEqn:
         invars, params = self(eqn.invars), self(eqn.params)
@@ -118,7 +119,7 @@ class Copier:
         return eqn.replace(invars=invars, params=params)
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: object) -> bool:
     """Whether it is one of Gemsbok's records. Our subclasses of TFP's classes aren't."""
     is_record = hasattr(value, "__dict__") and not hasattr(value, "tfp_class")
     return is_record and type(value).__module__.startswith("gemsbok.")

@@ -5,16 +5,17 @@ Where the data alone decides one of these, it is checked once, before the fit.
 """
 
 from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import MOVES, REARRANGEMENTS
-from gemsbok._jaxpr import Assumptions, Graph, Node, Scan, Value, evaluate, is_plain_call
+from gemsbok._jaxpr import Assumptions, Graph, Location, Node, Scan, Value, evaluate, is_plain_call
 from gemsbok.effects._internal import ARMS, effect_p
 from gemsbok.infer._runtime.cache import Memo, MemoKey, Work
 from gemsbok.infer._warning import warn
@@ -25,6 +26,8 @@ _CAST = "convert_element_type"
 
 INDEXING = Assumptions("jax", jax.__version__, newest_tested="0.12.1")
 
+_Extremes = tuple[ArrayLike, ArrayLike]  # the least and the greatest value
+
 
 class _Check(NamedTuple):
     node: Node
@@ -32,7 +35,7 @@ class _Check(NamedTuple):
     is_code: bool = False  # an index with more elements than its table, as group codes have
 
 
-def check_data(program: ClosedJaxpr, arrays: Sequence[Any], memo: Memo) -> None:
+def check_data(program: ClosedJaxpr, arrays: Sequence[jax.Array], memo: Memo) -> None:
     """Raise or warn if the data makes an index leave its range, or an integer overflow or round.
 
     `program` takes a key, and then the arrays. The checks are found from the jaxpr alone. One
@@ -41,7 +44,7 @@ def check_data(program: ClosedJaxpr, arrays: Sequence[Any], memo: Memo) -> None:
     INDEXING.check_if_untested()
     checks: list[_Check] = []
 
-    def extremes(arrays: Any) -> list[Any]:
+    def extremes(arrays: Sequence[jax.Array]) -> list[_Extremes]:
         graph = _graph(program)
         pairs = list(_checks_in(graph, dict(zip(graph.inputs[1:], arrays, strict=True))))
         checks[:] = [check for check, _ in pairs]
@@ -57,7 +60,7 @@ def check_data(program: ClosedJaxpr, arrays: Sequence[Any], memo: Memo) -> None:
             _judge(check, least, most)
 
 
-def _judge(check: _Check, least: Any, most: Any) -> None:
+def _judge(check: _Check, least: np.ndarray, most: np.ndarray) -> None:
     if check.node.name == _CAST:
         dtype, size = check.node.outputs[0].dtype, max(-int(least), int(most))
         error = size * float(jnp.finfo(dtype).eps) / 4
@@ -86,12 +89,12 @@ def _judge(check: _Check, least: Any, most: Any) -> None:
         )
 
 
-def _graph(body: ClosedJaxpr, caller: Any = None) -> Graph:
+def _graph(body: ClosedJaxpr, caller: Location | None = None) -> Graph:
     # The arms of a vmapped cond run for lanes that ignore them.
     return Graph.of(body, lambda n: is_plain_call(n) and n.params.get("name") != ARMS, caller)
 
 
-def _checks_in(graph: Graph, given: dict[Value, Any]) -> Iterator[tuple[_Check, Any]]:
+def _checks_in(graph: Graph, given: dict[Value, jax.Array]) -> Iterator[tuple[_Check, _Extremes]]:
     """Each check that the given inputs decide, with the least and the most of what it is about."""
     unknown = graph.downstream(set(graph.inputs) - set(given))
     unknown |= graph.downstream(
@@ -139,7 +142,9 @@ def _is_simulator_site(node: Node) -> bool:
     return isinstance(site, RandomSite) and isinstance(site.source, SimulatorSource)
 
 
-def _inside(node: Node, known: list[bool], given: dict[Value, Any]) -> Iterator[tuple[_Check, Any]]:
+def _inside(
+    node: Node, known: list[bool], given: dict[Value, jax.Array]
+) -> Iterator[tuple[_Check, _Extremes]]:
     """The checks in a scan's body or a site's simulator, over all steps or lanes."""
     if node.name == "scan":
         scan = Scan.of(node.params)
@@ -160,7 +165,7 @@ def _inside(node: Node, known: list[bool], given: dict[Value, Any]) -> Iterator[
         ]
     checks: list[_Check] = []
 
-    def one(*arrays: Any) -> list[Any]:
+    def one(*arrays: jax.Array) -> list[_Extremes]:
         pairs = list(_checks_in(graph, {inner[p]: x for p, x in zip(places, arrays, strict=True)}))
         checks.extend(check for check, _ in pairs)
         return [found for _, found in pairs]

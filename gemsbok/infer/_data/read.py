@@ -3,20 +3,22 @@
 import itertools
 import numbers
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from gemsbok._jaxpr import on_auto_mesh
+from gemsbok._jaxpr import PyTree, on_auto_mesh
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.processes import exchange, is_global
+from gemsbok.infer._types import Array
 from gemsbok.infer._warning import warn
 
 
-def read_array(value: Any, what: str) -> tuple[Any, np.ndarray | None]:
+def read_array(value: Any, what: str) -> tuple[Array, np.ndarray | None]:
     """The numbers in a list, an array or a pandas object, and a mask of those that are missing.
 
     Missing means masked, None or pandas' NA. NaN is left as it is. A JAX array stays where it is.
@@ -58,7 +60,7 @@ def _masked(value: Any, what: str) -> np.ma.MaskedArray:
     return np.ma.array(plain.astype(float) if plain.dtype == object else plain, mask=missing)
 
 
-def _is_pandas(value: Any, *names: str) -> bool:
+def _is_pandas(value: object, *names: str) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, tuple(getattr(pandas, n) for n in names))
 
@@ -69,7 +71,9 @@ def at(index: tuple[int, ...]) -> str:
     return f" at index {index[0] if len(index) == 1 else index}" if index else ""
 
 
-def first_where(array: Any, test: Callable[[Any, Any], Any]) -> tuple[tuple[int, ...], Any] | None:
+def first_where(
+    array: Array, test: Callable[[np.ndarray, tuple[slice, ...]], np.ndarray]
+) -> tuple[tuple[int, ...], Any] | None:
     """The first index at which `test(part, where_it_lies)` holds, and the element there.
 
     A sharded array is read a local shard at a time, and processes tell each other what they find.
@@ -87,14 +91,14 @@ def first_where(array: Any, test: Callable[[Any, Any], Any]) -> tuple[tuple[int,
     return min(found, key=lambda pair: pair[0], default=None)
 
 
-def _parts(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+def _parts(array: Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     if isinstance(array, jax.Array):
         yield from ((shard.index, np.asarray(shard.data)) for shard in array.addressable_shards)
     else:
         yield (slice(None),) * np.ndim(array), np.asarray(array)
 
 
-def check_fits(array: Any, wanted: Any, what: str) -> None:
+def check_fits(array: Array, wanted: jax.ShapeDtypeStruct, what: str) -> None:
     """Refuse an array of another shape, or one that isn't finite in the wanted dtype."""
     if array.shape != wanted.shape:
         same = array.size == np.prod(wanted.shape)
@@ -125,7 +129,7 @@ def check_fits(array: Any, wanted: Any, what: str) -> None:
 class Table:
     """What a model receives for a data frame: columns by name, or all of them as a matrix."""
 
-    def __init__(self, columns: dict[Any, Any], refusals: dict[Any, str]) -> None:
+    def __init__(self, columns: dict[Hashable, PyTree], refusals: dict[Hashable, str]) -> None:
         self._columns, self._refusals = columns, refusals
 
     @classmethod
@@ -138,7 +142,7 @@ class Table:
                 columns[name], refusals[name] = None, str(error)
         return cls(columns, refusals)
 
-    def __getitem__(self, name: Any) -> Any:
+    def __getitem__(self, name: Hashable | list[Hashable]) -> Any:
         if isinstance(name, list):
             return jnp.stack([self[each] for each in name], axis=1)
         if name in self._refusals:
@@ -156,7 +160,7 @@ class Table:
     def __len__(self) -> int:
         return len(jax.tree.leaves(self)[0])
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: ArrayLike) -> jax.Array:
         return self.values @ other
 
     @property
@@ -168,23 +172,23 @@ class Table:
         return len(self), len(self._columns)
 
     @property
-    def values(self) -> Any:
+    def values(self) -> jax.Array:
         return self[list(self._columns)]
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         return list(self._columns.values()), (tuple(self._columns), tuple(self._refusals.items()))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, columns: Any) -> "Table":
+    def tree_unflatten(cls, static: PyTree, columns: Sequence[PyTree]) -> "Table":
         return cls(dict(zip(static[0], columns, strict=True)), dict(static[1]))
 
 
-def tables(args: tuple[Any, ...]) -> list[Table]:
+def tables(args: tuple[PyTree, ...]) -> list[Table]:
     leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Table))
     return [leaf for leaf in leaves if isinstance(leaf, Table)]
 
 
-def check_aligned(values: list[Any]) -> None:
+def check_aligned(values: list[PyTree]) -> None:
     """Warn of pandas objects that have the same rows in different orders."""
     leaves = [x for value in values for x in jax.tree.leaves(value)]
     indexes = [x.index for x in leaves if _is_pandas(x, "Series", "DataFrame")]
@@ -197,7 +201,7 @@ def check_aligned(values: list[Any]) -> None:
             return
 
 
-def check_resolution(array: Any, what: str) -> None:
+def check_resolution(array: Array, what: str) -> None:
     """Warn if the default float can't tell an array's values apart, as for timestamps."""
     narrow = jax.dtypes.canonicalize_dtype(float)
     if is_global(array) or not array.size or array.dtype == narrow or array.dtype == bool:
@@ -212,7 +216,7 @@ def check_resolution(array: Any, what: str) -> None:
         )
 
 
-def check_integers(array: Any, dtype: Any, what: str) -> None:
+def check_integers(array: Array, dtype: DTypeLike, what: str) -> None:
     """Warn of whole numbers that change when a site casts them to its float type."""
     if array.dtype == dtype or not jnp.issubdtype(dtype, jnp.floating):
         return
@@ -223,7 +227,7 @@ def check_integers(array: Any, dtype: Any, what: str) -> None:
         )
 
 
-def read_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def read_arguments(args: tuple[PyTree, ...]) -> tuple[Any, ...]:
     """A program's arguments, with lists of numbers and pandas objects turned into arrays."""
     return tuple(
         jax.tree.map(lambda x, i=i: _argument(x, f"Argument {i}"), arg, is_leaf=_is_numbers)
@@ -231,8 +235,8 @@ def read_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-def _is_numbers(value: Any) -> bool:
-    def fits(item: Any) -> bool:
+def _is_numbers(value: object) -> bool:
+    def fits(item: object) -> bool:
         return item is None or isinstance(item, numbers.Real | np.bool_) or _is_numbers(item)
 
     if not isinstance(value, list) or all(item is None for item in value):
@@ -268,19 +272,19 @@ def _argument(value: Any, what: str) -> Any:
     return array
 
 
-def is_data(leaf: Any) -> bool:
+def is_data(leaf: object) -> bool:
     """Whether an argument's leaf is traced. Integers, flags and text shape the program instead."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, jax.Array | float | np.floating)
 
 
-def as_site_array(array: Any, dtype: Any) -> Any:
+def as_site_array(array: Array, dtype: DTypeLike) -> jax.Array:
     """An observed array on a device. One that is there already is cast when it is used."""
     return on_device(array if isinstance(array, jax.Array) else array.astype(dtype))
 
 
-def check_counts(minimum: int = 1, **counts: Any) -> None:
+def check_counts(minimum: int = 1, **counts: object) -> None:
     for name, count in counts.items():
         if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < minimum:
-            raise ValueError(f"{name} must be a whole number, at least {minimum}: got {count!r}.")
+            raise ValueError(f"{name} must be an integer, at least {minimum}: got {count!r}.")

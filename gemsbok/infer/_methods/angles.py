@@ -5,8 +5,6 @@ would look like two modes at opposite ends. Any position of the cut gives the sa
 poor choice here costs only efficiency.
 """
 
-from typing import Any
-
 import numpy as np
 
 from gemsbok.infer._methods.modes.lbfgs import maximise
@@ -14,20 +12,21 @@ from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Model
 from gemsbok.infer._runtime.staging import Staged
+from gemsbok.infer._types import Named
 
 _MOST_GROUPS = 32  # of angles, whose cuts are looked at together
 _NEAR_THE_CUT = 8.0  # a coordinate that is 0.002 radians from it
 _STEPS = 200
 
 
-def centre_angles(model: Model, init: Any, rng: np.random.Generator) -> None:
+def centre_angles(model: Model, init: Named | None, rng: np.random.Generator) -> None:
     """Turn the model's charts so that each angle's mode is in the middle of its interval."""
     if not model.angles.any():
         return
     gradient = Target(model).gradient
     u = maximise(gradient, Starts(model, init).find(gradient, rng).point, _STEPS)
     circles, turns = _circles(gradient, u, model.angles), np.zeros(model.size)
-    # A climb may have ended against the cut. Once that has moved, the next one goes on to the mode.
+    # A search may have ended against the cut. Once that has moved, the next goes on to the mode.
     for _ in range(2 if circles.any() else 0):
         turns = np.where(circles, (turns + np.tanh(u / 2) / 2 + 0.5) % 1 - 0.5, 0)
         model.turn(turns)

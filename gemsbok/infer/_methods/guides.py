@@ -1,42 +1,47 @@
 """Families for variational inference. Each gives draws, and one estimate of the bound for each."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.stats import norm
+from jax.typing import DTypeLike
 
-from gemsbok._jaxpr import Skeleton, is_inexact
-from gemsbok.effects._internal import entries, show, suggest_path
+from gemsbok._jaxpr import PyTree, Skeleton, is_inexact
+from gemsbok.effects._internal import Path, entries, show, suggest_path
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._types import ByPath, Program
 from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl._internal import joint_log_prob, joint_sample
 
+# From parameters and a vector, to a vector.
+Flow = Callable[[PyTree, jax.Array], jax.Array]
+
 
 class VariationalFamily:
     """A map from standard normal noise to coordinates that are roughly in standard units."""
 
-    start: Any  # the first parameters
+    start: PyTree  # the first parameters
 
-    def push(self, params: Any, noise: Any) -> tuple[Any, Any]:
+    def push(self, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A draw and its log-density."""
         raise NotImplementedError
 
-    def public(self, params: Any) -> Any:
+    def public(self, params: PyTree) -> PyTree:
         return None
 
 
 class NormalFamily(VariationalFamily):
-    def __init__(self, size: int, dtype: Any, is_full: bool) -> None:
+    """A normal distribution, with a diagonal covariance or a full one."""
+
+    def __init__(self, size: int, dtype: DTypeLike, is_full: bool) -> None:
         lower = np.zeros((size, size), dtype) if is_full else None
         self.start = np.zeros(size, dtype), np.zeros(size, dtype), lower
 
-    def push(self, params: Any, noise: Any) -> tuple[Any, Any]:
+    def push(self, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         loc, log_scale, lower = params
         scaled = jnp.exp(log_scale) * noise
         if lower is not None:
@@ -45,10 +50,10 @@ class NormalFamily(VariationalFamily):
         return loc + scaled, norm.logpdf(noise).sum() - log_scale.sum()
 
 
-def trainable(params: Any) -> tuple[list[Any], Skeleton]:
+def trainable(params: PyTree) -> tuple[list[jax.Array], Skeleton]:
     """A user's parameters, split into the floats that are fitted and all else."""
 
-    def is_fitted(leaf: Any) -> bool:
+    def is_fitted(leaf: object) -> bool:
         return isinstance(leaf, float | np.ndarray | np.floating | jax.Array) and is_inexact(leaf)
 
     arrays, skeleton = Skeleton.partition(params, is_fitted)
@@ -58,7 +63,9 @@ def trainable(params: Any) -> tuple[list[Any], Skeleton]:
 
 
 class FlowFamily(VariationalFamily):
-    def __init__(self, forward: Callable[[Any, Any], Any], params: Any, model: Model) -> None:
+    """A user's invertible function of standard normal noise. Its log-det is derived."""
+
+    def __init__(self, forward: Flow, params: PyTree, model: Model) -> None:
         self.forward = forward
         self.start, self.skeleton = trainable(params)
         out = jax.eval_shape(lambda p, z: forward(self.public(p), z), self.start, model.example)
@@ -68,21 +75,21 @@ class FlowFamily(VariationalFamily):
                 f"but it returned {out}."
             )
 
-    def push(self, params: Any, noise: Any) -> tuple[Any, Any]:
-        def forward(z: Any) -> Any:
+    def push(self, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def forward(z: jax.Array) -> jax.Array:
             return self.forward(self.public(params), z)
 
         draw = forward(noise)
         return draw, norm.logpdf(noise).sum() + inverse_and_ildj(forward, noise)(draw)[1]
 
-    def public(self, params: Any) -> Any:
+    def public(self, params: PyTree) -> PyTree:
         return self.skeleton.combine(params)
 
 
 class GuideProgram:
     """A user's program `guide(key, params, *args)`, with a site for each of the model's latents."""
 
-    def __init__(self, guide: Program, params: Any, model: Model) -> None:
+    def __init__(self, guide: Program, params: PyTree, model: Model) -> None:
         self.guide, self.model = guide, model
         self.start, self.skeleton = trainable(params)
         if model.imputed:
@@ -117,10 +124,12 @@ class GuideProgram:
                     f"but in the model it has {model.blocks[path].size}. Give it the same support."
                 )
 
-    def _with(self, params: Any) -> Program:
+    def _with(self, params: PyTree) -> Program:
         return lambda key, *args: self.guide(key, self.public(params), *args)
 
-    def draw(self, params: Any, data: Data, key: Any) -> tuple[Any, Any]:
+    def draw(
+        self, params: PyTree, data: Data, key: jax.Array
+    ) -> tuple[ByPath[Path, list[jax.Array]], jax.Array]:
         """Values for the model's latents, and their log-density."""
         args = self.model.traced.skeleton.combine(data.args)
         values = joint_sample(self._with(params))(key, *args)
@@ -129,5 +138,5 @@ class GuideProgram:
         by_path = dict(entries(values))
         return ByPath((p, jax.tree.leaves(by_path[p])) for p in self.model.latents), density
 
-    def public(self, params: Any) -> Any:
+    def public(self, params: PyTree) -> PyTree:
         return self.skeleton.combine(params)

@@ -1,11 +1,13 @@
 """Run a program forward, from the prior or from a posterior's draws."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 
-from gemsbok.effects._internal import Path, entries, nested, show
+from gemsbok._jaxpr import PyTree
+from gemsbok.effects._internal import Path, Use, entries, nested, show
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
 from gemsbok.infer._results.posterior import Posterior
@@ -18,6 +20,7 @@ from gemsbok.ppl._internal import (
     Names,
     RandomSite,
     Recorder,
+    Site,
     SiteRun,
     as_paths,
     check_exist,
@@ -30,9 +33,9 @@ from gemsbok.ppl._internal import (
 @placed()
 def predict(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
+    *args: PyTree,
     posterior: Posterior | None = None,
     redraw: Names = (),
     names: Names | None = None,
@@ -72,8 +75,10 @@ def predict(
         "Lower num_samples, choose sites with names=, or predict some rows at a time.",
     )
 
-    def simulate(arrays: Any, seed: Any, values: Any) -> Any:
-        given = {path: uses[path].operation.skeleton.combine(v) for path, v in values.items()}
+    skeletons = {path: cast(Site, use.operation).skeleton for path, use in uses.items()}
+
+    def simulate(arrays: list[jax.Array], seed: jax.Array, values: dict[Path, PyTree]) -> PyTree:
+        given = {path: skeletons[path].combine(v) for path, v in values.items()}
         run = SiteRun(Recorder())
         run.call(lambda: intervene(traced.replay, nested(given))(as_key(seed), arrays))
         written = {site.path: value for site, value in run.written().items()} | values
@@ -82,10 +87,10 @@ def predict(
     keys = seeds(rng, *lead)
     staged = stage(simulate, traced.args, keys[0, 0], jax.tree.map(lambda x: x[0, 0], fixed))
     values = over_draws(staged, keys, fixed)
-    return nested({path: uses[path].operation.skeleton.combine(v) for path, v in values.items()})
+    return nested({path: skeletons[path].combine(v) for path, v in values.items()})
 
 
-def _check_columns(fitted: Sequence[Any], given: Sequence[Any]) -> None:
+def _check_columns(fitted: Sequence[tuple[str, ...]], given: Sequence[tuple[str, ...]]) -> None:
     """A model that reads `.values` would mix the columns up."""
     for old, new in zip(fitted, given, strict=False):
         if old != new and sorted(old) == sorted(new):
@@ -95,7 +100,7 @@ def _check_columns(fitted: Sequence[Any], given: Sequence[Any]) -> None:
             )
 
 
-def _sites(traced: TracedProgram) -> dict[Any, Any]:
+def _sites(traced: TracedProgram) -> dict[Any, Use]:
     run = SiteRun(Recorder())
     jax.eval_shape(lambda *args: run.call(lambda: traced.replay(*args)), KEY_TYPE, traced.args)
     if not run.done.uses:
@@ -103,7 +108,9 @@ def _sites(traced: TracedProgram) -> dict[Any, Any]:
     return dict(run.done.uses)
 
 
-def _fixed(posterior: Posterior, uses: Mapping[Path, Any], redraw: list[Path]) -> ByPath[Path, Any]:
+def _fixed(
+    posterior: Posterior, uses: Mapping[Path, Any], redraw: list[Path]
+) -> ByPath[Path, list[np.ndarray]]:
     """The posterior's draws for the program's random sites."""
     check_exist(redraw, list(uses))
     origin, samples = posterior._origin, dict(entries(posterior.samples))

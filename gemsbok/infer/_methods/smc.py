@@ -1,11 +1,11 @@
 """Tempered sequential Monte Carlo: particles move from the prior to the posterior."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._model.constrain import Task
@@ -21,21 +21,21 @@ from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import Program
+from gemsbok.infer._types import Named, Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
 MAX_STAGES = 1000
-_KEPT_SHARE = 0.7  # of the effective sample size, at each rise in temperature
+_KEPT_SHARE = 0.7  # of the effective sample size, at each rise in inverse temperature
 
 
 @placed()
 def smc(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
     num_particles: int = 1000,
     num_chains: int = 4,
     num_moves: int = 6,
@@ -62,11 +62,13 @@ def smc(
         starts.find(target.gradient, rng)  # which refuses a latent that can't move
     results = Results(target, num_chains * num_particles, record)
 
-    def tempered(data: Data, u: Any, inverse_temperature: Any) -> tuple[Any, Any]:
+    def tempered(
+        data: Data, u: jax.Array, inverse_temperature: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         prior, likelihood = target.parts(data, u)
         return prior + inverse_temperature * likelihood, likelihood
 
-    def from_prior(data: Data, seed: Any) -> tuple[Any, Any, Any]:
+    def from_prior(data: Data, seed: jax.Array) -> tuple[jax.Array, ...]:
         first, second = jax.random.split(as_key(seed))
         u = coordinates_of(model, Task.DRAW, data, first, jax.random.normal(second, (model.size,)))
         return u, *target.parts(data, u)
@@ -118,8 +120,14 @@ def _temper(
     likelihoods: np.ndarray,
     num_moves: int,
     rng: np.random.Generator,
-    report: Callable[[float], Any],
+    report: Callable[[float], object],
 ) -> tuple[np.ndarray, float]:
+    """One run of SMC from draws of the prior: the final particles, and the log evidence.
+
+    The particles follow prior * likelihood**inverse_temperature, as that power rises from 0 to 1.
+    Each stage weights them by the rise, resamples them and moves them. The product of the stages'
+    mean weights estimates the evidence.
+    """
     # Importing BlackJAX starts JAX's backend.
     from gemsbok.infer._methods.assumptions import BLACKJAX
     from gemsbok.infer._methods.smc_moves import move
@@ -150,7 +158,7 @@ def _temper(
 
 
 def _next_rise(likelihoods: np.ndarray, most: float) -> float:
-    """The largest rise in temperature that keeps enough of the possible particles effective."""
+    """The largest rise in inverse temperature that keeps enough of the particles effective."""
     gaps = likelihoods[np.isfinite(likelihoods)] - likelihoods.max()
 
     def is_fine(rise: float) -> bool:

@@ -1,7 +1,6 @@
 """One stage of SMC: resample the particles, and move each by Hamiltonian steps."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +18,29 @@ _ACCEPTANCE = 0.75
 @partial(jax.jit, static_argnames="at_once")
 def move(
     density: Staged,
-    seed: Any,
-    points: Any,
-    weights: Any,
-    scale: Any,
-    inverse_temperature: Any,
-    step_size: Any,
-    num_moves: Any,
+    seed: jax.Array,
+    points: jax.Array,
+    weights: jax.Array,
+    scale: jax.Array,
+    inverse_temperature: jax.Array,
+    step_size: jax.Array,
+    num_moves: int,
     at_once: int,
-) -> Any:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The moved particles, their log-likelihoods, and the step size for the next stage.
+
+    Each particle moves in coordinates that are centred on it and stretched by `scale`, a root of
+    the particles' covariance.
+    """
     evaluate, kernel = density.prepared(), hmc.build_kernel()
     count, size = points.shape
 
-    def times(matrix: Any, z: Any) -> Any:
+    def times(matrix: jax.Array, z: jax.Array) -> jax.Array:
         return matrix * z if matrix.ndim == 1 else matrix @ z
 
-    def move_one(key: Any, u: Any, step_size: Any) -> tuple[Any, Any]:
+    def move_one(key: jax.Array, u: jax.Array, step_size: jax.Array) -> tuple[jax.Array, jax.Array]:
         @jax.jit
-        def around(z: Any) -> tuple[Any, Any]:
+        def around(z: jax.Array) -> tuple[jax.Array, jax.Array]:
             (value, _), slope = evaluate(u + times(scale, z), inverse_temperature)
             return jnp.where(value < jnp.inf, value, -jnp.inf), times(scale.T, slope)
 
@@ -48,11 +52,13 @@ def move(
         state, info = kernel(key, state, differentiable(around), step_size, mass, _LEAPFROG_STEPS)
         return u + times(scale, state.position), info.acceptance_rate
 
-    def move_all(index: Any, carry: Any) -> Any:
+    def move_all(
+        index: jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         points, step_size = carry
         keys = jax.random.split(jax.random.fold_in(moving, index), count)
         points, rates = lax.map(
-            lambda pair: move_one(*pair, step_size), (keys, points), batch_size=at_once
+            lambda x: move_one(x[0], x[1], step_size), (keys, points), batch_size=at_once
         )
         return points, step_size * jnp.exp(1.5 * (rates.mean() - _ACCEPTANCE))
 

@@ -1,6 +1,6 @@
 """The density over unconstrained coordinates, for samplers that aren't ours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import own_settings
+from gemsbok._jaxpr import PyTree, own_settings
 from gemsbok.effects._internal import nested
 from gemsbok.infer._model.initialise import Starts
 from gemsbok.infer._model.log_density import Target
@@ -18,7 +19,7 @@ from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import Placement, placed
 from gemsbok.infer._runtime.seeds import host_rng
-from gemsbok.infer._types import Program
+from gemsbok.infer._types import Named, Program
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,11 @@ class Unconstrained:
 @placed(keeps_mesh=True)  # what it returns is called under the user's mesh
 def unconstrain(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
-    init: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
+    init: Named | None = None,
 ) -> Unconstrained:
     """The posterior of `program(key, *args)` as any gradient-based sampler wants it.
 
@@ -64,23 +65,23 @@ def unconstrain(
     starts, target = Starts(model, init), Target(model)
     start, seed = starts.find(target.gradient, rng).point, rng.integers(2**63)
 
-    def as_vector(u: Any) -> Any:
+    def as_vector(u: ArrayLike) -> jax.Array:
         if (u := jnp.asarray(u, start.dtype)).shape != start.shape:
             raise ValueError(f"Expected shape {start.shape}, not {u.shape}. For many, use vmap.")
         return u
 
     @own_settings()
-    def log_density(data: Data, u: Any) -> Any:
+    def log_density(data: Data, u: ArrayLike) -> jax.Array:
         return target.log_density(data, as_vector(u))
 
     @own_settings()
-    def constrain(u: Any, key: Any = None) -> dict[Any, Any]:
+    def constrain(u: ArrayLike, key: jax.Array | None = None) -> dict[Any, Any]:
         if key is None and target.draws_values:
             raise TypeError("Some of this model's values are drawn: call constrain(vector, key).")
         key = jax.random.key(0) if key is None else key
         return nested(model.filled(target.values(model.data, key, as_vector(u))))
 
-    def to_posterior(points: Any) -> Posterior:
+    def to_posterior(points: ArrayLike) -> Posterior:
         points = np.asarray(points, start.dtype)
         if points.ndim != 3 or points.shape[2] != model.size or not points.size:
             raise ValueError(f"Expected shape (chains, draws, {model.size}), not {points.shape}.")

@@ -1,17 +1,21 @@
 """Variational inference: fit a family of distributions by maximising a bound on the evidence."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
-from gemsbok.infer._methods.guides import FlowFamily, GuideProgram, NormalFamily, VariationalFamily
+from gemsbok.infer._methods.guides import (
+    Flow,
+    FlowFamily,
+    GuideProgram,
+    NormalFamily,
+    VariationalFamily,
+)
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
 from gemsbok.infer._model.constrain import Task
@@ -26,7 +30,7 @@ from gemsbok.infer._runtime.map_draws import over_draws
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import Program
+from gemsbok.infer._types import Named, Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -39,14 +43,14 @@ _FIRST_ROWS = 4096  # at least, in the first fit with minibatches
 @placed()
 def vi(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
-    init: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
+    init: Named | None = None,
     guide: str | Program | None = None,
-    flow: Callable[[Any, Any], Any] | None = None,
-    params: Any = None,
+    flow: Flow | None = None,
+    params: PyTree = None,
     num_steps: int = 4000,
     num_particles: int = 8,
     batch_size: int | None = None,
@@ -113,7 +117,7 @@ def vi(
     return results.posterior("vi", points, rng, log_evidence=float(estimates.mean()), info=info)
 
 
-def _check_choice(guide: Any, flow: Any, params: Any) -> None:
+def _check_choice(guide: str | Program | None, flow: Flow | None, params: PyTree) -> None:
     if guide is not None and flow is not None:
         raise ValueError("Give a guide or a flow, not both.")
     if not callable(guide) and guide not in (None, "meanfield", "fullrank"):
@@ -123,13 +127,18 @@ def _check_choice(guide: Any, flow: Any, params: Any) -> None:
 
 
 class _FamilyObjective:
-    """A family over the unconstrained coordinates, in the units of a first, rough fit."""
+    """The bound on the evidence for a variational family over the unconstrained coordinates.
+
+    `prepare` makes a first, rough fit, and the family then works in the units of that fit.
+    `estimate` gives the bound that training raises, and `sample` gives one draw with its own
+    estimate.
+    """
 
     def __init__(
         self, target: Target, batches: Minibatches | None, guide: VariationalFamily
     ) -> None:
         self.target, self.batches, self.guide = target, batches, guide
-        self.inputs: Any = None
+        self.inputs: PyTree = None  # the data, and the center and scale of the rough fit
 
     def prepare(self, start: np.ndarray, rng: np.random.Generator) -> None:
         """Fit a mean-field normal to a few fixed draws. L-BFGS copes with any scale; Adam can't."""
@@ -143,47 +152,46 @@ class _FamilyObjective:
             count = -(-min(_FIRST_ROWS, batches.num_rows) // batches.size)
             rows = np.resize(rng.permutation(batches.num_rows), (count, batches.size))
 
-        def density(data: Data, rows: Any, u: Any) -> Any:
+        def density(data: Data, rows: jax.Array | None, u: jax.Array) -> jax.Array:
             if batches is None:
                 return self.target.log_density(data, u)
             return jax.vmap(lambda r: batches.log_density(batches.take(data, r), u))(rows).mean()
 
-        def bound(inputs: Any, both: Any) -> Any:
+        def bound(inputs: PyTree, both: jax.Array) -> jax.Array:
             data, rows, noise = inputs
             points = both[:size] + jnp.exp(both[size:]) * noise
             return jax.vmap(lambda u: density(data, rows, u))(points).mean() + both[size:].sum()
 
         both = np.concatenate([start, np.full(size, -4, start.dtype)])
-        both = maximise(
-            stage(jax.value_and_grad(bound, 1), (model.data, rows, noise), both), both, 500
-        )
+        gradient = stage(jax.value_and_grad(bound, 1), (model.data, rows, noise), both)
+        both = maximise(gradient, both, 500)
         self.inputs = model.data, both[:size], np.exp(both[size:])
 
-    def estimate(self, inputs: Any, params: Any, key: Any, count: int) -> Any:
+    def estimate(self, inputs: PyTree, params: PyTree, key: jax.Array, count: int) -> jax.Array:
         """The bound, from mirrored pairs of draws: their noise, a batch's too, largely cancels."""
         key, for_rows = jax.random.split(key)
-        data = self.batches.draw(inputs[0], for_rows) if self.batches else inputs[0]
-        noise = jax.random.normal(key, (-(-count // 2), len(inputs[1])))
+        data, center, scale = inputs
+        data = self.batches.draw(data, for_rows) if self.batches else data
+        noise = jax.random.normal(key, (-(-count // 2), len(center)))
         noise = jnp.concatenate([noise, -noise])
-        return jax.vmap(lambda z: self._one((data, *inputs[1:]), params, z)[1])(noise).mean()
+        return jax.vmap(lambda z: self._one((data, center, scale), params, z)[1])(noise).mean()
 
-    def sample(self, given: Any, seed: Any) -> tuple[Any, Any]:
+    def sample(self, given: PyTree, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
         (data, center, scale), params = given
         key, for_rows = jax.random.split(as_key(seed))
         data = self.batches.draw(data, for_rows) if self.batches else data
         return self._one((data, center, scale), params, jax.random.normal(key, center.shape))
 
-    def _one(self, inputs: Any, params: Any, noise: Any) -> tuple[Any, Any]:
+    def _one(self, inputs: PyTree, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         data, center, scale = inputs
         standard, density = self.guide.push(params, noise)
         u = center + scale * standard
-        return u, (self.batches or self.target).log_density(data, u) - density + jnp.log(
-            scale
-        ).sum()
+        log_density = (self.batches or self.target).log_density(data, u)
+        return u, log_density - density + jnp.log(scale).sum()
 
 
 class _GuideObjective:
-    """A guide program, which draws the latents' own values."""
+    """As `_FamilyObjective`, for a guide program, which draws the latents' values themselves."""
 
     def __init__(self, target: Target, batches: Minibatches | None, guide: GuideProgram) -> None:
         self.model, self.batches, self.guide = target.model, batches, guide
@@ -198,37 +206,44 @@ class _GuideObjective:
         if self.batches:
             self.batches.check_additive(start, rng)
 
-    def estimate(self, data: Data, params: Any, key: Any, count: int) -> Any:
+    def estimate(self, data: Data, params: PyTree, key: jax.Array, count: int) -> jax.Array:
         key, for_rows = jax.random.split(key)
         keys = jax.random.split(key, count)
         return jax.vmap(lambda key: self._one(data, params, key, for_rows)[1])(keys).mean()
 
-    def sample(self, given: Any, seed: Any) -> tuple[Any, Any]:
+    def sample(self, given: PyTree, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
         key, for_rows = jax.random.split(as_key(seed))
-        values, bound = self._one(given[0], given[1], key, for_rows)
-        return coordinates_of(
-            self.model, Task.UNCONSTRAIN, given[0], key, jnp.zeros(self.model.size), values
-        ), bound
+        (data, params), origin = given, jnp.zeros(self.model.size)
+        values, bound = self._one(data, params, key, for_rows)
+        return coordinates_of(self.model, Task.UNCONSTRAIN, data, key, origin, values), bound
 
-    def _one(self, data: Data, params: Any, key: Any, for_rows: Any) -> tuple[Any, Any]:
+    def _one(
+        self, data: Data, params: PyTree, key: jax.Array, for_rows: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
         values, density = self.guide.draw(params, data, key)
         if self.batches is None:
-            return values, sum(
-                self.model.terms(Task.NATURAL, data, given=values).values()
-            ) - density
+            terms = self.model.terms(Task.NATURAL, data, given=values)
+            return values, sum(terms.values()) - density
         batch = self.batches.draw(data, for_rows)
         terms = self.batches.model.terms(Task.NATURAL, batch, given=values)
         return values, self.batches.total(terms) - density
 
 
 def _train(
-    problem: Any, optimizer: Any, num_steps: int, num_particles: int, rng: Any, progress: bool
-) -> tuple[Any, np.ndarray]:
+    problem: _FamilyObjective | _GuideObjective,
+    optimizer: optax.GradientTransformation,
+    num_steps: int,
+    num_particles: int,
+    rng: np.random.Generator,
+    progress: bool,
+) -> tuple[PyTree, np.ndarray]:
     """The parameters averaged over the last quarter of the steps, and the bound at each step."""
     averaged_from = num_steps - max(num_steps // 4, 1)
 
-    def advance(inputs: Any, state: Any, seed: Any, first: Any, count: Any) -> Any:
-        def step(offset: Any, carry: Any) -> Any:
+    def advance(
+        inputs: PyTree, state: PyTree, seed: jax.Array, first: jax.Array, count: jax.Array
+    ) -> PyTree:
+        def step(offset: jax.Array, carry: PyTree) -> PyTree:
             (params, memory, mean), bounds = carry
             index = first + offset
             key = jax.random.fold_in(as_key(seed), index)
@@ -256,7 +271,8 @@ def _train(
             if np.isnan(some[:count]).mean() > 0.5:
                 raise _not_finite()
             bar.update(count)
-    return state[2], np.concatenate(bounds)
+    _, _, averaged = state
+    return averaged, np.concatenate(bounds)
 
 
 def _not_finite() -> ValueError:

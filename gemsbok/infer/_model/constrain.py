@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import EffectCall, Path, Shards, Summary
 from gemsbok.infer._model.site_info import EVERY_SITE, SiteInfo
 from gemsbok.infer._model.site_transforms import chart_for, support_for
@@ -18,6 +20,7 @@ from gemsbok.ppl._internal import (
     FactorSite,
     RandomSite,
     Scorer,
+    Site,
     SiteRun,
     finest_terms,
     weight_of,
@@ -26,11 +29,13 @@ from gemsbok.ppl._internal import (
 
 
 class Task(enum.Enum):
+    """What a run of the model computes."""
+
     DENSITY = "the density of the coordinates"
     NATURAL = "the density of the values, without Jacobians"
-    TERMS = "the same, with each site's terms apart"
+    TERMS = "the density of the values, with a term for each observation"
     UNCONSTRAIN = "the coordinates of the values given"
-    DRAW = "the same, with the other latents drawn from the prior"
+    DRAW = "the coordinates of the values given, and of prior draws for the other latents"
 
 
 class SiteInput(NamedTuple):
@@ -47,20 +52,34 @@ class SiteOutput(NamedTuple):
     """What a site writes."""
 
     values: Any
-    term: Any = None
+    term: Any = None  # its share of the log-density
     prior: Any = None  # the part of a latent's term that the prior draws from
-    free: Any = None
-    ran: Any = None
+    free: Any = None  # its coordinates
+    ran: Any = None  # where it ran, if it is in a branch
 
 
 @dataclass(frozen=True)
 class ConstrainHandler(Scorer):
+    """Gives each site its value, and writes that value with its term of the log-density.
+
+    An observed site takes its data. A latent takes its coordinates through its chart. The chart is
+    made at the site, from the parameters that the site has in this run, so a support may depend on
+    earlier latents.
+    """
+
     task: Task = Task.DENSITY
     site_info: Mapping[Path, SiteInfo] = field(default_factory=dict, compare=False)
 
     is_pure = False
 
-    def lane(self, site: Any, operands: Sequence[Any], read: Any, live: Any) -> SiteOutput:
+    def lane(
+        self,
+        site: Site,
+        operands: Sequence[jax.Array],
+        read: SiteInput | None,
+        live: jax.Array | None,
+    ) -> SiteOutput:
+        """Handle a site for one lane, which is one element of the vmaps around it."""
         if isinstance(site, DeterministicSite):
             return SiteOutput(list(map(jnp.asarray, operands)))
         has_coordinates = read is not None and read.free is not None and not site.weighted
@@ -75,12 +94,20 @@ class ConstrainHandler(Scorer):
             jnp.ones((), bool),
         )
 
-    def pooled(self, call: EffectCall, record: Any, shards: Shards | None) -> Any:
+    def pooled(self, call: EffectCall, record: PyTree, shards: Shards | None) -> PyTree:
         return record  # a fit stands inside no vmap or shard_map
 
-    def enter(self, site: Any, operands: Sequence[Any], read: Any, weight: Any) -> SiteOutput:
+    def enter(
+        self,
+        site: Site,
+        operands: Sequence[jax.Array],
+        read: SiteInput | None,
+        weight: jax.Array | None,
+    ) -> SiteOutput:
+        """A factor's or a random site's output, according to what it was given."""
         if isinstance(site, FactorSite):
             return SiteOutput([], operands[0] if weight is None else weighted(operands[0], weight))
+        assert isinstance(site, RandomSite)
         key, params = operands[0], site.params(operands)
         if read is None:
             return SiteOutput(site.source.sample(key, params, site.name))
@@ -90,7 +117,14 @@ class ConstrainHandler(Scorer):
             return self.latent(site, key, params, read, weight)
         return SiteOutput(read.values, self.terms(site, params, read.values, weight))
 
-    def terms(self, site: RandomSite, params: Any, values: Any, weight: Any) -> Any:
+    def terms(
+        self,
+        site: RandomSite,
+        params: Sequence[jax.Array],
+        values: Sequence[jax.Array],
+        weight: jax.Array | None,
+    ) -> Any:
+        """The log-density of a site's values, in as much detail as the task needs."""
         source: Any = site.source
         if self.task in (Task.UNCONSTRAIN, Task.DRAW):
             return None
@@ -106,8 +140,14 @@ class ConstrainHandler(Scorer):
         return source.log_prob(values, params, weight)
 
     def latent(
-        self, site: RandomSite, key: Any, params: Any, read: SiteInput, weight: Any
+        self,
+        site: RandomSite,
+        key: jax.Array,
+        params: Sequence[jax.Array],
+        read: SiteInput,
+        weight: jax.Array | None,
     ) -> SiteOutput:
+        """Unconstrain the value that a latent is given, or else constrain its coordinates."""
         chart = chart_for(site.source, params, read.turn)
         if read.values is not None:
             try:
@@ -128,7 +168,14 @@ class ConstrainHandler(Scorer):
             term = density + (scaled - plain)
         return SiteOutput(values, term, density, free)
 
-    def with_gaps(self, site: RandomSite, params: Any, read: SiteInput, weight: Any) -> SiteOutput:
+    def with_gaps(
+        self,
+        site: RandomSite,
+        params: Sequence[jax.Array],
+        read: SiteInput,
+        weight: jax.Array | None,
+    ) -> SiteOutput:
+        """Score data with missing entries: imputed if they have coordinates, or else left out."""
         source, (value,), missing = site.source, read.values, read.missing
         if read.free is not None:
             mapping = box(support_for(source, params), value.shape)
@@ -151,6 +198,8 @@ class ConstrainHandler(Scorer):
 
 
 class ConstrainRun(SiteRun):
+    """One run under a `ConstrainHandler`, in which each site reads its `SiteInput`."""
+
     def __init__(
         self, task: Task, site_info: Mapping[Path, SiteInfo], readings: Mapping[Path, SiteInput]
     ):

@@ -8,7 +8,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr import Traced, bodies
+from gemsbok._jaxpr import PyTree, Traced, bodies
 from gemsbok.infer._model.model import Data, Model
 
 MAX_FORWARD = 200  # coordinates, each of which costs a pass
@@ -46,7 +46,7 @@ def with_forward_gradient(function: Density) -> Density:
     wrapped = jax.custom_jvp(function)
 
     @partial(wrapped.defjvp, symbolic_zeros=True)
-    def derivative(primals: Any, tangents: Any) -> Any:
+    def derivative(primals: tuple[Data, jax.Array], tangents: PyTree) -> PyTree:
         if not all(isinstance(each, SymbolicZero) for each in jax.tree.leaves(tangents[0])):
             raise NotImplementedError(
                 "A density with a while loop has a gradient in its coordinates only, not in its "

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import at, check_fits, first_where, read_array
 from gemsbok.infer._model.constrain import Task
@@ -16,7 +17,7 @@ from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import ByPath, PyTree
+from gemsbok.infer._types import ByPath, Named, SiteValues
 from gemsbok.ppl._internal import DeterministicSite
 
 # Tries are uniform within these distances of the origin. None is a draw from the prior.
@@ -24,8 +25,13 @@ _RADII = [2.0] * 10 + [0.5, 0.1, 5.0, 10.0] * 5 + [None] * 70
 
 
 def coordinates_of(
-    model: Model, task: Task, data: Data, key: Any, u: Any, given: Any = None
-) -> Any:
+    model: Model,
+    task: Task,
+    data: Data,
+    key: jax.Array,
+    u: jax.Array,
+    given: SiteValues | None = None,
+) -> jax.Array:
     """`u`, with the coordinates of the latents that are given or, for `Task.DRAW`, drawn."""
     frees = dict(model.split(u))
     written = model.run(task, data, key, frees, given)
@@ -47,7 +53,13 @@ class Start(NamedTuple):
 
 
 class Starts:
-    def __init__(self, model: Model, init: Any) -> None:
+    """Finds starting points for a model, with the values in `init` held where they are given.
+
+    It tries random coordinates near the origin, and then draws from the prior. If none has a finite
+    density and gradient, the error names the site that is to blame.
+    """
+
+    def __init__(self, model: Model, init: Named | None) -> None:
         if not model.size:
             raise ValueError(
                 "The program has no continuous latent to fit: every site is observed or discrete. "
@@ -93,7 +105,9 @@ class Starts:
         )
 
 
-def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndarray) -> None:
+def _check_room_to_move(
+    model: Model, evaluate: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], u: np.ndarray
+) -> None:
     """Refuse a latent whose support is only a surface in its coordinates, where none can move."""
     for path in (path for path in model.latents if model.site_info[path].is_loose):
         block = model.blocks[path]
@@ -107,7 +121,7 @@ def _check_room_to_move(model: Model, evaluate: Callable[[Any], Any], u: np.ndar
             )
 
 
-def _read_init(model: Model, init: Any) -> ByPath[Path, list[Any]]:
+def _read_init(model: Model, init: Named | None) -> ByPath[Path, list[Any]]:
     given = named_values(init, "init")
     if given.keys() >= set(model.latents):  # a full draw from an earlier fit
         extra = {*model.paths(DeterministicSite), *model.discrete}
@@ -155,7 +169,7 @@ def _diagnose(model: Model, tried: list[Start]) -> ValueError:
             f"side of a jnp.where that isn't chosen.{_nan_in_arguments(model)}"
         )
 
-    def finite_terms(data: Data, u: Any) -> Any:
+    def finite_terms(data: Data, u: jax.Array) -> ByPath[Path, jax.Array]:
         written = model.run(Task.TERMS, data, jax.random.key(0), u)
         return ByPath((p, e.term) for p, e in written.items() if e.term is not None)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax.nn import logsumexp
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Traced, any_marked, marks, reached, trace, union
+from gemsbok._jaxpr import PyTree, Traced, any_marked, marks, reached, trace, union
 from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._data.copies import Copier
 from gemsbok.infer._model.constrain import Task
@@ -21,7 +22,7 @@ from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.staging import Staged
-from gemsbok.infer._types import ByPath
+from gemsbok.infer._types import ByPath, SiteValues
 from gemsbok.ppl._internal import block, joint_log_prob, mask
 
 # Discrete latents with this many joint values or fewer are tried one by one, and then drawn.
@@ -34,13 +35,35 @@ _TERMS_AT_ONCE = 2**22
 class Evaluation(NamedTuple):
     """The program at one point. The likelihood is all of the density that isn't the prior."""
 
-    prior: Any
-    likelihood: Any
+    prior: jax.Array
+    likelihood: jax.Array
     values: ByPath[Path, list[Any]]
 
 
 class Target:
-    """With `Task.NATURAL` the density has no Jacobians, for a mode in the model's own units."""
+    """The log-density that a method explores, as a function of a model's data and coordinates.
+
+    With `Task.DENSITY` it is the density of the coordinates, Jacobians included, which samplers
+    need. With `Task.NATURAL` it has no Jacobians, so that its mode is the mode in the model's own
+    units.
+
+    The density must not depend on a key. If it does, the program has hidden draws: discrete
+    latents, or draws without a name. They are summed out in the first of these ways that works:
+
+    - `_enumerate` scores every joint value of the discrete latents, if there are few. One of those
+      values is then drawn from its posterior, so the latents appear among the results.
+    - `_derive` asks `joint_log_prob`, which follows the program's structure, as in a mixture or a
+      hidden Markov model. The hidden values are lost.
+    - `_enumerate` is tried again, with a higher limit.
+
+    The outcome is one traced function from the data, a key and the coordinates to an `Evaluation`.
+    `parts` and `values` each run only the equations of it that they need.
+
+    Attributes:
+        options: The joint values that are enumerated, by site. It is empty if none are.
+        is_derived: Whether `_derive` was used.
+        has_prior: Whether `parts` gives the prior apart from the likelihood.
+    """
 
     def __init__(self, model: Model, task: Task = Task.DENSITY) -> None:
         self.model, self.task = model, task
@@ -48,11 +71,12 @@ class Target:
             MemoKey(Work.DENSITY, task), self._work_out
         )
 
-    def _work_out(self) -> tuple[Any, bool, bool, Traced]:
+    def _work_out(self) -> tuple[ByPath[Path, np.ndarray], bool, bool, Traced]:
+        """Choose how to sum out, and trace the density. The result is what the memo keeps."""
         model = self.model
         self.options = ByPath[Path, np.ndarray]()
-        self.is_derived = False  # some draws are summed out that can't be recovered
-        self.has_prior = True  # `parts` gives the prior apart
+        self.is_derived = False
+        self.has_prior = True
         self._traced = self._trace(self._direct)
         by_key = self._by_key()
         hidden = by_key.prior or by_key.likelihood
@@ -68,16 +92,20 @@ class Target:
             self._traced = self._trace(partial(self._by_forward_mode, self._traced))
         return self.options, self.is_derived, self.has_prior, self._traced
 
-    def parts(self, data: Data, u: Any) -> tuple[Any, Any]:
+    def parts(self, data: Data, u: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The log prior and the log likelihood."""
-        return self._traced.part(lambda point: point[:2], data, jax.random.key(0), u)
+        return self._traced.part(_densities, data, jax.random.key(0), u)
 
-    def log_density(self, data: Data, u: Any) -> Any:
+    def log_density(self, data: Data, u: jax.Array) -> jax.Array:
         prior, likelihood = self.parts(data, u)
         return prior + likelihood
 
-    def values(self, data: Data, key: Any, u: Any, skip: Any = ()) -> ByPath[Path, list[Any]]:
-        def select(point: Evaluation) -> Any:
+    def values(
+        self, data: Data, key: jax.Array, u: jax.Array, skip: Collection[Path] = ()
+    ) -> ByPath[Path, list[Any]]:
+        """The values to record at a point. `key` draws the discrete ones."""
+
+        def select(point: Evaluation) -> PyTree:
             return ByPath((path, v) for path, v in point.values.items() if path not in skip)
 
         return self._traced.part(select, data, key, u)
@@ -97,16 +125,23 @@ class Target:
         model, both = self.model, jax.value_and_grad(self.log_density, 1)
         return model.memo.stage(MemoKey(Work.GRADIENT, self.task), both, model.data, model.example)
 
-    def _trace(self, function: Any) -> Traced:
+    def _trace(self, function: Callable[[Data, jax.Array, jax.Array], Evaluation]) -> Traced:
         traced = trace(function, self.model.data, KEY_TYPE, self.model.example)
         return Copier()(traced) if self.model.traced.holds_objects else traced
 
     def _by_key(self) -> Evaluation:
+        """An `Evaluation` of flags, which say whether each part depends on the key."""
         return reached(self._traced, (marks(self.model.data, False), True, False))
 
     def _direct(
-        self, data: Data, key: Any, u: Any, given: Any = None, task: Any = None
+        self,
+        data: Data,
+        key: jax.Array,
+        u: jax.Array,
+        given: SiteValues | None = None,
+        task: Task | None = None,
     ) -> Evaluation:
+        """One run of the program, with each site's term added to the prior or to the likelihood."""
         model, task = self.model, task or self.task
         frees = model.split(u)
         written = model.run(task, data, key, frees, given)
@@ -128,9 +163,11 @@ class Target:
                 (prior if path in model.discrete else likelihood).append(entry.term.sum())
         return Evaluation(_total(prior), _total(likelihood), model.recorded(written))
 
-    def _by_forward_mode(self, traced: Traced, data: Data, key: Any, u: Any) -> Evaluation:
-        def parts(data: Data, u: Any) -> Any:
-            return traced.part(lambda point: point[:2], data, jax.random.key(0), u)
+    def _by_forward_mode(
+        self, traced: Traced, data: Data, key: jax.Array, u: jax.Array
+    ) -> Evaluation:
+        def parts(data: Data, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return traced.part(_densities, data, jax.random.key(0), u)
 
         values = traced.part(lambda point: point.values, data, key, u)
         prior, likelihood = with_forward_gradient(parts)(data, u)
@@ -154,19 +191,21 @@ class Target:
         sizes = [getattr(v.aval, "size", 1) for eqn in one.jaxpr.eqns for v in eqn.outvars]
         at_once = max(1, _TERMS_AT_ONCE // max([1, *sizes]))
 
-        def summed(data: Data, key: Any, u: Any) -> Evaluation:
-            def score(given: Any) -> Any:
-                return one.part(lambda p: p[:2], data, key, u, given)
+        def summed(data: Data, key: jax.Array, u: jax.Array) -> Evaluation:
+            def score(given: SiteValues) -> tuple[jax.Array, jax.Array]:
+                return one.part(_densities, data, key, u, given)
 
             key, pick = jax.random.split(key)
             if len(jax.tree.leaves(options)[0]) <= at_once:
-                each = jax.vmap(score)(options)
+                priors, likelihoods = jax.vmap(score)(options)
             else:  # memory then doesn't grow with values times rows
-                each = jax.lax.map(jax.checkpoint(score), options, batch_size=at_once)
-            total, prior = logsumexp(each[0] + each[1]), logsumexp(each[0])
-            index = jax.random.categorical(pick, each[0] + each[1])
+                priors, likelihoods = jax.lax.map(
+                    jax.checkpoint(score), options, batch_size=at_once
+                )
+            total, prior = logsumexp(priors + likelihoods), logsumexp(priors)
+            index = jax.random.categorical(pick, priors + likelihoods)
             if self.task is Task.NATURAL:
-                index = jnp.argmax(each[0] + each[1])
+                index = jnp.argmax(priors + likelihoods)
             chosen = jax.tree.map(lambda x: jnp.asarray(x)[index], options)
             return Evaluation(
                 prior, total - prior, one.part(lambda p: p.values, data, key, u, chosen)
@@ -180,7 +219,7 @@ class Target:
         model = self.model
         given = ByPath((path, model.types(path)) for path in model.discrete)
 
-        def others(data: Data, key: Any, u: Any, given: Any) -> Any:
+        def others(data: Data, key: jax.Array, u: jax.Array, given: SiteValues) -> PyTree:
             written = model.run(self.task, data, key, u, given)
             return ByPath((path, entry.term) for path, entry in written.items())
 
@@ -201,7 +240,7 @@ class Target:
         if model.imputed:
             raise NotImplementedError(f"{model.site(model.imputed[0])} needs imputing too.")
 
-        def derived(data: Data, key: Any, u: Any) -> Evaluation:
+        def derived(data: Data, key: jax.Array, u: jax.Array) -> Evaluation:
             prior, values = direct.part(lambda point: (point.prior, point.values), data, key, u)
             total = self._joint(data, {p: values[p] for p in model.latents}, model.discrete)
             if self.task is Task.DENSITY:
@@ -214,19 +253,18 @@ class Target:
         self._traced, self.is_derived = self._trace(derived), True
         self.has_prior = not by_key.prior
 
-    def _joint(self, data: Data, latents: Any, hidden: list[Path] | None) -> Any:
+    def _joint(self, data: Data, latents: SiteValues, hidden: list[Path] | None) -> jax.Array:
         model, program = self.model, self.model.traced.program
         if data.missing and hidden is not None:
             program = mask(program, nested(_kept(data)))
         if hidden:
             program = block(program, hidden)
-        values = {
-            p: model.site(p).skeleton.combine(v) for p, v in {**latents, **data.observed}.items()
-        }
+        given: SiteValues = {**latents, **data.observed}
+        values = {path: model.site(path).skeleton.combine(v) for path, v in given.items()}
         return joint_log_prob(program)(nested(values), *model.traced.skeleton.combine(data.args))
 
-    def _audit(self, data: Data, u: Any) -> Any:
-        """joint_log_prob refuses a program that uses one key twice."""
+    def _audit(self, data: Data, u: jax.Array) -> jax.Array:
+        """Trace `joint_log_prob`, only because it refuses a program that uses one key twice."""
         values = self.values(data, jax.random.key(0), u)
         return self._joint(
             data, {p: values[p] for p in (*self.model.latents, *self.model.discrete)}, None
@@ -255,15 +293,19 @@ class Target:
         )
 
 
-def _total(terms: list[Any]) -> Any:
+def _densities(point: Evaluation) -> tuple[jax.Array, jax.Array]:
+    return point.prior, point.likelihood
+
+
+def _total(terms: list[Any]) -> jax.Array:
     return sum(terms[1:], terms[0]) if terms else jnp.zeros(())
 
 
-def _at_gaps(model: Model, path: Path, ran: Any) -> Any:
+def _at_gaps(model: Model, path: Path, ran: jax.Array) -> jax.Array:
     return ran[np.nonzero(model.gaps[path])[: ran.ndim]] if ran.ndim else ran
 
 
-def _kept(data: Data) -> dict[Path, Any]:
+def _kept(data: Data) -> dict[Path, jax.Array]:
     return {path: ~missing for path, missing in data.missing.items()}
 
 

@@ -1,6 +1,6 @@
 """Estimate a model's density from a few rows of its data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,11 +13,16 @@ from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import ByPath
+from gemsbok.infer._types import Array, ByPath
 
 
 class Minibatches:
-    """Rows run along the first axis of the longest observed arrays, and of arguments as long."""
+    """An unbiased estimate of a model's density from `size` random rows of its data.
+
+    Rows run along the first axis of the longest observed arrays, and of arguments that are as long.
+    The program is traced again for that many rows, as `model`. The terms that depend on the rows,
+    which are `scaled`, are multiplied up to the `full` model's number of rows.
+    """
 
     def __init__(self, target: Target, size: int) -> None:
         check_counts(batch_size=size)
@@ -38,18 +43,18 @@ class Minibatches:
         self.model = self._on(size)
         self.scaled = self._reading_rows()
 
-    def take(self, data: Data, rows: Any) -> Data:
+    def take(self, data: Data, rows: Array | slice) -> Data:
         return jax.tree.map(lambda x, cut: x[rows] if cut else x, data, self.has_rows)
 
-    def draw(self, data: Data, key: Any) -> Data:
+    def draw(self, data: Data, key: jax.Array) -> Data:
         return self.take(data, jax.random.randint(key, (self.size,), 0, self.num_rows))
 
-    def total(self, terms: ByPath[Path, Any]) -> Any:
+    def total(self, terms: Mapping[Path, jax.Array]) -> Any:
         """An unbiased estimate of the whole density, from a batch's terms."""
         factor = self.num_rows / self.size
         return sum(factor * term if path in self.scaled else term for path, term in terms.items())
 
-    def log_density(self, batch: Data, u: Any) -> Any:
+    def log_density(self, batch: Data, u: jax.Array) -> jax.Array:
         return self.total(self.model.terms(Task.DENSITY, batch, u))
 
     def check_additive(self, u: np.ndarray, rng: np.random.Generator) -> None:
@@ -70,8 +75,10 @@ class Minibatches:
                     "and make lagged columns before the fit, and don't apply ppl.scale yourself.",
                 )
 
-    def _scorer(self, model: Model, example: np.ndarray) -> Callable[..., Any]:
-        def terms(data: Data, rows: Any, u: Any) -> Any:
+    def _scorer(
+        self, model: Model, example: np.ndarray
+    ) -> Callable[..., Mapping[Path, np.ndarray]]:
+        def terms(data: Data, rows: Array | slice, u: jax.Array) -> ByPath[Path, jax.Array]:
             return model.terms(Task.DENSITY, self.take(data, rows), u)
 
         return stage(terms, self.full.data, example, model.example).run
@@ -81,9 +88,9 @@ class Minibatches:
         data = self.take(full.data, slice(size))
         observed = {}
         for path, arrays in data.observed.items():
-            if path in data.missing:
-                arrays = [np.ma.array(arrays[0], mask=np.asarray(data.missing[path]))]
-            observed[path] = full.site(path).skeleton.combine(arrays)
+            mask = data.missing.get(path)
+            parts = arrays if mask is None else [np.ma.array(arrays[0], mask=np.asarray(mask))]
+            observed[path] = full.site(path).skeleton.combine(parts)
         try:
             model = Model(
                 full.traced.program, full.traced.skeleton.combine(data.args), nested(observed)

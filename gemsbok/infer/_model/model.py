@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr import bits_of, marks, reached, trace, union
+from gemsbok._jaxpr import PyTree, bits_of, marks, reached, trace, union
 from gemsbok.effects._internal import Path, entries, show, suggest_path, unmatched
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._data.read import (
@@ -25,18 +25,21 @@ from gemsbok.infer._model.site_info import check_support, survey
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
 from gemsbok.infer._runtime.cache import Memo, MemoKey, Work, types_of
-from gemsbok.infer._types import ByPath, Program, Shape
+from gemsbok.infer._types import Array, ByPath, Named, Program, Shape, SiteValues
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._internal import FactorSite, Measure, site_types
+from gemsbok.ppl._internal import FactorSite, Measure, Site, site_types
+
+# All the coordinates: as one vector, or split by site.
+Coordinates = jax.Array | Mapping[Path, jax.Array]
 
 
 class Data(NamedTuple):
     """Everything that a compiled fit takes as arguments."""
 
-    args: list[Any]
-    observed: ByPath[Path, list[Any]]
-    missing: ByPath[Path, Any]
-    turns: Any = None  # if there are angles: for each coordinate, how far its chart is turned
+    args: list[jax.Array]
+    observed: ByPath[Path, list[jax.Array]]
+    missing: ByPath[Path, jax.Array]
+    turns: jax.Array | None = None  # if there are angles: how far each coordinate's chart is turned
 
 
 class Block(NamedTuple):
@@ -55,7 +58,37 @@ class Block(NamedTuple):
 
 
 class Model:
-    def __init__(self, program: Program, args: tuple[Any, ...], observed: Any) -> None:
+    """A program with its arguments and observed data, and the layout of its unknowns.
+
+    A latent is a random site that isn't observed. Each continuous latent has a chart, a map from
+    unconstrained real numbers onto its support. Those numbers are its coordinates, and the model
+    lays them end to end in one vector, which is called `u` everywhere. For example:
+
+        scale = ppl.sample("scale", tfd.HalfNormal(1))           # exp(u[0])
+        shares = ppl.sample("shares", tfd.Dirichlet(np.ones(3)))  # from u[1:3]
+        ppl.sample("y", tfd.Normal(shares @ x, scale))           # observed, so it has none
+
+    Missing entries of the data are left out of the density where that is exact. Otherwise they are
+    imputed: they get coordinates after the latents'. Discrete latents get none; `Target` sums them
+    out.
+
+    Making a model checks the data. After that, `run` is the one way to evaluate the program. It
+    takes the data as an argument, so that compiled code can be used again with other data.
+
+    Attributes:
+        traced: The program, traced at its arguments.
+        uses: Every site, in the program's order, with the axes that scans and vmaps give it.
+        site_info: What is known of each random site before anything runs.
+        data: The arrays that a compiled fit takes.
+        gaps: For each observed site that has missing entries, a mask of them.
+        latents, discrete, imputed: The paths of the sites of each kind.
+        blocks: Where each continuous latent and each imputed site lies in `u`.
+        size: The length of `u`.
+        angles: A mask of the coordinates whose interval is as long as a circle.
+        memo: Work that is shared with earlier fits of an equal model.
+    """
+
+    def __init__(self, program: Program, args: tuple[PyTree, ...], observed: Named | None) -> None:
         given = named_values(observed, "observed")
         self.traced = traced = TracedProgram(program, args)
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
@@ -78,9 +111,8 @@ class Model:
         shared = MemoKey(Work.MODEL, types_of(self.data))
         # Where entries are missing decides what is traced, so such work isn't shared.
         self.memo = Memo() if self.gaps else traced.memo.get(shared, Memo)
-        latents = {
-            p: f.free_shape for p, f in self.site_info.items() if p not in self.data.observed
-        }
+        unobserved = [path for path in self.site_info if path not in self.data.observed]
+        latents = {path: self.site_info[path].free_shape for path in unobserved}
         self.discrete = [path for path, shape in latents.items() if shape is None]
         self.blocks: dict[Path, Block] = {}
         self.size = 0
@@ -94,10 +126,8 @@ class Model:
             self._allot(path, (int(self.gaps[path].sum()),))
         self.angles = np.zeros(self.size, bool)
         for path in self.latents:
-            block = self.blocks[path]
-            self.angles[block.where] = np.broadcast_to(
-                self.site_info[path].angles, block.shape
-            ).ravel()
+            block, angles = self.blocks[path], self.site_info[path].angles
+            self.angles[block.where] = np.broadcast_to(angles, block.shape).ravel()
         if self.angles.any():
             self.turn(np.zeros(self.size))
 
@@ -105,8 +135,8 @@ class Model:
         """Turn the charts of angles by those shares of a circle. What was staged isn't changed."""
         self.data = self.data._replace(turns=on_device(turns.astype(self.example.dtype)))
 
-    def site(self, path: Path) -> Any:
-        return self.uses[path].operation
+    def site(self, path: Path) -> Site:
+        return cast(Site, self.uses[path].operation)
 
     def types(self, path: Path) -> list[jax.ShapeDtypeStruct]:
         return site_types(self.uses[path])
@@ -116,9 +146,10 @@ class Model:
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of the vector of coordinates."""
         return jax.ShapeDtypeStruct((self.size,), jax.dtypes.canonicalize_dtype(float))
 
-    def match(self, given: Mapping[Path, Any], role: str) -> list[Path]:
+    def match(self, given: Mapping[Path, object], role: str) -> list[Path]:
         """The random sites that were given values. Any other name is refused."""
         for path in unmatched(given, self.site_info, list(self.uses)):
             if path in self.uses:
@@ -130,14 +161,15 @@ class Model:
             raise ValueError(f"{role} names {show(path)}, but the program has no such site. {hint}")
         return [path for path in self.site_info if path in given]
 
-    def leaves(self, path: Path, value: Any, what: str) -> list[Any]:
+    def leaves(self, path: Path, value: PyTree, what: str) -> list[PyTree]:
+        """The parts of a value that a user gave, one for each array of the site."""
         tree = self.site(path).skeleton.tree
         try:
             return tree.flatten_up_to(value)
         except ValueError:
             raise ValueError(f"{what} must have the structure {tree}.") from None
 
-    def _observe(self, path: Path, value: Any) -> None:
+    def _observe(self, path: Path, value: PyTree) -> None:
         what, types = f"The data for {self.site(path)}", self.types(path)
         arrays = []
         for part, wanted in zip(self.leaves(path, value, what), types, strict=True):
@@ -188,7 +220,9 @@ class Model:
         if not (paths := list(self.gaps)):
             return set()
 
-        def others(data: Data, key: Any, u: Any, probes: list[Any]) -> Any:
+        def others(
+            data: Data, key: jax.Array, u: Coordinates | None, probes: list[jax.Array]
+        ) -> PyTree:
             probed = dict(zip(paths, probes, strict=True))
             written = self.run(Task.DENSITY, data, key, u, probes=probed)
             return [(e.term, None if p in self.gaps else e.values) for p, e in written.items()]
@@ -202,12 +236,18 @@ class Model:
         self,
         task: Task,
         data: Data,
-        key: Any,
-        u: Any = None,
-        given: Mapping[Path, Any] | None = None,
-        probes: Mapping[Path, Any] | None = None,
+        key: jax.Array,
+        u: Coordinates | None = None,
+        given: SiteValues | None = None,
+        probes: Mapping[Path, jax.Array] | None = None,
     ) -> ByPath[Path, SiteOutput]:
-        """Run the program at coordinates `u`, or at `given` values, and return what sites wrote."""
+        """Run the program at coordinates `u`, or at `given` values, and return what each site
+        wrote.
+
+        A site with neither data, coordinates nor a given value is drawn from `key`. `probes` are
+        numbers to put in place of missing entries, so that a dependence analysis can see what reads
+        them.
+        """
         given, readings = given or {}, {}
         frees, turns = self.split(u), self.split(data.turns)
         for path in self.site_info:
@@ -233,7 +273,13 @@ class Model:
                 written[path] = written[path]._replace(ran=None)
         return written
 
-    def terms(self, task: Task, data: Data, u: Any = None, given: Any = None) -> ByPath[Path, Any]:
+    def terms(
+        self,
+        task: Task,
+        data: Data,
+        u: Coordinates | None = None,
+        given: SiteValues | None = None,
+    ) -> ByPath[Path, jax.Array]:
         """Each site's share of the density, for a model that has nothing to sum out."""
         terms, frees = ByPath(), self.split(u)
         for path, entry in self.run(task, data, jax.random.key(0), frees, given).items():
@@ -243,7 +289,7 @@ class Model:
                     terms[path] += pseudo_prior(frees[path], entry.ran)
         return terms
 
-    def split(self, u: Any) -> Mapping[Path, Any]:
+    def split(self, u: Coordinates | None) -> Mapping[Path, jax.Array]:
         """Each site's coordinates, from their vector. They may be split already, or be None."""
         if isinstance(u, Mapping):
             return u
@@ -254,7 +300,7 @@ class Model:
         pairs = zip(self.blocks.items(), parts, strict=True)
         return ByPath((path, part.reshape(block.shape)) for (path, block), part in pairs)
 
-    def spread(self, path: Path, imputed: Any, full: Any) -> Any:
+    def spread(self, path: Path, imputed: Array, full: jax.Array) -> jax.Array:
         """An array with its missing entries set, in row-major order."""
         flat = full.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(full.dtype))
         return flat.reshape(full.shape)
@@ -269,7 +315,7 @@ class Model:
                 values[path] = entry.values
         return values
 
-    def filled(self, values: Mapping[Path, list[Any]]) -> dict[Path, Any]:
+    def filled(self, values: SiteValues) -> dict[Path, Any]:
         """Recorded values under their public names, each in the structure that its site has."""
         named = {}
         for path, arrays in values.items():
@@ -290,7 +336,7 @@ def imputed_name(path: Path) -> Path:
     return (*path[:-1], f"{path[-1]}_imputed")
 
 
-def named_values(values: Any, role: str) -> dict[Path, Any]:
+def named_values(values: PyTree, role: str) -> dict[Path, Any]:
     """Every path into a dict of dicts, or into a data frame's columns."""
     if hasattr(values, "columns"):
         values = dict(values.items())
@@ -299,7 +345,7 @@ def named_values(values: Any, role: str) -> dict[Path, Any]:
     return dict(entries(values or {}))
 
 
-def _has_gaps(value: Any) -> bool:
+def _has_gaps(value: PyTree) -> bool:
     try:
         return not isinstance(value, Mapping) and read_array(value, "")[1] is not None
     except (TypeError, ValueError):  # it is read again, when its site is known

@@ -1,18 +1,20 @@
 """A first pass over a program that computes nothing: what are its sites, and where do they live?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import HandlerResult, Path, Request, Summary, Use
 from gemsbok.infer._data.read import at, first_where
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.transforms import NoChartError
-from gemsbok.infer._types import Shape
+from gemsbok.infer._types import Array, Shape
 from gemsbok.ppl._internal import (
     DistributionSource,
     Measure,
@@ -47,6 +49,8 @@ class SiteInfo:
 
 @dataclass(frozen=True)
 class _Surveyor(Scorer):
+    """Fills in `site_info` as it meets each random site, and gives the site zeros for its value."""
+
     observed: frozenset[Path] = frozenset()
     masked: frozenset[Path] = frozenset()
     site_info: dict[Path, SiteInfo] = field(default_factory=dict, compare=False)
@@ -58,13 +62,13 @@ class _Surveyor(Scorer):
         if not isinstance(site, RandomSite):
             return HandlerResult([] if not site.out_types else None, is_default=True)
 
-        def one_lane(*own: Any) -> list[Any]:
+        def one_lane(*own: jax.Array) -> list[jax.Array]:
             self.note(site, site.params(own))
             return [typed_result(jnp.zeros(t.shape, t.dtype), t, None) for t in site.out_types]
 
         return HandlerResult(request.per_lane(one_lane))
 
-    def note(self, site: RandomSite, params: Sequence[Any]) -> None:
+    def note(self, site: RandomSite, params: Sequence[jax.Array]) -> None:
         info = self.of_observed(site, params) if site.path in self.observed else None
         info = info or _of_latent(site, params)
         earlier = self.site_info.setdefault(site.path, info)
@@ -85,7 +89,7 @@ class _Surveyor(Scorer):
         earlier.options = np.union1d(earlier.options, info.options) if both else None
         earlier.support = Support(info.support.measure)
 
-    def of_observed(self, site: RandomSite, params: Sequence[Any]) -> SiteInfo:
+    def of_observed(self, site: RandomSite, params: Sequence[jax.Array]) -> SiteInfo:
         if len(site.out_types) != 1:
             return SiteInfo()
         source, (aval,) = site.source, site.out_types
@@ -99,7 +103,7 @@ class _Surveyor(Scorer):
         return SiteInfo(_static(support), None, rank, support.shape is None)
 
 
-def _of_latent(site: RandomSite, params: Sequence[Any]) -> SiteInfo:
+def _of_latent(site: RandomSite, params: Sequence[jax.Array]) -> SiteInfo:
     try:
         chart = chart_for(site.source, params)
         return SiteInfo(
@@ -128,7 +132,7 @@ def _static(support: Support) -> Support:
 
 
 class _SurveyRun(ScoringRun):
-    def read(self, name: Any, summary: Summary) -> None:
+    def read(self, name: Hashable, summary: Summary) -> None:
         return None
 
     def check_names(self) -> None:
@@ -143,21 +147,25 @@ class Survey:
 
 
 def survey(
-    function: Callable[..., Any], examples: Any, observed: frozenset[Path], masked: frozenset[Path]
+    function: Callable[..., object],
+    examples: PyTree,
+    observed: frozenset[Path],
+    masked: frozenset[Path],
 ) -> Survey:
+    """Find the sites of a function by tracing it. `masked` are the observed ones with gaps."""
     handler = _Surveyor(given=EVERY_SITE, observed=observed, masked=masked)
     run = _SurveyRun(handler)
     jax.eval_shape(lambda *args: run.call(lambda: function(*args)), *examples)
     return Survey(dict(run.done.uses), handler.site_info, run.may_misuse_keys)  # type: ignore[arg-type]
 
 
-def check_support(array: Any, missing: Any, support: Support, what: str) -> None:
+def check_support(array: Array, missing: np.ndarray | None, support: Support, what: str) -> None:
     """Refuse data outside the part of a support that is known before the program runs."""
 
-    def part_of(full: Any, where: Any) -> Any:
+    def part_of(full: ArrayLike, where: tuple[slice, ...]) -> np.ndarray:
         return np.broadcast_to(full, array.shape)[where]
 
-    def is_outside(x: Any, where: Any) -> Any:
+    def is_outside(x: np.ndarray, where: tuple[slice, ...]) -> np.ndarray:
         outside = np.zeros(x.shape, bool)
         for bound, beyond in ((support.low, np.less), (support.high, np.greater)):
             if bound is not None:

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import (
     ActiveHandlers,
     Handler,
     HandlerResult,
     HandlerRun,
+    Operation,
     Request,
     Slot,
     SlotLayout,
@@ -24,16 +26,25 @@ from gemsbok.effects._internal import (
 from gemsbok.infer._model.support_maps import box
 from gemsbok.infer._model.transforms import Chart, NoChartError, chart_of, scored
 from gemsbok.inverse import inverse
-from gemsbok.ppl._internal import DistributionSource, Draw, Measure, Support, support_of, tfd
+from gemsbok.ppl._internal import (
+    DistributionSource,
+    Draw,
+    Measure,
+    SimulatorSource,
+    Source,
+    Support,
+    support_of,
+    tfd,
+)
 
 
-def support_for(source: Any, params: Sequence[Any]) -> Support:
+def support_for(source: Source, params: Sequence[jax.Array]) -> Support:
     if isinstance(source, DistributionSource):
         return support_of(source.distribution(params))
-    return source.support(params)
+    return cast(SimulatorSource, source).support(params)
 
 
-def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
+def chart_for(source: Source, params: Sequence[jax.Array], turn: jax.Array | None = None) -> Chart:
     """A chart whose values are lists of arrays, as a site's are."""
     if not isinstance(source, DistributionSource):
         try:
@@ -48,7 +59,7 @@ def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
         d = source.distribution(params)
         chart = chart_of(d, aval.shape, turn)
         is_smooth = getattr(d, "reparameterization_type", None) != tfd.NOT_REPARAMETERIZED
-    elif (support := source.support(params)).measure is Measure.CONTINUOUS:
+    elif (support := support_for(source, params)).measure is Measure.CONTINUOUS:
         chart = scored(
             box(support, aval.shape, turn),
             lambda x: source.log_prob([x], params),
@@ -60,11 +71,11 @@ def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
             "it has point masses and draws a discrete value. Give its draws sites of their own"
         )
 
-    def constrain(u: Any) -> tuple[Any, Any]:
+    def constrain(u: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         value, density = chart.constrain(u.astype(aval.dtype))
         return [value], density
 
-    def unconstrain(values: Any) -> Any:
+    def unconstrain(values: Sequence[jax.Array]) -> jax.Array:
         return chart.unconstrain(values[0])
 
     return replace(
@@ -72,32 +83,32 @@ def chart_for(source: Any, params: Sequence[Any], turn: Any = None) -> Chart:
     )
 
 
-def noise_chart(source: Any, params: Sequence[Any], turn: Any) -> Chart:
+def noise_chart(source: Source, params: Sequence[jax.Array], turn: jax.Array | None) -> Chart:
     """A simulator's coordinates are those of its draws, so it needs no inverse and no density."""
     blank = _NoiseRun(None)
     jax.eval_shape(lambda: blank.call(lambda: source.sample(jax.random.key(0), params)))
     size = blank.used
 
-    def constrain(u: Any) -> tuple[Any, Any]:
+    def constrain(u: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         run = _NoiseRun(u, turn)
         values = run.call(lambda: source.sample(jax.random.key(0), params))
         terms = [jnp.sum(term) + pseudo_prior(free, ran) for term, ran, free in run.entries()]
         return list(values), sum(terms, jnp.zeros(()))
 
-    def draw(key: Any) -> Any:
+    def draw(key: jax.Array) -> jax.Array:
         key, other = jax.random.split(key)
         run = _NoiseRun(jax.random.normal(other, (size,)), turn, draws=True)
         run.call(lambda: source.sample(key, params))
-        return jnp.concatenate([jnp.zeros(0), *(free.ravel() for _, _, free in run.entries())])
+        return jnp.concatenate([jnp.zeros(0), *(each.free.ravel() for each in run.entries())])
 
-    def unconstrain(values: Any) -> Any:
+    def unconstrain(values: Sequence[jax.Array]) -> jax.Array:
         return inverse(lambda u: constrain(u)[0], jnp.zeros(size))(list(values))
 
     chart = Chart((size,), constrain, unconstrain, draw, is_reparameterised=True)
     return replace(chart, angles=np.concatenate(blank.angles), is_loose=blank.is_loose)
 
 
-def pseudo_prior(free: Any, ran: Any) -> Any:
+def pseudo_prior(free: jax.Array, ran: jax.Array | None) -> jax.Array | float:
     """A standard normal density for the coordinates of draws in a branch that wasn't taken."""
     if ran is None:
         return 0.0
@@ -105,23 +116,25 @@ def pseudo_prior(free: Any, ran: Any) -> Any:
     return jnp.sum(jnp.where(ran, 0, terms))
 
 
-def _draw_chart(draw: Any, operands: Sequence[Any], turn: Any = None) -> Chart:
+def _draw_chart(draw: Draw, operands: Sequence[jax.Array], turn: jax.Array | None = None) -> Chart:
     return chart_for(draw.source, operands[1:], turn)
 
 
 @dataclass(frozen=True)
 class _NoiseHandler(Handler):
+    """Gives each draw inside a simulator its value from that draw's own coordinates."""
+
     draws: bool  # take the coordinates from the key, and not from what is read
 
     @property
     def interest(self) -> ActiveHandlers:
         return ActiveHandlers(frozenset([Draw]), frozenset([Draw]))
 
-    def slot(self, operation: Any) -> Slot:
+    def slot(self, operation: Operation) -> Slot:
         return Slot(operation, SlotLayout.APPEND)
 
     def apply(self, request: Request[Draw]) -> HandlerResult:
-        def one_lane(*inputs: Any) -> Any:
+        def one_lane(*inputs: PyTree) -> PyTree:
             given, turn = inputs[-1]
             chart = _draw_chart(request.operation, inputs[:-1], turn)
             free = chart.draw(inputs[0]) if self.draws else given
@@ -133,20 +146,28 @@ class _NoiseHandler(Handler):
             values, written=Written(entry, request.live, jax.tree.map(jnp.zeros_like, entry))
         )
 
-    def advice(self, problem: str, operation: Any) -> str:
+    def advice(self, problem: str, operation: Operation) -> str:
         return "A latent simulator needs a fixed number of draws: use lax.scan."
+
+
+class _Stretch(NamedTuple):
+    term: jax.Array
+    ran: jax.Array | None  # None if it always runs
+    free: jax.Array
 
 
 class _NoiseRun(HandlerRun):
     """Hands each draw the next stretch of one vector."""
 
-    def __init__(self, vector: Any, turn: Any = None, draws: bool = False) -> None:
+    def __init__(
+        self, vector: jax.Array | None, turn: jax.Array | None = None, draws: bool = False
+    ) -> None:
         super().__init__(_NoiseHandler(draws))
         self.vector, self.turn, self.used = vector, turn, 0
         self.angles, self.is_loose = [np.zeros(0, bool)], False
         self.given: list[tuple[Any, int, Any]] = []
 
-    def read(self, name: Any, summary: Summary) -> Any:
+    def read(self, name: Any, summary: Summary) -> tuple[jax.Array, jax.Array | None]:
         use = summary.uses[name]
         call, charts = use.call, []
         note = call.vmap(lambda *lane: charts.append(_draw_chart(name, lane)))
@@ -160,14 +181,14 @@ class _NoiseRun(HandlerRun):
         turn = None if self.turn is None else self.turn[start : self.used].reshape(shape)
         return part.reshape(shape), turn
 
-    def entries(self) -> list[tuple[Any, Any, Any]]:
-        """For each stretch in order: its terms, where it ran, and its coordinates."""
-        entries = []
+    def entries(self) -> list["_Stretch"]:
+        """What became of each stretch of the vector, in order."""
+        entries: list[_Stretch] = []
         for name, first, given in self.given:
             term, ran, free = (x[first : first + len(given)] for x in finished(self.writes[name]))
             if self.writes[name].ran is None:
-                entries.append((term, None, free))
+                entries.append(_Stretch(term, None, free))
             else:
                 spread = ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim))
-                entries.append((term, ran, jnp.where(spread, free, given)))
+                entries.append(_Stretch(term, ran, jnp.where(spread, free, given)))
         return entries

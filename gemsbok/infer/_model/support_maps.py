@@ -8,26 +8,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid
+from jax.typing import ArrayLike
 
-from gemsbok.infer._types import Shape
+from gemsbok.infer._types import Array, Shape
 from gemsbok.ppl._internal import Support
+
+_Case = Callable[[], Any]  # a value that is computed only if it may be chosen
 
 LOG_LENGTH_SD = 0.25  # of the vector that stands for a direction
 
 
 @dataclass(frozen=True)
 class SupportMap:
-    """A smooth map onto a set. Summed, the log-det turns a density there into one here."""
+    """A smooth map from real coordinates of that `shape` onto a support.
+
+    `forward` returns the value and log-dets. Adding their sum to the value's log-density gives the
+    log-density of the coordinates. If the value ignores something, as a direction ignores its
+    length, `spread` takes a key and coordinates, and draws that part.
+    """
 
     shape: Shape
-    forward: Callable[[Any], tuple[Any, Any]]
-    inverse: Callable[[Any], Any]
-    spread: Callable[[Any, Any], Any] | None = None  # draws coordinates that the value ignores
-    angles: Any = False  # marks the coordinates whose interval is as long as a circle
+    forward: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    inverse: Callable[[jax.Array], jax.Array]
+    spread: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    angles: np.ndarray | bool = False  # marks the coordinates whose interval is as long as a circle
     is_direction: bool = False  # the value ignores the length of the coordinates' last axis
 
 
-def box(support: Support, shape: Shape, turn: Any = None) -> SupportMap:
+def box(support: Support, shape: Shape, turn: jax.Array | None = None) -> SupportMap:
     """Onto elementwise bounds, which may be traced, and infinite in places.
 
     An interval of length 2 pi may be a circle that was cut open. `turn` moves the cut by that share
@@ -38,31 +46,31 @@ def box(support: Support, shape: Shape, turn: Any = None) -> SupportMap:
     angles: Any = False
     if not any(isinstance(bound, jax.core.Tracer) for bound in (low, high)):
         angles = has_low & has_high & np.isclose(np.subtract(high, low), 2 * np.pi, rtol=1e-3)
-    is_turned = turn is not None and bool(np.any(angles))
+    turn = turn if np.any(angles) else None
 
-    def by_case(both: Any, above: Any, below: Any, free: Any) -> Any:
+    def by_case(both: _Case, above: _Case, below: _Case, free: _Case) -> jax.Array:
         return _pick(
             has_low, lambda: _pick(has_high, both, above), lambda: _pick(has_high, below, free)
         )
 
-    def width() -> Any:
+    def width() -> ArrayLike:
         return _pick(has_low & has_high, lambda: high - low, lambda: 1.0)
 
-    def turned(share: Any, sign: int) -> Any:
-        if not is_turned:
+    def turned(share: jax.Array, sign: int) -> jax.Array:
+        if turn is None:
             return share
         share += sign * turn.astype(share.dtype)
         return jnp.where(share > 1, share - 1, jnp.where(share < 0, share + 1, share))
 
-    def between_inverse(x: Any) -> Any:
+    def between_inverse(x: jax.Array) -> jax.Array:
         plain = jnp.log(x - low) - jnp.log(high - x)
-        if not is_turned:
+        if turn is None:
             return plain
         share = turned((x - low) / width(), -1)
         return jnp.where((turn == 0) | jnp.isnan(plain), plain, jax.scipy.special.logit(share))
 
-    def forward(u: Any) -> tuple[Any, Any]:
-        def gap() -> Any:  # a case that isn't chosen must not overflow, or gradients go NaN
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def gap() -> jax.Array:  # a case that isn't chosen must not overflow, or gradients go NaN
             return jnp.exp(_pick(has_low ^ has_high, lambda: u, lambda: 0.0))
 
         x = by_case(
@@ -79,7 +87,7 @@ def box(support: Support, shape: Shape, turn: Any = None) -> SupportMap:
         )
         return x, log_det
 
-    def inverse(x: Any) -> Any:
+    def inverse(x: jax.Array) -> jax.Array:
         return by_case(
             lambda: between_inverse(x),
             lambda: jnp.log(x - low),
@@ -90,7 +98,7 @@ def box(support: Support, shape: Shape, turn: Any = None) -> SupportMap:
     return SupportMap(shape, forward, inverse, angles=angles)
 
 
-def _bound(bound: Any) -> tuple[Any, Any]:
+def _bound(bound: ArrayLike | None) -> tuple[Array | bool, Any]:
     """Where a bound is finite, and the bound with zeros elsewhere."""
     if bound is None:
         return False, 0.0
@@ -102,13 +110,13 @@ def _bound(bound: Any) -> tuple[Any, Any]:
     return (finite, np.where(finite, bound, 0)) if finite.any() else (False, 0.0)
 
 
-def _pick(test: Any, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
+def _pick(test: Array | bool, chosen: _Case, other: _Case) -> jax.Array:
     if isinstance(test, bool):
         return chosen() if test else other()
     return jnp.where(test, chosen(), other())
 
 
-def _pad(x: Any, before: int, after: int) -> Any:
+def _pad(x: jax.Array, before: int, after: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)])
 
 
@@ -116,12 +124,12 @@ def _simplex(shape: Shape) -> SupportMap:
     """Stick breaking, which makes a Dirichlet's coordinates independent."""
     offsets = np.log(np.arange(shape[-1] - 1, 0, -1))
 
-    def forward(u: Any) -> tuple[Any, Any]:
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         z = u - offsets.astype(u.dtype)
         log_x = _pad(log_sigmoid(z), 0, 1) + _pad(jnp.cumsum(log_sigmoid(-z), -1), 1, 0)
         return jnp.exp(log_x), log_x
 
-    def inverse(x: Any) -> Any:
+    def inverse(x: jax.Array) -> jax.Array:
         rest = jnp.cumsum(x[..., ::-1], -1)[..., ::-1]
         u = jnp.log(x[..., :-1]) - jnp.log(rest[..., 1:]) + offsets.astype(x.dtype)
         return jnp.where(jnp.abs(rest[..., :1] - 1) < 1e-4, u, jnp.nan)
@@ -133,17 +141,17 @@ def _sphere(shape: Shape) -> SupportMap:
     """A direction. Its length gets a log-normal density, which keeps it off the origin."""
     sd = LOG_LENGTH_SD
 
-    def forward(u: Any) -> tuple[Any, Any]:
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         log_r = 0.5 * jnp.log(jnp.sum(u * u, -1, keepdims=True))
         return u * jnp.exp(-log_r), jax.scipy.stats.norm.logpdf(log_r, 0, sd) - shape[-1] * log_r
 
-    def spread(key: Any, u: Any) -> Any:
+    def spread(key: jax.Array, u: jax.Array) -> jax.Array:
         return u * jnp.exp(sd * jax.random.normal(key, (*shape[:-1], 1), u.dtype))
 
     return SupportMap(shape, forward, lambda x: x, spread, is_direction=True)
 
 
-def _lower(u: Any, size: int, diagonal: int) -> Any:
+def _lower(u: jax.Array, size: int, diagonal: int) -> jax.Array:
     rows, columns = np.tril_indices(size, diagonal)
     return jnp.zeros((*u.shape[:-1], size, size), u.dtype).at[..., rows, columns].set(u)
 
@@ -153,14 +161,14 @@ def _correlation_cholesky(shape: Shape) -> SupportMap:
     size = shape[-1]
     below, eye = np.tri(size, k=-1, dtype=bool), np.eye(size, dtype=bool)
 
-    def forward(u: Any) -> tuple[Any, Any]:
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         full = _lower(u, size, -1)
         shrink = jnp.where(below, np.log(4).item() + 2 * (log_sigmoid(2 * full) - full), 0)
         log_left = 0.5 * (jnp.cumsum(shrink, -1) - shrink)
         factor = jnp.where(eye, 1, jnp.tanh(full)) * jnp.exp(log_left)
         return factor, jnp.where(below, shrink + log_left, 0)
 
-    def inverse(factor: Any) -> Any:
+    def inverse(factor: jax.Array) -> jax.Array:
         left = jnp.cumsum(factor[..., ::-1] ** 2, -1)[..., ::-1]
         rows, columns = np.tril_indices(size, -1)
         return jnp.arctanh(factor[..., rows, columns] / jnp.sqrt(left[..., rows, columns]))
@@ -173,13 +181,13 @@ def _covariance_cholesky(shape: Shape) -> SupportMap:
     size = shape[-1]
     eye = np.eye(size, dtype=bool)
 
-    def forward(u: Any) -> tuple[Any, Any]:
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         full = _lower(u, size, 0)
         logs = jnp.linalg.diagonal(full)
         factor = jnp.where(eye, 1, full) * jnp.exp(logs)[..., None]
         return factor, logs * jnp.arange(1, size + 1)
 
-    def inverse(factor: Any) -> Any:
+    def inverse(factor: jax.Array) -> jax.Array:
         diagonal = jnp.linalg.diagonal(factor)[..., None]
         return jnp.where(eye, jnp.log(diagonal), factor / diagonal)[..., *np.tril_indices(size)]
 
@@ -189,7 +197,7 @@ def _covariance_cholesky(shape: Shape) -> SupportMap:
 def _squared(of_factor: SupportMap, size: int, is_correlation: bool) -> SupportMap:
     """From a map onto Cholesky factors, one onto the matrices."""
 
-    def forward(u: Any) -> tuple[Any, Any]:
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         factor, log_det = of_factor.forward(u)
         logs = jnp.log(jnp.linalg.diagonal(factor))
         powers = size - jnp.arange(size) - is_correlation

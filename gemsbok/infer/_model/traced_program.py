@@ -1,10 +1,16 @@
 """A program with its arguments, traced once, and advice for a program that fails to trace."""
 
-from typing import Any
-
 import jax
 
-from gemsbok._jaxpr import NEEDS_VALUES, Skeleton, discharged, line_in, trace, under_users_settings
+from gemsbok._jaxpr import (
+    NEEDS_VALUES,
+    PyTree,
+    Skeleton,
+    discharged,
+    line_in,
+    trace,
+    under_users_settings,
+)
 from gemsbok.effects._internal import activating
 from gemsbok.infer._data.copies import Copier, on_device
 from gemsbok.infer._data.index_checks import check_data
@@ -21,7 +27,7 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, I
 class TracedProgram:
     """A program with its arguments, traced once. Later changes to its data can't reach it."""
 
-    def __init__(self, program: Program, args: tuple[Any, ...]) -> None:
+    def __init__(self, program: Program, args: tuple[PyTree, ...]) -> None:
         if not callable(program):
             raise TypeError(f"Expected a program, a function of a key, but got {program!r}.")
         self.program, given = program, read_arguments(args)
@@ -36,7 +42,7 @@ class TracedProgram:
         self.memo = Memo.of(self._jaxpr)
         check_data(self._jaxpr, self.args, self.memo)
 
-    def _trace_somehow(self, given: tuple[Any, ...]) -> None:
+    def _trace_somehow(self, given: tuple[PyTree, ...]) -> None:
         try:
             self._trace(*Skeleton.partition(given, is_data))
         except _NEEDS_VALUES:
@@ -46,10 +52,10 @@ class TracedProgram:
             self.reads_values = True
             self._trace(*Skeleton.partition(given, lambda _: False))
 
-    def _trace(self, arrays: list[Any], skeleton: Skeleton) -> None:
+    def _trace(self, arrays: list[jax.Array], skeleton: Skeleton) -> None:
         self.args, self.skeleton = list(map(on_device, arrays)), skeleton
 
-        def sites_only(key: Any, arrays: Any) -> None:
+        def sites_only(key: jax.Array, arrays: list[jax.Array]) -> None:
             under_users_settings(self.program)(key, *skeleton.combine(arrays))
 
         with activating(ConstrainHandler().interest):
@@ -61,12 +67,12 @@ class TracedProgram:
         self.may_alter_slopes = copier.met_objects or copier.met_own_slopes
         self.constants = list(map(on_device, self._jaxpr.consts))
 
-    def replay(self, key: Any, arrays: list[Any]) -> None:
+    def replay(self, key: jax.Array, arrays: list[jax.Array]) -> None:
         """Run the program's sites again, for the handler that is at work."""
         jax.core.eval_jaxpr(self._jaxpr.jaxpr, self.constants, key, *arrays)
 
 
-def _advice(error: Exception, program: Any, num_args: int) -> str | None:
+def _advice(error: Exception, program: Program, num_args: int) -> str | None:
     if isinstance(error, NEEDS_VALUES):
         return (
             f"The model needs the value of a random or traced array at {line_in(error)}. Use "

@@ -6,15 +6,16 @@ TFP's default bijectors aren't used: some reach only a part of the support, as a
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._model.support_maps import SURFACES, SupportMap, box
-from gemsbok.infer._types import Shape
+from gemsbok.infer._types import Array, Shape
 from gemsbok.ppl._internal import (
     Measure,
     Support,
@@ -23,6 +24,7 @@ from gemsbok.ppl._internal import (
     log_prob_inside,
     parts_of,
     support_of,
+    tfb,
     tfd,
     with_static_shapes,
 )
@@ -36,19 +38,29 @@ class NoChartError(Exception):
 
 @dataclass(frozen=True)
 class Chart:
-    """Unconstrained coordinates for a random value."""
+    """Unconstrained coordinates for a random value, with their density.
+
+    For an Exponential(1), `constrain(u)` is `(exp(u), u - exp(u))`, and `unconstrain` is `log`. A
+    chart gives the density, and not only a log-det, because that is often cheaper: a transformed
+    distribution uses its base's coordinates and density, and needs no inverse.
+
+    Attributes:
+        constrain: From coordinates to the value, and the log-density of the coordinates.
+        unconstrain: From a value to its coordinates. They aren't finite outside the support.
+        draw: From a key to the coordinates of a draw from the prior.
+    """
 
     shape: Shape  # of the coordinates
-    constrain: Callable[[Any], tuple[Any, Any]]  # to the value, and the coordinates' log-density
-    unconstrain: Callable[[Any], Any]  # from a value; not finite outside the support
-    draw: Callable[[Any], Any]  # from a key, as the prior would
+    constrain: Callable[[jax.Array], tuple[PyTree, jax.Array]]
+    unconstrain: Callable[[PyTree], jax.Array]
+    draw: Callable[[jax.Array], jax.Array]
     is_reparameterised: bool = False  # a value that is drawn has the right derivative
-    angles: Any = False  # as in SupportMap
+    angles: np.ndarray | bool = False  # as in SupportMap
     is_direction: bool = False  # as in SupportMap
     is_loose: bool = False  # it covers more than the support, and the density rules out the rest
 
 
-def chart_of(d: Any, shape: Shape, turn: Any = None) -> Chart:
+def chart_of(d: tfd.Distribution, shape: Shape, turn: jax.Array | None = None) -> Chart:
     """A chart for values of that shape: the distribution's own, perhaps behind more axes.
 
     `turn` has the shape of the coordinates, and says how far to move the cut of each angle.
@@ -75,7 +87,7 @@ def chart_of(d: Any, shape: Shape, turn: Any = None) -> Chart:
     else:
         mapping, is_loose = box(cover, shape, turn), True
 
-    def sample(key: Any) -> Any:
+    def sample(key: jax.Array) -> jax.Array:
         own = (*d.batch_shape, *d.event_shape)
         if own == shape:
             return d.sample(seed=key)
@@ -94,39 +106,43 @@ def _is_box(support: Support) -> bool:
 
 
 def scored(
-    mapping: SupportMap, density: Callable[[Any], Any], sample: Callable[[Any], Any]
+    mapping: SupportMap,
+    density: Callable[[jax.Array], jax.Array],
+    sample: Callable[[jax.Array], jax.Array],
 ) -> Chart:
-    def constrain(u: Any) -> tuple[Any, Any]:
+    """The chart that a map onto a support makes, with a density and a sampler on that support."""
+
+    def constrain(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, log_det = mapping.forward(u)
         return x, jnp.sum(density(x)) + jnp.sum(log_det)
 
-    def draw(key: Any) -> Any:
+    def draw(key: jax.Array) -> jax.Array:
         if mapping.spread is None:
             return mapping.inverse(sample(key))
         first, second = jax.random.split(key)
         return mapping.spread(second, mapping.inverse(sample(first)))
 
-    marks = {"angles": mapping.angles, "is_direction": mapping.is_direction}
-    return Chart(mapping.shape, constrain, mapping.inverse, draw, **marks)
+    chart = Chart(mapping.shape, constrain, mapping.inverse, draw)
+    return replace(chart, angles=mapping.angles, is_direction=mapping.is_direction)
 
 
-def _transformed(d: Any, shape: Shape, turn: Any) -> Chart:
+def _transformed(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> Chart:
     """The base's coordinates and density: no inverse is computed, and no Jacobian is needed."""
     batch = shape[: len(shape) - len(d.event_shape)]
     base = chart_of(d.distribution, (*batch, *d.distribution.event_shape), turn)
 
-    def constrain(u: Any) -> tuple[Any, Any]:
+    def constrain(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, density = base.constrain(u)
         return d.bijector.forward(x), density
 
-    def unconstrain(y: Any) -> Any:
+    def unconstrain(y: jax.Array) -> jax.Array:
         x = d.bijector.inverse(jnp.copy(y))
         return base.unconstrain(x[-1] if isinstance(x, tuple) else x)
 
     return replace(base, constrain=constrain, unconstrain=unconstrain)
 
 
-def _repeated(d: Any, shape: Shape, turn: Any) -> Chart:
+def _repeated(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> Chart:
     """Sample puts its axes behind the batch's. They must be in front to broadcast."""
     first = len(shape) - len(d.event_shape)
     axes = tuple(range(first, len(shape) - len(d.distribution.event_shape)))
@@ -134,7 +150,7 @@ def _repeated(d: Any, shape: Shape, turn: Any) -> Chart:
     moved = (*(shape[i] for i in axes), *(n for i, n in enumerate(shape) if i not in axes))
     base = chart_of(d.distribution, moved, turn)
 
-    def constrain(u: Any) -> tuple[Any, Any]:
+    def constrain(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, density = base.constrain(u)
         return jnp.moveaxis(x, front, axes), density
 
@@ -145,24 +161,24 @@ def _repeated(d: Any, shape: Shape, turn: Any) -> Chart:
     )
 
 
-def _of_next_step(d: Any, state: Shape, function: Callable[[Any], T]) -> T:
+def _of_next_step(d: tfd.Distribution, state: Shape, function: Callable[..., T]) -> T:
     """What a function says of a Markov chain's transition, from any state at any step."""
     types = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(state, d.dtype)
     return _abstractly(lambda step, x: function(d.transition_fn(step, x)), *types)
 
 
-def _abstractly(function: Callable[..., T], *types: Any) -> T:
+def _abstractly(function: Callable[..., T], *types: jax.ShapeDtypeStruct) -> T:
     """A result that holds no traced array, for arguments of which only the types are known."""
     results = []
     jax.eval_shape(lambda *args: results.append(function(*args)), *types)
     return results[0]
 
 
-def _state_shape(d: Any) -> Shape:
+def _state_shape(d: tfd.Distribution) -> Shape:
     return (*d.batch_shape, *d.event_shape[1:])
 
 
-def _step_by_step(d: Any, shape: Shape, turn: Any) -> Chart:
+def _step_by_step(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> Chart:
     """A Markov chain's states, each in the chart that its transition has after the one before."""
     axis = len(shape) - len(d.event_shape)
     state, steps = shape[:axis] + shape[axis + 1 :], np.arange(shape[axis] - 1, dtype=np.int32)
@@ -172,11 +188,11 @@ def _step_by_step(d: Any, shape: Shape, turn: Any) -> Chart:
         raise NoChartError("its first state has another kind of support than the later ones")
     turns = None if turn is None else turn[1:]
 
-    def following(step: Any, x: Any, turn: Any) -> Chart:
+    def following(step: Array, x: jax.Array, turn: jax.Array | None) -> Chart:
         return chart_of(d.transition_fn(step, x), state, turn)
 
-    def constrain(u: Any) -> tuple[Any, Any]:
-        def advance(x: Any, inputs: Any) -> Any:
+    def constrain(u: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def advance(x: jax.Array, inputs: PyTree) -> PyTree:
             step, turn, free = inputs
             x, density = following(step, x, turn).constrain(free)
             return x, (x, density)
@@ -185,15 +201,15 @@ def _step_by_step(d: Any, shape: Shape, turn: Any) -> Chart:
         xs, densities = lax.scan(advance, start, (steps, turns, u[1:]))[1]
         return jnp.moveaxis(_joined(start, xs), 0, axis), density + densities.sum()
 
-    def unconstrain(value: Any) -> Any:
-        def one(step: Any, before: Any, turn: Any, x: Any) -> Any:
+    def unconstrain(value: jax.Array) -> jax.Array:
+        def one(step: Array, before: jax.Array, turn: jax.Array | None, x: jax.Array) -> jax.Array:
             return following(step, before, turn).unconstrain(x)
 
         xs = jnp.moveaxis(value, axis, 0)
         return _joined(first.unconstrain(xs[0]), jax.vmap(one)(steps, xs[:-1], turns, xs[1:]))
 
-    def draw(key: Any) -> Any:
-        def advance(x: Any, inputs: Any) -> Any:
+    def draw(key: jax.Array) -> jax.Array:
+        def advance(x: jax.Array, inputs: PyTree) -> PyTree:
             step, turn, key = inputs
             chart = following(step, x, turn)
             free = chart.draw(key)
@@ -217,11 +233,11 @@ def _step_by_step(d: Any, shape: Shape, turn: Any) -> Chart:
     )
 
 
-def _joined(first: Any, rest: Any) -> Any:
+def _joined(first: jax.Array, rest: jax.Array) -> jax.Array:
     return jnp.concatenate([first[None], rest])
 
 
-def _cover(d: Any) -> Support:
+def _cover(d: tfd.Distribution) -> Support:
     """A surface that a distribution fills, or a box between two numbers in which it has volume."""
     support = support_of(d)
     if support.shape in SURFACES:
@@ -243,7 +259,7 @@ def _cover(d: Any) -> Support:
     )
 
 
-def _covers_of_parts(d: Any) -> list[Support]:
+def _covers_of_parts(d: tfd.Distribution) -> list[Support]:
     if isinstance(d, tfd.MarkovChain):
         return [_cover(d.initial_state_prior), _of_next_step(d, _state_shape(d), _cover)]
     if isinstance(d, tfd.Autoregressive):
@@ -258,7 +274,7 @@ def _covers_of_parts(d: Any) -> list[Support]:
     return [Support()]  # whether it has volume there is checked where a fit starts
 
 
-def _users_bijector(d: Any) -> Any:
+def _users_bijector(d: tfd.Distribution) -> tfb.Bijector | None:
     """The bijector that the author of a distribution gave it, if that author isn't TFP."""
     names = "experimental_default_event_space_bijector", "_default_event_space_bijector"
     if all(is_from_tfp(getattr(type(d), name)) for name in names if hasattr(type(d), name)):
@@ -275,10 +291,10 @@ def _users_bijector(d: Any) -> Any:
     return bijector
 
 
-def _by_bijector(d: Any, bijector: Any, shape: Shape) -> SupportMap:
+def _by_bijector(d: tfd.Distribution, bijector: tfb.Bijector, shape: Shape) -> SupportMap:
     event = tuple(bijector.inverse_event_shape(d.event_shape))
 
-    def forward(u: Any) -> tuple[Any, Any]:
+    def forward(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         log_det = bijector.forward_log_det_jacobian(u, len(event))
         return bijector.forward(u), jnp.broadcast_to(log_det, u.shape[: u.ndim - len(event)])
 

@@ -7,19 +7,25 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from gemsbok._errors import suggest
+from gemsbok._jaxpr import PyTree
+from gemsbok.infer._types import Shape
 
 _ATTRIBUTE = "gemsbok"
 _SAMPLE_DIMS = ("chain", "draw")
 _NUMBERS_AT_ONCE = 2**21  # in a summary, whose working copies are several times the draws
 
+# The way from the root of a tree to an array. A name is itself, and a position is a list of one.
+_Keys = list[Any]
 
-def arviz() -> Any:
+
+def arviz() -> ModuleType:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # 0.x announces 1.0 on import
         import arviz
@@ -31,14 +37,16 @@ class Labels(NamedTuple):
     dims: dict[str, list[str]]
     coords: dict[str, Any]
 
-    def updated(self, dims: Any, coords: Any) -> "Labels":
+    def updated(
+        self, dims: Mapping[str, Sequence[str]] | None, coords: Mapping[str, PyTree] | None
+    ) -> "Labels":
         named = {k: [v] if isinstance(v, str) else list(v) for k, v in (dims or {}).items()}
         return Labels({**self.dims, **named}, {**self.coords, **(coords or {})})
 
 
-def flatten(tree: Any) -> dict[str, tuple[list[Any], Any]]:
-    """Each array under a name that netCDF allows, with its keys. A position is a list of one."""
-    flat: dict[str, tuple[list[Any], Any]] = {}
+def flatten(tree: PyTree) -> dict[str, tuple[_Keys, np.ndarray]]:
+    """Each array under a name that netCDF allows, with its keys."""
+    flat: dict[str, tuple[_Keys, np.ndarray]] = {}
     for keys, array in _leaves(tree, []):
         name = ".".join(str(key[0] if isinstance(key, list) else key) for key in keys)
         name = name.replace("/", ".")
@@ -48,7 +56,7 @@ def flatten(tree: Any) -> dict[str, tuple[list[Any], Any]]:
     return flat
 
 
-def _leaves(tree: Any, keys: list[Any]) -> Iterator[tuple[list[Any], Any]]:
+def _leaves(tree: PyTree, keys: _Keys) -> Iterator[tuple[_Keys, np.ndarray]]:
     if hasattr(tree, "_asdict"):
         tree = tree._asdict()
     if isinstance(tree, Mapping):
@@ -65,7 +73,7 @@ def _leaves(tree: Any, keys: list[Any]) -> Iterator[tuple[list[Any], Any]]:
                 yield [*keys, jax.tree_util.keystr(path, simple=True, separator=".")], leaf
 
 
-def _unflatten(pairs: list[tuple[list[Any], Any]]) -> Any:
+def _unflatten(pairs: list[tuple[_Keys, np.ndarray]]) -> Any:
     if not pairs[0][0]:
         return pairs[0][1]
     groups: dict[Any, list[Any]] = {}
@@ -75,7 +83,7 @@ def _unflatten(pairs: list[tuple[list[Any], Any]]) -> Any:
     return tuple(tree.values()) if isinstance(pairs[0][0][0], list) else tree
 
 
-def _dataset(tree: Any, labels: Labels, group: str, shapes: Mapping[str, Any]) -> Any:
+def _dataset(tree: PyTree, labels: Labels, group: str, shapes: Mapping[str, Shape]) -> Any:
     import xarray
 
     lead = () if group == "observed_data" else _SAMPLE_DIMS
@@ -104,7 +112,7 @@ def _dataset(tree: Any, labels: Labels, group: str, shapes: Mapping[str, Any]) -
     return xarray.Dataset(variables, coords, {"inference_library": "gemsbok", "site_keys": keys})
 
 
-def convert(groups: Mapping[str, Any], labels: Labels, about: Mapping[str, Any]) -> Any:
+def convert(groups: Mapping[str, PyTree], labels: Labels, about: Mapping[str, object]) -> Any:
     import xarray
 
     shapes = {name: x.shape for name, (_, x) in flatten(groups["observed_data"]).items()}
@@ -123,7 +131,9 @@ def convert(groups: Mapping[str, Any], labels: Labels, about: Mapping[str, Any])
     return xarray.DataTree.from_dict(datasets)
 
 
-def summary(samples: Any, labels: Labels, names: Any, prob: float, is_chain: bool) -> Any:
+def summary(
+    samples: PyTree, labels: Labels, names: str | Sequence[str] | None, prob: float, is_chain: bool
+) -> Any:
     import pandas
 
     data = _dataset(samples, labels, "posterior", {})

@@ -1,12 +1,12 @@
 """Turn a method's points into a Posterior."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
@@ -18,7 +18,7 @@ from gemsbok.infer._runtime.map_draws import bytes_of, check_room, over_draws
 from gemsbok.infer._runtime.processes import is_global
 from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import ByPath
+from gemsbok.infer._types import ByPath, SiteValues
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import DeterministicSite, Names, as_paths, check_exist, covers
 
@@ -26,7 +26,11 @@ MAX_UNASKED_BYTES = 2**28  # of deterministic sites, in all
 
 
 class Results:
-    """`record` names the deterministic sites to keep. By default they are those that are small."""
+    """Maps a method's points to the values of the sites, and makes a `Posterior` of them.
+
+    It is made before the fit, so that a result that would be too large is refused at once. `record`
+    names the deterministic sites to keep. By default they are those that are small.
+    """
 
     def __init__(self, target: Target, num_draws: int, record: Names | None = None) -> None:
         self.target, self.model, self.placement = target, target.model, Placement.now()
@@ -65,19 +69,28 @@ class Results:
         method: str,
         points: np.ndarray,
         rng: np.random.Generator,
-        stats: Any = None,
+        stats: dict[str, np.ndarray] | None = None,
         **more: Any,
     ) -> Posterior:
         """`points` has the shape (chains, draws, coordinates)."""
         # Draws come first, so that a longer run begins with the same keys.
         keys = seeds(rng, *points.shape[1::-1]).swapaxes(0, 1)
-        return self.from_values(method, self._values(keys, points), stats, **more)
+        model, values = self.model, self._values(keys, points)
+        origin = Origin(
+            latents=tuple(p for p in model.site_info if p in values and p not in model.imputed),
+            summed_out=tuple(path for path in model.discrete if path not in values),
+            observed=tuple(model.data.observed),
+            columns=model.traced.columns,
+        )
+        likelihood = _Likelihood(model, values, self.target.is_derived)
+        samples = nested(model.filled(values))
+        return Posterior(method, samples, stats or {}, origin, likelihood, **more)
 
     def compile(self, point: np.ndarray) -> None:
         """Do now what would delay `posterior`."""
         self._values(np.zeros((1, 1, 2), np.uint32), point[None, None])
 
-    def _values(self, keys: np.ndarray, points: np.ndarray) -> Any:
+    def _values(self, keys: np.ndarray, points: np.ndarray) -> ByPath[Path, list[np.ndarray]]:
         constrain = self.model.memo.stage(
             MemoKey(Work.VALUES, (self.target.task, *self.skipped)),
             lambda data, seed, u: self.target.values(data, as_key(seed), u, self.skipped),
@@ -87,28 +100,11 @@ class Results:
         )
         return over_draws(constrain, keys, points)
 
-    def from_values(
-        self, method: str, values: Mapping[Path, list[Any]], stats: Any = None, **more: Any
-    ) -> Posterior:
-        model = self.model
-        origin = Origin(
-            latents=tuple(
-                path for path in model.site_info if path in values and path not in model.imputed
-            ),
-            summed_out=tuple(path for path in model.discrete if path not in values),
-            observed=tuple(model.data.observed),
-            columns=model.traced.columns,
-        )
-        likelihood = _Likelihood(model, values, self.target.is_derived)
-        return Posterior(
-            method, nested(model.filled(values)), stats or {}, origin, likelihood, **more
-        )
-
 
 class _Likelihood:
     """The observed data, and the log-density of each of its parts at each draw."""
 
-    def __init__(self, model: Model, values: Mapping[Path, list[Any]], is_derived: bool) -> None:
+    def __init__(self, model: Model, values: SiteValues, is_derived: bool) -> None:
         self.model, self.is_derived, self.placement = model, is_derived, Placement.now()
         self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.traced.constants))))
         # Unasked, nothing may wait for other processes: perhaps only one of them is saving.
@@ -128,25 +124,25 @@ class _Likelihood:
         values = {}
         for path, arrays in self.model.data.observed.items():
             if all(x.is_fully_addressable or x.is_fully_replicated for x in arrays):
-                arrays = list(map(np.asarray, arrays))
+                copies = [np.asarray(x) for x in arrays]
                 if path in self.model.gaps:
-                    arrays = [np.where(self.model.gaps[path], np.nan, arrays[0])]
-                values[path] = self.model.site(path).skeleton.combine(arrays)
+                    copies = [np.where(self.model.gaps[path], np.nan, copies[0])]
+                values[path] = self.model.site(path).skeleton.combine(copies)
         return nested(values)
 
-    def pointwise(self, picks: Any) -> dict[Any, Any]:
+    def pointwise(self, picks: slice | np.ndarray) -> dict[Any, Any]:
         with self.placement.resumed(alone=not self.is_global):
             return self._terms(jax.tree.map(lambda x: x[:, picks], self.given))
 
     @cached_property
     def _staged(self) -> Staged:
-        def terms(data: Data, given: Any) -> Any:
+        def terms(data: Data, given: SiteValues) -> PyTree:
             written = self.model.run(Task.TERMS, data, jax.random.key(0), given=given)
             return ByPath((path, written[path].term) for path in data.observed)
 
         return stage(terms, self.model.data, jax.tree.map(lambda x: x[0, 0], self.given))
 
-    def _terms(self, given: Any) -> dict[Any, Any]:
+    def _terms(self, given: SiteValues) -> dict[Any, Any]:
         model = self.model
         if self.is_derived:
             raise NotImplementedError(

@@ -1,7 +1,7 @@
 """Say in plain words when draws can't be trusted, for which variables, and what to try."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ MIN_ESS_A_CHAIN = 100
 def check_chains(
     posterior: Posterior, model: Model, points: np.ndarray, target_accept: float, max_depth: int
 ) -> None:
+    """Warn of divergences, of poor mixing, and of trees that reached their greatest depth."""
     stats, total = posterior.stats, points.shape[0] * points.shape[1]
     if count := stats["diverging"].sum():
         higher = 0.95 if target_accept < 0.95 else 1 - (1 - target_accept) / 5
@@ -46,6 +47,7 @@ def check_chains(
 def check_mixing(
     posterior: Posterior, model: Model, advice: str, max_r_hat: float = MAX_R_HAT
 ) -> None:
+    """Warn of latents with a high R-hat or a low ESS. ArviZ judges what `quick_check` suspects."""
     chains = posterior._shape[0]
     floor, high, low = MIN_ESS_A_CHAIN * chains, {}, {}
     for name, array in _latents(posterior, model):
@@ -114,7 +116,7 @@ def _where_diverged(model: Model, points: np.ndarray, diverged: np.ndarray) -> s
 
 
 def _noncenter_advice(model: Model) -> str:
-    """The words before the last advice. They mention noncenter only if it could change a site."""
+    """The start of the advice on divergences. It names noncenter only if that could help."""
     if not (paths := model.memo.get(MemoKey(Work.CENTRED), lambda: _with_latent_parents(model))):
         return "Try"
     names = ", ".join(map(show, paths[:6])) + (" and others" if len(paths) > 6 else "")
@@ -127,7 +129,7 @@ def _noncenter_advice(model: Model) -> str:
 def _with_latent_parents(model: Model) -> list[Path]:
     """The latents whose priors depend on other latents."""
 
-    def priors(data: Data, frees: Any) -> Any:
+    def priors(data: Data, frees: Mapping[Path, jax.Array]) -> ByPath[Path, jax.Array]:
         written = model.run(Task.DENSITY, data, jax.random.key(0), frees)
         return ByPath((path, written[path].prior) for path in model.latents)
 

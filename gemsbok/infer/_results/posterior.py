@@ -1,17 +1,19 @@
 """The result of every method."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn, Protocol
 
 import jax
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._results import arviz
 from gemsbok.infer._runtime.map_draws import evenly
+from gemsbok.infer._types import Named
 
 # Without being asked, `to_arviz` includes a pointwise log-likelihood of up to this many numbers.
 _SMALL_LIKELIHOOD = 25_000_000
@@ -33,7 +35,7 @@ class Likelihood(Protocol):
     @property
     def size(self) -> int: ...
     def observed(self) -> dict[Any, Any]: ...
-    def pointwise(self, picks: Any) -> dict[Any, Any]: ...
+    def pointwise(self, picks: slice | np.ndarray) -> dict[Any, Any]: ...
 
 
 class Posterior:
@@ -52,13 +54,13 @@ class Posterior:
     def __init__(
         self,
         method: str,
-        samples: dict[Any, Any],
+        samples: dict[Hashable, PyTree],
         stats: dict[str, np.ndarray],
         origin: Origin,
         likelihood: Likelihood,
         *,
         log_evidence: float | None = None,
-        info: dict[str, Any] | None = None,
+        info: dict[str, PyTree] | None = None,
         extend: Callable[[int, bool], "Posterior"] | None = None,
         labels: arviz.Labels | None = None,
     ) -> None:
@@ -76,7 +78,7 @@ class Posterior:
     def _shape(self) -> tuple[int, int]:
         return next(iter(arviz.flatten(self.samples).values()))[1].shape[:2]
 
-    def __getitem__(self, name: Any) -> NoReturn:
+    def __getitem__(self, name: Hashable) -> NoReturn:
         raise TypeError(f"A posterior's draws are in its samples: posterior.samples[{name!r}].")
 
     def extend(self, num_samples: int, *, progress: bool = True) -> "Posterior":
@@ -118,8 +120,8 @@ class Posterior:
         dims: Mapping[str, Sequence[str]] | None = None,
         coords: Mapping[str, Any] | None = None,
         log_likelihood: bool | None = None,
-        posterior_predictive: Mapping[Any, Any] | None = None,
-        prior: Mapping[Any, Any] | None = None,
+        posterior_predictive: Named | None = None,
+        prior: Named | None = None,
     ) -> Any:
         """The fit as the installed ArviZ holds one: an InferenceData, or from 1.0 a DataTree.
 
@@ -164,7 +166,7 @@ class _Stored:
     def observed(self) -> dict[Any, Any]:
         return jax.tree.map(np.array, self.data)
 
-    def pointwise(self, picks: Any) -> dict[Any, Any]:
+    def pointwise(self, picks: slice | np.ndarray) -> dict[Any, Any]:
         if not self.terms:
             raise ValueError("The file has no log-likelihood. Save with log_likelihood=True.")
         return jax.tree.map(lambda x: np.array(x[:, picks]), self.terms)

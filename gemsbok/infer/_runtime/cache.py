@@ -24,10 +24,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.signature import of_program
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import PyTree
 
 T = TypeVar("T")
 
@@ -98,6 +98,6 @@ def _shared(*key: Hashable) -> Memo:
     return Memo()
 
 
-def types_of(tree: Any) -> Hashable:
+def types_of(tree: PyTree) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
     return structure, *map(jax.typeof, leaves)

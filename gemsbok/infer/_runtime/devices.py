@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from gemsbok._errors import suggest
-from gemsbok._jaxpr import explicit_mesh, is_about_meshes, own_settings
+from gemsbok._jaxpr import PyTree, explicit_mesh, is_about_meshes, own_settings
 from gemsbok.infer._runtime.processes import (
     OutOfStepError,
     check_same,
@@ -19,6 +20,7 @@ from gemsbok.infer._runtime.processes import (
     together,
 )
 from gemsbok.infer._runtime.staging import Staged
+from gemsbok.infer._types import Program
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -27,7 +29,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 class Placement:
     """Where a fit ran, so that its posterior can do more work in the same way."""
 
-    mesh: Any
+    mesh: Mesh | None
     is_shared: bool
     x64: bool
 
@@ -50,9 +52,9 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
     its work between processes whatever the data is.
     """
 
-    def decorate(method: Any) -> Any:
+    def decorate(method: Callable[..., object]) -> Any:
         @functools.wraps(method)
-        def wrapped(program: Any, key: Any, /, *args: Any, **options: Any) -> Any:
+        def wrapped(program: Program, key: jax.Array, /, *args: PyTree, **options: Any) -> Any:
             _check_keywords(method, options)
             arrays = list(_arrays([*args, options.get("observed")]))
             is_shared = _check_spans_all(arrays) or (spreads and _is_spread(options.get("devices")))
@@ -75,8 +77,8 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
     return decorate
 
 
-def _check_keywords(method: Any, options: Mapping[str, Any]) -> None:
-    known = method.__kwdefaults__
+def _check_keywords(method: Callable[..., object], options: Mapping[str, object]) -> None:
+    known = method.__kwdefaults__ or {}
     for name in options.keys() - known.keys():
         raise TypeError(
             f"{method.__name__} has no option {name!r}. {suggest(name, known)} The program's own "
@@ -84,15 +86,15 @@ def _check_keywords(method: Any, options: Mapping[str, Any]) -> None:
         )
 
 
-def _current_mesh() -> Any:
+def _current_mesh() -> Mesh | None:
     return None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
 
 
-def _using(mesh: Any) -> Any:
+def _using(mesh: Mesh | None) -> Any:
     return nullcontext() if mesh is _current_mesh() else jax.set_mesh(mesh)
 
 
-def _arrays(values: Sequence[Any]) -> Iterator[Any]:
+def _arrays(values: Sequence[PyTree]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, Mapping):  # whose names may not be sortable
             yield from _arrays(list(value.values()))
@@ -102,7 +104,7 @@ def _arrays(values: Sequence[Any]) -> Iterator[Any]:
                 yield leaf
 
 
-def _check_spans_all(arrays: list[Any]) -> bool:
+def _check_spans_all(arrays: list[jax.Array]) -> bool:
     """Whether any array is global. Messages pass between all processes, so each must be in it."""
     spanning = list(filter(is_global, arrays))
     for array in spanning:
@@ -128,7 +130,7 @@ def _is_spread(devices: Sequence[Any] | None) -> bool:
     return len(owners) > 1
 
 
-def _check_call(name: str, key: Any, options: dict[str, Any]) -> None:
+def _check_call(name: str, key: jax.Array, options: dict[str, Any]) -> None:
     plain = {k: v for k, v in options.items() if isinstance(v, int | float | str | np.number)}
     plain.pop("progress", None)
     if (devices := options.get("devices")) is not None:
@@ -142,7 +144,7 @@ def _check_call(name: str, key: Any, options: dict[str, Any]) -> None:
 
 
 def spread(
-    density: Staged, devices: Sequence[Any] | None, num_chains: int
+    density: Staged, devices: Sequence[jax.Device] | None, num_chains: int
 ) -> list[tuple[Staged, bool]]:
     """For each chain, the density with its data where the chain runs, and whether that is here."""
     if density.is_sharded and devices is not None:

@@ -1,11 +1,13 @@
 """Map a staged function over draws, a bounded number at a time."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.staging import Staged
 
@@ -17,7 +19,7 @@ def batch_size(staged: Staged, most: int = 500) -> int:
     return max(1, min(most, _ELEMENTS_AT_ONCE // max(staged.width, 1)))
 
 
-def over_draws(staged: Staged, *inputs: Any) -> Any:
+def over_draws(staged: Staged, *inputs: PyTree) -> PyTree:
     """Results for inputs whose first axes are (chains, draws). One size compiles for any count."""
     lead = jax.tree.leaves(inputs)[0].shape[:2]
     count, size = math.prod(lead), batch_size(staged)
@@ -36,11 +38,11 @@ def over_draws(staged: Staged, *inputs: Any) -> Any:
 
 
 @jax.jit
-def _mapped(staged: Staged, batch: Any) -> Any:
+def _mapped(staged: Staged, batch: PyTree) -> PyTree:
     return jax.vmap(staged)(*batch)
 
 
-def bytes_of(types: Any) -> int:
+def bytes_of(types: PyTree) -> int:
     return sum(t.size * t.dtype.itemsize for t in jax.tree.leaves(types))
 
 
@@ -49,7 +51,7 @@ def evenly(count: int, total: int) -> np.ndarray:
     return np.arange(count) * total // count
 
 
-def check_room(types: dict[str, Any], num_draws: int, advice: str) -> None:
+def check_room(types: Mapping[str, PyTree], num_draws: int, advice: str) -> None:
     """Refuse results that would take more than `MAX_RESULT_BYTES`, and name the largest."""
     sizes = {name: num_draws * bytes_of(each) for name, each in types.items()}
     if sum(sizes.values()) > MAX_RESULT_BYTES:

@@ -10,14 +10,18 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
+
+from gemsbok._jaxpr import PyTree
+
+T = TypeVar("T")
 
 _HEADER = 256  # bytes: the length of a message, and all of a short one
 _PATIENCE = 60  # seconds of waiting before saying so
@@ -46,10 +50,11 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def is_global(array: Any) -> bool:
+def is_global(array: object) -> bool:
     """Whether other processes hold parts or copies of an array."""
-    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    return is_concrete and not array.is_fully_addressable
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
 
 
 def is_together() -> bool:
@@ -83,7 +88,7 @@ def together(wanted: bool = True) -> Iterator[None]:
 
 @contextmanager
 def _deferring_interrupts(team: _Team) -> Iterator[None]:
-    def note(*_: Any) -> None:
+    def note(*_: object) -> None:
         if team.is_interrupted:  # a second one doesn't wait for the others
             raise KeyboardInterrupt
         team.is_interrupted = True
@@ -99,7 +104,7 @@ def _deferring_interrupts(team: _Team) -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def exchange(value: Any, doing: str) -> list[Any]:
+def exchange(value: T, doing: str) -> list[T]:
     """Every process's value, in their order. All must be `doing` the same."""
     team = _local.team or _Team()
     messages = _gather((doing, team.is_interrupted, value))
@@ -120,7 +125,7 @@ def exchange(value: Any, doing: str) -> list[Any]:
     return [value for _, _, value in messages]
 
 
-def check_same(doing: str, parts: dict[str, Any], advice: str) -> None:
+def check_same(doing: str, parts: Mapping[str, PyTree], advice: str) -> None:
     """Refuse, in every process, to go on if any of these pytrees differs between them."""
     everyone = exchange([digest(part) for part in parts.values()], doing)
     for name, digests in zip(parts, zip(*everyone, strict=True), strict=True):
@@ -129,7 +134,7 @@ def check_same(doing: str, parts: dict[str, Any], advice: str) -> None:
             raise ValueError(f"Processes 0 and {index} have different {name}. {advice}")
 
 
-def agreed(tree: Any, doing: str) -> Any:
+def agreed(tree: PyTree, doing: str) -> PyTree:
     """Process 0's copy of the inputs to a collective, which the host may have rounded otherwise."""
     if len(set(exchange(digest(tree), doing))) == 1:
         return tree
@@ -140,7 +145,7 @@ def slowest(seconds: float) -> float:
     return max(exchange(seconds, "timing")) if is_together() else seconds
 
 
-def digest(tree: Any) -> bytes:
+def digest(tree: PyTree) -> bytes:
     """A short hash of the values in a pytree. Of a global array it takes only the type."""
     state = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
@@ -156,7 +161,7 @@ def digest(tree: Any) -> bytes:
     return state.digest()[:8]
 
 
-def _gather(message: Any) -> list[Any]:
+def _gather(message: object) -> list[Any]:
     own = pickle.dumps(message)
     own = len(own).to_bytes(8, "little") + own
     reminder = threading.Timer(_PATIENCE, _remind, [jax.process_index()])
@@ -190,11 +195,11 @@ def _stop() -> None:
         _local.team.is_stopped = True
 
 
-def fetch(tree: Any) -> Any:
-    """Results as NumPy arrays, whole in every process."""
+def fetch(tree: PyTree) -> PyTree:
+    """Results as NumPy arrays, complete in every process."""
 
-    def whole(x: Any) -> Any:
+    def gathered(x: jax.Array) -> Any:
         is_split = is_global(x) and not x.is_fully_replicated
         return process_allgather(x, tiled=True) if is_split else x
 
-    return jax.device_get(jax.tree.map(whole, tree))
+    return jax.device_get(jax.tree.map(gathered, tree))

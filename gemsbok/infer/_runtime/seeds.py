@@ -1,14 +1,12 @@
 """Randomness on the host: a fit turns its key into a NumPy generator, which then makes seeds."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from gemsbok.ppl._internal import typed_key
 
 
-def host_rng(key: Any) -> np.random.Generator:
+def host_rng(key: jax.Array) -> np.random.Generator:
     """A NumPy generator seeded by a key: choices made on the host compile nothing."""
     if isinstance(key, jax.core.Tracer):
         raise TypeError("The key is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
@@ -26,5 +24,5 @@ def seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
-def as_key(seed: Any) -> Any:
+def as_key(seed: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(seed, impl="threefry2x32")

@@ -40,11 +40,13 @@ def window_ends(num_warmup: int) -> list[int]:
 
 
 def first_scale(gradient: np.ndarray, dense: bool) -> np.ndarray:
+    """A scale before there are any draws: the steeper a coordinate is, the narrower."""
     widths = np.clip(np.abs(gradient), 1.0, 1e20) ** -0.5
     return np.diag(widths) if dense else widths
 
 
 def fitted_scale(draws: np.ndarray, gradients: np.ndarray, old: Preconditioner) -> np.ndarray:
+    """A new scale, diagonal or dense as the old one is, from draws and their gradients in u."""
     draws, gradients = (x - x.mean(0, float) for x in (draws, gradients))
     with np.errstate(all="ignore"):
         widths = ((draws**2).sum(0) / (gradients**2).sum(0)) ** 0.25

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,13 @@ from blackjax.mcmc.hmc import HMCState
 from jax import lax
 from jax.typing import ArrayLike
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._methods.assumptions import BLACKJAX, first_tuner
 from gemsbok.infer._methods.mcmc.adaptation import Preconditioner, first_scale, fitted_scale
 from gemsbok.infer._methods.mcmc.splitmix import quick_key
 from gemsbok.infer._model.initialise import Start
 from gemsbok.infer._runtime.staging import Staged, differentiable
-from gemsbok.infer._types import Array, PyTree
+from gemsbok.infer._types import Array
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ class _Schedule(NamedTuple, Generic[T]):
     """Which transitions a call makes. It travels as one array of unsigned integers."""
 
     first_step: T
-    count: T
+    num_steps: T
     is_tuning: T
     seed_high: T
     seed_low: T
@@ -130,7 +131,7 @@ def _at_center(value: ArrayLike, gradient: np.ndarray) -> HMCState:
     return HMCState(position=np.zeros_like(gradient), logdensity=value, logdensity_grad=gradient)
 
 
-def _parts(state: HMCState, tuner: DualAveragingAdaptationState, target: ArrayLike) -> list[Array]:
+def _parts(state: HMCState, tuner: DualAveragingAdaptationState, target: ArrayLike) -> list[Any]:
     """What `_unpack` reads back, once these are joined into one vector."""
     return [state.position, state.logdensity_grad, state.logdensity, target, *tuner]
 
@@ -197,5 +198,7 @@ def _advance(
         return state, tuner, lax.dynamic_update_index_in_dim(rows, row, index, 0)
 
     empty = jnp.zeros((capacity, 2 * size + len(STATS)), dtype)
-    state, tuner, rows = lax.fori_loop(np.uint32(0), schedule.count, step, (state, tuner, empty))
+    state, tuner, rows = lax.fori_loop(
+        np.uint32(0), schedule.num_steps, step, (state, tuner, empty)
+    )
     return jnp.hstack(_parts(state, tuner, target)), rows

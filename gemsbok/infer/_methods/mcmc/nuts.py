@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.mcmc.adaptation import window_ends
@@ -27,7 +28,7 @@ from gemsbok.infer._runtime.devices import placed, spread
 from gemsbok.infer._runtime.processes import check_same, is_together, slowest
 from gemsbok.infer._runtime.progress import progress_bar
 from gemsbok.infer._runtime.seeds import host_rng, seeds
-from gemsbok.infer._types import Program
+from gemsbok.infer._types import Named, Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -43,11 +44,11 @@ _ROUND_SECONDS = 0.25  # between looks at the progress bar and at Ctrl-C
 @placed(spreads=True)
 def nuts(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
-    init: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
+    init: Named | None = None,
     num_chains: int = 4,
     num_warmup: int = 1000,
     num_samples: int = 1000,
@@ -55,7 +56,7 @@ def nuts(
     mass: Literal["auto", "diagonal", "dense"] = "auto",
     max_tree_depth: int = 10,
     record: Names | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Draw from the posterior of `program(key, *args)` given the `observed` sites.
@@ -192,7 +193,9 @@ class _Sampling:
         from gemsbok.infer._methods.mcmc.chain import STATS
 
         positions, table = (np.concatenate(each, 1) for each in zip(*self.kept, strict=True))
-        stats = {name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())}
+        stats: dict[str, np.ndarray] = {
+            name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())
+        }
         rng = np.random.default_rng(self.seed)
         posterior = self.results.posterior("nuts", positions, rng, stats, extend=self.extend)
         target_accept, depth = self.settings.target_accept, self.settings.max_tree_depth

@@ -6,13 +6,13 @@ compile it. SplitMix64 (Steele, Lea and Flood, 2014) is a few operations that fu
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.random import define_prng_impl
+from jax.typing import ArrayLike
 
 from gemsbok.infer._runtime.seeds import as_key
 
@@ -20,18 +20,18 @@ _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 
 
-def quick_key(seed: Any) -> Any:
+def quick_key(seed: jax.Array) -> jax.Array:
     """A key from a raw one. Accelerators, which have no such loops, keep Threefry."""
     if jax.default_backend() != "cpu":
         return as_key(seed)
     return jax.random.wrap_key_data(seed, impl=_SPLITMIX)
 
 
-def _outputs(key: Any, positions: Any, width: int | None = None) -> Any:
+def _outputs(key: jax.Array, positions: ArrayLike, width: int | None = None) -> jax.Array:
     """The generator's outputs at those positions: that many bits of each, or else a new key."""
     with jax.enable_x64():
         state = lax.bitcast_convert_type(key, np.uint64)
-        z = state + (positions.astype(np.uint64) + np.uint64(1)) * _STRIDE
+        z = state + (jnp.asarray(positions).astype(np.uint64) + np.uint64(1)) * _STRIDE
         for shift, factor in _ROUNDS:
             z = (z ^ (z >> np.uint64(shift))) * np.uint64(factor)
         z ^= z >> np.uint64(31)
@@ -40,7 +40,7 @@ def _outputs(key: Any, positions: Any, width: int | None = None) -> Any:
         return (z >> np.uint64(64 - width)).astype(f"uint{width}")
 
 
-def _positions(shape: Sequence[int]) -> Any:
+def _positions(shape: Sequence[int]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
 
 

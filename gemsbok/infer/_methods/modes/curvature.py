@@ -1,7 +1,6 @@
 """The curvature of a log-density: from its second derivatives, or from differences of gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,12 @@ _STEP = 0.03  # standard deviations
 _MOST_ROUNDS = 10
 
 
-def by_autodiff(model: Model, objective: Callable[..., Any], width: int) -> Curvature | None:
+def by_autodiff(
+    model: Model, objective: Callable[[Data, jax.Array], jax.Array], width: int
+) -> Curvature | None:
     """None if JAX can't differentiate the gradient. `width` is the size of its largest array."""
 
-    def curvature(data: Data, u: Any) -> Any:
+    def curvature(data: Data, u: jax.Array) -> jax.Array:
         # Reverse mode twice, since a model's custom derivative may have no forward mode.
         pullback = jax.vjp(lambda u: jax.grad(objective, 1)(data, u), u)[1]
         at_once = max(1, min(len(u), 2**22 // width))
@@ -83,7 +84,9 @@ def is_belied(gradient: Staged, u: np.ndarray, root: np.ndarray) -> bool:
     return bool(np.abs(near).max() > 0.02 + 4 * np.abs(near - far).max())
 
 
-def _differences(gradient: Staged, u: np.ndarray, steps: np.ndarray) -> tuple[Any, Any]:
+def _differences(
+    gradient: Staged, u: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """For each row of steps: how far apart u + step and u - step are, and the gradient's fall."""
     with np.errstate(all="ignore"):
         above, below = (u + steps).astype(u.dtype), (u - steps).astype(u.dtype)

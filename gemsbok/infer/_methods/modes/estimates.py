@@ -1,12 +1,12 @@
 """Modes of the posterior and of the likelihood, and the normal approximation around one."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
@@ -23,7 +23,7 @@ from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.seeds import host_rng
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import Program
+from gemsbok.infer._types import Named, Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -35,11 +35,11 @@ _CLOSE = 0.05
 @placed()
 def map_estimate(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
-    init: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
+    init: Named | None = None,
     num_starts: int = 4,
     max_steps: int = 2000,
 ) -> Posterior:
@@ -55,11 +55,11 @@ def map_estimate(
 @placed()
 def mle(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
-    init: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
+    init: Named | None = None,
     num_starts: int = 4,
     max_steps: int = 2000,
 ) -> Posterior:
@@ -73,11 +73,11 @@ def mle(
 @placed()
 def laplace(
     program: Program,
-    key: Any,
+    key: jax.Array,
     /,
-    *args: Any,
-    observed: Mapping[Any, Any] | None = None,
-    init: Mapping[Any, Any] | None = None,
+    *args: PyTree,
+    observed: Named | None = None,
+    init: Named | None = None,
     prior: bool = True,
     num_samples: int = 4000,
     record: Names | None = None,
@@ -126,13 +126,17 @@ def _along_spheres(model: Model, u: np.ndarray, steps: np.ndarray) -> np.ndarray
 
 
 class _Maximum(NamedTuple):
+    """Where a search ended. If that may not be a maximum, `problem` tells the user why."""
+
     point: np.ndarray
     value: float
     root: Any = None  # of the inverse of the curvature
     problem: str | None = None
 
 
-def _estimate(method: str, model: Model, key: Any, init: Any, *effort: int) -> Posterior:
+def _estimate(
+    method: str, model: Model, key: jax.Array, init: Named | None, *effort: int
+) -> Posterior:
     rng = host_rng(key)
     centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model, Task.NATURAL)
@@ -144,8 +148,14 @@ def _estimate(method: str, model: Model, key: Any, init: Any, *effort: int) -> P
 
 
 def _find(
-    target: Target, starts: Starts, prior: bool, rng: Any, num_starts: int, max_steps: int
+    target: Target,
+    starts: Starts,
+    prior: bool,
+    rng: np.random.Generator,
+    num_starts: int,
+    max_steps: int,
 ) -> _Maximum:
+    """Run L-BFGS from several starts, refine the best end, and check that it is a maximum."""
     check_counts(num_starts=num_starts, max_steps=max_steps)
     model = target.model
     if not prior and not target.has_prior:
@@ -159,7 +169,7 @@ def _find(
             "averaged over, which makes scales too small. infer.nuts averages over them."
         )
 
-    def objective(data: Data, u: Any) -> Any:
+    def objective(data: Data, u: jax.Array) -> jax.Array:
         value = target.log_density(data, u) if prior else target.parts(data, u)[1]
         # Nothing else gives the length of a direction a peak. At the peak this term is 0.
         frees = model.split(u) if target.task is Task.NATURAL else {}
@@ -232,7 +242,7 @@ def _widths_given_the_rest(mode: _Maximum) -> np.ndarray:
     return 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
 
 
-def _inverse_root(curvature: np.ndarray) -> tuple[Any, int]:
+def _inverse_root(curvature: np.ndarray) -> tuple[np.ndarray | None, int]:
     """A root of the inverse, or None and the coordinate along which the curvature fails."""
     diagonal = np.where(np.isfinite(curvature).all(0), np.diagonal(curvature), 0)
     if not (diagonal > 0).all():
