@@ -29,6 +29,7 @@ from gemsbok._jaxpr.dependence import (
 )
 from gemsbok._jaxpr.equations import (
     EFFECT,
+    Params,
     Scan,
     ShardMap,
     While,

@@ -77,6 +77,7 @@ class VmapAxis(Protocol):
     name: Any
     size: int
     spmd_name: Any
+    explicit_mesh_axis: Any
 
 
 # Who may wrap the batching rule of jit, scan, while or cond, in the order in which they act. A

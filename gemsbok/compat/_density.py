@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jax import lax
+from jax import Array, lax
 
-from gemsbok._jaxpr import RANDOM_PRIMITIVES
+from gemsbok._jaxpr import RANDOM_PRIMITIVES, PyTree
 from gemsbok.effects._internal import (
     EffectCall,
     Handler,
@@ -31,7 +31,9 @@ class _Unplate(Handler[Draw]):
     def sees(self, operation: Operation) -> bool:
         return isinstance(operation, Draw)
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         draw = call.operation.as_a(Draw)
         self.axes.add(frozenset(draw.plates) - {lanes.axis_name for lanes in call.lanes})
         return bind_call(call, operands, operation=replace(draw, plates=()))
@@ -41,14 +43,14 @@ class _Unplate(Handler[Draw]):
         return super().apply_primitive(request)
 
 
-def plated_log_prob(program: Callable[[Any], Any], value: Any) -> Any:
+def plated_log_prob(program: Callable[[Array], PyTree], value: PyTree) -> Array:
     """Draws that differ in their outer plates are refused: their terms can't be told apart."""
     try:
         return derived_log_prob(program, value, may_be_fixed=True)
     except NotImplementedError:
         traced, handler = trace_program(lambda key: without_names(lambda: program(key))), _Unplate()
 
-        def unplated(key: Any) -> Any:
+        def unplated(key: Array) -> Any:
             # Only the draws that the result needs are run, and so noted.
             return HandlerRun(handler).call(lambda: traced.part(lambda out: out, key))
 

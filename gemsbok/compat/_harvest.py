@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr import zeros_of
+from gemsbok._jaxpr import Params, PyTree, zeros_of
 from gemsbok.effects._internal import (
     FlatFunction,
     HandlerResult,
@@ -57,7 +58,7 @@ def as_list(names: Names) -> list[Any]:
 
 
 def run_harvest(
-    function: Callable[[], Any], settings: Settings, plants: Mapping[Any, Any]
+    function: Callable[[], PyTree], settings: Settings, plants: Mapping[Any, PyTree]
 ) -> tuple[Any, HarvestRun]:
     """The function's result, and the run, which holds the reaps."""
     if not isinstance(plants, Mapping):
@@ -69,11 +70,11 @@ def run_harvest(
     return run.call(function), run
 
 
-def without_variables(f: Callable[..., Any]) -> Callable[..., Any]:
+def without_variables(f: Callable[..., PyTree]) -> Callable[..., Any]:
     """Hide the names of a function's random variables from every harvest outside."""
     nothing = Settings.of(RANDOM_VARIABLE, (), (), exclusive=False, reaps=False)
 
-    def hidden(*args: Any, **kwargs: Any) -> Any:
+    def hidden(*args: object, **kwargs: object) -> Any:
         if nothing.tag not in active_handlers().watched:
             return f(*args, **kwargs)
         return run_harvest(lambda: f(*args, **kwargs), nothing, {})[0]
@@ -107,7 +108,7 @@ class _LenientHarvester(Harvester):
     def apply(self, request: Request[Sow]) -> HandlerResult:
         return HandlerResult() if self._drops(request.operation) else super().apply(request)
 
-    def stand_in(self, operation: Sow, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: PyTree) -> FlatFunction:
         return operation.default if self._drops(operation) else super().stand_in(operation, state)
 
     def advice(self, problem: str, operation: Sow) -> str:
@@ -127,7 +128,7 @@ class _LenientRun(HarvestRun):
     _in_jaxpr = False
     _is_untyped = False  # nothing has been traced with the type of the sow at hand
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
         outside, self._in_jaxpr = self._in_jaxpr, True
         try:
             return super().run(body, args)
@@ -135,12 +136,12 @@ class _LenientRun(HarvestRun):
             self._in_jaxpr = outside
 
     def step(
-        self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
-    ) -> Sequence[Any]:
+        self, primitive: Primitive, args: Sequence[Array], params: Params, vmaps: int
+    ) -> Sequence[Array]:
         self._is_untyped = primitive is effect_p and not self._in_jaxpr
         return super().step(primitive, args, params, vmaps)
 
-    def read(self, name: Any, summary: Summary) -> Any:
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
         try:
             return super().read(name, summary)
         except ValueError:
@@ -149,7 +150,7 @@ class _LenientRun(HarvestRun):
                 raise
             return plant_arrays(self.plants[name], use)
 
-    def reaps(self) -> dict[Hashable, Any]:
+    def reaps(self) -> dict[Hashable, PyTree]:
         for path, written in self.writes.items():
             if written.fallback is None and not self._is_certain(path):
                 zeros = [zeros_of(jax.typeof(x)) for x in written.value]

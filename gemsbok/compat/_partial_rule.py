@@ -6,8 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.typing import ArrayLike
 
 from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr import PyTree
 from gemsbok.inverse._internal import (
     InverseRule,
     Recovered,
@@ -19,14 +23,14 @@ from gemsbok.inverse._internal import (
 )
 
 
-def partial_rule(rule: Callable[..., Any], call: TracedCall, name: str) -> InverseRule:
+def partial_rule(rule: Callable[..., PyTree], call: TracedCall, name: str) -> InverseRule:
     """The rule runs only when the planner asks, since any set of inputs may be the unknown one."""
     # These outlive the trace that the call is in, so they hold none of its tracers.
     places, structure, out_structure = call.places, call.structure, call.out_structure
     fixed = [None if i in places else leaf for i, leaf in enumerate(call.leaves)]
     types, out_types = [jax.typeof(x) for x in call.operands[: len(places)]], call.out_avals
 
-    def recover(unknown: tuple[int, ...], ys: list[Any], operands: list[Any]) -> Recovered:
+    def recover(unknown: tuple[int, ...], ys: list[Array], operands: list[Array]) -> Recovered:
         leaves = [jnp.asarray(leaf) if is_dynamic(leaf) else leaf for leaf in fixed]
         for i, place in enumerate(places):
             leaves[place] = None if i in unknown else operands[i]
@@ -50,11 +54,11 @@ def partial_rule(rule: Callable[..., Any], call: TracedCall, name: str) -> Inver
             return False
         return True
 
-    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
-        def forward(xs: list[Any]) -> list[Any]:
+    def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
+        def forward(xs: list[Array]) -> list[Array]:
             return forward_part([], replaced(operands, request.unknown, xs))
 
-        def inverse(ys: list[Any]) -> Recovered:
+        def inverse(ys: list[Array]) -> Recovered:
             return recover(request.unknown, ys, operands)
 
         found = guarded(inverse, forward, results, request.mode)
@@ -64,7 +68,7 @@ def partial_rule(rule: Callable[..., Any], call: TracedCall, name: str) -> Inver
     return InverseRule(name, len(out_types), can_recover, undo, resizes=True)
 
 
-def _leaves(tree: Any, count: int, name: str) -> list[Any]:
+def _leaves(tree: PyTree, count: int, name: str) -> list[Array]:
     leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
     if len(leaves) != count:
         raise ValueError(
@@ -74,7 +78,7 @@ def _leaves(tree: Any, count: int, name: str) -> list[Any]:
     return leaves
 
 
-def _fitted(x: Any, term: Any, aval: Any, name: str) -> tuple[Any, Any]:
+def _fitted(x: ArrayLike, term: ArrayLike, aval: ShapedArray, name: str) -> tuple[Any, Any]:
     if jnp.shape(x) != aval.shape or term is None:
         raise ValueError(
             f"The rule for `{name}` must return an input of shape {aval.shape} and its log-det, "

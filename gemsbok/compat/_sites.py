@@ -4,6 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jax import Array
+
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import (
     EffectCall,
     Handler,
@@ -26,7 +29,9 @@ class _Share(Handler[RandomSite]):
     def sees(self, operation: Operation) -> bool:
         return isinstance(operation, RandomSite)
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         return bind_call(call, operands, operation=replace(call.operation, shared=True))
 
 
@@ -34,7 +39,7 @@ def as_site(source: Any, name: Hashable) -> Callable[..., Any]:
     """A program that draws from the source: as a site, if a handler is waiting for sites."""
     site = random_variable(source, name)
 
-    def program(*args: Any, **kwargs: Any) -> Any:
+    def program(*args: object, **kwargs: object) -> Any:
         if Site.kind in active_handlers().watched:
             return HandlerRun(_Share()).call(lambda: site(*args, **kwargs))
         return (site if is_distribution(source) else source)(*args, **kwargs)

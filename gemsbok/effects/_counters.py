@@ -5,16 +5,18 @@ sum that is too large wraps round. So the rules' arithmetic on such a counter is
 flag that says whether it has wrapped travels beside the state.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr import (
     Location,
+    Params,
+    PyTree,
     Scan,
     While,
     bind,
@@ -43,10 +45,10 @@ _IN_FLOATS: dict[str, Callable[..., Any]] = {
 class Counting(NamedTuple):
     """A handler's state, and whether an integer in it has wrapped."""
 
-    state: Any
-    has_wrapped: Any = False
+    state: PyTree
+    has_wrapped: Array | bool = False
 
-    def checked(self) -> Any:
+    def checked(self) -> PyTree:
         """The state, unless it is known to be wrong."""
         if not isinstance(self.has_wrapped, jax.core.Tracer) and self.has_wrapped:
             raise OverflowError(
@@ -57,7 +59,7 @@ class Counting(NamedTuple):
         return self.state
 
 
-def needs_counting(state: Any) -> bool:
+def needs_counting(state: PyTree) -> bool:
     """Whether the state holds a Python integer, and its last value will be known."""
     has_counter = any(type(leaf) is int for leaf in jax.tree.leaves(state))
     return has_counter and not isinstance(lax.full((), 0), jax.core.Tracer)
@@ -66,7 +68,7 @@ def needs_counting(state: Any) -> bool:
 def counting(rule: Rule) -> Rule:
     """A rule of a state, as a rule of a `Counting`."""
 
-    def counted(before: Counting, /, *args: Any, **kwargs: Any) -> Any:
+    def counted(before: Counting, /, *args: object, **kwargs: object) -> Any:
         wraps = _Wraps()
         for leaf in filter(_is_counter, jax.tree.leaves(before.state)):
             wraps.note(leaf, False)
@@ -79,12 +81,12 @@ def counting(rule: Rule) -> Rule:
     return counted
 
 
-def _is_counter(value: Any) -> bool:
+def _is_counter(value: object) -> bool:
     """Only a weakly typed integer stands for a Python one. An int32 wraps in Python too."""
     return isinstance(value, jax.Array) and _is_integer(value) and jax.typeof(value).weak_type
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jnp.integer)
 
 
@@ -94,21 +96,21 @@ class _Wraps:
     def __init__(self) -> None:
         self._flags: dict[int, tuple[Any, Any]] = {}  # the value is kept, so that its id is its own
 
-    def note(self, value: Any, flag: Any) -> None:
+    def note(self, value: object, flag: Array | bool) -> None:
         self._flags[id(value)] = value, flag
 
-    def any_of(self, values: Sequence[Any]) -> Any:
+    def any_of(self, values: Sequence[object]) -> Any:
         flag = False
         for value in values:
             flag = flag | self._flags.get(id(value), (None, False))[1]
         return flag
 
-    def follow(self, function: Callable[[], Any]) -> Any:
+    def follow(self, function: Callable[[], PyTree]) -> Any:
         if not self._flags:
             return function()
         return intercept(function, self._step, lambda jaxpr, args: run(jaxpr, *args))
 
-    def _step(self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    def _step(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Any:
         if not any(id(arg) in self._flags for arg in args):
             return bind(primitive, args, params)
         name = primitive.name
@@ -122,7 +124,7 @@ class _Wraps:
                 self.note(value, self._flag(name, args, params, value))
         return out
 
-    def _flag(self, name: str, args: Sequence[Any], params: Mapping[str, Any], value: Any) -> Any:
+    def _flag(self, name: str, args: Sequence[Array], params: Params, value: Array) -> Any:
         if name == "select_n" and not jnp.ndim(args[0]):
             return lax.select_n(args[0], *(jnp.asarray(self.any_of([x])) for x in args[1:]))
         if name not in _IN_FLOATS:
@@ -132,7 +134,7 @@ class _Wraps:
         is_far = jnp.abs(exact - value.astype(jnp.float32)) > float(jnp.iinfo(value.dtype).max)
         return self.any_of(args) | is_far.any()
 
-    def _enter(self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    def _enter(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Any:
         """The results of a call, a branch or a loop, with the flags followed through it."""
         if primitive.name == "jit":
             body = call_body(primitive, params)
@@ -153,17 +155,17 @@ class _Wraps:
             self.note(value, flag | self.any_of(args))
         return out
 
-    def _flagged(self, body: ClosedJaxpr, args: Sequence[Any]) -> tuple[list[Any], Any]:
+    def _flagged(self, body: ClosedJaxpr, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
         inner = _Wraps()
         for arg in filter(_is_counter, args):
             inner.note(arg, False)
         out = inner.follow(lambda: run(body, *args))
         return out, jnp.asarray(inner.any_of(out))
 
-    def _scan(self, scan: Scan, args: Sequence[Any]) -> tuple[list[Any], Any]:
+    def _scan(self, scan: Scan, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
         consts, init, xs = scan.split_inputs(args)
 
-        def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        def step(carry: Sequence[Array], x: Sequence[Array]) -> tuple[Any, Any]:
             out, flag = self._flagged(scan.body, [*consts, *carry, *x])
             carry, ys = scan.split_outputs(out)
             return carry, (ys, flag)
@@ -171,10 +173,10 @@ class _Wraps:
         carry, (ys, flags) = scan.loop(step, init, xs)
         return [*carry, *ys], flags.any()
 
-    def _while(self, loop: While, args: Sequence[Any]) -> tuple[list[Any], Any]:
+    def _while(self, loop: While, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
         for_test, for_body, init = loop.split_inputs(args)
 
-        def step(state: Any) -> Any:
+        def step(state: PyTree) -> Any:
             carry, flag = self._flagged(loop.body, [*for_body, *state[0]])
             return carry, flag | state[1]
 

@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr import Location, Skeleton, Traced, bodies, holds_refs, is_array, trace
+from gemsbok._jaxpr import Location, Skeleton, Traced, all_eqns, holds_refs, is_array, trace
 from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.primitive import effect_p, perform
 
@@ -22,9 +25,9 @@ class EffectUse(Operation):
     arguments: Skeleton
     result: Skeleton
     traced: Traced
-    in_types: tuple[Any, ...]
+    in_types: tuple[ShapedArray, ...]
 
-    def default(self, *operands: Any) -> Sequence[Any]:
+    def default(self, *operands: Array) -> Sequence[Array]:
         num_arrays = len(self.in_types)
         return self.traced(*operands[:num_arrays], captured=operands[num_arrays:])
 
@@ -50,14 +53,14 @@ class Effect(Generic[P, R]):
             return self._body(*args, **kwargs)
         results = []
 
-        def flat_body(*leaves: Any) -> list[Any]:
+        def flat_body(*leaves: Array) -> list[Array]:
             args, kwargs = arguments.combine(leaves)
             out, skeleton = Skeleton.partition(self._body(*args, **kwargs))
             results.append(skeleton)
             return out
 
         traced = trace(flat_body, *arrays)
-        if not watched and (_has_side_effects(traced) or holds_effects(traced.jaxpr)):
+        if not watched and _has_effects(traced.jaxpr):
             # Neither JAX nor a handler looks inside an effect, and this one's body is what runs.
             return results[0].combine(traced(*arrays))
         use = EffectUse(
@@ -92,18 +95,12 @@ def effect(body: Callable[P, R]) -> Effect[P, R]:
     return Effect(body)
 
 
-def holds_effects(jaxpr: Any) -> bool:
-    """Whether an effect stands anywhere in a jaxpr."""
-    return any(
-        eqn.primitive is effect_p or any(map(holds_effects, bodies(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+def _has_effects(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a jaxpr has one of JAX's side effects, or holds one of our effects."""
+    holds_ours = any(eqn.primitive is effect_p for eqn in all_eqns(jaxpr))
+    return holds_ours or bool(jaxpr.effects) or holds_refs(jaxpr)
 
 
-def _has_side_effects(traced: Traced) -> bool:
-    return bool(traced.jaxpr.effects) or holds_refs(traced.jaxpr)
-
-
-def _is_traced_argument(leaf: Any) -> bool:
+def _is_traced_argument(leaf: object) -> bool:
     # A Python integer may be a shape or an axis.
     return is_array(leaf) and type(leaf) not in (bool, int)

@@ -6,11 +6,14 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from gemsbok._jaxpr import (
     KEPT,
     Location,
+    PyTree,
     Skeleton,
     Traced,
     is_inexact,
@@ -30,7 +33,7 @@ from gemsbok.effects._run import HandlerRun
 Rules = Mapping[Any, Callable[..., tuple[Any, Any]]]
 
 
-def handle(f: Callable[..., Any], rules: Rules) -> Callable[..., tuple[Any, Any]]:
+def handle(f: Callable[..., object], rules: Rules) -> Callable[..., tuple[Any, Any]]:
     """Run `f` with rules in place of some effects or JAX primitives.
 
     The result takes `(state, *args, **kwargs)` and returns `(out, state)`. A rule takes
@@ -49,7 +52,7 @@ def handle(f: Callable[..., Any], rules: Rules) -> Callable[..., tuple[Any, Any]
     rules = _checked(rules)
 
     @functools.wraps(f, updated=())
-    def handled(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def handled(state: PyTree, /, *args: object, **kwargs: object) -> tuple[Any, Any]:
         counts = needs_counting(state)
         own = {key: under_users_settings(rule) for key, rule in rules.items()}
         handler = _RuleHandler({k: counting(rule) for k, rule in own.items()} if counts else own)
@@ -107,7 +110,7 @@ class _RuleHandler(Handler[EffectUse]):
         types = primitive.abstract_eval(*map(jax.typeof, args), **params)[0]
         types = list(types) if primitive.multiple_results else [types]
 
-        def rule(state: Any, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        def rule(state: PyTree, args: Sequence[Array]) -> tuple[Sequence[Array], PyTree]:
             returned = self.rules[primitive](state, *map(_as_argument, args), **params)
             out, state = _pair(returned, what)
             results = list(out) if primitive.multiple_results else [out]
@@ -115,7 +118,7 @@ class _RuleHandler(Handler[EffectUse]):
 
         return in_order(rule, what, (), request.shards, request.state, args, None)
 
-    def stand_in(self, operation: EffectUse, state: Any) -> FlatFunction:
+    def stand_in(self, operation: EffectUse, state: PyTree) -> FlatFunction:
         traced = self._trace_rule(operation, state)
         if any(traced.depends(lambda pair: pair[0])[: len(jax.tree.leaves(state))]):
             _refuse_derivative(operation, "its rule's result depends on the state")
@@ -134,12 +137,12 @@ class _RuleHandler(Handler[EffectUse]):
                         _refuse_derivative(call.operation, reason)
                 return
 
-    def _flows(self, operation: Operation, state: Any, *, into_state: bool) -> bool:
+    def _flows(self, operation: Operation, state: PyTree, *, into_state: bool) -> bool:
         """Whether a float passes from the arguments to the state, or from it to the result."""
         traced = self._trace_rule(operation, state)
         types = jax.tree.leaves(traced.out_types[into_state])
 
-        def floats(pair: Any) -> list[Any]:
+        def floats(pair: PyTree) -> list[Array]:
             leaves = jax.tree.leaves(pair[into_state])
             return [leaf for leaf, aval in zip(leaves, types, strict=True) if is_inexact(aval)]
 
@@ -150,13 +153,13 @@ class _RuleHandler(Handler[EffectUse]):
         num_state = len(jax.tree.leaves(state))
         return any(used[num_state:] if into_state else used[:num_state])
 
-    def _trace_rule(self, operation: Operation, state: Any) -> Traced:
+    def _trace_rule(self, operation: Operation, state: PyTree) -> Traced:
         use = operation.as_a(EffectUse)
         return trace(functools.partial(self._apply_rule, use), state, list(use.in_types))
 
     def _apply_rule(
-        self, use: EffectUse, state: Any, operands: Sequence[Any]
-    ) -> tuple[list[Any], Any]:
+        self, use: EffectUse, state: PyTree, operands: Sequence[Array]
+    ) -> tuple[list[Array], PyTree]:
         args, kwargs = use.arguments.combine(map(_as_argument, operands))
         out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
         arrays, skeleton = Skeleton.partition(out)
@@ -176,29 +179,29 @@ class _PrimitiveUse:
         return f"{self.primitive.name} at {self.location}"
 
 
-def _results_of(traced: Traced, state: Any) -> FlatFunction:
-    def results(*operands: Any) -> Sequence[Any]:
+def _results_of(traced: Traced, state: PyTree) -> FlatFunction:
+    def results(*operands: Array) -> Sequence[Array]:
         arrays = operands[: len(traced.jaxpr.in_avals) - len(jax.tree.leaves(state))]
         return traced.part(lambda pair: pair[0], state, arrays)
 
     return results
 
 
-def _as_argument(operand: Any) -> Any:
+def _as_argument(operand: Array) -> Any:
     return operand if is_ref(jax.typeof(operand)) else jnp.asarray(operand)
 
 
-def _type_or_value(leaf: Any) -> Any:
+def _type_or_value(leaf: object) -> Any:
     return jax.typeof(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
-def _pair(returned: Any, what: object) -> tuple[Any, Any]:
+def _pair(returned: object, what: object) -> tuple[Any, Any]:
     if not (isinstance(returned, tuple) and len(returned) == 2):
         raise TypeError(f"The rule for {what} must return (out, state), but gave {returned!r}.")
     return returned
 
 
-def _conformed(results: Sequence[Any], types: Sequence[Any], what: object) -> list[Any]:
+def _conformed(results: Sequence[Array], types: Sequence[ShapedArray], what: object) -> list[Array]:
     """A rule's results, in the types that the rest of the program was traced with."""
     conformed = []
     for result, wanted in zip(results, types, strict=True):

@@ -1,9 +1,8 @@
 """Run a Python function under a handler, with the table of rules for equations with bodies."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from gemsbok._jaxpr import Location
+from gemsbok._jaxpr import Location, PyTree
 from gemsbok.effects._core.frame import HandledEqn, HandlerContext, Result
 from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.interpreter import FunctionFrame
@@ -36,7 +35,7 @@ class HandlerRun(FunctionFrame):
     `done` is the summary of all that the handler met. To give values by name, override `read`.
     """
 
-    def __init__(self, handler: Handler, state: Any = None) -> None:
+    def __init__(self, handler: Handler, state: PyTree = None) -> None:
         super().__init__(outermost_context(handler), state, {})
 
 

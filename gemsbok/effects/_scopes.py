@@ -5,7 +5,10 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
+from jax import Array
+
 from gemsbok._errors import suggest
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.operation import Operation, activating, active_handlers
@@ -27,7 +30,9 @@ class _Nest(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return operation.is_scoped
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         scopes = (self.scope, *call.operation.scopes)
         return bind_call(call, operands, operation=replace(call.operation, scopes=scopes))
 
@@ -49,7 +54,7 @@ def nest(f: Callable[P, T], scope: Hashable) -> Callable[P, T]:
     return nested
 
 
-def check_hashable(**values: Any) -> None:
+def check_hashable(**values: object) -> None:
     """Refuse a tag, name or scope that can't be the key of a dict."""
     for role, value in values.items():
         try:
@@ -64,7 +69,7 @@ def show(path: Path) -> str:
     return "/".join(map(repr, path))
 
 
-def entries(values: Mapping[Any, Any], scopes: Path = ()) -> Iterator[tuple[Path, Any]]:
+def entries(values: Mapping[Any, PyTree], scopes: Path = ()) -> Iterator[tuple[Path, PyTree]]:
     """Every path into nested dicts. An inner dict may be a scope or one name's value."""
     for name, value in values.items():
         yield (*scopes, name), value
@@ -72,7 +77,9 @@ def entries(values: Mapping[Any, Any], scopes: Path = ()) -> Iterator[tuple[Path
             yield from entries(value, (*scopes, name))
 
 
-def unmatched(given: Mapping[Path, Any], taken: Collection[Any], met: Sequence[Path]) -> list[Path]:
+def unmatched(
+    given: Mapping[Path, object], taken: Collection[Hashable], met: Sequence[Path]
+) -> list[Path]:
     """The entries that are neither taken, nor part of a taken value, nor a scope that exists."""
     scopes = {path[:end] for path in met for end in range(1, len(path))}
     return [
@@ -89,7 +96,7 @@ def suggest_path(path: Path, known: Sequence[Path]) -> str:
     return suggest(path[-1], [p[depth] for p in known if p[:depth] == path[:depth] and p[depth:]])
 
 
-def by_scope(values: Mapping[Any, Any]) -> dict[Any, Any]:
+def by_scope(values: Mapping[Any, PyTree]) -> dict[Any, PyTree]:
     """Each operation's value under its name, in dicts by scope."""
     by_path = {operation.path: operation for operation in values}
     for operation in values:
@@ -99,7 +106,7 @@ def by_scope(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return nested({operation.path: value for operation, value in values.items()})
 
 
-def nested(values: Mapping[Path, Any]) -> dict[Any, Any]:
+def nested(values: Mapping[Path, PyTree]) -> dict[Any, PyTree]:
     """Values in dicts by scope."""
     tree: dict[Any, Any] = {}
     for path, value in values.items():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import check_hashable, entries
 from gemsbok.harvest._gradients import call_and_reap_grads
 from gemsbok.harvest._handler import Harvester, Selection
@@ -14,7 +15,11 @@ Values = dict[Any, Any]
 
 
 def harvest(
-    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+    f: Callable[..., object],
+    *,
+    tag: Hashable,
+    allowlist: Names | None = None,
+    blocklist: Names = (),
 ) -> Callable[..., tuple[Any, Values]]:
     """Plant and reap in one call: `harvest(f, tag=tag)(plants, *args)` gives `(out, reaps)`.
 
@@ -31,7 +36,7 @@ def harvest(
     """
     selection = _selection(tag, allowlist, blocklist)
 
-    def harvested(plants: Values, /, *args: Any, **kwargs: Any) -> tuple[Any, Values]:
+    def harvested(plants: Values, /, *args: object, **kwargs: object) -> tuple[Any, Values]:
         out, run = _call(lambda: f(*args, **kwargs), selection, plants)
         return out, run.reaps()
 
@@ -39,7 +44,11 @@ def harvest(
 
 
 def call_and_reap(
-    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+    f: Callable[..., object],
+    *,
+    tag: Hashable,
+    allowlist: Names | None = None,
+    blocklist: Names = (),
 ) -> Callable[..., tuple[Any, Values]]:
     """Make `f` return `(out, reaps)`: its result, and a dict of the values sown with the tag."""
     harvested = harvest(f, tag=tag, allowlist=allowlist, blocklist=blocklist)
@@ -47,7 +56,11 @@ def call_and_reap(
 
 
 def reap(
-    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+    f: Callable[..., object],
+    *,
+    tag: Hashable,
+    allowlist: Names | None = None,
+    blocklist: Names = (),
 ) -> Callable[..., Values]:
     """Make `f` return a dict of the values sown with the tag, in place of its result."""
     harvested = harvest(f, tag=tag, allowlist=allowlist, blocklist=blocklist)
@@ -55,7 +68,11 @@ def reap(
 
 
 def plant(
-    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+    f: Callable[..., object],
+    *,
+    tag: Hashable,
+    allowlist: Names | None = None,
+    blocklist: Names = (),
 ) -> Callable[..., Any]:
     """Replace sown values: `plant(f, tag=tag)(plants, *args)` gives the result of `f`.
 
@@ -64,14 +81,18 @@ def plant(
     """
     selection = _selection(tag, allowlist, blocklist)
 
-    def planted(plants: Values, /, *args: Any, **kwargs: Any) -> Any:
+    def planted(plants: Values, /, *args: object, **kwargs: object) -> Any:
         return _call(lambda: f(*args, **kwargs), selection, plants, reaps=False)[0]
 
     return _named_after(f, planted)
 
 
 def reap_grads(
-    f: Callable[..., Any], *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
+    f: Callable[..., object],
+    *,
+    tag: Hashable,
+    allowlist: Names | None = None,
+    blocklist: Names = (),
 ) -> Callable[..., tuple[Any, Values, Values]]:
     """Make a scalar `f` return `(out, reaps, grads)`, with its gradient in each sown value.
 
@@ -84,14 +105,14 @@ def reap_grads(
     """
     selection = _selection(tag, allowlist, blocklist)
 
-    def with_grads(*args: Any, **kwargs: Any) -> tuple[Any, Values, Values]:
+    def with_grads(*args: object, **kwargs: object) -> tuple[Any, Values, Values]:
         return call_and_reap_grads(lambda: f(*args, **kwargs), selection)
 
     return _named_after(f, with_grads)
 
 
 def _call(
-    function: Callable[[], Any], selection: Selection, plants: Values, *, reaps: bool = True
+    function: Callable[[], PyTree], selection: Selection, plants: Values, *, reaps: bool = True
 ) -> tuple[Any, HarvestRun]:
     if not isinstance(plants, Mapping):
         raise TypeError(
@@ -114,6 +135,6 @@ def _selection(tag: Hashable, allowlist: Names | None, blocklist: Names) -> Sele
     return Selection(Tag(tag), allowed, frozenset(blocklist))
 
 
-def _named_after(f: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _named_after(f: Callable[..., object], wrapper: Callable[..., PyTree]) -> Callable[..., Any]:
     wrapper.__name__ = getattr(f, "__name__", "harvested")
     return wrapper

@@ -5,17 +5,21 @@ The sows aren't known before the function runs, so the zeros can't be arguments 
 Each is made when its sow is met, by a function whose backward rule keeps the cotangent.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from gemsbok._jaxpr import (
     Discharged,
+    Params,
+    PyTree,
     all_eqns,
     bind,
     bodies,
@@ -32,7 +36,6 @@ from gemsbok.effects._internal import (
     ByName,
     FlatFunction,
     HandlerResult,
-    Path,
     Request,
     SlotLayout,
     Summary,
@@ -43,7 +46,9 @@ from gemsbok.harvest._run import HarvestRun
 from gemsbok.harvest._sow import Sow
 
 
-def call_and_reap_grads(function: Callable[[], Any], selection: Selection) -> tuple[Any, Any, Any]:
+def call_and_reap_grads(
+    function: Callable[[], PyTree], selection: Selection
+) -> tuple[Any, Any, Any]:
     """A scalar function's result, its reaps, and its gradient in each of them."""
     run = _NudgedRun(_Nudger(selection), {})
 
@@ -76,23 +81,25 @@ class _Nudger(Harvester):
         written = super().apply(replace(request, read=None)).written
         return super().apply(request)._replace(written=written)
 
-    def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
+    def replace(
+        self, values: list[Array], read: list[Array], predicate: Array | None
+    ) -> list[Array]:
         nudged = [x + nudge if is_inexact(x) else x for x, nudge in zip(values, read, strict=True)]
         return super().replace(values, nudged, predicate)
 
-    def stand_in(self, operation: Sow, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: PyTree) -> FlatFunction:
         return operation.default
 
 
 class _NudgedRun(HarvestRun):
     """Gives each stretch of the program zeros to add, and keeps their cotangents."""
 
-    def __init__(self, handler: Harvester, plants: Any) -> None:
+    def __init__(self, handler: Harvester, plants: Mapping[Hashable, PyTree]) -> None:
         super().__init__(handler, plants)
-        self.anchor: Any = None  # the argument of jax.grad, on which every zero depends
-        self._cotangents: dict[Path, list[list[Any]]] = {}  # by stretch, then by array
+        self.anchor: Array | None = None  # the argument of jax.grad, on which every zero depends
+        self._cotangents: dict[Hashable, list[list[Array]]] = {}  # by stretch, then by array
 
-    def read(self, name: Any, summary: Summary) -> list[Any]:
+    def read(self, name: Hashable, summary: Summary) -> list[Array]:
         use = summary.uses[name]
         cotangents = [_zeros(use, aval) for aval in use.operation.out_types]
         self._cotangents.setdefault(name, []).append(cotangents)
@@ -102,8 +109,8 @@ class _NudgedRun(HarvestRun):
         ]
 
     def step(
-        self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
-    ) -> Sequence[Any]:
+        self, primitive: Primitive, args: Sequence[Array], params: Params, vmaps: int
+    ) -> Sequence[Array]:
         """Discharge the refs that a scan makes in its step, since grad can lose their writes."""
         if not _makes_a_ref_in_a_scan(primitive, params):
             return super().step(primitive, args, params, vmaps)
@@ -114,7 +121,7 @@ class _NudgedRun(HarvestRun):
         write_refs(pure, out[count:], values, [])
         return out[:count]
 
-    def _tapped(self, use: Use, place: int, cotangents: list[Any]) -> jax.Array:
+    def _tapped(self, use: Use, place: int, cotangents: list[Array]) -> jax.Array:
         """Zeros for one of a sow's arrays. The backward pass stores their cotangent in the list."""
 
         @jax.custom_vjp
@@ -129,20 +136,20 @@ class _NudgedRun(HarvestRun):
         return zeros(self.anchor)
 
     @own_settings()
-    def gradient(self, path: Path) -> list[Any]:
+    def gradient(self, path: Hashable) -> list[Array]:
         stretches = self._cotangents[path]
         if len(stretches) == 1:
             return stretches[0]
         return [jnp.concatenate(parts) for parts in zip(*stretches, strict=True)]
 
 
-def _makes_a_ref_in_a_scan(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+def _makes_a_ref_in_a_scan(primitive: Primitive, params: Params) -> bool:
     inner = [eqn for body in filter(holds_refs, bodies(params)) for eqn in all_eqns(body)]
     names = {primitive.name, *(eqn.primitive.name for eqn in inner)}
     return names >= {"scan", "new_ref"} and "shard_map" not in names
 
 
-def _zeros(use: Use, aval: Any) -> jax.Array:
+def _zeros(use: Use, aval: ShapedArray) -> jax.Array:
     """Zeros like what a stretch of program reaps of one array, spread over the same devices."""
     leading = (use.count, *use.axes) if use.layout is SlotLayout.APPEND else use.axes
     shape, mesh = (*leading, *aval.shape), jax.sharding.get_abstract_mesh()

@@ -4,12 +4,11 @@ import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from gemsbok._jaxpr import select, user_stack_level
+from gemsbok._jaxpr import PyTree, select, user_stack_level
 from gemsbok.effects._internal import (
     ActiveHandlers,
     FlatFunction,
@@ -93,17 +92,19 @@ class Harvester(Handler[Sow]):
         ran = live if predicate is None else predicate if live is None else live & predicate
         return HandlerResult(written=Written(values, ran, defaults))
 
-    def replace(self, values: list[Any], read: list[Any], predicate: Any) -> list[Any]:
+    def replace(
+        self, values: list[Array], read: list[Array], predicate: Array | None
+    ) -> list[Array]:
         """A planted sow's results: the plant, wherever the predicate of a `sow_cond` holds."""
         if predicate is None:
             return read
         return [select(predicate, new, old) for new, old in zip(read, values, strict=True)]
 
-    def stand_in(self, operation: Sow, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: PyTree) -> FlatFunction:
         if operation.path not in self.planted:
             return operation.default
 
-        def planted(*operands: Any) -> list[Any]:
+        def planted(*operands: Array) -> list[Array]:
             values, _, predicate = operation.unpack(operands)
             return self.replace(values, lax.stop_gradient(values), predicate)
 

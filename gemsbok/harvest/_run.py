@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.core import ShapedArray
 
-from gemsbok._jaxpr import is_inexact, is_key, naming_disable_jit, own_settings
+from gemsbok._jaxpr import PyTree, is_inexact, is_key, naming_disable_jit, own_settings
 from gemsbok.effects._internal import (
     HandlerRun,
+    Operation,
     SlotLayout,
     Summary,
     Use,
@@ -27,12 +30,12 @@ from gemsbok.harvest._sow import Sow
 class HarvestRun(HandlerRun):
     """One call of a harvested function. It checks each plant against its sow as that is met."""
 
-    def __init__(self, handler: Harvester, plants: Mapping[Hashable, Any]) -> None:
+    def __init__(self, handler: Harvester, plants: Mapping[Hashable, PyTree]) -> None:
         super().__init__(handler)
-        self.plants = dict(entries(plants))
+        self.plants: dict[Any, PyTree] = dict(entries(plants))
         self.selection = handler.selection
 
-    def read(self, name: Any, summary: Summary) -> Any:
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
         if name not in self.plants:
             return None
         use = summary.uses[name]
@@ -53,7 +56,7 @@ class HarvestRun(HandlerRun):
         for path, use in uses.items():
             if path in self.plants and use.layout is SlotLayout.APPEND:
                 _checked(plant_arrays(self.plants[path], use), use, (use.count, *use.axes))
-        met = [operation.path for operation in self.done.seen]
+        met = [each.path for each in self.done.seen if isinstance(each, Operation)]
         for path in unmatched(self.plants, uses, met):
             if path in met:
                 raise ValueError(
@@ -65,11 +68,11 @@ class HarvestRun(HandlerRun):
                 f"{self.selection.tag.value!r}. {suggest_path(path, met)}"
             )
 
-    def reaps(self) -> dict[Hashable, Any]:
+    def reaps(self) -> dict[Hashable, PyTree]:
         return self.nested(self.reaped_arrays())
 
     @own_settings()
-    def reaped_arrays(self) -> dict[Hashable, list[Any]]:
+    def reaped_arrays(self) -> dict[Hashable, list[Array]]:
         values = {}
         for path, written in self.writes.items():
             use = self.done.uses[path]
@@ -83,13 +86,13 @@ class HarvestRun(HandlerRun):
             values[path] = list(map(jnp.asarray, arrays))  # a traced constant is a Python number
         return values
 
-    def nested(self, values: Mapping[Any, list[Any]]) -> dict[Hashable, Any]:
+    def nested(self, values: Mapping[Hashable, list[Array]]) -> dict[Hashable, PyTree]:
         """Each path's arrays as its sow's pytree, in dicts by scope."""
         sows = {path: self.done.uses[path].operation.as_a(Sow) for path in values}
         return by_scope({sow: sow.skeleton.combine(values[path]) for path, sow in sows.items()})
 
 
-def plant_arrays(plant: Any, use: Use) -> list[Any]:
+def plant_arrays(plant: PyTree, use: Use) -> list[Array]:
     """A plant's arrays, in the order of the sow's."""
     skeleton = use.operation.as_a(Sow).skeleton
     try:
@@ -103,7 +106,7 @@ def plant_arrays(plant: Any, use: Use) -> list[Any]:
         ) from None
 
 
-def _checked(arrays: list[Any], use: Use, leading: tuple[int, ...]) -> list[Any]:
+def _checked(arrays: list[Array], use: Use, leading: tuple[int, ...]) -> list[Array]:
     """A plant's arrays in the sow's dtypes. Their shapes must be the sow's, behind those axes."""
     checked = []
     for array, aval in zip(arrays, use.operation.out_types, strict=True):
@@ -125,7 +128,7 @@ def _checked(arrays: list[Any], use: Use, leading: tuple[int, ...]) -> list[Any]
     return checked
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: Array | ShapedArray) -> Any:
     """A NumPy dtype of the same kind: bfloat16 counts as a float, and unsigned as integer."""
     if jnp.issubdtype(value.dtype, jnp.floating):
         return np.float32

@@ -6,9 +6,11 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
 from gemsbok._errors import suggest
-from gemsbok._jaxpr import Location, Skeleton, is_in_unrolled_reverse_scan, is_key
+from gemsbok._jaxpr import Location, PyTree, Skeleton, is_in_unrolled_reverse_scan, is_key
 from gemsbok.effects._internal import (
     Operation,
     SlotLayout,
@@ -46,7 +48,7 @@ class Sow(Operation):
     is_identity = True
     is_scoped = True
 
-    def unpack(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any] | None, Any]:
+    def unpack(self, operands: Sequence[Array]) -> tuple[list[Array], list[Array] | None, Any]:
         """The value's arrays, their defaults or None, and the predicate or None."""
         size = len(self.out_types)
         defaults = list(operands[size : 2 * size]) if self.has_default else None
@@ -63,8 +65,8 @@ def sow(
     tag: Hashable,
     name: Hashable,
     mode: Literal["strict", "append", "clobber"] = "strict",
-    key: Any = None,
-    default: Any = None,
+    key: PyTree = None,
+    default: PyTree = None,
 ) -> T:
     """Name a value, so that `reap` can collect it and `plant` can replace it.
 
@@ -84,7 +86,9 @@ def sow(
     return perform_sow(value, tag, name, mode, default=default, key=key)
 
 
-def sow_cond(value: T, pred: Any, *, tag: Hashable, name: Hashable, default: Any = None) -> T:
+def sow_cond(
+    value: T, pred: ArrayLike, *, tag: Hashable, name: Hashable, default: PyTree = None
+) -> T:
     """Sow a value only where the scalar `pred` holds. The last such value is kept.
 
     A plant replaces the value only where `pred` holds. If it never does, `default` is reaped.
@@ -93,14 +97,14 @@ def sow_cond(value: T, pred: Any, *, tag: Hashable, name: Hashable, default: Any
 
 
 def perform_sow(
-    value: Any,
+    value: PyTree,
     tag: Hashable,
     name: Hashable,
     mode: str,
     *,
-    default: Any = None,
-    pred: Any = None,
-    key: Any = None,
+    default: PyTree = None,
+    pred: Array | None = None,
+    key: PyTree = None,
     shared: bool = False,
 ) -> Any:
     """Check a sow of any sort, and use it."""
@@ -139,7 +143,7 @@ def perform_sow(
     return skeleton.combine(perform(operation, operands + Skeleton.partition(key)[0]))
 
 
-def _defaults(default: Any, value: Any, name: Hashable) -> list[Any]:
+def _defaults(default: PyTree, value: PyTree, name: Hashable) -> list[Array]:
     arrays, skeleton = Skeleton.partition(value)
     try:
         spread = skeleton.tree.flatten_up_to(jax.tree.broadcast(default, value))

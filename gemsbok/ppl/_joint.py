@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from gemsbok._jaxpr import with_auto_axes
+from gemsbok._jaxpr import PyTree, with_auto_axes
 from gemsbok.effects._internal import (
     HandlerResult,
     Request,
@@ -48,7 +49,7 @@ class Recorder(SiteHandler):
 def trace(program: Program) -> Callable[..., tuple[Any, Values]]:
     """Make a program return `(out, values)`: its result, and the value of each named site."""
 
-    def traced(key: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Values]:
+    def traced(key: Array, /, *args: object, **kwargs: object) -> tuple[Any, Values]:
         run = SiteRun(Recorder())
         out = run.call(lambda: program(key, *args, **kwargs))
         return out, by_scope({s: s.skeleton.combine(value) for s, value in run.written().items()})
@@ -77,8 +78,8 @@ def joint_log_prob(program: Program) -> Callable[..., Any]:
     -1.3069
     """
 
-    def log_density(values: Values, /, *args: Any, **kwargs: Any) -> Any:
-        def model(key: Any) -> Any:
+    def log_density(values: Values, /, *args: object, **kwargs: object) -> Array:
+        def model(key: Array) -> Any:
             return program(key, *args, **kwargs)
 
         run = ScoringRun(Scorer(paths_of(values)), values)
@@ -90,7 +91,7 @@ def joint_log_prob(program: Program) -> Callable[..., Any]:
     return with_auto_axes(log_density)
 
 
-def _summed_out(model: Program, scored: ScoringRun) -> Any:
+def _summed_out(model: Program, scored: ScoringRun) -> Array:
     """The sites' joint density, with the unnamed draws that they depend on summed out.
 
     The sites' values are taken as a program's result, whose density is derived from its jaxpr.
@@ -104,7 +105,7 @@ def _summed_out(model: Program, scored: ScoringRun) -> Any:
                 "also has draws without a name. Name those draws, or move them into a simulator."
             )
 
-    def random_sites(key: Any) -> list[Any]:
+    def random_sites(key: Array) -> list[Array]:
         run = SiteRun(_RandomRecorder())
         run.call(lambda: model(key))
         by_path = {site.path: value for site, value in run.written().items()}
@@ -133,8 +134,8 @@ def trace_log_prob(program: Program) -> Callable[..., Any]:
     result, that is 1 if `out` is that result and 0 if not.
     """
 
-    def log_density(out: Any, values: Values, /, *args: Any, **kwargs: Any) -> Any:
-        def model(key: Any) -> Any:
+    def log_density(out: PyTree, values: Values, /, *args: object, **kwargs: object) -> Array:
+        def model(key: Array) -> Any:
             return program(key, *args, **kwargs)
 
         run = ScoringRun(Scorer(paths_of(values)), values)
@@ -145,7 +146,7 @@ def trace_log_prob(program: Program) -> Callable[..., Any]:
                 "result given them isn't that of a rerun. Name those draws, or use joint_log_prob."
             )
 
-        def given_sites(key: Any) -> Any:
+        def given_sites(key: Array) -> Any:
             return SiteRun(_RandomRecorder()).call(lambda: intervene(model, values)(key))
 
         return run.total() + derived_log_prob(given_sites, out, may_be_fixed=True)
@@ -161,7 +162,7 @@ def graph_replace(program: Program, input_names: Names, output_names: Names) -> 
     wanted = as_paths(output_names)
     inputs = as_paths(input_names)
 
-    def replaced(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def replaced(key: Array, /, *args: object, **kwargs: object) -> Any:
         values = dict(entries(joint_sample(conditional(program, inputs))(key, *args, **kwargs)))
         values.update(zip(inputs, args[len(args) - len(inputs) :], strict=True))
         check_exist(wanted, list(values))

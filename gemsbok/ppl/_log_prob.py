@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 
-from gemsbok._jaxpr import with_auto_axes
+from gemsbok._jaxpr import PyTree, with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import NamedPlate, without_names
 from gemsbok.ppl._sample import random_variable
@@ -36,15 +36,15 @@ def log_prob(program: Any) -> Callable[..., Any]:
             f"log_prob takes a function of a key, or a distribution, but got {program!r}."
         )
 
-    def log_density(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def log_density(value: PyTree, /, *args: object, **kwargs: object) -> Array:
         return derived_log_prob(lambda key: program(key, *args, **kwargs), value)
 
     return with_auto_axes(log_density)
 
 
 def derived_log_prob(
-    program: Callable[[Any], Any], value: Any, *, may_be_fixed: bool = False
-) -> Any:
+    program: Callable[[Array], PyTree], value: PyTree, *, may_be_fixed: bool = False
+) -> Array:
     """With `may_be_fixed`, an output that isn't random counts as a point mass."""
     traced = trace_program(lambda key: without_names(lambda: program(key)))
     values = arrays_like(value, traced.out_tree, traced.jaxpr.out_avals, "The value")

@@ -1,11 +1,13 @@
 """What a model calls: `sample`, `random_variable`, `deterministic` and `factor`."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import Location, Skeleton, per_shard
 from gemsbok.effects._internal import active_handlers, check_hashable, perform
@@ -41,7 +43,7 @@ def _without_numpyro_keywords(function: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
-def random_variable(source: Any, name: Hashable = None) -> Callable[..., Any]:
+def random_variable(source: object, name: Hashable = None) -> Callable[..., Any]:
     """Make a program that draws from a distribution, or runs a simulator, under a name.
 
     The result takes a key, and any further arguments of the simulator. A distribution may have
@@ -56,7 +58,7 @@ def random_variable(source: Any, name: Hashable = None) -> Callable[..., Any]:
 
 
 @_without_numpyro_keywords
-def sample(name: Hashable, source: Any) -> Any:
+def sample(name: Hashable, source: object) -> Any:
     """Draw from a distribution or a simulator `key -> value`, with a key from `seed`."""
     if is_distribution(name):
         raise TypeError("sample takes the name first: sample(name, distribution).")
@@ -79,7 +81,7 @@ def deterministic(name: Hashable, value: T) -> T:
     return skeleton.combine(perform(site, arrays))
 
 
-def factor(name: Hashable, log_weight: Any) -> None:
+def factor(name: Hashable, log_weight: ArrayLike) -> None:
     """Add a term to the joint log-density. An array's elements are all added."""
     check_hashable(name=name)
     terms = jnp.asarray(log_weight)
@@ -101,7 +103,7 @@ def _is_watched() -> bool:
     return Site.kind in active_handlers().watched
 
 
-def _check(source: Any, name: Hashable) -> None:
+def _check(source: object, name: Hashable) -> None:
     check_hashable(name=name)
     if isinstance(source, type) or not (is_distribution(source) or callable(source)):
         raise TypeError(
@@ -110,7 +112,14 @@ def _check(source: Any, name: Hashable) -> None:
         )
 
 
-def _draw(given: Any, name: Hashable, key: Any, args: Any, kwargs: Any, seeded: bool) -> Any:
+def _draw(
+    given: Any,
+    name: Hashable,
+    key: Array,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    seeded: bool,
+) -> Any:
     is_site = name is not None and _is_watched()
     source: Source
     if is_distribution(given):

@@ -1,14 +1,15 @@
 """A simulator as the source of a site."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import KEPT, Location, Skeleton, Traced
+from gemsbok._jaxpr import KEPT, Location, PyTree, Skeleton, Traced
 from gemsbok.effects._internal import active_handlers
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
@@ -29,8 +30,8 @@ class SimulatorSource(Source):
 
     @classmethod
     def of(
-        cls, simulator: Callable[[Any], Any], key: Any, name: Hashable
-    ) -> tuple["SimulatorSource", list[Any]]:
+        cls, simulator: Callable[[Array], PyTree], key: Array, name: Hashable
+    ) -> tuple["SimulatorSource", list[Array]]:
         traced = trace_program(lambda key: without_names(lambda: simulator(key)), key)
         if KEPT in traced.jaxpr.effects:
             raise NotImplementedError(
@@ -40,15 +41,15 @@ class SimulatorSource(Source):
             )
         return cls(traced.detached(), name), traced.captured
 
-    def _jaxpr(self, params: Sequence[Any]) -> Any:
+    def _jaxpr(self, params: Sequence[Array]) -> ClosedJaxpr:
         return self.traced.with_captured(params)
 
-    def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
+    def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
         if Draw in active_handlers().watched:
             return replay(self._jaxpr(params), key)
         return jax.tree.leaves(self.traced(key, captured=params))
 
-    def density(self, params: Sequence[Any]) -> Density:
+    def density(self, params: Sequence[Array]) -> Density:
         try:
             return Density.of(self._jaxpr(params))
         except NoDensityError as error:
@@ -56,16 +57,18 @@ class SimulatorSource(Source):
                 f"The site {self.name!r} at {self.location} has no density. {error}"
             ) from None
 
-    def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+    def log_prob(
+        self, values: Sequence[Array], params: Sequence[Array], weight: Array | None = None
+    ) -> Array:
         logp = self.density(params).score(values, None if weight is None else weight != 0).logp
         return logp if weight is None else weighted(logp, weight)
 
-    def pointwise_log_prob(self, values: Sequence[Any], params: Sequence[Any]) -> Any:
+    def pointwise_log_prob(self, values: Sequence[Array], params: Sequence[Array]) -> Array:
         """The finest terms that sum to the log-density, each conditional on those before."""
         terms = self.density(params).score(values).finest
         return terms if terms.shape == jnp.shape(values[0])[: terms.ndim] else terms.ravel()
 
-    def support(self, params: Sequence[Any]) -> Support:
+    def support(self, params: Sequence[Array]) -> Support:
         """The measure, and a box that holds every value whatever the params are."""
         law = self.density(params).law.support
         low, high = (None if np.isinf(bound) else bound for bound in law.bounds)

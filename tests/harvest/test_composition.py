@@ -1,5 +1,6 @@
 """Each cell of the table in docs/composition.md, for harvest."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -20,9 +21,19 @@ def tapped(mode):
     return lambda x: 3 * sow(jnp.exp(x), name="h", mode=mode)
 
 
-def check_reap_and_plant(f, sown, planted, out):
+# A plant inside a custom derivative draws a warning. Anywhere else, that would be an error.
+pytestmark = pytest.mark.filterwarnings("error:The plant for")
+CUSTOM_DERIVATIVES = ("custom_jvp", "custom_vjp", "custom_linear_solve", "linear_call")
+
+
+def warns_of_the_plant(is_due=True):
+    return pytest.warns(UserWarning, match="custom derivative") if is_due else nullcontext()
+
+
+def check_reap_and_plant(f, sown, planted, out, warns=False):
     assert_trees_close(call_and_reap(f)(X), (3 * np.exp(X), {"h": sown}))
-    assert_trees_close(plant(f)({"h": planted}, X), out)
+    with warns_of_the_plant(warns):
+        assert_trees_close(plant(f)({"h": planted}, X), out)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -34,7 +45,8 @@ def test_around(name, mode):
             reap(wrap(tapped(mode)))(X)
         return
     shape = (1, *shape) if mode == "append" else shape
-    check_reap_and_plant(wrap(tapped(mode)), np.exp(X).reshape(shape), X.reshape(shape), 3 * X)
+    f, warns = wrap(tapped(mode)), name in CUSTOM_DERIVATIVES
+    check_reap_and_plant(f, np.exp(X).reshape(shape), X.reshape(shape), 3 * X, warns)
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -76,10 +88,13 @@ def test_gradients_around_and_inside_agree(name):
 
     assert_trees_close(jax.grad(lambda x: reap(f)(x)["h"].sum())(X), np.exp(X))
     assert_trees_close(reap(jax.grad(loss))(X), {"h": np.exp(X).reshape(shape)})
-    assert_trees_close(jax.grad(plant(loss))(plants, X), {"h": 3 * X.reshape(shape)})
+    with warns_of_the_plant(name in CUSTOM_DERIVATIVES):
+        assert_trees_close(jax.grad(plant(loss))(plants, X), {"h": 3 * X.reshape(shape)})
     # A plant is a constant, wherever the grad stands.
-    assert_trees_close(jax.grad(plant(loss), 1)(plants, X), 3 * X)
-    assert_trees_close(plant(jax.grad(loss))(plants, X), 3 * X)
+    with warns_of_the_plant(name in CUSTOM_DERIVATIVES):
+        assert_trees_close(jax.grad(plant(loss), 1)(plants, X), 3 * X)
+    with warns_of_the_plant(name in CUSTOM_DERIVATIVES):
+        assert_trees_close(plant(jax.grad(loss))(plants, X), 3 * X)
 
 
 def test_linear_transpose():
@@ -110,7 +125,8 @@ def test_forward_and_backward_rules(wrap):
     assert_trees_close(
         call_and_reap(gradient)(1.0), (10.0, {"forward": np.sin(1), "backward": 10.0})
     )
-    assert_trees_close(plant(gradient)({"backward": -1.0}, 1.0), -1.0)
+    with warns_of_the_plant():
+        assert_trees_close(plant(gradient)({"backward": -1.0}, 1.0), -1.0)
 
 
 def test_scope_reaches_a_backward_rule():
@@ -124,7 +140,8 @@ def test_scope_reaches_a_backward_rule():
 def test_custom_derivative_is_kept_with_a_plant(wrap):
     f = jax.custom_jvp(lambda x: 2 * sow(x * x, name="h"))
     f.defjvp(lambda primals, tangents: (f(*primals), 7 * tangents[0]))
-    gradients = jax.value_and_grad(wrap(plant(f)), (0, 1))({"h": 5.0}, 1.0)
+    with warns_of_the_plant():
+        gradients = jax.value_and_grad(wrap(plant(f)), (0, 1))({"h": 5.0}, 1.0)
     assert_trees_close(gradients, (10.0, ({"h": 2.0}, 7.0)))
 
 
@@ -141,7 +158,7 @@ def test_gradient_of_a_solve_is_kept_or_refused():
         ).sum()
 
     assert_trees_close(jax.grad(lambda a: call_and_reap(solve)(a)[0])(2.0), -X.sum() / 4)
-    with pytest.raises(NotImplementedError, match="custom_linear_solve"):
+    with warns_of_the_plant(), pytest.raises(NotImplementedError, match="custom_linear_solve"):
         jax.grad(plant(solve), 1)({"h": X}, 2.0)
 
 

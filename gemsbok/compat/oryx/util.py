@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.compat.oryx.core.interpreters.harvest import call_and_reap, sow
 
 __all__ = ["get_summaries", "summary"]
@@ -15,6 +16,6 @@ def summary(value: T, *, name: Hashable, mode: str = "strict") -> T:
     return sow(value, tag="summary", name=name, mode=mode)
 
 
-def get_summaries(f: Callable[..., Any]) -> Callable[..., tuple[Any, dict[Any, Any]]]:
+def get_summaries(f: Callable[..., PyTree]) -> Callable[..., tuple[Any, dict[Any, Any]]]:
     """Make `f` return `(out, summaries)`."""
     return call_and_reap(f, tag="summary")

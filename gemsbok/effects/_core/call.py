@@ -8,12 +8,17 @@ both arms of a cond in every lane, and goes on with a while loop until its last 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, unmapped_aval
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._core.operation import FlatFunction, Operation
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Derivative:
     """
 
     lift: Callable[[FlatFunction], FlatFunction]  # from the operation's function to this one
-    out_types: tuple[Any, ...]
+    out_types: tuple[ShapedArray, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +88,7 @@ class EffectCall:
     """
 
     operation: Operation
-    in_types: tuple[Any, ...]
+    in_types: tuple[ShapedArray, ...]
     lanes: tuple[Lanes, ...] = ()
     skipped_vmaps: tuple[int, ...] = ()
     masked: bool = False
@@ -106,11 +111,11 @@ class EffectCall:
         return tuple(lanes.size for lanes in self.lanes)
 
     @property
-    def out_types(self) -> list[Any]:
+    def out_types(self) -> list[ShapedArray]:
         """The types of the call's results, with the lane axes of those that are batched."""
         if self.echo_of is not None:
             return []
-        types = list((self.derivative or self.operation).out_types)
+        types: list[Any] = list((self.derivative or self.operation).out_types)
         for lanes in reversed(self.lanes):
             types = [
                 unmapped_aval(lanes.size, 0, aval, lanes.mesh_axis) if batched else aval
@@ -128,29 +133,29 @@ class EffectCall:
         """What the call computes when no handler takes it."""
         return jax.make_jaxpr(self.default)(*self.in_types)
 
-    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], T | None]:
         """The operation's own operands, and the mask of live lanes or None."""
         return (operands[:-1], operands[-1]) if self.masked else (operands, None)
 
-    def default(self, *operands: Any) -> Sequence[Any]:
+    def default(self, *operands: Array) -> Sequence[Array]:
         """The call's results if no handler replaces them."""
         if self.is_performed and self.operation.is_identity:
             return operands[: len(self.operation.out_types)]
         return self.evaluate(self.operation.default, operands)
 
-    def evaluate(self, function: FlatFunction, operands: Sequence[Any]) -> Sequence[Any]:
+    def evaluate(self, function: FlatFunction, operands: Sequence[Array]) -> Sequence[Array]:
         """The call's results if the operation computes that function."""
         if self.echo_of is not None:
             return []
         lifted = self.derivative.lift(function) if self.derivative else function
 
-        def flat(*args: Any) -> tuple[Any, ...]:
+        def flat(*args: Array) -> tuple[Any, ...]:
             return tuple(lifted(*args))
 
         return self.vmap(flat, keep_unbatched=True)(*self.split(operands)[0])
 
     def vmap(
-        self, function: Callable[..., Any], num_extra: int = 0, *, keep_unbatched: bool = False
+        self, function: Callable[..., PyTree], num_extra: int = 0, *, keep_unbatched: bool = False
     ) -> Callable[..., Any]:
         """Map a function of one lane's operands over all the call's lanes.
 

@@ -3,13 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr import bind, count_vmaps, vary, varying_axes, walk
+from gemsbok._jaxpr import Params, PyTree, bind, count_vmaps, vary, varying_axes, walk
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import (
@@ -25,14 +26,16 @@ from gemsbok.effects._core.summary import Summaries, Summary
 
 # Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByName = OrderedDict
+Reads = ByName[Hashable, PyTree]
+Writes = ByName[Hashable, Written]
 
 
 class Result(NamedTuple):
     """What comes out of a body or an equation."""
 
-    out: Sequence[Any]
-    state: Any
-    writes: ByName[Hashable, Written]
+    out: Sequence[Array]
+    state: PyTree
+    writes: Writes
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,13 @@ class HandlerContext:
     def summary(self, body: ClosedJaxpr) -> Summary:
         return self.summaries.of_body(body, self.vmaps)
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Any], state: Any, reads: Any) -> Result:
+    def run(
+        self,
+        body: ClosedJaxpr,
+        args: Sequence[Array],
+        state: PyTree,
+        reads: Mapping[Hashable, PyTree],
+    ) -> Result:
         """Run a body once under the handler, in a frame of its own."""
         frame = Frame(self, state, reads)
         return Result(frame.run(body, args), frame.state, frame.writes)
@@ -78,13 +87,13 @@ class HandledEqn:
 
     context: HandlerContext
     primitive: Primitive
-    params: Mapping[str, Any]
+    params: Params
     summary: Summary
-    args: Sequence[Any]
-    state: Any
-    reads: ByName[Hashable, Any]
+    args: Sequence[Array]
+    state: PyTree
+    reads: Reads
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> Result:
+    def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> Result:
         """Run one of the equation's bodies once, with the equation's state and reads."""
         return self.context.run(body, args, self.state, self.reads)
 
@@ -103,17 +112,19 @@ class Frame:
         writes: What they have written under each name.
     """
 
-    def __init__(self, context: HandlerContext, state: Any, reads: Mapping[Hashable, Any]) -> None:
+    def __init__(
+        self, context: HandlerContext, state: PyTree, reads: Mapping[Hashable, PyTree]
+    ) -> None:
         self.context, self.state, self.reads = context, state, reads
         self.done = Summary()
-        self.writes: ByName[Hashable, Written] = ByName()
+        self.writes: Writes = ByName()
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
         inputs = [*body.jaxpr.constvars, *body.jaxpr.invars]
         env = dict(zip(inputs, [*body.consts, *args], strict=True))
         return walk(body.eqns, env, body.jaxpr.outvars, self.equation)
 
-    def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
         """Run a body that stands inside that many more vmaps."""
         outside = self.context
         self.context = replace(outside, vmaps=outside.vmaps + vmaps)
@@ -122,12 +133,12 @@ class Frame:
         finally:
             self.context = outside
 
-    def equation(self, eqn: JaxprEqn, args: Sequence[Any], /) -> Sequence[Any]:
+    def equation(self, eqn: JaxprEqn, args: Sequence[Array], /) -> Sequence[Array]:
         return self.step(eqn.primitive, args, eqn.params, count_vmaps(eqn))
 
     def step(
-        self, primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], vmaps: int
-    ) -> Sequence[Any]:
+        self, primitive: Primitive, args: Sequence[Array], params: Params, vmaps: int
+    ) -> Sequence[Array]:
         """Run one equation, which stands inside that many vmaps within the body."""
         vmaps += self.context.vmaps
         summary = self.context.summaries.of(primitive, params, vmaps)
@@ -157,7 +168,7 @@ class Frame:
             self.writes[name] = written
         return result.out
 
-    def read(self, name: Hashable, summary: Summary) -> Any:
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
         """The part of a name's value that belongs to the equation just added to `done`."""
         value, use = self.reads.get(name), summary.uses[name]
         if value is None or use.layout is not SlotLayout.APPEND:
@@ -224,7 +235,7 @@ def _handle_call(eqn: HandledEqn) -> Result:
     return Result(_typed(outcome.results, call), outcome.state, writes)
 
 
-def _typed(results: Sequence[Any], call: EffectCall) -> list[Any]:
+def _typed(results: Sequence[Array], call: EffectCall) -> list[Array]:
     """Results typed as the equations that follow expect."""
     typed = []
     for result, aval in zip(results, call.out_types, strict=True):

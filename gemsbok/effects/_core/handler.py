@@ -1,13 +1,14 @@
 """What the interpreter asks of a handler."""
 
 import enum
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
+from jax import Array
 from jax.extend.core import Primitive
 
-from gemsbok._jaxpr import bind
+from gemsbok._jaxpr import Params, PyTree, bind
 from gemsbok.effects._core.call import EffectCall, Lanes
 from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation, active_handlers
 from gemsbok.effects._core.primitive import bind_call
@@ -44,16 +45,16 @@ class Written(NamedTuple):
     that wasn't taken. So it carries a mask of where it ran, and what to show elsewhere.
     """
 
-    value: Any
-    ran: Any = None  # a mask over its leading axes; None is true everywhere
-    fallback: Any = None  # stands in where it didn't run; None is NaN
+    value: PyTree
+    ran: Array | None = None  # a mask over its leading axes; None is true everywhere
+    fallback: PyTree = None  # stands in where it didn't run; None is NaN
 
 
 class HandlerResult(NamedTuple):
     """A handler's answer to one call."""
 
-    results: Sequence[Any] | None = None  # None keeps the default
-    state: Any = None
+    results: Sequence[Array] | None = None  # None keeps the default
+    state: PyTree = None
     written: Written | None = None
     is_default: bool = False  # the results are given, but are what the default would be
 
@@ -73,9 +74,9 @@ class Request(Generic[Op]):
     """One call that a handler is asked to answer, for all its lanes at once."""
 
     call: EffectCall
-    args: Sequence[Any]  # the operands, and then the mask if the call has one
-    state: Any
-    read: Any  # this call's part of the value that was given under its slot's name, or None
+    args: Sequence[Array]  # the operands, and then the mask if the call has one
+    state: PyTree
+    read: PyTree  # this call's part of the value that was given under its slot's name, or None
     shards: Shards | None
 
     @property
@@ -83,21 +84,21 @@ class Request(Generic[Op]):
         return cast(Op, self.call.operation)  # the handler's `sees` has chosen it
 
     @property
-    def operands(self) -> Sequence[Any]:
+    def operands(self) -> Sequence[Array]:
         return self.call.split(self.args)[0]
 
     @property
-    def live(self) -> Any:
+    def live(self) -> Array | None:
         """The mask of the lanes that really run, or None if all do."""
         return self.call.split(self.args)[1]
 
-    def per_lane(self, function: Callable[..., T], *extras: Any) -> T:
+    def per_lane(self, function: Callable[..., T], *extras: PyTree) -> T:
         """`function(*operands, *extras)` in each lane. Extras and results have every lane axis."""
         return self.call.vmap(function, len(extras))(*self.operands, *extras)
 
     def perform_instead(
-        self, operation: Operation, kept: Sequence[Any], added: Sequence[Any]
-    ) -> list[Any]:
+        self, operation: Operation, kept: Sequence[Array], added: Sequence[Array]
+    ) -> list[Array]:
         """Perform another operation in this call's lanes, for the handlers outside.
 
         Its operands are `kept`, which are the first few of this call's, and then `added`, which
@@ -109,7 +110,7 @@ class Request(Generic[Op]):
             batched_out = (lanes.batched_out if kept else (True,))[: len(operation.out_types)]
             return replace(lanes, batched_in=batched_in, batched_out=batched_out)
 
-        args = [*kept, *added, *([self.live] if self.call.masked else [])]
+        args = [*kept, *added, *self.args[len(self.operands) :]]
         lanes = tuple(map(adapted, self.call.lanes))
         return bind_call(self.call, args, operation=operation, lanes=lanes)
 
@@ -119,9 +120,9 @@ class PrimitiveRequest:
     """One equation of a JAX primitive that a handler is asked to answer."""
 
     primitive: Primitive
-    args: Sequence[Any]
-    params: Mapping[str, Any]
-    state: Any
+    args: Sequence[Array]
+    params: Params
+    state: PyTree
     shards: Shards | None
 
 
@@ -177,13 +178,15 @@ class Handler(Generic[Op]):
         """Answer an equation of one of `primitives`. Unless overridden, it runs as usual."""
         return HandlerResult(bind(request.primitive, request.args, request.params))
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         """Pass a call on to the handlers outside."""
         if call.derivative and not active_handlers().replaces(call.operation):
             return call.default(*operands)
         return bind_call(call, operands)
 
-    def stand_in(self, operation: Op, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Op, state: PyTree) -> FlatFunction:
         """What a grad inside the handler differentiates in place of the operation.
 
         It is a pure function of one lane's operands, with the same derivative as the results that
@@ -191,7 +194,7 @@ class Handler(Generic[Op]):
         """
         return operation.default
 
-    def keeps_looping(self, test: Any, state: Any) -> Any:
+    def keeps_looping(self, test: Array, state: PyTree) -> Array:
         """Whether a while loop goes on, given its own test."""
         return test
 

@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import jax
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr import count_vmaps, intercept, naming_disable_jit, own_settings
-from gemsbok.effects._core.frame import Frame, HandledEqn, HandlerContext, Result, carry
+from gemsbok._jaxpr import Params, PyTree, count_vmaps, intercept, naming_disable_jit, own_settings
+from gemsbok.effects._core.frame import Frame, HandledEqn, HandlerContext, Reads, Result, carry
 from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.operation import activating, active_handlers
 from gemsbok.effects._core.summary import Summaries
@@ -27,11 +28,13 @@ class FunctionFrame(Frame):
         """Call the function under the handler, which itself runs as if outside that call."""
         handler, outside, vmaps = self.context.handler, active_handlers(), count_vmaps()
 
-        def on_primitive(primitive: Primitive, args: Sequence[Any], params: Any) -> Sequence[Any]:
+        def on_primitive(
+            primitive: Primitive, args: Sequence[Array], params: Params
+        ) -> Sequence[Array]:
             with activating(outside), own_settings():
                 return self.step(primitive, args, params, max(count_vmaps() - vmaps, 0))
 
-        def on_jaxpr(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Sequence[Any]:
+        def on_jaxpr(jaxpr: ClosedJaxpr, args: Sequence[Array]) -> Sequence[Array]:
             with activating(outside), own_settings():
                 return self.run_inside(max(count_vmaps() - vmaps, 0), jaxpr, args)
 
@@ -64,7 +67,7 @@ def _compiled(
     one each time, which would be compiled again on every call without this cache.
     """
 
-    def handled(args: Any, state: Any, reads: Any) -> Result:
+    def handled(args: Sequence[Array], state: PyTree, reads: Reads) -> Result:
         context, params = HandlerContext(Summaries(handler), enter, vmaps), dict(items)
         summary = context.summaries.of(primitive, params, vmaps)
         return carry(

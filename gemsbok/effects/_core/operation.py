@@ -3,13 +3,15 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import jax
+from jax import Array
+from jax.core import ShapedArray
 
 from gemsbok._jaxpr import Location
 
-FlatFunction = Callable[..., Sequence[Any]]
+FlatFunction = Callable[..., Sequence[Array]]
 T = TypeVar("T")
 
 
@@ -33,7 +35,7 @@ class Operation:
     """
 
     kind: Hashable
-    out_types: tuple[Any, ...]
+    out_types: tuple[ShapedArray, ...]
     location: Location
     name: Hashable = None
     scopes: tuple[Hashable, ...] = ()
@@ -58,7 +60,7 @@ class Operation:
         assert isinstance(self, cls), f"{self} is no {cls.__name__}"
         return self
 
-    def default(self, *operands: Any) -> Sequence[Any]:
+    def default(self, *operands: Array) -> Sequence[Array]:
         """The results when no handler gives any. Unless overridden, they are the first operands."""
         return operands[: len(self.out_types)]
 

@@ -5,18 +5,23 @@ don't compute the operation. They bind it again, with a note in its `EffectCall`
 If no handler ever takes the call, it runs and compiles as the operation's default.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gemsbok._jaxpr import (
+    EFFECT,
     KEPT,
+    Params,
+    VmapAxis,
     drop_when_a_library_asks,
     echo_when_known,
     is_in_custom_derivative,
@@ -25,7 +30,7 @@ from gemsbok._jaxpr import (
 from gemsbok.effects._core.call import Derivative, EffectCall, Lanes
 from gemsbok.effects._core.operation import FlatFunction, Operation, active_handlers
 
-effect_p = Primitive("gemsbok_effect")
+effect_p = Primitive(EFFECT)
 effect_p.multiple_results = True
 
 # True while the JVP rule binds the primal call. Under grad, partial evaluation sees that call at
@@ -33,14 +38,14 @@ effect_p.multiple_results = True
 _binding_primal: ContextVar[bool] = ContextVar("binding_primal", default=False)
 
 
-def perform(operation: Operation, operands: Sequence[Any]) -> list[Any]:
+def perform(operation: Operation, operands: Sequence[Array]) -> list[Array]:
     """Use an effect: the nearest handler of its kind gives the results."""
     # Where JAX calls a rule in place of its function, the jaxpr keeps no sign of it.
     is_inside = active_handlers().replaces(operation) and is_in_custom_derivative()
     return bind_call(EffectCall(operation, (), in_custom_derivative=is_inside), operands)
 
 
-def bind_call(call: EffectCall, operands: Sequence[Any], **changes: Any) -> list[Any]:
+def bind_call(call: EffectCall, operands: Sequence[Array], **changes: Any) -> list[Array]:
     """Bind a call, with some fields changed, for the handlers that enclose it now."""
     operation = changes.get("operation", call.operation)
     call = replace(
@@ -52,7 +57,7 @@ def bind_call(call: EffectCall, operands: Sequence[Any], **changes: Any) -> list
     return effect_p.bind(*operands, call=call)
 
 
-def _run_default(*operands: Any, call: EffectCall) -> list[Any]:
+def _run_default(*operands: Array, call: EffectCall) -> list[Array]:
     """Evaluate a call that no handler took. It is an error if one should have."""
     if call.derivative is not None:
         raise NotImplementedError(
@@ -68,14 +73,18 @@ def _run_default(*operands: Any, call: EffectCall) -> list[Any]:
     return [jnp.asarray(out) for out in call.default(*operands)]
 
 
-def _abstract_eval(*avals: Any, call: EffectCall) -> tuple[Sequence[Any], set[Any]]:
+def _abstract_eval(
+    *avals: ShapedArray, call: EffectCall
+) -> tuple[Sequence[ShapedArray], set[object]]:
     kept = {KEPT} if call.watched and call.derivative is None else set()
     if call.is_performed and call.operation.is_identity:
         return avals[: len(call.operation.out_types)], kept
     return call.out_types, kept
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, call: EffectCall) -> tuple[list[Any], list[Any]]:
+def _batch(
+    axis: VmapAxis, operands: Sequence[Array], dims: Sequence[int | None], *, call: EffectCall
+) -> tuple[list[Array], Sequence[int | None]]:
     """Record one more vmap in the call, with the batched operands' axes moved to the front.
 
     A result is batched if an operand is, or if a handler may give each lane its own.
@@ -119,7 +128,9 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: EffectCall) -> tuple[li
     return out, [0 if batched else None for batched in batched_out]
 
 
-def _jvp(primals: Any, tangents: Any, *, call: EffectCall) -> tuple[list[Any], list[Any]]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, call: EffectCall
+) -> tuple[list[Array], list[Array | ad.Zero]]:
     """Perform the operation once on the primals, and leave the tangents to a `Derivative`.
 
     A derivative is a call of this primitive too, so the rule also gives higher derivatives.
@@ -138,7 +149,7 @@ def _jvp(primals: Any, tangents: Any, *, call: EffectCall) -> tuple[list[Any], l
     num_primals = len(primals)
 
     def lift(function: FlatFunction) -> FlatFunction:
-        def tangent_map(*operands: Any) -> Sequence[Any]:
+        def tangent_map(*operands: Array) -> Sequence[Array]:
             point = operands[:num_primals]
             partial = vary_only(_some_results(call, function, floats), point, moving)
             return jax.jvp(partial, [point[i] for i in moving], list(operands[num_primals:]))[1]
@@ -152,7 +163,9 @@ def _jvp(primals: Any, tangents: Any, *, call: EffectCall) -> tuple[list[Any], l
     return out, [by_index.get(i, ad.Zero(aval)) for i, aval in enumerate(types)]
 
 
-def _transpose(cotangents: Any, *operands: Any, call: EffectCall) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array], *operands: Array, call: EffectCall
+) -> list[Array | None]:
     """Transpose a call that is linear in some operands, as another `Derivative`."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     fixed = [i for i in range(len(operands)) if i not in linear]
@@ -163,7 +176,7 @@ def _transpose(cotangents: Any, *operands: Any, call: EffectCall) -> list[Any]:
     num_operands = len(operands)
 
     def lift(function: FlatFunction) -> FlatFunction:
-        def cotangent_map(*inputs: Any) -> Sequence[Any]:
+        def cotangent_map(*inputs: Array) -> Sequence[Array]:
             given = dict(zip(fixed, inputs, strict=False))
             point = [given.get(i) for i in range(num_operands)]
             partial = vary_only(_some_results(call, function, moving), point, linear)
@@ -184,14 +197,14 @@ def _some_results(
 ) -> Callable[..., Any]:
     """The chosen results of the call, as a function of its list of operands."""
 
-    def results(operands: Sequence[Any]) -> list[Any]:
+    def results(operands: Sequence[Array]) -> list[Array]:
         out = call.evaluate(function, operands)
         return [out[i] for i in chosen]
 
     return results
 
 
-def _derive(call: EffectCall, derivative: Derivative, operands: Sequence[Any]) -> Sequence[Any]:
+def _derive(call: EffectCall, derivative: Derivative, operands: Sequence[Array]) -> Sequence[Array]:
     """Apply a derivative now, or leave it to the handler if that may replace the results."""
     if not derivative.out_types:
         return []
@@ -200,7 +213,7 @@ def _derive(call: EffectCall, derivative: Derivative, operands: Sequence[Any]) -
     return derivative.lift(call.operation.default)(*operands)
 
 
-def _mark_move(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
+def _mark_move(params: Params) -> tuple[dict[str, Any], dict[str, Any]] | None:
     """The parameters of a call that partial evaluation takes out of a jaxpr, and of its echo.
 
     grad hoists what is the same in every step out of a scan. An effect would then run once and

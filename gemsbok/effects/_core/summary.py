@@ -6,13 +6,14 @@ untouched. Summaries are built from the inside out, and each body is visited onc
 """
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr import (
+    Params,
     Scan,
     While,
     bodies,
@@ -105,7 +106,7 @@ class Summaries:
             self._known[key] = body, self._sequence(self._of_equations(body, vmaps))
         return self._known[key][1]
 
-    def of(self, primitive: Primitive, params: Mapping[str, Any], vmaps: int) -> Summary:
+    def of(self, primitive: Primitive, params: Params, vmaps: int) -> Summary:
         """The summary of one equation, which stands inside that many vmaps."""
         if primitive is effect_p:
             return self._of_call(params["call"])
@@ -207,7 +208,7 @@ class Summaries:
         maybe = self._either([body, Summary()])
         return self._sequence([test, maybe, maybe])
 
-    def _of_shard_map(self, params: Mapping[str, Any], vmaps: int) -> Summary:
+    def _of_shard_map(self, params: Params, vmaps: int) -> Summary:
         inner = self.of_body(closed(params["jaxpr"]), vmaps)
         size = shard_axes(params)[1]
         uses = {}
@@ -216,9 +217,7 @@ class Summaries:
             uses[name] = replace(use, axes=(*use.axes[:at], size, *use.axes[at:]))
         return replace(inner, uses=uses)
 
-    def _of_rules(
-        self, primitive: Primitive, params: Mapping[str, Any], body: ClosedJaxpr
-    ) -> Summary:
+    def _of_rules(self, primitive: Primitive, params: Params, body: ClosedJaxpr) -> Summary:
         """A relay must also reach operations that only a custom derivative's rules hold."""
         wanted = self.handler.is_relay and active_handlers().watched and not self._peeking
         if not (wanted and primitive.name in ("custom_jvp_call", "custom_vjp_call")):
@@ -264,7 +263,7 @@ class Summaries:
         )
 
 
-def shard_axes(params: Mapping[str, Any]) -> tuple[tuple[Hashable, ...], int]:
+def shard_axes(params: Params) -> tuple[tuple[Hashable, ...], int]:
     """The mesh axes that a shard_map maps over, and the number of its shards."""
     mesh = params["mesh"]
     axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])

@@ -1,12 +1,13 @@
 """Combine the values written under one name, as control flow combines the runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from gemsbok._jaxpr import is_inexact, select, vary, varying_axes, zeros_of
+from gemsbok._jaxpr import PyTree, is_inexact, select, vary, varying_axes, zeros_of
 from gemsbok.effects._core.handler import SlotLayout, Written
 from gemsbok.effects._core.summary import Use
 
@@ -18,7 +19,7 @@ def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
     check_alike(earlier, later, first, second)
     if first.layout is SlotLayout.APPEND:
         return _zip(lambda *parts: jnp.concatenate(parts), earlier, later)
-    value = jax.tree.map(lambda new, old: select(later.ran, new, old), later.value, earlier.value)
+    value = jax.tree.map(partial(_where_it_ran, later), later.value, earlier.value)
     fallback = earlier.fallback if later.fallback is None else later.fallback
     if earlier.ran is None:
         return Written(value, None, fallback)
@@ -38,7 +39,7 @@ def check_alike(one: Written, other: Written, first: Use, second: Use) -> None:
         )
 
 
-def absent(types: Written, fallback: Any) -> Written:
+def absent(types: Written, fallback: PyTree) -> Written:
     """A placeholder of those types, whose mask says that it ran nowhere."""
     ran = jnp.zeros(() if types.ran is None else types.ran.shape, bool)
     ran = ran if types.ran is None else vary(ran, varying_axes(types.ran))
@@ -57,7 +58,8 @@ def blank_for(candidates: Sequence[tuple[Written, Use]]) -> Written:
         check_alike(blank, other, use, other_use)
         if blank.fallback is None and other.fallback is not None:
             blank = blank._replace(fallback=padded(other, blank, use.layout).fallback)
-    return masked(blank, max(appends, *(jnp.ndim(other.ran) for other, _ in candidates)))
+    ranks = [jnp.ndim(other.ran) for other, _ in candidates if other.ran is not None]
+    return masked(blank, max([int(appends), *ranks]))
 
 
 def padded(written: Written | None, blank: Written, layout: SlotLayout) -> Written:
@@ -76,21 +78,25 @@ def masked(written: Written, rank: int) -> Written:
     return written._replace(ran=_masks(written, rank=rank)[0])
 
 
-def finished(written: Written) -> Any:
+def finished(written: Written) -> PyTree:
     """The value, with its fallback wherever it didn't run."""
     if written.ran is None:
         return written.value
-    return jax.tree.map(lambda x, y: select(written.ran, x, y), written.value, _fallback(written))
+    return jax.tree.map(partial(_where_it_ran, written), written.value, _fallback(written))
 
 
-def _fallback(written: Written) -> Any:
+def _where_it_ran(written: Written, value: Array, otherwise: Array) -> Array:
+    return value if written.ran is None else select(written.ran, value, otherwise)
+
+
+def _fallback(written: Written) -> PyTree:
     if written.fallback is not None:
         return written.fallback
     # What stands in for other dtypes is never shown: a handler must refuse them.
     return jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if is_inexact(x) else x, written.value)
 
 
-def _masks(*writes: Written, rank: int = 0) -> list[Any]:
+def _masks(*writes: Written, rank: int = 0) -> list[Array]:
     """Each write's mask, over as many leading axes as the deepest of them covers."""
     rank = max(rank, *(jnp.ndim(w.ran) for w in writes if w.ran is not None), 0)
     masks = []
@@ -102,7 +108,7 @@ def _masks(*writes: Written, rank: int = 0) -> list[Any]:
     return masks
 
 
-def _zip(join: Callable[..., Any], *writes: Written) -> Written:
+def _zip(join: Callable[..., PyTree], *writes: Written) -> Written:
     ran = fallback = None
     if any(w.ran is not None for w in writes):
         ran = join(*_masks(*writes, rank=1))

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gemsbok._analysis import fission_scans
 from gemsbok._jaxpr import (
     Location,
+    PyTree,
     Scan,
     Traced,
     While,
@@ -25,7 +26,15 @@ from gemsbok._jaxpr import (
     zeros_of,
 )
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import ByName, Frame, HandledEqn, HandlerContext, Result
+from gemsbok.effects._core.frame import (
+    ByName,
+    Frame,
+    HandledEqn,
+    HandlerContext,
+    Reads,
+    Result,
+    Writes,
+)
 from gemsbok.effects._core.handler import SlotLayout, Written
 from gemsbok.effects._core.summary import ARM, ARMS, Use
 from gemsbok.effects._counters import Counting
@@ -35,13 +44,13 @@ _JIT_RULES: dict[str, Callable[[HandledEqn], Result]] = {}
 
 
 def named_jit(
-    name: str, function: Callable[..., Any], rule: Callable[[HandledEqn], Result] | None = None
+    name: str, function: Callable[..., PyTree], rule: Callable[[HandledEqn], Result] | None = None
 ) -> Callable[..., Any]:
     """A jit whose name stays in the jaxpr. A `rule` carries handlers through jits of that name."""
     if rule is not None:
         _JIT_RULES.setdefault(name, rule)
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> Any:
         return function(*args)
 
     call.__name__ = name
@@ -66,8 +75,8 @@ def jit_rule(eqn: HandledEqn) -> Result:
     return result._replace(out=_constrain(result.out, eqn.params["out_shardings"]))
 
 
-def _constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
-    def constrain(value: Any, sharding: Any) -> Any:
+def _constrain(values: Sequence[Array], shardings: Sequence[object]) -> list[Array]:
+    def constrain(value: Array, sharding: object) -> Any:
         if not isinstance(sharding, jax.sharding.Sharding):
             return value
         if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
@@ -107,7 +116,7 @@ def scan_rule(eqn: HandledEqn) -> Result:
         if name not in fixed
     )
 
-    def one_step(state: Any, carry: Any, x: Any, reads: Any) -> Result:
+    def one_step(state: PyTree, carry: Sequence[Array], x: Sequence[Array], reads: Reads) -> Result:
         return eqn.context.run(scan.body, [*consts, *carry, *x], state, {**fixed, **reads})
 
     blank = [*map(zeros_of, scan.split_inputs(scan.body.in_avals)[2])], jax.tree.map(_row, sliced)
@@ -116,7 +125,7 @@ def scan_rule(eqn: HandledEqn) -> Result:
         traced, [k for k in uses if uses[k].layout is SlotLayout.LAST], state, init, *blank
     )
 
-    def loop_step(loop: Any, inputs: Any) -> tuple[Any, Any]:
+    def loop_step(loop: PyTree, inputs: PyTree) -> tuple[Any, Any]:
         (state, carry, last), (x, reads) = loop, inputs
         out, state, writes = traced(state, carry, x, for_single(lambda r: r[None], reads))
         carry, ys = scan.split_outputs(out)
@@ -127,7 +136,7 @@ def scan_rule(eqn: HandledEqn) -> Result:
     # A name that is appended to once a step crosses the loop's edge without that axis.
     single = {k for k, use in uses.items() if use.layout is SlotLayout.APPEND and use.count == 1}
 
-    def for_single(function: Callable[[Any], Any], named: Any) -> Any:
+    def for_single(function: Callable[[Array], PyTree], named: PyTree) -> Any:
         return ByName(
             (k, jax.tree.map(function, v) if k in single else v) for k, v in named.items()
         )
@@ -142,14 +151,14 @@ def scan_rule(eqn: HandledEqn) -> Result:
     return Result([*carry, *ys], state, ByName(last | stacked))
 
 
-def _by_step(use: Use, length: int, value: Any) -> Any:
+def _by_step(use: Use, length: int, value: Array) -> Array:
     """A name's given value, with an axis in front for the scan to run over."""
     if use.layout is SlotLayout.APPEND:
         return value.reshape(length, use.count, *value.shape[1:])
     return jnp.moveaxis(value, use.scan_axis, 0)
 
 
-def _row(rows: Any) -> Any:
+def _row(rows: Array) -> Array:
     return rows[0] if len(rows) else jnp.zeros_like(rows, shape=rows.shape[1:])
 
 
@@ -168,11 +177,11 @@ def while_rule(eqn: HandledEqn) -> Result:
     test_consts, body_consts, init = loop.split_inputs(eqn.args)
     uses = eqn.summary.uses
 
-    def test(frame: Frame, carry: Any) -> Any:
+    def test(frame: Frame, carry: Sequence[Array]) -> Any:
         (going,) = frame.run(loop.test, [*test_consts, *carry])
         return context.handler.keeps_looping(going, frame.state)
 
-    def one_step(state: Any, going: Any, carry: Any) -> Result:
+    def one_step(state: PyTree, going: Array, carry: Sequence[Array]) -> Result:
         frame = Frame(context, state, eqn.reads)
         new = frame.run(loop.body, [*body_consts, *carry])
         if jnp.ndim(going):  # vmap has made this loop run until its last lane ends
@@ -185,7 +194,7 @@ def while_rule(eqn: HandledEqn) -> Result:
     last = _unwritten(traced, list(uses), state, going, init)
     last = widened_like(_overwrite(last, entry.writes, uses), last)
 
-    def loop_step(loop: Any) -> Any:
+    def loop_step(loop: PyTree) -> Any:
         state, (going, *carry), last = loop
         out, state, writes = traced(state, going, carry)
         return widened_like((state, out, _overwrite(last, writes, uses)), loop)
@@ -195,7 +204,9 @@ def while_rule(eqn: HandledEqn) -> Result:
     return Result(carry, state, last)
 
 
-def settle_state(one_step: Callable[..., Result], state: Any, *args: Any) -> tuple[Traced, Any]:
+def settle_state(
+    one_step: Callable[..., Result], state: PyTree, *args: PyTree
+) -> tuple[Traced, Any]:
     """Trace a loop's step, with the state widened to a type that the step keeps."""
     while True:
         traced = trace(one_step, state, *args)
@@ -207,11 +218,11 @@ def settle_state(one_step: Callable[..., Result], state: Any, *args: Any) -> tup
         state = wider
 
 
-def _strong(value: Any) -> Any:
+def _strong(value: Array) -> Any:
     return jax.typeof(value).update(weak_type=False)
 
 
-def _check_state(new: Any, old: Any, where: str) -> None:
+def _check_state(new: PyTree, old: PyTree, where: str) -> None:
     if isinstance(old, Counting):
         old, new = old.state, new.state
     before, after = (jax.tree.map(lambda x: list(_shape(x)), s) for s in (old, new))
@@ -222,16 +233,16 @@ def _check_state(new: Any, old: Any, where: str) -> None:
         )
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def _shape(value: Array) -> tuple[int, ...]:
     return getattr(value, "shape", ())
 
 
-def widened_like(values: Any, examples: Any) -> Any:
+def widened_like(values: PyTree, examples: PyTree) -> PyTree:
     """Each value, in a type that is at least as wide as its example's."""
     return jax.tree.map(lambda x, example: widen(x, jax.typeof(example)), values, examples)
 
 
-def _unwritten(traced: Traced, names: Sequence[Hashable], *args: Any) -> ByName[Hashable, Written]:
+def _unwritten(traced: Traced, names: Sequence[Hashable], *args: PyTree) -> Writes:
     """What those names hold if the traced body never runs. Only their fallbacks are computed."""
     types = traced.out_types.writes
     names = [name for name in names if name in types]
@@ -242,7 +253,7 @@ def _unwritten(traced: Traced, names: Sequence[Hashable], *args: Any) -> ByName[
     )
 
 
-def _overwrite(last: Any, writes: Any, uses: dict[Hashable, Use]) -> ByName[Hashable, Written]:
+def _overwrite(last: Writes, writes: Writes, uses: dict[Hashable, Use]) -> Writes:
     merged = ByName(last)
     for name in last.keys() & writes.keys():
         written = _writes.then(last[name], writes[name], uses[name], uses[name])
@@ -263,13 +274,13 @@ def cond_rule(eqn: HandledEqn) -> Result:
     ]
     blanks = _blanks(unwritten, branches, context)
 
-    def complete(arm: Traced, *args: Any) -> Result:
+    def complete(arm: Traced, *args: PyTree) -> Result:
         result = arm(args, eqn.state, eqn.reads)
         return result._replace(writes=_filled(result.writes, blanks, eqn))
 
     complete_arms = [trace(partial(complete, arm), *args) for arm in arms]
 
-    def take(arm: Traced, *args: Any) -> Result:
+    def take(arm: Traced, *args: PyTree) -> Result:
         return jax.tree.map(widen, arm(*args), *(other.out_types for other in complete_arms))
 
     return lax.switch(index, [partial(take, arm) for arm in complete_arms], *args)
@@ -283,7 +294,7 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
     arms: list[tuple[ClosedJaxpr, Any]] = []
 
     class Arms(Frame):
-        def equation(self, inner: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+        def equation(self, inner: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
             if inner.params.get("name") != ARM:
                 return super().equation(inner, args)
             body = closed(inner.params["jaxpr"])
@@ -308,7 +319,9 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
     return Result(out, frame.state, writes)
 
 
-def _blanks(unwritten: list[Any], arms: Sequence[ClosedJaxpr], context: HandlerContext) -> Any:
+def _blanks(
+    unwritten: list[Writes], arms: Sequence[ClosedJaxpr], context: HandlerContext
+) -> Writes:
     """For each name that some arm writes, the placeholder that the other arms return for it."""
     candidates: ByName[Hashable, list[tuple[Written, Use]]] = ByName()
     for writes, arm in zip(unwritten, arms, strict=True):
@@ -317,6 +330,6 @@ def _blanks(unwritten: list[Any], arms: Sequence[ClosedJaxpr], context: HandlerC
     return ByName((name, _writes.blank_for(each)) for name, each in candidates.items())
 
 
-def _filled(writes: Any, blanks: Any, eqn: HandledEqn) -> ByName[Hashable, Written]:
+def _filled(writes: Writes, blanks: Writes, eqn: HandledEqn) -> Writes:
     uses = eqn.summary.uses
     return ByName((k, _writes.padded(writes.get(k), blanks[k], uses[k].layout)) for k in blanks)

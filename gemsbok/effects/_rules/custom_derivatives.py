@@ -6,17 +6,18 @@ write or in a read, is the body's.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from gemsbok._jaxpr import (
     KEPT,
     Location,
+    PyTree,
     bind,
     call_body,
     is_inexact,
@@ -24,7 +25,7 @@ from gemsbok._jaxpr import (
     trace,
     vary_only,
 )
-from gemsbok.effects._core.frame import ByName, HandledEqn, Result
+from gemsbok.effects._core.frame import HandledEqn, Reads, Result
 from gemsbok.effects._core.interpreter import FunctionFrame
 from gemsbok.effects._core.operation import Operation
 from gemsbok.effects._rules.control_flow import call_rule
@@ -33,9 +34,9 @@ from gemsbok.effects._rules.control_flow import call_rule
 class _Env(NamedTuple):
     """What a handled body depends on, apart from the call's arguments."""
 
-    captured: Sequence[Any]  # the tracers that the handler closed over
-    state: Any
-    reads: ByName[Hashable, Any]
+    captured: Sequence[Array]  # the tracers that the handler closed over
+    state: PyTree
+    reads: Reads
 
 
 class _CustomCall:
@@ -46,7 +47,7 @@ class _CustomCall:
         self.first, self.replaces = eqn.summary.first, eqn.summary.replaces
         self.location = Location.here()
 
-        def handled(state: Any, reads: Any, args: Any) -> Result:
+        def handled(state: PyTree, reads: Reads, args: Sequence[Array]) -> Result:
             solver = solver_body(eqn.primitive, eqn.params, args)
             body, inputs = solver or (call_body(eqn.primitive, eqn.params), args)
             assert body is not None
@@ -55,17 +56,17 @@ class _CustomCall:
         self.traced = trace(handled, eqn.state, eqn.reads, list(eqn.args))
         self.env = _Env(self.traced.captured, eqn.state, eqn.reads)
 
-    def handled(self, env: _Env, args: Any) -> Result:
+    def handled(self, env: _Env, args: Sequence[Array]) -> Result:
         return self.traced(env.state, env.reads, args, captured=env.captured)
 
-    def part(self, select: Callable[[Result], Any], env: _Env, args: Any) -> Any:
+    def part(self, select: Callable[[Result], PyTree], env: _Env, args: Sequence[Array]) -> PyTree:
         """`select(self.handled(env, args))`, with no side effects and nothing else computed."""
         return self.traced.part(select, env.state, env.reads, args, captured=env.captured)
 
-    def original(self, args: Sequence[Any]) -> list[Any]:
+    def original(self, args: Sequence[Array]) -> list[Array]:
         return bind(self.primitive, args, self.params)
 
-    def under_handler(self, env: _Env, function: Callable[[], Any]) -> Any:
+    def under_handler(self, env: _Env, function: Callable[[], PyTree]) -> PyTree:
         """Run a rule as its function ran, and drop what it writes: the body's writes stand."""
         return FunctionFrame(self.context, env.state, env.reads).call(function)
 
@@ -81,7 +82,9 @@ class _CustomCall:
         )
 
 
-def _jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _jvp_of_moving(
+    function: Callable[..., PyTree], primals: PyTree, tangents: PyTree
+) -> tuple[Any, Any]:
     """`jax.jvp` of a function of one pytree, in only the leaves whose tangents aren't zero."""
     tree: Any
     point, tree = jax.tree.flatten(primals)
@@ -91,10 +94,10 @@ def _jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) ->
     return jax.jvp(partial, [point[i] for i in moving], [flat[i] for i in moving])
 
 
-def _by_jvp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
+def _by_jvp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequence[Array]:
     """The handled call's results, differentiated by the user's custom_jvp rule."""
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: PyTree, tangents: PyTree) -> Any:
         env, args = primals
         return call.under_handler(env, lambda: _jvp_of_moving(call.original, args, tangents[1]))
 
@@ -103,19 +106,19 @@ def _by_jvp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
     return function(env, args)
 
 
-def _by_vjp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
+def _by_vjp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequence[Array]:
     """The handled call's results, differentiated by the user's custom_vjp rules."""
     moving = [i for i, x in enumerate(args) if i >= call.params["num_consts"] and is_inexact(x)]
     num_args = len(args)
 
-    def forward(env: _Env, args: Any) -> Any:
+    def forward(env: _Env, args: Sequence[Array]) -> Any:
         function = vary_only(call.original, args, moving)
         out, pullback = call.under_handler(
             env, lambda: jax.vjp(function, *(args[i] for i in moving))
         )
         return out, (env, pullback)
 
-    def backward(residuals: Any, cotangents: Any) -> Any:
+    def backward(residuals: PyTree, cotangents: Sequence[Array]) -> Any:
         env, pullback = residuals
         run = FunctionFrame(call.context, env.state, env.reads)
         by_index = dict(zip(moving, run.call(lambda: pullback(list(cotangents))), strict=True))
@@ -129,7 +132,7 @@ def _by_vjp_rule(call: _CustomCall, env: _Env, args: Any) -> Any:
     return function(env, args)
 
 
-def _by_linearity(call: _CustomCall, env: _Env, args: Any) -> Any:
+def _by_linearity(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequence[Array]:
     """The results of a linear solve or call. Its rule holds only if the handler changes none."""
     if call.replaces or call.reaches_outer_handlers:
         call.refuse("differentiated", "and its rule assumes the solver's own result")
@@ -137,13 +140,13 @@ def _by_linearity(call: _CustomCall, env: _Env, args: Any) -> Any:
 
 
 @jax.custom_jvp
-def _add_tangent(value: Any, other: Any) -> Any:
+def _add_tangent(value: Array, other: Array) -> Array:
     """The value, with the tangent of `other` added to its own."""
     return value
 
 
 @_add_tangent.defjvp
-def _(primals: Any, tangents: Any) -> Any:
+def _(primals: PyTree, tangents: PyTree) -> Any:
     return _add_tangent(*primals), tangents[0] + tangents[1]
 
 
@@ -153,7 +156,9 @@ def _is_reversible(eqn: HandledEqn) -> bool:
     return body is not None and body.jaxpr.debug_info.func_name == "gemsbok_reversible"
 
 
-def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], eqn: HandledEqn) -> Result:
+def _custom_derivative(
+    by_rule: Callable[[_CustomCall, _Env, Sequence[Array]], Sequence[Array]], eqn: HandledEqn
+) -> Result:
     """The handled call as a custom_jvp, so that the user's rule is traced only if it is needed."""
     if eqn.summary.replaces and _is_reversible(eqn):
         return call_rule(eqn)  # its backward rule would rebuild the old function
@@ -162,7 +167,7 @@ def _custom_derivative(by_rule: Callable[[_CustomCall, Any, Any], Any], eqn: Han
             eqn.context.handler.note_custom_derivative(operation)
     call = _CustomCall(eqn)
 
-    def differentiable(inputs: Any) -> Result:
+    def differentiable(inputs: tuple[_Env, Sequence[Array]]) -> Result:
         env, args = inputs
         out = by_rule(call, lax.stop_gradient(env), args)
         if call.context.handler.is_relay:
@@ -189,7 +194,7 @@ def custom_vmap_rule(eqn: HandledEqn) -> Result:
     function = jax.custom_batching.custom_vmap(call.handled)
 
     @function.def_vmap
-    def rule(size: int, batched: Any, env: _Env, args: Any) -> Any:
+    def rule(size: int, batched: PyTree, env: _Env, args: Sequence[Array]) -> Any:
         env_axes, arg_axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
         out = jax.vmap(call.original, (arg_axes,), axis_size=size)(args)
         rest = partial(call.part, lambda result: result[1:])

@@ -1,15 +1,17 @@
 """Carry a handler through shard_map, and so through pmap. Each shard is one row."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import PartitionSpec
 
-from gemsbok._jaxpr import Location, closed, vary
+from gemsbok._jaxpr import Location, PyTree, closed, vary
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import ByName, HandledEqn, Result
+from gemsbok.effects._core.frame import ByName, HandledEqn, Reads, Result
 from gemsbok.effects._core.handler import Shards, SlotLayout
 from gemsbok.effects._core.summary import shard_axes
 
@@ -30,16 +32,16 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
         for name, use in context.summary(body).uses.items()
     }
 
-    def by_name(function: Any, values: Any) -> ByName[Any, Any]:
+    def by_name(function: Callable[[Array, int], Array], values: PyTree) -> ByName[Any, Any]:
         return ByName(
             (name, jax.tree.map(lambda x, at=position[name]: function(x, at), value))
             for name, value in values.items()
         )
 
-    def as_row(value: Any) -> Any:
+    def as_row(value: Array) -> Array:
         return vary(jnp.asarray(value), frozenset(axes if params["check_vma"] else ()))[None]
 
-    def on_shard(args: Any, state: Any, reads: Any) -> Result:
+    def on_shard(args: Sequence[Array], state: PyTree, reads: Reads) -> Result:
         out, state, writes = context.run(body, args, state, jax.tree.map(lambda x: x[0], reads))
         for name, written in writes.items():
             if written.ran is not None:
@@ -62,7 +64,7 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
     return Result(out, state, by_name(lambda x, at: jnp.moveaxis(x, 0, at), writes))
 
 
-def _laid_out(values: Any, specs: Any, mesh: Any) -> Any:
+def _laid_out(values: PyTree, specs: PyTree, mesh: jax.sharding.Mesh) -> PyTree:
     """On a mesh with explicit axes, nothing is resharded unless we say so."""
     if not mesh.are_all_axes_explicit:
         return values

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from gemsbok._jaxpr import zeros_of
+from gemsbok._jaxpr import PyTree, zeros_of
 from gemsbok.effects._core.call import Lanes
 from gemsbok.effects._core.frame import ByName, Result
 from gemsbok.effects._core.handler import HandlerResult, Shards
@@ -23,9 +23,9 @@ def in_order(
     what: object,
     lanes: Sequence[Lanes],
     shards: Shards | None,
-    state: Any,
-    operands: Sequence[Any],
-    live: Any,
+    state: PyTree,
+    operands: Sequence[Array],
+    live: Array | None,
 ) -> HandlerResult:
     """Apply a rule to each live lane, in the order of a Python loop. Other lanes' results are zero.
 
@@ -47,8 +47,8 @@ def in_order(
     return HandlerResult(result.out, result.state)
 
 
-def _if_live(rule: Rule, state: Any, operands: Any, live: Any) -> Result:
-    def apply(state: Any, operands: Any) -> Result:
+def _if_live(rule: Rule, state: PyTree, operands: Sequence[Array], live: Array | None) -> Result:
+    def apply(state: PyTree, operands: Sequence[Array]) -> Result:
         return Result(*rule(state, operands), ByName())
 
     if live is None:
@@ -58,26 +58,45 @@ def _if_live(rule: Rule, state: Any, operands: Any, live: Any) -> Result:
     return lax.cond(live, lambda: widened_like(traced(state, operands), skipped), lambda: skipped)
 
 
-def _vmap(lanes: Lanes, function: Any, state: Any, operands: Any, live: Any) -> Result:
+def _vmap(
+    lanes: Lanes,
+    function: Callable[..., Result],
+    state: PyTree,
+    operands: Sequence[Array],
+    live: Array | None,
+) -> Result:
     in_axes = None, [0 if batched else None for batched in lanes.batched_in], 0
     return jax.vmap(function, in_axes, 0, lanes.axis_name, lanes.size)(state, operands, live)
 
 
-def _scan(lanes: Lanes, function: Any, state: Any, operands: Any, live: Any) -> Result:
+def _scan(
+    lanes: Lanes,
+    function: Callable[..., Result],
+    state: PyTree,
+    operands: Sequence[Array],
+    live: Array | None,
+) -> Result:
     return _loop(function, lanes.size, lanes.batched_in, state, operands, live)
 
 
-def _loop(function: Any, size: int, batched: Any, state: Any, operands: Any, live: Any) -> Result:
+def _loop(
+    function: Callable[..., Result],
+    size: int,
+    batched: Sequence[bool],
+    state: PyTree,
+    operands: Sequence[Array],
+    live: Array | None,
+) -> Result:
     rows = [x if flag else None for x, flag in zip(operands, batched, strict=True)], live
 
-    def one_lane(state: Any, row: Any) -> Result:
+    def one_lane(state: PyTree, row: PyTree) -> Result:
         own = [x if r is None else r for r, x in zip(row[0], operands, strict=True)]
         return function(state, own, row[1])
 
     example = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
     traced, state = settle_state(one_lane, state, example)
 
-    def step(state: Any, row: Any) -> tuple[Any, Any]:
+    def step(state: PyTree, row: PyTree) -> tuple[Any, Any]:
         result = traced(state, row)
         return widened_like(result.state, state), result.out
 
@@ -85,7 +104,13 @@ def _loop(function: Any, size: int, batched: Any, state: Any, operands: Any, liv
     return Result(out, state, ByName())
 
 
-def _across_shards(shards: Shards, function: Any, state: Any, operands: Any, live: Any) -> Result:
+def _across_shards(
+    shards: Shards,
+    function: Callable[..., Result],
+    state: PyTree,
+    operands: Sequence[Array],
+    live: Array | None,
+) -> Result:
     """Every shard runs the rule for all of them, so that all hold the same state."""
     gathered = jax.tree.map(lambda x: lax.all_gather(x, shards.axes), (operands, live))
     result = _loop(function, shards.size, [True] * len(operands), state, *gathered)

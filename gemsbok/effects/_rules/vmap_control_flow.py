@@ -11,10 +11,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr import Scan, While, batch_by_vmap, is_inexact, select, wrap_batching_rule
+from gemsbok._jaxpr import (
+    PyTree,
+    Scan,
+    VmapAxis,
+    While,
+    batch_by_vmap,
+    is_inexact,
+    select,
+    wrap_batching_rule,
+)
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.frame import HandlerContext
 from gemsbok.effects._core.handler import Handler
@@ -23,6 +32,9 @@ from gemsbok.effects._core.primitive import bind_call
 from gemsbok.effects._core.summary import ARM, ARMS
 from gemsbok.effects._rules.control_flow import named_jit
 from gemsbok.effects._run import outermost_context
+
+# What a batching rule returns: the results, and the axis of each that holds the lanes.
+Batched = tuple[Sequence[Array], Sequence[int | None]]
 
 
 class _Guard(Handler[Operation]):
@@ -33,14 +45,16 @@ class _Guard(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return True
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         if not call.is_performed:
             return bind_call(call, operands)
         own, live = call.split(operands)
         live = jnp.broadcast_to(state, call.lane_shape) if live is None else live & state
         return bind_call(call, [*own, live], masked=True)
 
-    def keeps_looping(self, test: Any, state: Any) -> Any:
+    def keeps_looping(self, test: Array, state: PyTree) -> Array:
         return test & state
 
 
@@ -52,23 +66,29 @@ class _CrossLoop(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return operation.counts_loops
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         return bind_call(call, operands, loops_crossed=call.loops_crossed + 1)
 
 
-def _guarded(context: HandlerContext, body: ClosedJaxpr, live: Any, *args: Any) -> list[Any]:
+def _guarded(context: HandlerContext, body: ClosedJaxpr, live: Array, *args: Array) -> list[Array]:
     return list(context.run(body, args, live, {}).out)
 
 
 def _batch_cond(
-    original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
-) -> Any:
+    original: Callable[..., Batched],
+    axis: VmapAxis,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    **params: Any,
+) -> Batched:
     """Run every arm in every lane, as JAX does, with each arm's effects masked to its own lanes."""
     context, branches = outermost_context(_Guard()), params["branches"]
     if dims[0] is None or "branches_platforms" in params or not any(map(context.summary, branches)):
         return original(axis, args, dims, **params)
 
-    def arms(index: Any, *operands: Any) -> list[Any]:
+    def arms(index: Array, *operands: Array) -> list[Array]:
         outs = []
         for number, branch in enumerate(branches):
             live = index == number
@@ -81,8 +101,12 @@ def _batch_cond(
 
 
 def _batch_while(
-    original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
-) -> Any:
+    original: Callable[..., Batched],
+    axis: VmapAxis,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    **params: Any,
+) -> Batched:
     """Loop until the last lane ends, as JAX does, with the effects of finished lanes masked."""
     context, loop = outermost_context(_Guard()), While.of(params)
     if not (context.summary(loop.test) or context.summary(loop.body)):
@@ -95,16 +119,20 @@ def _batch_while(
     test_dims, body_dims, init_dims = loop.split_inputs(dims)
 
     def on_live_lanes(
-        body: ClosedJaxpr, consts: Any, const_dims: Any, live: Any, carry: Any
+        body: ClosedJaxpr,
+        consts: Sequence[Array],
+        const_dims: Sequence[int | None],
+        live: Array,
+        carry: Sequence[Array],
     ) -> Any:
         all_dims = [0, *const_dims, *[0] * len(carry)]
         function = partial(_guarded, context, body)
         return batch_by_vmap(function, axis, [live, *consts, *carry], all_dims)[0]
 
-    def test(live: Any, carry: Any) -> Any:
+    def test(live: Array, carry: Sequence[Array]) -> Any:
         return live & on_live_lanes(loop.test, test_consts, test_dims, live, carry)[0]
 
-    def step(state: Any) -> Any:
+    def step(state: PyTree) -> Any:
         live, carry = state
         new = on_live_lanes(loop.body, body_consts, body_dims, live, carry)
         carry = list(map(partial(select, live), new, carry))
@@ -116,8 +144,12 @@ def _batch_while(
 
 
 def _batch_scan(
-    original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any
-) -> Any:
+    original: Callable[..., Batched],
+    axis: VmapAxis,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    **params: Any,
+) -> Batched:
     """Batch a scan as JAX does, after telling its effects that this vmap stands outside it."""
     context, body = outermost_context(_CrossLoop()), Scan.of(params).body
     if context.summary(body):

@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import bits_of, discharged, is_key, marks, own_settings, reached, trace
+from gemsbok._jaxpr import PyTree, bits_of, discharged, is_key, marks, own_settings, reached, trace
 from gemsbok.effects._internal import (
     HandlerResult,
     Operation,
@@ -76,13 +78,13 @@ class Description:
 
 
 @own_settings()
-def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Description:
+def describe(program: Callable[..., PyTree], /, *args: object, **kwargs: object) -> Description:
     """List a program's sites: distribution, shape, parents, line, and how each density is derived.
 
     Nothing is sampled. A program without sites gets one row, for its result.
     """
 
-    def model(key: Any) -> Any:
+    def model(key: Array) -> Any:
         return program(key, *args, **kwargs)
 
     key, first = jax.eval_shape(jax.random.key, 0), SiteRun(Recorder())
@@ -96,7 +98,7 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
     derivations: dict[Any, str] = {}
     runs = []
 
-    def inputs_of_sites(values: list[Any], key: Any) -> list[Any]:
+    def inputs_of_sites(values: list[list[Array]], key: Array) -> list[Array]:
         pairs = zip((use.operation.as_a(Site) for use in uses), values, strict=True)
         named = by_scope({site: site.skeleton.combine(arrays) for site, arrays in pairs})
         runs.append(run := SiteRun(_Inspector(paths_of(named), derivations), named))
@@ -124,7 +126,7 @@ def describe(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Descr
     return Description(tuple(rows))
 
 
-def _run_for_its_sites(run: SiteRun, model: Callable[[Any], Any], key: Any) -> None:
+def _run_for_its_sites(run: SiteRun, model: Callable[[Array], PyTree], key: Array) -> None:
     run.call(lambda: model(key))
 
 
@@ -142,7 +144,7 @@ class _Inspector(SiteHandler):
     def apply(self, request: Request[Site]) -> HandlerResult:
         site = request.operation
 
-        def one_lane(*inputs: Any) -> Any:
+        def one_lane(*inputs: Array) -> Any:
             if isinstance(site, RandomSite):
                 inputs = tuple(site.params(inputs))
                 if isinstance(source := site.source, SimulatorSource):
@@ -170,5 +172,5 @@ def _name(site: Operation) -> str:
     return "/".join(map(str, site.path))
 
 
-def _shapes(types: Sequence[Any]) -> str:
+def _shapes(types: Sequence[ShapedArray | jax.ShapeDtypeStruct]) -> str:
     return ", ".join(str(each.shape) for each in types)

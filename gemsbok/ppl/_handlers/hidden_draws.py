@@ -1,12 +1,12 @@
 """Check the assumptions under which a joint density is the product of its sites' terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax import Array
 
-from gemsbok._jaxpr import KEYLESS_SAMPLERS, NEEDS_VALUES, Location, trace, used_inputs
+from gemsbok._jaxpr import KEYLESS_SAMPLERS, NEEDS_VALUES, Location, PyTree, trace, used_inputs
 from gemsbok.effects._internal import (
     ActiveHandlers,
     HandlerResult,
@@ -43,16 +43,20 @@ class _KeyMarker(Scorer):
             request.perform_instead(use, request.operands[:1], [])
         return super().apply(request)
 
-    def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
+    def score(
+        self, site: RandomSite, params: Sequence[Array], read: PyTree, weight: Array | None
+    ) -> Record:
         return Record(read, jax.numpy.zeros(()))
 
 
-def has_hidden_draws(model: Callable[[Any], Any], values: Any, scored: ScoringRun) -> bool:
+def has_hidden_draws(
+    model: Callable[[Array], PyTree], values: Mapping[Hashable, PyTree], scored: ScoringRun
+) -> bool:
     """Whether draws without a name bear on the sites' terms. A key used twice is refused."""
     key = default_key_type()
     unnamed = [each for each in scored.done.seen if not isinstance(each, Site)]
 
-    def total(handler: Scorer, key: Any) -> Any:
+    def total(handler: Scorer, key: Array) -> Array:
         run = ScoringRun(handler, values)
         run.call(lambda: model(key))
         return run.total()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax import lax
+from jax import Array, lax
 
-from gemsbok._jaxpr import Location, is_inexact, vary, varying_axes
+from gemsbok._jaxpr import Location, PyTree, is_inexact, vary, varying_axes
 from gemsbok.effects._internal import (
     EffectCall,
     Handler,
@@ -50,7 +50,7 @@ class _Intervener(SiteHandler):
 
 
 def intervene(
-    program: Program, values: Mapping[Any, Any] | None = None, /, **named: Any
+    program: Program, values: Mapping[Any, PyTree] | None = None, /, **named: PyTree
 ) -> Program:
     """Fix sites at values. They are no longer random, and leave the density.
 
@@ -65,7 +65,7 @@ def conditional(program: Program, names: Names) -> Program:
     """Take the values of some sites as further arguments, after the program's own."""
     paths = as_paths(names)
 
-    def conditioned(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def conditioned(key: Array, /, *args: object, **kwargs: object) -> Any:
         split = len(args) - len(paths)
         if split < 0:
             raise TypeError(f"Expected a value for each of {', '.join(map(show, paths))}.")
@@ -131,7 +131,9 @@ class _Plate(Handler[Site | Draw]):
     def sees(self, operation: Operation) -> bool:
         return isinstance(operation, Site | Draw)
 
-    def forward(self, call: EffectCall, operands: Sequence[Any], state: Any) -> Sequence[Any]:
+    def forward(
+        self, call: EffectCall, operands: Sequence[Array], state: PyTree
+    ) -> Sequence[Array]:
         draw = call.operation
         assert isinstance(draw, Site | Draw)
         plated = replace(draw, plates=(*draw.plates, self.axis_name))
@@ -145,7 +147,7 @@ class NamedPlate:
     program: Program
     axis_name: Hashable
 
-    def __call__(self, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, key: Array, /, *args: object, **kwargs: object) -> Any:
         own = jax.random.fold_in(typed_key(key), lax.axis_index(self.axis_name))
         return HandlerRun(_Plate(self.axis_name)).call(lambda: self.program(own, *args, **kwargs))
 
@@ -169,7 +171,7 @@ def plate(program: Program, name: Hashable = None, *, size: int | None = None) -
     if size is None:
         return NamedPlate(program, name)
 
-    def copies(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def copies(key: Array, /, *args: object, **kwargs: object) -> Any:
         keys = jax.random.split(typed_key(key), size)
         return jax.vmap(lambda own: program(own, *args, **kwargs))(keys)
 

@@ -1,12 +1,15 @@
 """Mask and scale the terms that sites add to the joint density."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import (
     HandlerResult,
     Path,
@@ -22,7 +25,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def mask(f: Callable[P, T], keep: Any) -> Callable[P, T]:
+def mask(f: Callable[P, T], keep: PyTree) -> Callable[P, T]:
     """Leave terms out of the joint density where `keep` is false.
 
     `keep` is for every site in `f`, or a dict by name. It is a scalar, or covers the leading axes
@@ -31,12 +34,14 @@ def mask(f: Callable[P, T], keep: Any) -> Callable[P, T]:
     return _weighted(f, keep, lambda array: jnp.asarray(array, bool))
 
 
-def scale(f: Callable[P, T], factor: Any) -> Callable[P, T]:
+def scale(f: Callable[P, T], factor: PyTree) -> Callable[P, T]:
     """Multiply terms of the joint density, as for a minibatch. `factor` is shaped as in `mask`."""
     return _weighted(f, factor, jnp.asarray)
 
 
-def _weighted(f: Callable[P, T], weights: Any, convert: Callable[[Any], Any]) -> Callable[P, T]:
+def _weighted(
+    f: Callable[P, T], weights: PyTree, convert: Callable[[ArrayLike], Array]
+) -> Callable[P, T]:
     pairs = entries(weights) if isinstance(weights, Mapping) else [((), weights)]
     by_path = {path: convert(weight) for path, weight in pairs if not isinstance(weight, Mapping)}
     weighted = transformed(f, lambda: _WeightRun(by_path), [path for path in by_path if path])
@@ -61,21 +66,21 @@ class _Weighter(SiteHandler):
         return HandlerResult(request.perform_instead(replace(site, weighted=True), own, [weight]))
 
 
-def _product(first: Any, second: Any) -> Any:
+def _product(first: Array, second: Array) -> Array:
     return (jnp.transpose(first) * jnp.transpose(second)).T  # lines up their leading axes
 
 
 class _WeightRun(SiteRun):
     """Reads each site's weight, broadcast so that every step and lane has its own."""
 
-    def __init__(self, weights: Mapping[Path, Any]) -> None:
+    def __init__(self, weights: Mapping[Path, PyTree]) -> None:
         super().__init__(_Weighter(chosen=frozenset(weights)))
         self.weights = weights
 
-    def read(self, name: Any, summary: Summary) -> Any:
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
         use = summary.uses[name]
         site = use.operation
-        weight = next(w for path, w in self.weights.items() if covers([path], name))
+        weight = next(w for path, w in self.weights.items() if covers([path], site.path))
         owns = [site.shape] if isinstance(site, FactorSite) else [t.shape for t in site.out_types]
         for shape in ((*use.axes, *own) for own in owns):
             if weight.shape != shape[: weight.ndim]:

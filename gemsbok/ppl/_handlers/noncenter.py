@@ -7,7 +7,9 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import (
     FlatFunction,
     HandlerResult,
@@ -53,7 +55,7 @@ def noncenter(f: Callable[P, T], names: Names) -> Callable[P, T]:
     return functools.wraps(f, updated=())(noncentered)
 
 
-def _standardise(d: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+def _standardise(d: tfd.Distribution) -> tuple[Any, Callable[[Any], Any]] | None:
     """The standard distribution, and the map from its values to this one's."""
     cls = public_class(d)
     name = cls.__name__ if cls else None
@@ -81,15 +83,15 @@ def _refuse(site: Site) -> NoReturn:
     )
 
 
-def _copy(d: Any, **changes: Any) -> Any:
+def _copy(d: tfd.Distribution, **changes: object) -> tfd.Distribution:
     return type(d)(**{**constructor_arguments(d), **changes})
 
 
 @dataclass(frozen=True)
 class _StandardRecipe(DistributionBuilder):
-    original: Any
+    original: DistributionBuilder
 
-    def make(self, arrays: Sequence[Any]) -> Any:
+    def make(self, arrays: Sequence[Array]) -> tfd.Distribution:
         return _standardise(self.original.make(arrays))[0]  # type: ignore[index]
 
     def event_ranks(self) -> list[int] | None:
@@ -112,7 +114,7 @@ class _Noncenterer(SiteHandler):
             _refuse(site)
         source = site.source
 
-        def to_value(*lane: Any) -> Any:
+        def to_value(*lane: PyTree) -> Any:
             if not (pair := _standardise(source.distribution(site.params(lane[:-1])))):
                 _refuse(site)
             return None if lane[-1] is None else pair[1](lane[-1])
@@ -127,7 +129,7 @@ class _Noncenterer(SiteHandler):
         value = request.per_lane(to_value, draw)
         return HandlerResult(request.perform_instead(record, [], [value]))
 
-    def stand_in(self, operation: Site, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Site, state: PyTree) -> FlatFunction:
         raise NotImplementedError(
             f"{operation} is differentiated inside noncenter. Apply noncenter to the function "
             "first, and differentiate that."

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 
-from gemsbok._jaxpr import RANDOM_PRIMITIVES, is_inexact, is_key, select, vary, varying_axes
+from gemsbok._jaxpr import RANDOM_PRIMITIVES, PyTree, is_inexact, is_key, select, vary, varying_axes
 from gemsbok.effects._internal import (
     ActiveHandlers,
     EffectCall,
@@ -27,8 +28,8 @@ from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomS
 class Record(NamedTuple):
     """What scoring writes for a site."""
 
-    values: list[Any]  # a random or deterministic site's arrays
-    log_prob: Any  # None for a deterministic site
+    values: list[Array]  # a random or deterministic site's arrays
+    log_prob: Array | None  # None for a deterministic site
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Scorer(SiteHandler):
     def apply(self, request: Request[Site]) -> HandlerResult:
         site, live = request.operation, request.live
 
-        def one_lane(*inputs: Any) -> Any:
+        def one_lane(*inputs: PyTree) -> Any:
             *operands, read, live = inputs
             try:
                 record = self.lane(site, operands, read, live)
@@ -68,7 +69,9 @@ class Scorer(SiteHandler):
         results = record.values if isinstance(site, RandomSite) else None
         return HandlerResult(results, written=Written(record, live, zeros._replace(values=blanks)))
 
-    def lane(self, site: Site, operands: Sequence[Any], read: Any, live: Any) -> Any:
+    def lane(
+        self, site: Site, operands: Sequence[Array], read: PyTree, live: Array | None
+    ) -> PyTree:
         """What one lane of a site writes. A subclass may return any named tuple with `values`.
 
         Where the site doesn't run, `apply` makes those NaN, and the other fields 0.
@@ -81,9 +84,10 @@ class Scorer(SiteHandler):
         else:
             site = site.as_a(RandomSite)
             record = self.score(site, site.params(operands), read, weight)
+        assert record.log_prob is not None
         return Record(record.values, _summed(record.log_prob).astype(float))
 
-    def pooled(self, call: EffectCall, record: Any, shards: Shards | None) -> Any:
+    def pooled(self, call: EffectCall, record: PyTree, shards: Shards | None) -> PyTree:
         """The record, with its terms summed over the plates that stand outside the handler."""
         site = call.operation.as_a(Site)
         inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
@@ -91,18 +95,20 @@ class Scorer(SiteHandler):
             return record._replace(log_prob=lax.psum(record.log_prob, plates))
         return record
 
-    def score(self, site: RandomSite, params: Sequence[Any], read: Any, weight: Any) -> Record:
+    def score(
+        self, site: RandomSite, params: Sequence[Array], read: PyTree, weight: Array | None
+    ) -> Record:
         """One lane's value and terms, given what it read."""
         if read is None:  # the run goes on, so that a misspelt name is the error that is shown
             return Record([jnp.zeros(t.shape, t.dtype) for t in site.out_types], jnp.zeros(()))
         return Record(read, site.source.log_prob(read, params, weight))
 
-    def stand_in(self, operation: Site, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Site, state: PyTree) -> FlatFunction:
         is_given = isinstance(operation, RandomSite)
         return super().stand_in(operation, state) if is_given else operation.default
 
 
-def weight_of(site: Site, operands: Sequence[Any], live: Any) -> Any:
+def weight_of(site: Site, operands: Sequence[Array], live: Array | None) -> Array | None:
     """A site's mask or scale, which is 0 in a lane that isn't live. None if there is neither."""
     weight = operands[-1] if site.weighted else None
     if live is None:
@@ -110,17 +116,17 @@ def weight_of(site: Site, operands: Sequence[Any], live: Any) -> Any:
     return live if weight is None else jnp.where(live, weight, 0)
 
 
-def _filled(like: Any, number: float) -> Any:
+def _filled(like: Array, number: float) -> Array | np.ndarray:
     is_plain = not (like.ndim or is_key(like) or varying_axes(jax.typeof(like)))
     # It is seldom read, and NumPy makes a scalar without tracing anything.
     return np.full((), number, like.dtype) if is_plain else jnp.full_like(like, number)
 
 
-def _summed(terms: Any) -> Any:
+def _summed(terms: Array) -> Array:
     return terms.sum() if terms.ndim else terms
 
 
-def typed_result(value: Any, aval: Any, live: Any) -> Any:
+def typed_result(value: Array, aval: ShapedArray, live: Array | None) -> Array:
     """A given value as a site's result: in its type, and finite in the lanes that aren't live."""
     value = vary(value.astype(aval.dtype), varying_axes(aval))
     if live is None or not is_inexact(value):
@@ -149,7 +155,7 @@ class ScoringRun(SiteRun):
             for each in self.done.seen
         )
 
-    def total(self, sort: type = Site) -> Any:
+    def total(self, sort: type = Site) -> Array:
         """The sum of the terms of all sites of one sort."""
         terms = [
             _summed(record.log_prob)

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 
-from gemsbok._jaxpr import NEEDS_VALUES, Location, Skeleton, is_key, own_settings, select
+from gemsbok._jaxpr import NEEDS_VALUES, Location, PyTree, Skeleton, is_key, own_settings, select
 from gemsbok.effects._internal import (
     ActiveHandlers,
     Operation,
@@ -20,9 +22,9 @@ from gemsbok.effects._internal import (
 )
 from gemsbok.ppl._tfp.corrections.wrappers import shielded
 from gemsbok.ppl._tfp.distributions import adopt, log_prob
-from gemsbok.ppl._tfp.load import with_static_shapes
+from gemsbok.ppl._tfp.load import tfd, with_static_shapes
 from gemsbok.ppl._tfp.support_table import is_structure, support_of
-from gemsbok.ppl._tfp.templates import Family, Template
+from gemsbok.ppl._tfp.templates import DistributionBuilder, Family, Template
 
 # While this is watched, a draw stays one equation, and isn't traced down to random bits.
 DERIVING = ActiveHandlers(frozenset(["gemsbok.ppl.deriving"]))
@@ -32,7 +34,7 @@ def is_deriving() -> bool:
     return DERIVING.watched <= active_handlers().watched
 
 
-def typed_key(key: Any) -> Any:
+def typed_key(key: Array) -> Array:
     """A single typed key, from a typed or a raw one."""
     if not is_key(key) and getattr(key, "dtype", None) == jnp.uint32 and jnp.ndim(key) >= 1:
         key = jax.random.wrap_key_data(key)
@@ -59,12 +61,14 @@ class Source:
 
     label: str
     skeleton: Skeleton
-    out_types: tuple[Any, ...]
+    out_types: tuple[ShapedArray, ...]
 
-    def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
+    def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
         raise NotImplementedError
 
-    def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+    def log_prob(
+        self, values: Sequence[Array], params: Sequence[Array], weight: Array | None = None
+    ) -> Array:
         """One term for each independent part of the value, on its leading axes.
 
         A weight covers some of those axes. Where it is zero the term is too, whatever the value.
@@ -75,28 +79,28 @@ class Source:
 class DistributionSource(Source):
     """One of TFP's distributions, or any object with its `sample` and `log_prob`."""
 
-    def __init__(self, recipe: Any, label: str, types: Any) -> None:
+    def __init__(self, recipe: DistributionBuilder, label: str, types: PyTree) -> None:
         self.recipe, self.label = recipe, label
         leaves, self.skeleton = Skeleton.partition(types, lambda _: True)
         self.out_types = tuple(jax.core.ShapedArray(t.shape, t.dtype) for t in leaves)
 
     @classmethod
-    def of(cls, distribution: Any) -> tuple["DistributionSource", list[Any]]:
+    def of(cls, distribution: tfd.Distribution) -> tuple["DistributionSource", list[Array]]:
         distribution = adopt(distribution)
         recipe, params = Template.of(distribution)
         return cls(recipe, type(distribution).__name__.lstrip("_"), _types(distribution)), params
 
-    def distribution(self, params: Sequence[Any]) -> Any:
+    def distribution(self, params: Sequence[Array]) -> tfd.Distribution:
         return self.recipe.make(params)
 
-    def compact(self, params: Sequence[Any]) -> Any:
+    def compact(self, params: Sequence[Array]) -> tfd.Distribution:
         """The distribution, with a batch shape that may only broadcast to the draw's."""
         return self.distribution(params)
 
-    def draw(self, key: Any, params: Sequence[Any]) -> Any:
+    def draw(self, key: Array, params: Sequence[Array]) -> Any:
         return self.distribution(params).sample(seed=key)
 
-    def sample(self, key: Any, params: Sequence[Any], name: Hashable = None) -> list[Any]:
+    def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
         draw = Draw(
             location=Location.here(), kind=Draw, name=name, out_types=self.out_types, source=self
         )
@@ -104,7 +108,9 @@ class DistributionSource(Source):
         return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
 
     @own_settings()
-    def log_prob(self, values: Sequence[Any], params: Sequence[Any], weight: Any = None) -> Any:
+    def log_prob(
+        self, values: Sequence[Array], params: Sequence[Array], weight: Array | None = None
+    ) -> Array:
         value = self.skeleton.combine(values)
         if weight is None and (plain := self.recipe.plain(params)):
             with suppress(*NEEDS_VALUES, TypeError):  # a few classes read a parameter's value
@@ -123,7 +129,7 @@ class DistributionSource(Source):
 
 # Making one of TFP's objects and tracing it takes milliseconds. The jit does it once for a family.
 @partial(jax.jit, static_argnums=0)
-def _family_log_prob(family: Family, arrays: dict[str, Any], value: Any) -> Any:
+def _family_log_prob(family: Family, arrays: dict[str, Array], value: PyTree) -> Array:
     return log_prob(family.make(arrays), value)
 
 
@@ -136,7 +142,7 @@ class Draw(Operation):
 
     counts_loops = True
 
-    def default(self, *operands: Any) -> list[Any]:
+    def default(self, *operands: Array) -> list[Array]:
         with activating(ActiveHandlers()):  # what is inside a sampler is no draw of the program's
             leaves = jax.tree.leaves(
                 with_static_shapes(self.source.draw, operands[0], operands[1:])
@@ -152,7 +158,7 @@ class IndivisibleError(ValueError):
     """A mask or scale gives separate weights to elements that share one term of the density."""
 
 
-def weighted(terms: Any, weight: Any) -> Any:
+def weighted(terms: Array, weight: Array) -> Array:
     """Terms times a weight over their leading axes, and zero where that is zero."""
     if jnp.ndim(weight) > jnp.ndim(terms):
         raise IndivisibleError(
@@ -163,7 +169,7 @@ def weighted(terms: Any, weight: Any) -> Any:
     return jnp.where(factor != 0, terms, 0) * factor.astype(terms.dtype)
 
 
-def _types(distribution: Any) -> Any:
+def _types(distribution: tfd.Distribution) -> Any:
     batch, event = distribution.batch_shape, distribution.event_shape
     if getattr(batch, "rank", None) is not None and getattr(event, "rank", None) is not None:
         shape = (*batch, *event)

@@ -1,15 +1,16 @@
 """Run a program under a handler of its sites, with values given by name."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 
-from gemsbok._jaxpr import is_inexact
+from gemsbok._jaxpr import PyTree, is_inexact
 from gemsbok.effects._internal import (
     ActiveHandlers,
     FlatFunction,
@@ -53,7 +54,7 @@ class SiteHandler(Handler[Site]):
     def slot(self, operation: Site) -> Slot | None:
         return Slot(operation.path, SlotLayout.AXES)
 
-    def stand_in(self, operation: Site, state: Any) -> FlatFunction:
+    def stand_in(self, operation: Site, state: PyTree) -> FlatFunction:
         if operation.path not in self.given:
             return operation.default
         return lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in operation.out_types]
@@ -62,7 +63,7 @@ class SiteHandler(Handler[Site]):
         return _ADVICE[problem]
 
 
-def paths_of(values: Mapping[Any, Any]) -> frozenset[Path]:
+def paths_of(values: Mapping[Any, PyTree]) -> frozenset[Path]:
     if not isinstance(values, Mapping):
         raise TypeError(f"Sites' values come as a dict by name, but got {type(values).__name__}.")
     return frozenset(path for path, _ in entries(values))
@@ -71,7 +72,7 @@ def paths_of(values: Mapping[Any, Any]) -> frozenset[Path]:
 class SiteRun(HandlerRun):
     """One run of a program, which reads sites' values from dicts by scope."""
 
-    def __init__(self, handler: Handler, values: Mapping[Any, Any] | None = None) -> None:
+    def __init__(self, handler: Handler, values: Mapping[Any, PyTree] | None = None) -> None:
         super().__init__(handler)
         self.values = dict(entries(values or {}))
 
@@ -80,7 +81,7 @@ class SiteRun(HandlerRun):
         self.check_names()
         return out
 
-    def read(self, name: Any, summary: Summary) -> Any:
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
         use = summary.uses[name]
         site = use.operation.as_a(Site)
         if name not in self.values or isinstance(site, FactorSite):
@@ -100,7 +101,7 @@ class SiteRun(HandlerRun):
         """Every site that the handler saw, in order. Two arms of a cond may share a name."""
         return [operation for operation in self.done.seen if isinstance(operation, Site)]
 
-    def written(self) -> dict[Any, Any]:
+    def written(self) -> dict[Any, PyTree]:
         """What was written for each site, with its fallback where the site didn't run."""
         uses: Mapping[Hashable, Use] = self.done.uses
         return {uses[path].operation: finished(each) for path, each in self.writes.items()}
@@ -111,7 +112,12 @@ def site_types(use: Use) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((*use.axes, *t.shape), t.dtype) for t in use.operation.out_types]
 
 
-def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]:
+def arrays_like(
+    value: PyTree,
+    tree: jax.tree_util.PyTreeDef,
+    types: Sequence[ShapedArray | jax.ShapeDtypeStruct],
+    what: str,
+) -> list[Array]:
     """A user's value as a list of arrays, checked against a structure and types.
 
     A value for a float is cast. One for an integer isn't, so that 1.5 is scored as impossible and
@@ -142,7 +148,7 @@ def arrays_like(value: Any, tree: Any, types: list[Any], what: str) -> list[Any]
     return arrays
 
 
-def _as_array(part: Any, what: str) -> Any:
+def _as_array(part: object, what: str) -> Array:
     if np.ma.is_masked(part):
         raise ValueError(f"{what} has masked entries. Fill them, and leave them out with ppl.mask.")
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(part)):

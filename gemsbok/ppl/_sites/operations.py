@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from jax import Array
 
 from gemsbok._jaxpr import Skeleton
 from gemsbok.effects._internal import Operation, show
@@ -36,10 +37,10 @@ class RandomSite(Site):
     source: Source
     seeded: bool  # its key came from `seed`, so nothing else uses it
 
-    def params(self, operands: Sequence[Any]) -> Sequence[Any]:
+    def params(self, operands: Sequence[Array]) -> Sequence[Array]:
         return operands[1 : len(operands) - self.weighted]
 
-    def default(self, *operands: Any) -> Sequence[Any]:
+    def default(self, *operands: Array) -> Sequence[Array]:
         return self.source.sample(operands[0], self.params(operands), self.name)
 
     def describe(self) -> str:
@@ -62,7 +63,7 @@ class FactorSite(Site):
 
     shape: tuple[int, ...]
 
-    def default(self, *operands: Any) -> Sequence[Any]:
+    def default(self, *operands: Array) -> Sequence[Array]:
         if is_deriving():
             raise NotImplementedError(
                 f"{self} reweights the program, so the density of what it returns is no longer "
@@ -74,5 +75,5 @@ class FactorSite(Site):
         return f"the factor {show(self.path)}"
 
 
-def is_distribution(value: Any) -> bool:
+def is_distribution(value: object) -> bool:
     return not isinstance(value, type) and hasattr(value, "sample") and hasattr(value, "log_prob")

@@ -3,12 +3,12 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._jaxpr import Location, per_shard
 from gemsbok.effects._internal import (
@@ -33,7 +33,7 @@ class NextKey(Operation):
 
     is_fresh = True
 
-    def default(self, *operands: Any) -> Sequence[Any]:
+    def default(self, *operands: Array) -> Sequence[Array]:
         raise _unseeded(self.name, self.location)
 
     def describe(self) -> str:
@@ -87,7 +87,7 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
         raise TypeError(f"seed takes a function, but got {f!r}.")
 
     @functools.wraps(f, updated=())
-    def program(key: Any, /, *args: Any, **kwargs: Any) -> T:
+    def program(key: Array, /, *args: object, **kwargs: object) -> T:
         key, outside = typed_key(key), active_handlers()
         others = {kind for kind in outside.watched if not isinstance(kind, _KeyType)}
         watched = frozenset([*others, _KeyType(key.dtype)])
@@ -111,7 +111,7 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
     return program
 
 
-def accepts(f: Any, args: Any, kwargs: Any) -> bool:
+def accepts(f: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether the arguments fit a function's signature."""
     try:
         inspect.signature(f).bind(*args, **kwargs)
@@ -120,7 +120,7 @@ def accepts(f: Any, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def next_key(name: Any) -> Any:
+def next_key(name: Hashable) -> Array:
     """A fresh key, for the draw of that name."""
     for kind in active_handlers().watched:
         if isinstance(kind, _KeyType):
@@ -131,7 +131,7 @@ def next_key(name: Any) -> Any:
     raise _unseeded(name, Location.here())
 
 
-def _unseeded(name: Any, location: Location) -> ValueError:
+def _unseeded(name: Hashable, location: Location) -> ValueError:
     return ValueError(
         f"The draw {name!r} at {location} has no key. Decorate the model with @ppl.seed and call "
         "it with a key, or use ppl.random_variable(distribution, name)(key)."

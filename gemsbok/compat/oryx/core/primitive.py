@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._jaxpr import batch_by_vmap
+from gemsbok._jaxpr import PyTree, VmapAxis, batch_by_vmap
 from gemsbok.compat._absent import explain_missing
 
 __all__ = ["FlatPrimitive", "tie_all", "tie_in"]
@@ -30,28 +32,34 @@ class FlatPrimitive(Primitive):
         ad.primitive_jvps[self] = self._jvp
         batching.fancy_primitive_batchers[self] = self._batch
 
-    def _with(self, params: dict[str, Any]) -> Callable[..., list[Any]]:
+    def _with(self, params: dict[str, object]) -> Callable[..., list[Any]]:
         return lambda *operands: list(self.impl(*operands, **params))
 
-    def _types(self, *avals: Any, **params: Any) -> Sequence[Any]:
+    def _types(self, *avals: ShapedArray, **params: object) -> Sequence[Array]:
         return jax.make_jaxpr(self._with(params))(*avals).out_avals
 
-    def _jvp(self, primals: Any, tangents: Any, **params: Any) -> Any:
+    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Array], **params: object) -> Any:
         return jax.jvp(self._with(params), list(primals), list(map(ad.instantiate_zeros, tangents)))
 
-    def _batch(self, axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    def _batch(
+        self,
+        axis: VmapAxis,
+        operands: Sequence[Array],
+        dims: Sequence[int | None],
+        **params: object,
+    ) -> Any:
         if any(dim is not None for dim in dims):
             return batch_by_vmap(self._with(params), axis, operands, dims)
         results = self.bind(*operands, **params)
         return results, [None] * len(results)
 
 
-def tie_all(*args: Any) -> tuple[Any, ...]:
+def tie_all(*args: PyTree) -> tuple[Any, ...]:
     """Return the arguments. Gemsbok sees every operation, so none needs a false dependence."""
     return args
 
 
-def tie_in(x: Any, y: T) -> T:
+def tie_in(x: PyTree, y: T) -> T:
     """Return `y`."""
     return y
 

@@ -211,6 +211,8 @@ class _SamplerRecipe(DistributionBuilder):
 class SamplerSource(DistributionSource):
     """Scores as a distribution, and samples as the function that the user called."""
 
+    recipe: _SamplerRecipe
+
     def __init__(self, recipe: _SamplerRecipe, call: Callable[..., Any], aval: Any) -> None:
         super().__init__(recipe, f"random.{recipe.sampler.name}", aval)
         self.call = call

@@ -4,7 +4,9 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.compat._absent import explain_missing
 from gemsbok.compat._harvest import Names, Settings, as_list, run_harvest
 from gemsbok.harvest import nest
@@ -16,7 +18,7 @@ T = TypeVar("T")
 Values = dict[Any, Any]
 
 
-def sow(value: T, *, tag: Hashable, name: Hashable, mode: str = "strict", key: Any = None) -> T:
+def sow(value: T, *, tag: Hashable, name: Hashable, mode: str = "strict", key: PyTree = None) -> T:
     """Name a value, and return it. `mode` is "strict", "append" or "clobber"."""
     if mode == "cond_clobber":
         raise ValueError(f'The sow {name!r} needs a predicate for "cond_clobber": use sow_cond.')
@@ -26,12 +28,12 @@ def sow(value: T, *, tag: Hashable, name: Hashable, mode: str = "strict", key: A
 
 def sow_cond(
     value: T,
-    pred: Any,
+    pred: ArrayLike,
     *,
     tag: Hashable,
     name: Hashable,
     mode: str = "cond_clobber",
-    key: Any = None,
+    key: PyTree = None,
 ) -> T:
     """Sow a value where `pred` holds. The last such value is reaped, or zeros if there is none."""
     if mode != "cond_clobber":
@@ -40,7 +42,7 @@ def sow_cond(
 
 
 def call_and_reap(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     *,
     tag: Hashable,
     allowlist: Names | None = None,
@@ -54,7 +56,7 @@ def call_and_reap(
     """
     settings = Settings.of(tag, allowlist, blocklist, exclusive, reaps=True)
 
-    def reaped(*args: Any, **kwargs: Any) -> tuple[Any, Values]:
+    def reaped(*args: object, **kwargs: object) -> tuple[Any, Values]:
         out, run = run_harvest(lambda: f(*args, **kwargs), settings, {})
         return out, run.reaps()
 
@@ -62,7 +64,7 @@ def call_and_reap(
 
 
 def reap(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     *,
     tag: Hashable,
     allowlist: Names | None = None,
@@ -75,7 +77,7 @@ def reap(
 
 
 def plant(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     *,
     tag: Hashable,
     allowlist: Names | None = None,
@@ -85,14 +87,14 @@ def plant(
     """Make `f` take a dict of plants first. A plant that matches no sow is ignored."""
     settings = Settings.of(tag, allowlist, blocklist, exclusive, reaps=False)
 
-    def planted(plants: Mapping[Any, Any], *args: Any, **kwargs: Any) -> Any:
+    def planted(plants: Mapping[Any, PyTree], *args: object, **kwargs: object) -> Any:
         return run_harvest(lambda: f(*args, **kwargs), settings, plants)[0]
 
     return planted
 
 
 def harvest(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     *,
     tag: Hashable,
     allowlist: Names | None = None,

@@ -30,7 +30,7 @@ def make_effect_handler(handlers: Mapping[Any, Function]) -> Callable[[Function]
     return transform
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> Any:
     return jnp.asarray(leaf) if is_array(leaf) else leaf
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 import gemsbok.ppl as native
+from gemsbok._jaxpr import PyTree
 from gemsbok.compat._harvest import RANDOM_VARIABLE, Names, as_list, without_variables
 from gemsbok.compat._joint import traced_log_prob
 from gemsbok.compat._sites import as_site
@@ -82,7 +83,7 @@ def plate(f: Program | None = None, name: Hashable = None) -> Any:
 
 
 @functools.singledispatch
-def log_prob(obj: Any) -> LogProbFunction:
+def log_prob(obj: object) -> LogProbFunction:
     """The log-density of a distribution, or of a program's result.
 
     Other types are added with `log_prob.register`.
@@ -104,14 +105,14 @@ class _Traced:
     program: Program
     has_result: bool
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         out, values = call_and_reap(self.program, tag=RANDOM_VARIABLE)(*args, **kwargs)
         return (out, values) if self.has_result else values
 
 
 @log_prob.register
 def _log_prob_of_traced(traced: _Traced) -> LogProbFunction:
-    def log_density(sample: Any, *args: Any, **kwargs: Any) -> Any:
+    def log_density(sample: PyTree, *args: object, **kwargs: object) -> Any:
         out, values = sample if traced.has_result else (None, sample)
         return traced_log_prob(lambda key: traced.program(key, *args, **kwargs), out, values)
 
@@ -147,7 +148,7 @@ def block(f: Program, names: Names) -> Program:
     return functools.partial(plant(f, tag=RANDOM_VARIABLE, blocklist=names), {})
 
 
-def intervene(f: Program, /, **observations: Any) -> Program:
+def intervene(f: Program, /, **observations: PyTree) -> Program:
     """Fix random variables at values. A name that the program lacks is ignored."""
     return functools.partial(plant(f, tag=RANDOM_VARIABLE), observations)
 
@@ -156,7 +157,7 @@ def conditional(f: Program, names: Names) -> Program:
     """Take the values of some random variables as a program's last arguments."""
     names, planted = as_list(names), plant(f, tag=RANDOM_VARIABLE)
 
-    def conditioned(*args: Any, **kwargs: Any) -> Any:
+    def conditioned(*args: object, **kwargs: object) -> Any:
         split = len(args) - len(names)
         if split < 1:
             raise TypeError(f"Expected a key, and then a value for each of {names}.")
@@ -172,7 +173,7 @@ def graph_replace(f: Program, input_names: Names, output_names: Names) -> Progra
     """
     wanted, sample = as_list(output_names), joint_sample(conditional(f, input_names))
 
-    def replaced(*args: Any, **kwargs: Any) -> Any:
+    def replaced(*args: object, **kwargs: object) -> Any:
         values = sample(*args, **kwargs)
         check_exist([(name,) for name in wanted], [path for path, _ in entries(values)])
         for name, value in values.items():

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import gemsbok.inverse as native
 from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr import PyTree
 from gemsbok.compat._partial_rule import partial_rule
 from gemsbok.inverse._internal import autodiff_terms, name_of, traced_call
 
@@ -25,7 +27,7 @@ class CustomInverse:
         self.func = func
         self._apply: Function = lambda f, *args: f(*args)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: object) -> Any:
         f = functools.wraps(self.func, updated=())(functools.partial(self.func, **kwargs))
         return self._apply(f, *args) if args else f()
 
@@ -46,7 +48,7 @@ class CustomInverse:
         can't recover one. `out_ildjs` holds zeros: other steps' terms are added afterwards.
         """
 
-        def apply(f: Function, *args: Any) -> Any:
+        def apply(f: Function, *args: PyTree) -> Any:
             call = traced_call(self, f, args, {})
             return f(*args) if call is None else call.finish(partial_rule(f_ildj, call, name_of(f)))
 
@@ -59,9 +61,9 @@ def custom_inverse(f: Function) -> CustomInverse:
 
 
 def _call_unary(
-    f_inv: Function | None, f_ildj: Function | None, f: Function, x: Any, *rest: Any
+    f_inv: Function | None, f_ildj: Function | None, f: Function, x: PyTree, *rest: PyTree
 ) -> Any:
-    def terms(y: Any, *rest: Any) -> Any:
+    def terms(y: PyTree, *rest: PyTree) -> Any:
         assert f_ildj is not None
         given = f_ildj(y, *rest)
         if _size(given) >= _size(x) or _size(x) != _size(y):
@@ -70,7 +72,7 @@ def _call_unary(
         back = f_inv or (lambda y, *rest: native.inverse(lambda x: f(x, *rest), types)(y))
         ys, structure = jax.tree.flatten(y)
 
-        def recover(ys: list[Any]) -> list[Any]:
+        def recover(ys: list[Array]) -> list[Array]:
             return jax.tree.leaves(back(jax.tree.unflatten(structure, ys), *rest))
 
         return autodiff_terms(recover, ys, jax.tree.leaves(types), name_of(f))
@@ -81,5 +83,5 @@ def _call_unary(
     return marked(x, *rest)
 
 
-def _size(tree: Any) -> int:
+def _size(tree: PyTree) -> int:
     return sum(map(jnp.size, jax.tree.leaves(tree)))

@@ -1,10 +1,13 @@
 """Blocks of an array that carry their values and log-det terms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.compat.oryx.core.pytree import Pytree
 
 __all__ = ["NDSlice", "Slice"]
@@ -27,11 +30,11 @@ class NDSlice(Pytree):
     Blocks compare by their indices alone. One is less than another that it lies within.
     """
 
-    def __init__(self, value: Any, ildj: Any, *slices: Slice) -> None:
+    def __init__(self, value: Array, ildj: Array, *slices: Slice) -> None:
         self.value, self.ildj, self.slices = value, ildj, slices
 
     @classmethod
-    def new(cls, value: Any, ildj: Any) -> "NDSlice":
+    def new(cls, value: Array, ildj: Array) -> "NDSlice":
         """The block that is a whole array."""
         return cls(value, ildj, *(Slice(0, size) for size in jnp.shape(value)))
 
@@ -60,7 +63,7 @@ class NDSlice(Pytree):
         return (self.value, self.ildj), self.slices
 
     @classmethod
-    def unflatten(cls, data: Any, xs: Any) -> "NDSlice":
+    def unflatten(cls, data: PyTree, xs: Sequence[PyTree]) -> "NDSlice":
         return cls(*xs, *data)
 
     def __eq__(self, other: object) -> bool:
