@@ -198,3 +198,21 @@ def test_a_comparison_that_cannot_be_solved_is_refused():
 
     with pytest.raises(NoDensityError, match=r"test_atoms\.py"):
         ppl.log_prob(program)(2.5)
+
+
+IGNORING = {
+    "switch": lambda x, on: on * x,
+    "where": lambda x, on: jnp.where(on, x, 0.0),
+    "index": lambda x, on: jnp.stack([0.0, x])[on.astype(int)],
+}
+
+
+@pytest.mark.parametrize("name", IGNORING)
+def test_a_piece_that_may_ignore_its_draw_has_only_the_mass_of_its_side(name):
+    def program(key):
+        first, second = random.split(key)
+        z = random.normal(first)
+        return jnp.where(z < 1, IGNORING[name](z, random.bernoulli(second, 0.4)), 5.0)
+
+    expected = [0.6 * stats.norm.cdf(1), 0.4 * stats.norm.pdf(0.5), stats.norm.sf(1)]
+    assert_allclose(densities(program, jnp.array([0, 0.5, 5])), expected, rtol=1e-5)

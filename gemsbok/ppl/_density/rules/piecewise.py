@@ -16,15 +16,23 @@ from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, RandomNode, Subgraph
 from gemsbok.ppl._density.rounding import Slack, own_rounding
-from gemsbok.ppl._density.rules.binning import FLIPPED
+from gemsbok.ppl._density.rules.binning import FLIPPED, Binned
+from gemsbok.ppl._density.rules.elementwise import Mapped
 from gemsbok.ppl._density.rules.elementwise_chains import ELEMENTWISE
+from gemsbok.ppl._density.rules.extremes import Censored
+from gemsbok.ppl._density.rules.folds import Folded
 from gemsbok.ppl._density.rules.mixtures import OneOf
 from gemsbok.ppl._density.scores import Score, marginalise, total_mass
 from gemsbok.ppl._density.spans import Span, sides, signed
 
 
 class Restricted(Law):
-    """A law, less its mass outside some spans. It doesn't add up to one."""
+    """A law, less its mass outside some spans.
+
+    Unless `is_normalised`, it adds up to less than one, which saves finding that mass.
+    """
+
+    is_normalised = False
 
     def __init__(self, base: Law, spans: Callable[[Env], list[Span]], bounds: Interval) -> None:
         super().__init__(base.subgraph, base)
@@ -33,7 +41,8 @@ class Restricted(Law):
         self.support = replace(base.support, bounds=bounds, values=None)
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        y, score, spans = signed(ys[0]), self.base.score(env, ys, slack), self.spans(env)
+        y, spans = signed(ys[0]), self.spans(env)
+        score = self.base.score(env, ys, slack).plus(-self.log_normaliser(env))
         y = jnp.round(y) if self.support.is_integer else y
         is_inside = reduce(jnp.logical_or, (span.contains(y) for span in spans))
         if self.support.is_integer or not self.has_atoms or not is_inexact(y):
@@ -46,7 +55,16 @@ class Restricted(Law):
         return score.only(jnp.where(is_near & (score.dims == 0), has_mass, is_inside))
 
     def mass(self, env: Env, span: Span) -> Array:
+        return self.mass_before(env, span) - self.log_normaliser(env)
+
+    def mass_before(self, env: Env, span: Span) -> Array:
         return total_mass([self.base.mass(env, span & own) for own in self.spans(env)])
+
+    def log_normaliser(self, env: Env) -> Slack:
+        if not self.is_normalised:
+            return 0.0
+        total = self.mass_before(env, Span())
+        return jnp.where(total == -np.inf, 0, total)
 
     def axis_of(self, value: Value, axis: int) -> int | None:
         return self.base.axis_of(value, axis)
@@ -57,21 +75,32 @@ class Piecewise(OneOf):
 
     how = "pieces added"
 
-    def __init__(self, subgraph: Subgraph, pieces: Sequence[Law], sides: Sequence[Law]) -> None:
+    def __init__(
+        self, subgraph: Subgraph, pieces: Sequence[Law], sides: Sequence[Restricted]
+    ) -> None:
         super().__init__(subgraph, pieces)
         self.sides = sides
+        for piece, side in zip(pieces, sides, strict=True):
+            side.is_normalised = not _scales_with(side, piece)
         self.derivation = list(dict.fromkeys([*sides[0].derivation, *self.derivation]))
 
     def _weighted(self, env: Env) -> Iterator[tuple[Law, Slack]]:
-        # A piece that ignores the draw takes all the mass of its side.
         for piece, side in zip(self.parts, self.sides, strict=True):
-            yield piece, 0.0 if piece.draws else side.mass(env, Span())
+            yield piece, side.mass_before(env, Span()) if side.is_normalised else 0.0
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return marginalise([law.score(env, ys, slack).plus(w) for law, w in self._weighted(env)])
 
     def mass(self, env: Env, span: Span) -> Array:
         return total_mass([law.mass(env, span) + weight for law, weight in self._weighted(env)])
+
+
+def _scales_with(side: Law, law: Law) -> bool:
+    """Whether a law always has the side's total mass. One that may ignore the draw doesn't."""
+    if isinstance(law, Piecewise):
+        return _scales_with(side, law.sides[0].base)
+    is_function = isinstance(law, Binned | Censored | Folded | Mapped | Restricted)
+    return law is side or (is_function and _scales_with(side, law.parts[0]))
 
 
 def _has_pieces(law: Law) -> bool:
