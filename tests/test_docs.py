@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# Starting processes is slow, so infer/test_processes.py runs that example with its own checks.
+# Starting processes is slow, so infer/runtime/test_processes.py alone runs that example.
 SCRIPTS = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/two_processes.py"})
 
 
