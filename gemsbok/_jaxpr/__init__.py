@@ -69,6 +69,7 @@ from gemsbok._jaxpr.hooks import (
 )
 from gemsbok._jaxpr.intercept import NEEDS_VALUES, intercept
 from gemsbok._jaxpr.interpret import interpret, map_bodies, unroll, walk
+from gemsbok._jaxpr.jax_internals import JAX
 from gemsbok._jaxpr.match import LibraryFunction, fold_elementwise, match, reference
 from gemsbok._jaxpr.primal import has_library_rule, primal, primal_jaxpr
 from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS, RANDOM_PRIMITIVES, is_random

@@ -15,7 +15,17 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from gemsbok._analysis import MOVES, REARRANGEMENTS
-from gemsbok._jaxpr import Assumptions, Graph, Location, Node, Scan, Value, evaluate, is_plain_call
+from gemsbok._jaxpr import (
+    JAX,
+    Assumptions,
+    Graph,
+    Location,
+    Node,
+    Scan,
+    Value,
+    evaluate,
+    is_plain_call,
+)
 from gemsbok.effects._internal import ARMS, effect_p
 from gemsbok.infer._runtime.cache import Memo, MemoKey, Work
 from gemsbok.infer._warning import warn
@@ -24,7 +34,7 @@ from gemsbok.ppl._internal import RandomSite, SimulatorSource
 _GROWING = {"mul", "integer_pow", "square", "add", "sub", "reduce_sum", "cumsum", "cumprod"}
 _CAST = "convert_element_type"
 
-INDEXING = Assumptions("jax", jax.__version__, newest_tested="0.12.1")
+INDEXING = Assumptions(JAX.library, JAX.version, JAX.newest_tested)
 
 _Extremes = tuple[ArrayLike, ArrayLike]  # the least and the greatest value
 

@@ -1,7 +1,6 @@
 """Find points where the density and its gradient are finite, or say why there are none."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -81,18 +80,9 @@ class Starts:
     def _tries(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         for radius in _RADII:
             u = (rng.uniform(-1, 1, self.model.size) * (radius or 1)).astype(self.dtype)
-            if radius is None:
-                yield self._from_prior.run(seeds(rng), u)
-            else:
-                yield self._from_init.run(seeds(rng), u) if self.given else u
-
-    @cached_property
-    def _from_init(self) -> Staged:
-        return self._stage(Task.UNCONSTRAIN)
-
-    @cached_property
-    def _from_prior(self) -> Staged:
-        return self._stage(Task.DRAW)
+            if radius is None or self.given:
+                u = self._stage(Task.UNCONSTRAIN if radius else Task.DRAW).run(seeds(rng), u)
+            yield u
 
     def _stage(self, task: Task) -> Staged:
         def start(inputs: tuple[Data, PyTree], seed: jax.Array, u: jax.Array) -> jax.Array:

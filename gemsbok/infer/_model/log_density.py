@@ -67,9 +67,8 @@ class Target:
 
     def __init__(self, model: Model, task: Task = Task.DENSITY) -> None:
         self.model, self.task = model, task
-        self.options, self.is_derived, self.has_prior, self._traced = model.memo.get(
-            MemoKey(Work.DENSITY, task), self._work_out
-        )
+        known = model.memo.get(MemoKey(Work.DENSITY, task), self._work_out)
+        self.options, self.is_derived, self.has_prior, self._traced = known
 
     def _work_out(self) -> tuple[ByPath[Path, np.ndarray], bool, bool, Traced]:
         """Choose how to sum out, and trace the density. The result is what the memo keeps."""

@@ -82,7 +82,7 @@ class Results:
             observed=tuple(model.data.observed),
             columns=model.traced.columns,
         )
-        likelihood = _Likelihood(model, values, self.target.is_derived)
+        likelihood = _ModelLikelihood(model, values, self.target.is_derived)
         samples = nested(model.filled(values))
         return Posterior(method, samples, stats or {}, origin, likelihood, **more)
 
@@ -101,7 +101,7 @@ class Results:
         return over_draws(constrain, keys, points)
 
 
-class _Likelihood:
+class _ModelLikelihood:
     """The observed data, and the log-density of each of its parts at each draw."""
 
     def __init__(self, model: Model, values: SiteValues, is_derived: bool) -> None:

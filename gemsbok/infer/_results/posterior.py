@@ -154,7 +154,7 @@ class Posterior:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredLikelihood:
     data: dict[Any, Any]
     terms: dict[Any, Any] = field(default_factory=dict)
     size: int = 1
@@ -176,7 +176,9 @@ def load(path: str | os.PathLike[str]) -> Posterior:
     """Read a posterior that `Posterior.save` wrote, with either version of ArviZ."""
     groups, labels, about = arviz.read(path)
     origin = Origin(*(tuple(map(tuple, about[each.name])) for each in fields(Origin)))
-    stored: Any = _Stored(groups.get("observed_data", {}), groups.get("log_likelihood", {}))
+    stored: Any = _StoredLikelihood(
+        groups.get("observed_data", {}), groups.get("log_likelihood", {})
+    )
     return Posterior(
         about["method"],
         groups["posterior"],

@@ -104,7 +104,7 @@ def _arrays(values: Sequence[PyTree]) -> Iterator[Any]:
                 yield leaf
 
 
-def _check_spans_all(arrays: list[jax.Array]) -> bool:
+def _check_spans_all(arrays: list[Any]) -> bool:
     """Whether any array is global. Messages pass between all processes, so each must be in it."""
     spanning = list(filter(is_global, arrays))
     for array in spanning:

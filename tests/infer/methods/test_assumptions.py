@@ -38,5 +38,5 @@ def test_a_newer_jax_whose_indexing_is_not_recognised_is_refused(monkeypatch):
     monkeypatch.setattr(index_checks, "_is_plain_indexing", lambda gather: False)
     check = index_checks.indexing_wraps_negative_indices_as_we_read_it
     upgrade(monkeypatch, index_checks.INDEXING, check)
-    with pytest.raises(RuntimeError, match=r"jax 999.*Indexing is a gather"):
+    with pytest.raises(RuntimeError, match=r"JAX 999.*Indexing is a gather"):
         infer.predict(line, KEY, np.arange(3.0))

@@ -47,9 +47,8 @@ def map_estimate(
 
     The result has one draw, the best of `num_starts` climbs. `stats["lp"]` is its log-density.
     """
-    return _estimate(
-        "map_estimate", Model(program, args, observed), key, init, num_starts, max_steps
-    )
+    model = Model(program, args, observed)
+    return _estimate("map_estimate", model, key, init, num_starts, max_steps)
 
 
 @placed()
