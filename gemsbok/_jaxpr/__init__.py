@@ -59,6 +59,7 @@ from gemsbok._jaxpr.graph import (
 from gemsbok._jaxpr.hooks import (
     KEPT,
     PRINTS,
+    VmapAxis,
     batch_by_vmap,
     count_vmaps,
     drop_when_a_library_asks,
