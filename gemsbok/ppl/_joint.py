@@ -1,6 +1,6 @@
 """A program's named sites together: sample them all, or score them all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gemsbok._jaxpr import PyTree, with_auto_axes
-from gemsbok.effects._internal import (
-    HandlerResult,
-    Request,
-    Written,
-    by_scope,
-    entries,
-)
+from gemsbok.effects._internal import HandlerResult, Request, Written, by_scope, entries
 from gemsbok.ppl._handlers.hidden_draws import has_hidden_draws
 from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, conditional, intervene
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun
@@ -82,13 +76,19 @@ def joint_log_prob(program: Program) -> Callable[..., Any]:
         def model(key: Array) -> Any:
             return program(key, *args, **kwargs)
 
-        run = ScoringRun(Scorer(paths_of(values)), values)
-        run.call(lambda: model(jax.random.key(0)))
-        if run.may_misuse_keys and has_hidden_draws(model, values, run):
+        run, is_incomplete = _scored(model, values)
+        if is_incomplete:
             return _summed_out(model, run) + run.total(FactorSite)
         return run.total()
 
     return with_auto_axes(log_density)
+
+
+def _scored(model: Program, values: Values) -> tuple[ScoringRun, bool]:
+    """A run that has scored every site, and whether the terms depend on draws without a name."""
+    run = ScoringRun(Scorer(paths_of(values)), values)
+    run.call(lambda: model(jax.random.key(0)))
+    return run, run.may_misuse_keys and has_hidden_draws(model, values, run)
 
 
 def _summed_out(model: Program, scored: ScoringRun) -> Array:
@@ -96,10 +96,14 @@ def _summed_out(model: Program, scored: ScoringRun) -> Array:
 
     The sites' values are taken as a program's result, whose density is derived from its jaxpr.
     """
-    uses: Mapping[Any, Any] = scored.done.uses
+    uses = scored.done.uses
     paths = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
     for path in paths:
-        if (site := uses[path].operation).weighted or site.plates or not uses[path].certain:
+        if (
+            (site := uses[path].operation.as_a(Site)).weighted
+            or site.plates
+            or not uses[path].certain
+        ):
             raise NotImplementedError(
                 f"{site} is masked, scaled, in a plate or in one branch only, and the program "
                 "also has draws without a name. Name those draws, or move them into a simulator."
@@ -108,7 +112,9 @@ def _summed_out(model: Program, scored: ScoringRun) -> Array:
     def random_sites(key: Array) -> list[Array]:
         run = SiteRun(_RandomRecorder())
         run.call(lambda: model(key))
-        by_path = {site.path: value for site, value in run.written().items()}
+        by_path: dict[Hashable, PyTree] = {
+            site.path: value for site, value in run.written().items()
+        }
         return [by_path[path] for path in paths]
 
     return derived_log_prob(random_sites, [scored.read(path, scored.done) for path in paths])
@@ -138,9 +144,8 @@ def trace_log_prob(program: Program) -> Callable[..., Any]:
         def model(key: Array) -> Any:
             return program(key, *args, **kwargs)
 
-        run = ScoringRun(Scorer(paths_of(values)), values)
-        run.call(lambda: model(jax.random.key(0)))
-        if run.may_misuse_keys and has_hidden_draws(model, values, run):
+        run, is_incomplete = _scored(model, values)
+        if is_incomplete:
             raise NotImplementedError(
                 "The program's sites depend on draws without a name, so the density of its "
                 "result given them isn't that of a rerun. Name those draws, or use joint_log_prob."

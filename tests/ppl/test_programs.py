@@ -175,8 +175,15 @@ def test_mask_and_scale():
 
 def test_mask_cannot_split_a_joint_term():
     walk = ppl.seed(lambda: ppl.sample("y", lambda key: jnp.cumsum(random.normal(key, (4,)))))
-    with pytest.raises(ValueError, match=r"'y'.*split"):
+    with pytest.raises(ValueError, match=r"'y'.*too fine.*split"):
         score(ppl.mask(walk, Y > 0), {"y": Y})
+
+
+def test_floats_for_an_integer_site_are_refused():
+    count = ppl.seed(lambda: ppl.sample("n", tfd.Categorical(probs=[0.5, 0.5])))
+    assert ppl.intervene(count, n=1)(KEY) == 1
+    with pytest.raises(ValueError, match=r"'n'.*integer.*holds floats"):
+        ppl.intervene(count, n=1.5)(KEY)
 
 
 def test_noncenter():

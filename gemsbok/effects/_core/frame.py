@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr import Params, PyTree, bind, count_vmaps, vary, varying_axes, walk
+from gemsbok._jaxpr import Params, PyTree, bind, count_vmaps, interpret, vary, varying_axes
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import (
@@ -120,9 +120,7 @@ class Frame:
         self.writes: Writes = ByName()
 
     def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
-        inputs = [*body.jaxpr.constvars, *body.jaxpr.invars]
-        env = dict(zip(inputs, [*body.consts, *args], strict=True))
-        return walk(body.eqns, env, body.jaxpr.outvars, self.equation)
+        return interpret(body, args, self.equation)
 
     def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
         """Run a body that stands inside that many more vmaps."""

@@ -121,9 +121,8 @@ def scan_rule(eqn: HandledEqn) -> Result:
 
     blank = [*map(zeros_of, scan.split_inputs(scan.body.in_avals)[2])], jax.tree.map(_row, sliced)
     traced, state = settle_state(one_step, eqn.state, init, *blank)
-    last = _unwritten(
-        traced, [k for k in uses if uses[k].layout is SlotLayout.LAST], state, init, *blank
-    )
+    overwritten = [name for name, use in uses.items() if use.layout is SlotLayout.LAST]
+    last = _unwritten(traced, overwritten, state, init, *blank)
 
     def loop_step(loop: PyTree, inputs: PyTree) -> tuple[Any, Any]:
         (state, carry, last), (x, reads) = loop, inputs
@@ -133,7 +132,8 @@ def scan_rule(eqn: HandledEqn) -> Result:
         loop = widened_like((state, carry, _overwrite(last, writes, uses)), loop)
         return loop, (ys, for_single(lambda r: r[0], rows))
 
-    # A name that is appended to once a step crosses the loop's edge without that axis.
+    # A name that gets one row in each step enters and leaves the step without an axis of size 1,
+    # which would cost a reshape and a stored copy under grad.
     single = {k for k, use in uses.items() if use.layout is SlotLayout.APPEND and use.count == 1}
 
     def for_single(function: Callable[[Array], PyTree], named: PyTree) -> Any:
@@ -218,23 +218,19 @@ def settle_state(
         state = wider
 
 
-def _strong(value: Array) -> Any:
+def _strong(value: Array) -> jax.core.ShapedArray:
     return jax.typeof(value).update(weak_type=False)
 
 
 def _check_state(new: PyTree, old: PyTree, where: str) -> None:
     if isinstance(old, Counting):
         old, new = old.state, new.state
-    before, after = (jax.tree.map(lambda x: list(_shape(x)), s) for s in (old, new))
+    before, after = (jax.tree.map(lambda x: list(getattr(x, "shape", ())), s) for s in (old, new))
     if str(before) != str(after):
         raise TypeError(
             f"The handler's state changes shape in {where} at {Location.here()}, from {before} "
             f"to {after}. Inside JAX's control flow it must keep its structure and shapes."
         )
-
-
-def _shape(value: Array) -> tuple[int, ...]:
-    return getattr(value, "shape", ())
 
 
 def widened_like(values: PyTree, examples: PyTree) -> PyTree:
@@ -269,9 +265,8 @@ def cond_rule(eqn: HandledEqn) -> Result:
     arms = [trace(partial(context.run, arm), args, eqn.state, eqn.reads) for arm in branches]
     for arm in arms:
         _check_state(arm.out_types.state, arms[0].out_types.state, "one branch")
-    unwritten = [
-        _unwritten(arm, list(eqn.summary.uses), args, eqn.state, eqn.reads) for arm in arms
-    ]
+    names = list(eqn.summary.uses)
+    unwritten = [_unwritten(arm, names, args, eqn.state, eqn.reads) for arm in arms]
     blanks = _blanks(unwritten, branches, context)
 
     def complete(arm: Traced, *args: PyTree) -> Result:
@@ -305,18 +300,17 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
 
     frame = Arms(eqn.context, eqn.state, eqn.reads)
     out = frame.run(eqn.params["jaxpr"], eqn.args)
-    unwritten = [
-        ByName(
-            (k, _writes.absent(jax.tree.map(jax.typeof, w), w.fallback)) for k, w in each.items()
-        )
-        for _, each in arms
-    ]
+    unwritten = [ByName((name, _as_absent(w)) for name, w in each.items()) for _, each in arms]
     blanks = _blanks(unwritten, [body for body, _ in arms], eqn.context)
     overlaid = {name: replace(eqn.summary.uses[name], layout=SlotLayout.LAST) for name in blanks}
     writes = blanks
     for _, each in arms:
         writes = _overwrite(writes, _filled(each, blanks, eqn), overlaid)
     return Result(out, frame.state, writes)
+
+
+def _as_absent(written: Written) -> Written:
+    return _writes.absent(jax.tree.map(jax.typeof, written), written.fallback)
 
 
 def _blanks(

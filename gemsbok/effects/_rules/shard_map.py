@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from gemsbok._jaxpr import Location, PyTree, closed, vary
+from gemsbok._jaxpr import Location, PyTree, ShardMap, vary
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.frame import ByName, HandledEqn, Reads, Result
 from gemsbok.effects._core.handler import Shards, SlotLayout
@@ -17,8 +17,8 @@ from gemsbok.effects._core.summary import shard_axes
 
 
 def shard_map_rule(eqn: HandledEqn) -> Result:
-    params, body = eqn.params, closed(eqn.params["jaxpr"])
-    axes, size = shard_axes(params)
+    """Build a shard_map in which each shard reads and writes its own row of every value."""
+    sharded, (axes, size) = ShardMap.of(eqn), shard_axes(eqn.params)
     if eqn.context.shards and jax.tree.leaves(eqn.state) and not eqn.context.handler.is_relay:
         raise NotImplementedError(
             f"{eqn.summary.first} stands in nested shard_maps at {Location.here()}, where a "
@@ -29,7 +29,7 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
     position = {
         name: (use.layout is SlotLayout.APPEND)
         + min(use.call.lanes_among(context.vmaps), len(use.axes))
-        for name, use in context.summary(body).uses.items()
+        for name, use in context.summary(sharded.body).uses.items()
     }
 
     def by_name(function: Callable[[Array, int], Array], values: PyTree) -> ByName[Any, Any]:
@@ -39,32 +39,30 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
         )
 
     def as_row(value: Array) -> Array:
-        return vary(jnp.asarray(value), frozenset(axes if params["check_vma"] else ()))[None]
+        return vary(jnp.asarray(value), frozenset(axes if sharded.checked else ()))[None]
 
-    def on_shard(args: Sequence[Array], state: PyTree, reads: Reads) -> Result:
-        out, state, writes = context.run(body, args, state, jax.tree.map(lambda x: x[0], reads))
+    def on_shard(args: Sequence[Array], state: PyTree, reads: Reads) -> PyTree:
+        out, state, writes = context.run(
+            sharded.body, args, state, jax.tree.map(lambda x: x[0], reads)
+        )
         for name, written in writes.items():
             if written.ran is not None:
                 writes[name] = _writes.masked(written, position[name])
-        return Result(list(out), *jax.tree.map(as_row, (state, writes)))
+        return list(out), *jax.tree.map(as_row, (state, writes))
 
     rows = PartitionSpec(axes)
     reads = by_name(lambda x, at: jnp.moveaxis(x, at, 0), eqn.reads)
-    in_specs = list(params["in_specs"]), PartitionSpec(), rows
-    out, state, writes = jax.shard_map(
-        on_shard,
-        mesh=params["mesh"],
-        in_specs=in_specs,
-        out_specs=Result(list(params["out_specs"]), rows, rows),  # type: ignore[arg-type]
-        axis_names=set(axes),
-        check_vma=params["check_vma"],
-    )(*_laid_out((list(eqn.args), eqn.state, reads), in_specs, params["mesh"]))
+    in_specs = list(sharded.in_specs), PartitionSpec(), rows
+    mapped = sharded.wrap(on_shard, in_specs, (list(sharded.out_specs), rows, rows))
+    out, state, writes = mapped(
+        *_laid_out((list(eqn.args), eqn.state, reads), in_specs, sharded.mesh)
+    )
     # Handlers keep their state in step on all shards, so any one row is the state.
-    state = jax.tree.map(lambda x: _laid_out(x, PartitionSpec(), params["mesh"])[0], state)
+    state = jax.tree.map(lambda x: _laid_out(x, PartitionSpec(), sharded.mesh)[0], state)
     return Result(out, state, by_name(lambda x, at: jnp.moveaxis(x, 0, at), writes))
 
 
-def _laid_out(values: PyTree, specs: PyTree, mesh: jax.sharding.Mesh) -> PyTree:
+def _laid_out(values: PyTree, specs: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
     """On a mesh with explicit axes, nothing is resharded unless we say so."""
     if not mesh.are_all_axes_explicit:
         return values

@@ -14,13 +14,7 @@ from jax.core import ShapedArray
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import PyTree, bits_of, discharged, is_key, marks, own_settings, reached, trace
-from gemsbok.effects._internal import (
-    HandlerResult,
-    Operation,
-    Request,
-    Written,
-    by_scope,
-)
+from gemsbok.effects._internal import HandlerResult, Operation, Request, Written, by_scope
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg
 from gemsbok.ppl._joint import Recorder

@@ -7,13 +7,7 @@ import jax
 from jax import Array
 
 from gemsbok._jaxpr import KEYLESS_SAMPLERS, NEEDS_VALUES, Location, PyTree, trace, used_inputs
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    HandlerResult,
-    Operation,
-    Request,
-    activating,
-)
+from gemsbok.effects._internal import ActiveHandlers, HandlerResult, Operation, Request, activating
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._handlers.score import Record, Scorer, ScoringRun
 from gemsbok.ppl._sites.handler import paths_of

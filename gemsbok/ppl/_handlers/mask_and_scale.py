@@ -10,13 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.effects._internal import (
-    HandlerResult,
-    Path,
-    Request,
-    Summary,
-    entries,
-)
+from gemsbok.effects._internal import HandlerResult, Path, Request, Summary, entries
 from gemsbok.ppl._handlers.intervene import covers, transformed
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site

@@ -10,12 +10,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.effects._internal import (
-    FlatFunction,
-    HandlerResult,
-    Request,
-    bind_call,
-)
+from gemsbok.effects._internal import FlatFunction, HandlerResult, Request, bind_call
 from gemsbok.ppl._handlers.intervene import Names, as_paths, transformed
 from gemsbok.ppl._sites.draws import DistributionSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
@@ -92,7 +87,9 @@ class _StandardRecipe(DistributionBuilder):
     original: DistributionBuilder
 
     def make(self, arrays: Sequence[Array]) -> tfd.Distribution:
-        return _standardise(self.original.make(arrays))[0]  # type: ignore[index]
+        pair = _standardise(self.original.make(arrays))
+        assert pair is not None  # the handler has refused any other distribution
+        return pair[0]
 
     def event_ranks(self) -> list[int] | None:
         return self.original.event_ranks()
