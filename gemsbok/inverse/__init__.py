@@ -1,4 +1,15 @@
-"""Inverses and log-determinants, derived from a function's forward pass."""
+"""Inverses and log-determinants, derived from a function's forward pass.
+
+`inverse(f)` traces `f`, plans from its shapes which elements to recover in which order, and runs
+that plan as ordinary JAX. docs/internals/inverses.md follows one function through. Start at `_api`,
+or at `_solve` for the entry point that densities use. The folders are:
+
+- `_planning`: the planner, and the plan that it makes.
+- `_rules`: how each kind of operation is undone.
+- `_execution`: the running of a plan on arrays.
+- `_custom`: inverses that users supply.
+- `_reversible`: backpropagation that uses a plan to rebuild activations.
+"""
 
 from gemsbok._analysis import NDSlice
 from gemsbok.inverse._api import explain, ildj, inverse, inverse_and_ildj

@@ -8,16 +8,20 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gemsbok._analysis import snapshot
-from gemsbok._jaxpr import own_settings, under_users_settings
+from gemsbok._jaxpr import PyTree, own_settings, under_users_settings
+from gemsbok.inverse._execution.run import LogDet
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, describe
 from gemsbok.inverse._solve import conform, execute, plan_inverse
 
 Branch = Literal["principal"] | None
 
 
-def inverse(f: Callable[..., Any], *example_args: Any, branch: Branch = None) -> Callable[..., Any]:
+def inverse(
+    f: Callable[..., PyTree], *example_args: PyTree, branch: Branch = None
+) -> Callable[..., PyTree]:
     """The function that maps `f`'s output back to its argument, or to the tuple of several.
 
     `example_args` give the arguments' structure, shapes and dtypes, and default to those of the
@@ -32,8 +36,8 @@ def inverse(f: Callable[..., Any], *example_args: Any, branch: Branch = None) ->
 
 
 def ildj(
-    f: Callable[..., Any], *example_args: Any, reduce_ildj: bool = True, branch: Branch = None
-) -> Callable[..., Any]:
+    f: Callable[..., PyTree], *example_args: PyTree, reduce_ildj: bool = True, branch: Branch = None
+) -> Callable[..., PyTree]:
     """The function that maps y to log|det d inverse(f)(y) / dy|.
 
     With `reduce_ildj=False` it gives terms, shaped like `f`'s argument, that sum to that.
@@ -43,11 +47,11 @@ def ildj(
 
 
 def inverse_and_ildj(
-    f: Callable[..., Any], *example_args: Any, reduce_ildj: bool = True, branch: Branch = None
-) -> Callable[..., tuple[Any, Any]]:
+    f: Callable[..., PyTree], *example_args: PyTree, reduce_ildj: bool = True, branch: Branch = None
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """`inverse` and `ildj` together, in one pass."""
-    settings, log_det = _settings(branch), "total" if reduce_ildj else "elements"
-    return lambda *y: _invert(f, example_args, y, settings, log_det)
+    settings = _settings(branch)
+    return lambda *y: _invert(f, example_args, y, settings, "total" if reduce_ildj else "elements")
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +64,7 @@ class Explanation:
         return "\n".join(self.lines) or "The function returns its argument."
 
 
-def explain(f: Callable[..., Any], *example_args: Any, branch: Branch = None) -> Explanation:
+def explain(f: Callable[..., PyTree], *example_args: PyTree, branch: Branch = None) -> Explanation:
     """The plan by which `f` is inverted, to print. Without example arguments, for a scalar."""
     plan, _ = _plan(f, example_args or (0.0,), _settings(branch))
     return Explanation(tuple(describe(plan.steps)))
@@ -72,14 +76,14 @@ def _settings(branch: Branch) -> PlanSettings:
     return PlanSettings(principal=branch == "principal")
 
 
-def leaf_names(tree: Any, root: str) -> list[str]:
+def leaf_names(tree: PyTree, root: str) -> list[str]:
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 @own_settings()
 def _plan(
-    f: Callable[..., Any], args: Sequence[Any], settings: PlanSettings, ys: Any = None
-) -> tuple[Plan, list[Any]]:
+    f: Callable[..., PyTree], args: Sequence[PyTree], settings: PlanSettings, ys: PyTree = None
+) -> tuple[Plan, list[Array]]:
     jaxpr, shapes = snapshot(under_users_settings(f), *args)
     names = [name for i, arg in enumerate(args) for name in leaf_names(arg, f"argument {i}")]
     plan = plan_inverse(jaxpr, names, settings)
@@ -98,30 +102,30 @@ def _plan(
 
 @own_settings()
 def _invert(
-    f: Callable[..., Any],
-    examples: Sequence[Any],
-    ys: Sequence[Any],
+    f: Callable[..., PyTree],
+    examples: Sequence[PyTree],
+    ys: Sequence[PyTree],
     settings: PlanSettings,
-    log_det: Any,
-) -> tuple[Any, Any]:
+    log_det: LogDet,
+) -> tuple[PyTree, PyTree]:
     if not ys:
         raise TypeError("Pass the value to invert.")
     args = examples or _like(f, ys)
     plan, leaves = _plan(f, args, settings, ys[0] if len(ys) == 1 else ys)
-    outcome = execute(plan, leaves, log_det, safe=False)
+    result = execute(plan, leaves, log_det, safe=False)
     structure: Any = jax.tree.structure(args[0] if len(args) == 1 else tuple(args))
-    terms = outcome.total
+    terms = result.total
     if log_det == "elements":
-        terms = structure.unflatten(marks.terms for marks in outcome.infos)
-    return structure.unflatten(outcome.unknowns), terms
+        terms = structure.unflatten(result.log_dets)
+    return structure.unflatten(result.unknowns), terms
 
 
-def _is_real(y: Any) -> bool:
+def _is_real(y: object) -> bool:
     """A Python integer is real if a float holds it: inverse(lambda x: 2 * x)(3) is 1.5."""
     return type(y) is int and int(jnp.result_type(float).type(y)) == y
 
 
-def _like(f: Callable[..., Any], ys: Sequence[Any]) -> tuple[Any, ...]:
+def _like(f: Callable[..., PyTree], ys: Sequence[PyTree]) -> tuple[PyTree, ...]:
     """Example arguments like the value. A tuple is spread if `f` needs that many."""
     as_floats = jax.tree.map(lambda y: float(y) if _is_real(y) else y, tuple(ys))
     args = jax.tree.map(jnp.asarray, tuple(ys))
@@ -138,7 +142,7 @@ def _like(f: Callable[..., Any], ys: Sequence[Any]) -> tuple[Any, ...]:
             pass
     leaves = jax.tree.leaves(args)
     if all(jnp.issubdtype(leaf.dtype, jnp.integer) for leaf in leaves):
-        # Whole numbers given for a real-valued function, as in inverse(jnp.exp)(2), mean floats.
+        # Integers given for a real-valued function, as in inverse(jnp.exp)(2), mean floats.
         results = jax.tree.leaves(jax.eval_shape(lambda *xs: f(*xs), *args))
         if any(jnp.issubdtype(result.dtype, jnp.inexact) for result in results):
             return jax.tree.map(lambda leaf: leaf.astype(float), args)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import (
     Elements,
@@ -18,10 +20,10 @@ from gemsbok._analysis import (
     range_seed,
     snapshot,
 )
-from gemsbok._jaxpr import Location, own_settings
+from gemsbok._jaxpr import Location, PyTree, own_settings
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.integers import run_on_integers
-from gemsbok.inverse._execution.run import ExecutionMode
+from gemsbok.inverse._execution.run import ExecutionMode, LogDet
 from gemsbok.inverse._planning.errors import refusal
 from gemsbok.inverse._planning.plan import Plan, PlanResult, PlanSettings, Problem, walk
 from gemsbok.inverse._planning.planner import make_plan
@@ -37,17 +39,17 @@ class Solution:
     singular. `spread` says that some term was shared evenly over elements that a step mixes.
     """
 
-    unknowns: list[Any]
-    log_det: Any
-    inside: list[Any]
+    unknowns: list[Array]
+    log_det: PyTree
+    inside: list[Array]
     spread: bool
 
 
 @own_settings()
 def solve(
-    f: Callable[[list[Any]], Sequence[Any]],
-    unknown_avals: Sequence[Any],
-    outputs: Sequence[Any],
+    f: Callable[[list[Array]], Sequence[Array]],
+    unknown_avals: Sequence[ShapedArray | jax.ShapeDtypeStruct],
+    outputs: Sequence[ArrayLike],
     *,
     per_element: bool,
     ranges: Ranges = None,
@@ -56,22 +58,21 @@ def solve(
     """Find the list of arrays that `f` maps to `outputs`. `f` may close over tracers.
 
     `ranges` gives static bounds on each unknown, or None. An integer or boolean unknown adds
-    nothing to the log-det. The `NonInvertibleError` has `operation`, `location`, `unresolved`
-    (positions of unknowns) and `surplus` (whether outputs were left over).
+    nothing to the log-det. A function that has no inverse raises `NonInvertibleError`.
     """
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in unknown_avals]
     jaxpr, _ = snapshot(lambda *xs: list(f(list(xs))), *specs)
     names = [f"unknown {i}" for i in range(len(specs))]
     ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
     plan = plan_inverse(jaxpr, names, PlanSettings(principal), ranges)
-    outcome = execute(plan, ys, "elements" if per_element else "total", safe=True)
-    unknowns, inside = outcome.unknowns, [marks.inside for marks in outcome.infos]
+    result = execute(plan, ys, "elements" if per_element else "total", safe=True)
+    unknowns, inside = result.unknowns, [jnp.asarray(info.inside) for info in result.infos]
     for i, bounds in enumerate(ranges or ()):
         if bounds is not None and bounds != (-math.inf, math.inf):
             outside = (unknowns[i] < bounds[0]) | (unknowns[i] > bounds[1])
             stand_in = jnp.asarray(interior(*bounds)).astype(unknowns[i].dtype)
             unknowns[i], inside[i] = jnp.where(outside, stand_in, unknowns[i]), inside[i] & ~outside
-    log_det = [marks.terms for marks in outcome.infos] if per_element else outcome.total
+    log_det = result.log_dets if per_element else result.total
     return Solution(unknowns, log_det, inside, plan.spreads)
 
 
@@ -100,14 +101,13 @@ def _check_measures(plan: Plan) -> None:
         leads_to = set().union(*(kinds.get(x, ()) for x, _ in step.writes))
         if step.spreads and len(leads_to) > 1:
             failure = Failure(step.node, "it mixes discrete with continuous unknowns")
-            raise PlanningError(
-                failure, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)}, []
-            )
+            raise PlanningError(failure, {i: Elements.whole(x.shape) for i, x in enumerate(inputs)})
         for y, _ in step.consumes:
             kinds.setdefault(y, set()).update(leads_to)
 
 
-def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> PlanResult:
+def execute(plan: Plan, ys: Sequence[Array], log_det: LogDet, *, safe: bool) -> PlanResult:
+    """Run a function's plan, with the log-det in the widest float dtype that the plan meets."""
     graph = plan.program.graph
     touched = [x for step in walk(plan.steps) for x, _ in step.consumes]
     floats = {x.dtype for x in (*graph.inputs, *graph.outputs, *touched) if is_real_float(x)}
@@ -119,7 +119,9 @@ def execute(plan: Plan, ys: Sequence[Any], log_det: Any, *, safe: bool) -> PlanR
     return run_undoably(plan, mode, {}, cast)
 
 
-def conform(values: Sequence[Any], avals: Sequence[Any], names: Sequence[str]) -> list[Any]:
+def conform(
+    values: Sequence[ArrayLike], avals: Sequence[ShapedArray | Array], names: Sequence[str]
+) -> list[Array]:
     """The values as arrays, once their shapes are checked. Real ones get the outputs' dtypes."""
     if len(values) != len(avals):
         raise ValueError(f"The function has {len(avals)} outputs, but {len(values)} were given.")

@@ -1,14 +1,15 @@
 """Functions whose inverse the user supplies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.flatten_util import ravel_pytree
 
 from gemsbok._analysis import MOST_UNKNOWNS, acts_elementwise, pick, value_and_slope, xp
-from gemsbok._jaxpr import Graph
+from gemsbok._jaxpr import Graph, PyTree
 from gemsbok.inverse._api import inverse
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import fit_term, guarded
@@ -31,15 +32,17 @@ class custom_inverse(Ruled):
     0.0
     """
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., PyTree]) -> None:
         super().__init__(f)
-        self._inverse: Callable[..., Any] | None = None
-        self._ildj: Callable[..., Any] | None = None
-        self._both: Callable[..., Any] | None = None
+        self._inverse: Callable[..., PyTree] | None = None
+        self._ildj: Callable[..., PyTree] | None = None
+        self._both: Callable[..., PyTree] | None = None
 
     def def_inverse_unary(
-        self, f_inv: Callable[..., Any] | None = None, f_ildj: Callable[..., Any] | None = None
-    ) -> Callable[..., Any] | None:
+        self,
+        f_inv: Callable[..., PyTree] | None = None,
+        f_ildj: Callable[..., PyTree] | None = None,
+    ) -> Callable[..., PyTree] | None:
         """Give `f_inv(y, *other_args)`, `f_ildj(y, *other_args)` or both. One left out is derived.
 
         `f_ildj` returns a scalar for the whole input, or one term for each element or each row.
@@ -49,12 +52,12 @@ class custom_inverse(Ruled):
         self._inverse, self._ildj, self._both = f_inv, f_ildj, None
         return f_inv
 
-    def def_inverse_and_ildj(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+    def def_inverse_and_ildj(self, rule: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Give one `rule(y, *other_args) -> (x, ildj)`, for when the two share work."""
         self._inverse, self._ildj, self._both = None, None, rule
         return rule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         has_rule = self._inverse or self._ildj or self._both
         if not has_rule or (call := traced_call(self, self._f, args, kwargs)) is None:
             return self._f(*args, **kwargs)
@@ -62,7 +65,7 @@ class custom_inverse(Ruled):
         gives_x, gives_terms = bool(self._inverse or self._both), bool(self._ildj or self._both)
         avals = [jax.typeof(call.operands[i]) for i in first]
 
-        def flat(ys: list[Any], args: tuple[Any, ...]) -> list[Any]:
+        def flat(ys: list[Array], args: tuple[PyTree, ...]) -> list[Array]:
             y, like, rest = call.out_structure.unflatten(ys), args[0], args[1:]
             if self._both:
                 x, term = self._both(y, *rest, **kwargs)
@@ -74,15 +77,15 @@ class custom_inverse(Ruled):
 
         part, forward_part = call.rule(flat, call.out_avals), call.forward
 
-        def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
-            def forward(xs: list[Any]) -> list[Any]:
+        def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
+            def forward(xs: list[Array]) -> list[Array]:
                 xs = [jnp.asarray(x, aval.dtype) for x, aval in zip(xs, avals, strict=True)]
                 return forward_part([], replaced(operands, first, xs))
 
-            def recover(ys: list[Any]) -> list[Any]:
+            def recover(ys: list[Array]) -> list[Array]:
                 return part(ys, operands, range(count)) if gives_x else inverse(forward, avals)(ys)
 
-            def with_terms(ys: list[Any]) -> Recovered:
+            def with_terms(ys: list[Array]) -> Recovered:
                 if not request.mode.log_det:
                     return Recovered(recover(ys))
                 if not gives_terms:
@@ -98,17 +101,20 @@ class custom_inverse(Ruled):
         )
 
 
-def _terms(term: Any, avals: Sequence[Any], name: str) -> list[Any]:
+def _terms(term: PyTree, avals: Sequence[ShapedArray | Array], name: str) -> list[Array]:
     leaves = jax.tree.leaves(term)
     if len(leaves) == len(avals):
         return [fit_term(t, aval.shape, name) for t, aval in zip(leaves, avals, strict=True)]
     total = sum(jnp.sum(leaf) for leaf in leaves)
-    return [total * (aval.size / sum(a.size for a in avals)) for aval in avals]
+    return [jnp.asarray(total) * (aval.size / sum(a.size for a in avals)) for aval in avals]
 
 
 def autodiff_terms(
-    recover: Callable[[list[Any]], list[Any]], ys: list[Any], avals: Sequence[Any], name: str
-) -> list[Any]:
+    recover: Callable[[list[Array]], list[Array]],
+    ys: list[Array],
+    avals: Sequence[ShapedArray | Array],
+    name: str,
+) -> list[Array]:
     """The log-det of an inverse, from its slopes if it is elementwise, or else its Jacobian."""
     if len(ys) == len(avals) == 1 and acts_elementwise(
         graph := Graph.of(jax.make_jaxpr(recover)(ys), lambda _: True), graph.inputs

@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 from gemsbok._analysis import find_root, value_and_slope
+from gemsbok._jaxpr import PyTree
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.slopes import Differentiable
 from gemsbok.inverse._custom.traced_call import Part, name_of, traced_call
 
 
-def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
+def monotone(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Promise that `f` is elementwise and strictly monotone in its first argument, an array.
 
     Its inverse is then found by a safeguarded search, and differentiated implicitly. Other
@@ -22,7 +23,7 @@ def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(f, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if (call := traced_call(marked, f, args, kwargs)) is None:
             return f(*args, **kwargs)
         shapes = (
@@ -41,7 +42,7 @@ def monotone(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _search(
-    forward: Part, dtype: Any, request: Request, results: list[Any], operands: list[Any]
+    forward: Part, dtype: np.dtype, request: Request, results: list[Array], operands: list[Array]
 ) -> Recovered:
     y = results[0].astype(dtype)
     differentiable = Differentiable.of(forward.of_first(operands), y)

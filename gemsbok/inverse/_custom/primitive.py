@@ -4,16 +4,19 @@ It takes a function's results and then its operands, and returns the results. Th
 operations stay in the jaxpr, so every other transformation treats it as an ordinary one.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gemsbok._analysis import MARKER, Interval
+from gemsbok._jaxpr import PyTree
 from gemsbok.inverse._execution.run import ExecutionMode
 
 
@@ -28,20 +31,22 @@ class Request(NamedTuple):
 class Recovered(NamedTuple):
     """One entry for each unknown. A term or a flag covers some leading axes of it."""
 
-    xs: list[Any]
-    terms: list[Any] | None = None
-    inside: list[Any] | None = None
+    xs: list[Array]
+    terms: list[Array] | None = None
+    inside: list[Array] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InverseRule:
+    """What a marker holds. `can_recover` takes the positions of the operands that are unknown."""
+
     name: str
     num_results: int
     can_recover: Callable[[tuple[int, ...]], bool]
     # (request, results, operands)
-    undo: Callable[[Request, list[Any], list[Any]], Recovered]
+    undo: Callable[[Request, list[Array], PyTree], Recovered]
     # (unknown, results, their cotangents, operands) -> the unknowns, and every operand's cotangent
-    pull_back: Callable[..., tuple[list[Any], list[Any]]] | None = None
+    pull_back: Callable[..., tuple[list[Array], PyTree]] | None = None
     # Whether the results may hold more or fewer numbers than the unknowns.
     resizes: bool = False
 
@@ -53,19 +58,21 @@ marker_p = Primitive(MARKER)
 marker_p.multiple_results = True
 
 
-def mark(rule: InverseRule, results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+def mark(rule: InverseRule, results: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
     return marker_p.bind(*results, *operands, rule=rule)
 
 
-def _results(*args: Any, rule: InverseRule) -> Sequence[Any]:
+def _results(*args: Array, rule: InverseRule) -> Sequence[Array]:
     return args[: rule.num_results]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: InverseRule) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, rule: InverseRule
+) -> tuple[list[Array], list[Array]]:
     return marker_p.bind(*primals, rule=rule), list(tangents[: rule.num_results])
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, rule: InverseRule) -> list[Any]:
+def _transpose(cotangents: Sequence[Array], *args: object, rule: InverseRule) -> list[Array | None]:
     padded = [*cotangents, *[None] * (len(args) - len(cotangents))]
     return [
         ct if ad.is_undefined_primal(arg) else None for ct, arg in zip(padded, args, strict=True)
@@ -73,8 +80,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, rule: InverseRule) -> list
 
 
 def _batch(
-    args: Sequence[Any], dims: Sequence[int | None], *, rule: InverseRule
-) -> tuple[Any, Any]:
+    args: Sequence[Array], dims: Sequence[int | None], *, rule: InverseRule
+) -> tuple[Sequence[Array], Sequence[int | None]]:
     count = rule.num_results
     size = next(arg.shape[dim] for arg, dim in zip(args, dims, strict=True) if dim is not None)
     if all(dim is None for dim in dims[:count]):
@@ -92,12 +99,12 @@ def _mapped(rule: InverseRule, axes: list[int | None]) -> InverseRule:
     def can_recover(unknown: tuple[int, ...]) -> bool:
         return all(axes[i] == 0 for i in unknown) and rule.can_recover(unknown)
 
-    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+    def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
         return jax.vmap(lambda *args: rule.undo(request, *args), (0, axes))(results, operands)
 
-    def pull_back(unknown: tuple[int, ...], *args: Any) -> tuple[list[Any], list[Any]]:
-        lane = lambda *args: rule.pull_back(unknown, *args)  # type: ignore[misc]  # noqa: E731
-        xs, cts = jax.vmap(lane, (0, 0, axes))(*args)
+    def pull_back(unknown: tuple[int, ...], *args: PyTree) -> tuple[list[Array], list[Array]]:
+        assert rule.pull_back is not None
+        xs, cts = jax.vmap(functools.partial(rule.pull_back, unknown), (0, 0, axes))(*args)
         pairs = zip(cts, axes, strict=True)
         return xs, [ct if ct is None or axis == 0 else ct.sum(0) for ct, axis in pairs]
 

@@ -1,5 +1,6 @@
 """Steps that run a rule which a user supplied, for a function or for a primitive."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -98,7 +99,7 @@ def _rule_for_primitive(node: Node) -> InverseRule:
                     f"The inverse rule for `{node.name}` returned shape {jnp.shape(x)}, but the "
                     f"operand has shape {shape}."
                 )
-            return Recovered([x], [fit_term(term, shape, node.name)])
+            return Recovered([jnp.asarray(x)], [fit_term(term, shape, node.name)])
 
         def forward(xs: list[Any]) -> list[Any]:
             return node.apply([*before, jnp.asarray(xs[0], node.inputs[slot].dtype), *after])
@@ -200,14 +201,14 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
         for i, (x, term) in enumerate(zip(xs, found.terms, strict=True)):
             trail = len(x.shape)
             shared = x.size // max(term.size, 1)
-            if shared > 1 or (arriving.terms is not None and sizes[0] > lanes):
+            if shared > 1 or (arriving.log_det is not None and sizes[0] > lanes):
                 step.spreads = True
             inside = True if found.inside is None else _trail(found.inside[i], trail)
-            marks = arriving.map(lambda mark, trail=trail: _trail(mark, trail))
-            if marks.terms is not None:
-                marks = marks._replace(terms=marks.terms * (lanes / sizes[0]))
+            info = arriving.map(functools.partial(_trail, rank=trail))
+            if info.log_det is not None:
+                info = info._replace(log_det=info.log_det * (lanes / sizes[0]))
             term = _trail(term if shared == 1 else term / shared, trail)
-            run.record_full(x, InverseResult(found.xs[i], term, inside), marks)
+            run.record_full(x, InverseResult(found.xs[i], term, inside), info)
 
     reads = [x for x in operands if state.is_known(x)]
     step = state.add(
@@ -215,9 +216,9 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
     )
 
 
-def _gathered(marks: Sequence[ElementInfo], rank: int) -> ElementInfo:
-    terms = [jnp.sum(t, tuple(range(rank, t.ndim))) for t, _ in marks if t is not None]
-    flags = [jnp.all(f, tuple(range(rank, f.ndim))) for _, f in marks if f is not None]
+def _gathered(infos: Sequence[ElementInfo], rank: int) -> ElementInfo:
+    terms = [jnp.sum(t, tuple(range(rank, t.ndim))) for t, _ in infos if t is not None]
+    flags = [jnp.all(f, tuple(range(rank, f.ndim))) for _, f in infos if f is not None]
     return ElementInfo(
-        sum(terms) if terms else None, jnp.all(jnp.stack(flags), 0) if flags else None
+        sum(terms[1:], terms[0]) if terms else None, jnp.all(jnp.stack(flags), 0) if flags else None
     )

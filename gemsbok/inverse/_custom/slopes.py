@@ -1,15 +1,16 @@
 """Differentiate a user's function for a log-det, which needs the slope of its values."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import bodies, primal_jaxpr, run
+from gemsbok._jaxpr import all_eqns, bodies, primal_jaxpr, run
 
 
 class Differentiable(NamedTuple):
@@ -19,23 +20,23 @@ class Differentiable(NamedTuple):
     `needs_check` says that it must be compared with a finite difference.
     """
 
-    function: Callable[[Any], Any]
+    function: Callable[[Array], Array]
     needs_check: bool
 
     @classmethod
-    def of(cls, f: Callable[[Any], Any], like: Any) -> "Differentiable":
+    def of(cls, f: Callable[[Array], Array], like: Array) -> "Differentiable":
         jaxpr = jax.make_jaxpr(lambda x: f(x))(like)
         plain = primal_jaxpr(jaxpr)
         needs_check = plain is not jaxpr and _hides_a_search(jaxpr)
         return cls(lambda x: run(jaxpr if needs_check else plain, x)[0], needs_check)
 
-    def is_true_at(self, x: Any) -> Any:
+    def is_true_at(self, x: Array) -> ArrayLike:
         """For each element of the result, whether its derivative can be believed."""
         if not self.needs_check:
             return True
         x, eps = lax.stop_gradient(x), float(jnp.finfo(x.dtype).eps)
         direction = np.random.default_rng(0).uniform(0.5, 1, x.shape).astype(x.dtype)
-        agrees = False
+        agrees: ArrayLike = False
         # A relative step is too short near zero, and an absolute one may leave the domain.
         for scale in (jnp.abs(x), jnp.ones_like(x)):
             step = eps ** (1 / 3) * scale * direction
@@ -45,13 +46,12 @@ class Differentiable(NamedTuple):
         return lax.stop_gradient(agrees)
 
 
-def _hides_a_search(jaxpr: ClosedJaxpr, in_custom: bool = False) -> bool:
+def _hides_a_search(jaxpr: ClosedJaxpr) -> bool:
     """Whether a function with a custom derivative holds a loop or a callback."""
-    for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        if in_custom and name in ("ffi_call", "pure_callback", "scan", "while"):
-            return True
-        inside = in_custom or name in ("custom_jvp_call", "custom_vjp_call")
-        if any(_hides_a_search(body, inside) for body in bodies(eqn.params)):
-            return True
-    return False
+    return any(
+        inner.primitive.name in ("ffi_call", "pure_callback", "scan", "while")
+        for eqn in all_eqns(jaxpr)
+        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        for body in bodies(eqn.params)
+        for inner in all_eqns(body)
+    )

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr import (
     Discharged,
     Graph,
+    PyTree,
     ancestors,
     bodies,
     evaluate,
@@ -25,15 +27,15 @@ from gemsbok.inverse._custom.primitive import InverseRule, mark
 _TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
 
 
-def is_tracer(leaf: Any) -> bool:
+def is_tracer(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
-def is_dynamic(leaf: Any) -> bool:
+def is_dynamic(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
 
 
-def needs_rule(owner: object, args: Any) -> bool:
+def needs_rule(owner: object, args: PyTree) -> bool:
     """Only a traced call can be inverted. A rule that calls its own function gets the plain one."""
     active = _TRACING_RULES_OF.get()
     return owner not in active and len(active) < 2 and any(map(is_tracer, jax.tree.leaves(args)))
@@ -63,13 +65,15 @@ class Part:
             raise self._graph
         return self._graph
 
-    def __call__(self, own: Sequence[Any], operands: Sequence[Any], only: Any = None) -> list[Any]:
+    def __call__(
+        self, own: Sequence[Array], operands: Sequence[Array], only: Sequence[int] | None = None
+    ) -> list[Array]:
         """The outputs at positions `only`, or all. What they don't need may be None."""
         graph = self.graph
         env = dict(zip(graph.inputs, [*own, *(operands[i] for i in self.slots)], strict=True))
         return evaluate(graph.outputs if only is None else [graph.outputs[i] for i in only], env)
 
-    def of_first(self, operands: Sequence[Any]) -> Callable[[Any], Any]:
+    def of_first(self, operands: Sequence[Array]) -> Callable[[Array], Array]:
         """The one output as a function of the first operand. What the others give is run once."""
         graph = self.graph
         env = dict(zip(graph.inputs[1:], (operands[i] for i in self.slots[1:]), strict=True))
@@ -87,9 +91,15 @@ class Part:
 
 
 class TracedCall:
-    """`operands` holds the traced leaves of the arguments, then every tracer closed over."""
+    """One call of a function that has a custom rule, traced so that the rule can run later.
 
-    def __init__(self, owner: object, f: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    The rule runs when the jaxpr is inverted, by which time any tracer that it closed over is dead.
+    So the function and the rule are both traced now, each as a `Part`, and such tracers become
+    operands of the marker. `operands` holds the traced leaves of the arguments and then those
+    tracers. `places` says which leaves those are, and `first` which operands make up argument 0.
+    """
+
+    def __init__(self, owner: object, f: Callable[..., PyTree], args: tuple[PyTree, ...]) -> None:
         self.owner = owner
         self.structure: Any
         self.out_structure: Any
@@ -103,7 +113,7 @@ class TracedCall:
         self.operands = [self.leaves[i] for i in self.places]
         self.first = tuple(n for n, i in enumerate(self.places) if i < first)
 
-        def flat(own: list[Any], args: tuple[Any, ...]) -> list[Any]:
+        def flat(own: list[Array], args: tuple[PyTree, ...]) -> list[Array]:
             results, self.out_structure = jax.tree.flatten(f(*args))
             return results
 
@@ -111,18 +121,18 @@ class TracedCall:
         self.out_avals = [y.aval for y in self.forward.graph.outputs]
 
     def _trace(
-        self, f: Callable[..., list[Any]], own: Sequence[Any], is_forward: bool = False
+        self, f: Callable[..., list[Array]], own: Sequence[object], is_forward: bool = False
     ) -> Part:
         count = len(self.places)
 
-        def flat(*arrays: Any) -> list[Any]:
+        def flat(*arrays: Array) -> list[Array]:
             given = dict(zip(self.places, arrays[len(own) :], strict=True))
             args = self.structure.unflatten(
                 given.get(i, leaf) for i, leaf in enumerate(self.leaves)
             )
             return f(list(arrays[: len(own)]), args)
 
-        arrays = [*own, *self.operands[:count]]
+        arrays: list[PyTree] = [*own, *self.operands[:count]]
         graph, tracers = hoist_tracers(flat, *arrays)
         if _uses_refs(graph):
             # A part runs only what its outputs need, which would leave out a write to a ref.
@@ -135,7 +145,7 @@ class TracedCall:
         self.operands += tracers
         return Part(graph, len(own), slots)
 
-    def rule(self, f: Callable[..., list[Any]], own: Sequence[Any]) -> Part:
+    def rule(self, f: Callable[..., list[Array]], own: Sequence[object]) -> Part:
         """Trace `f(own arrays, arguments)` now, while what it closes over is still alive."""
         token = _TRACING_RULES_OF.set((*_TRACING_RULES_OF.get(), self.owner))
         try:
@@ -145,16 +155,19 @@ class TracedCall:
         finally:
             _TRACING_RULES_OF.reset(token)
 
-    def finish(self, rule: InverseRule) -> Any:
+    def finish(self, rule: InverseRule) -> PyTree:
+        """Call the function, and return its result with the rule attached."""
         results = self.forward.graph(*(self.operands[i] for i in self.forward.slots))
         return self.out_structure.unflatten(mark(rule, results, self.operands))
 
 
-def name_of(f: Callable[..., Any]) -> str:
+def name_of(f: Callable[..., PyTree]) -> str:
     return getattr(f, "__name__", type(f).__name__)
 
 
-def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) -> TracedCall | None:
+def traced_call(
+    owner: object, f: Callable[..., PyTree], args: tuple[object, ...], kwargs: dict[str, object]
+) -> TracedCall | None:
     """None if the call should simply run."""
     if not args or not needs_rule(owner, args):
         return None
@@ -168,23 +181,25 @@ def traced_call(owner: object, f: Callable[..., Any], args: Any, kwargs: Any) ->
 class Ruled:
     """A function, or a method, to which a user attaches rules."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., PyTree]) -> None:
         functools.update_wrapper(self, f, updated=())  # type: ignore[arg-type]
         self._f = f
 
-    def __get__(self: Any, instance: Any, owner: Any = None) -> Any:
+    def __get__(self: Any, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
 
-def replaced(operands: Sequence[Any], places: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
+def replaced(
+    operands: Sequence[Array], places: Sequence[int], arrays: Sequence[Array]
+) -> list[Array]:
     new = dict(zip(places, arrays, strict=True))
     return [new.get(i, operand) for i, operand in enumerate(operands)]
 
 
-def checked_leaves(returned: Any, expected: Any, what: str, name: str) -> list[Any]:
+def checked_leaves(returned: PyTree, expected: PyTree, what: str, name: str) -> list[Array]:
     """The leaves of what a rule returned, once they are seen to match those expected."""
 
-    def shapes(tree: Any) -> Any:
+    def shapes(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)
 
     structure: Any

@@ -1,13 +1,18 @@
-"""Let an inverse that takes a loop be undone by the one forward pass that it came from."""
+"""Make the inverse of an inverse as cheap as the original function.
+
+An autoregressive map takes one pass forward, but a loop to invert. A flow that samples with that
+inverse needs it inverted again for its density. The planner can't go back through the loop, and
+needn't: the loop's results carry a custom rule, which is the original forward pass.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from gemsbok._analysis import is_real_float
-from gemsbok._jaxpr import Value
+from gemsbok._jaxpr import PyTree, Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
 from gemsbok.inverse._custom.traced_call import TracedCall, needs_rule, replaced
@@ -18,11 +23,11 @@ from gemsbok.inverse._planning.plan import Plan, PlanResult
 def run_undoably(
     plan: Plan,
     mode: ExecutionMode,
-    given: Mapping[int, Any],
-    ys: Sequence[Any],
-    marks: Sequence[ElementInfo] = (),
+    given: Mapping[int, Array],
+    ys: Sequence[Array],
+    infos: Sequence[ElementInfo] = (),
 ) -> PlanResult:
-    """`plan.run`, whose results carry a rule if the planner couldn't go back through them."""
+    """`plan.run`, with a rule attached to the results if the plan has a loop over elements."""
     graph, problem = plan.program.graph, plan.problem
     xs = [graph.inputs[i] for i in problem.unknown]
     outputs = [graph.outputs[i] for i in problem.observed]
@@ -34,22 +39,22 @@ def run_undoably(
         or not all(map(is_real_float, xs + outputs))
         or not needs_rule(plan, ys)
     ):
-        return plan.run(mode, given, ys, marks)
+        return plan.run(mode, given, ys, infos)
     call = TracedCall(plan, lambda ys: plan.run(mode, given, ys).unknowns, (list(ys),))
 
-    def flat(arrays: list[Any], args: Any) -> list[Any]:
+    def flat(arrays: list[Array], args: PyTree) -> list[Array]:
         env = {graph.inputs[i]: array for i, array in given.items()}
         return _forward(plan, mode, env | dict(zip(xs, arrays, strict=True)), outputs)
 
     part, backward, first = call.rule(flat, call.out_avals), call.forward, call.first
     shares = [y.size / sum(y.size for y in outputs) for y in outputs]
 
-    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
-        def with_terms(arrays: list[Any]) -> Recovered:
+    def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
+        def with_terms(arrays: list[Array]) -> Recovered:
             *found, total = part(arrays, operands)
             return Recovered(found, [total * s for s in shares] if request.mode.log_det else None)
 
-        def again(found: list[Any]) -> list[Any]:
+        def again(found: list[Array]) -> list[Array]:
             return backward([], replaced(operands, first, found))
 
         return guarded(with_terms, again, results, request.mode)
@@ -59,8 +64,8 @@ def run_undoably(
 
 
 def _forward(
-    plan: Plan, mode: ExecutionMode, env: dict[Value, Any], outputs: list[Value]
-) -> list[Any]:
+    plan: Plan, mode: ExecutionMode, env: dict[Value, Array], outputs: list[Value]
+) -> list[Array]:
     """The outputs, and then the log-det of the forward pass."""
     # With nothing varying, each step reads values computed forward, and adds only its term.
     run = Execution(replace(plan.program, varying=set()), replace(mode, log_det="total"), env)
@@ -68,4 +73,4 @@ def _forward(
     for step in plan.steps:
         if step.consumes:
             (step.account or step.run)(run)
-    return [*(jnp.asarray(run.read(y)) for y in outputs), -run.total]
+    return [*(jnp.asarray(run.read(y)) for y in outputs), -jnp.asarray(run.total)]

@@ -1,22 +1,26 @@
-"""Differentiate the end of a loop implicitly, so that none of its rounds is stored."""
+"""Differentiate the result of a loop implicitly, so that none of its rounds is stored."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from gemsbok._jaxpr import hoist_tracers
+from gemsbok._jaxpr import PyTree, hoist_tracers
 
 
 def fixed_point(
-    find: Callable[[], list[Any]], sweep: Callable[..., list[Any]], like: Sequence[Any], rounds: int
-) -> list[Any]:
-    """The arrays `find()`, at which `rounds` repeats of `sweep(*arrays)` end from any start.
+    find: Callable[[], list[Array]],
+    sweep: Callable[..., list[Array]],
+    like: Sequence[Array],
+    rounds: int,
+) -> list[Array]:
+    """Return `find()`, and differentiate it as the fixed point of `x = sweep(*x)`.
 
-    Their tangents are then the end of as many repeats of the sweep's derivative there.
+    From any start, `rounds` sweeps must reach that point exactly, as they do if each element
+    depends only on earlier ones. The tangent then solves `dx = J @ dx + direct`, where `J` is the
+    sweep's Jacobian, and as many rounds of that equation find it.
     """
     # The rule outlives this trace, so it mustn't hold its tracers.
     finder, find_consts = hoist_tracers(find)
@@ -24,14 +28,14 @@ def fixed_point(
     floats = [i for i, x in enumerate(like) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
     @jax.custom_jvp
-    def solved(find_consts: list[Any], sweep_consts: list[Any]) -> list[Any]:
+    def solved(find_consts: list[Array], sweep_consts: list[Array]) -> list[Array]:
         return finder(*find_consts)
 
     @solved.defjvp
-    def solved_jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    def solved_jvp(primals: PyTree, tangents: PyTree) -> tuple[list[Array], PyTree]:
         xs = solved(*primals)
 
-        def again(moving: dict[int, Any], consts: list[Any]) -> dict[int, Any]:
+        def again(moving: dict[int, Array], consts: list[Array]) -> dict[int, Array]:
             results = sweeper(*(moving.get(i, x) for i, x in enumerate(xs)), *consts)
             return {i: results[i] for i in floats}
 
@@ -39,7 +43,7 @@ def fixed_point(
         _, direct = jax.jvp(lambda consts: again(point, consts), primals[1:], tangents[1:])
         _, onward = jax.linearize(lambda moving: again(moving, primals[1]), point)
 
-        def one_round(so_far: Any, _: None) -> tuple[Any, None]:
+        def one_round(so_far: dict[int, Array], _: None) -> tuple[dict[int, Array], None]:
             return jax.tree.map(jnp.add, direct, onward(so_far)), None
 
         total, _ = lax.scan(one_round, direct, length=rounds - 1)

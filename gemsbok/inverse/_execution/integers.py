@@ -35,7 +35,7 @@ def run_on_integers(
     result = plan.run(mode, {}, ys, infos)
     if measures:
         result = result._replace(infos=_checked_by_round_trips(plan, mode, result))
-    total = functools.reduce(operator.add, [jnp.sum(info.terms) for info in result.infos])
+    total = functools.reduce(operator.add, map(jnp.sum, result.log_dets))
     unknowns = result.unknowns if mode.safe else _with_faults_shown(plan, result)
     return result._replace(unknowns=unknowns, total=total)
 
@@ -54,7 +54,7 @@ def _checked_by_round_trips(
     found, infos = lax.stop_gradient(result.unknowns), list(result.infos)
     discrete = [i for i, x in enumerate(inputs) if not is_real_float(x)]
     for i in discrete:
-        found[i] = jnp.where(jnp.isnan(infos[i].terms), jnp.zeros_like(found[i]), found[i])
+        found[i] = jnp.where(jnp.isnan(result.log_dets[i]), jnp.zeros_like(found[i]), found[i])
 
     def round_trip(number: Array) -> dict[int, Array]:
         xs = list(found)
@@ -66,14 +66,14 @@ def _checked_by_round_trips(
         in_domain = functools.reduce(operator.and_, [jnp.isfinite(y).all() for y in ys])
         errors = {}
         for i in discrete:
-            residual = back.infos[i].terms
+            residual = back.log_dets[i]
             error = jnp.where(back.unknowns[i] == xs[i], residual, jnp.inf)
             errors[i] = jnp.where(jnp.isnan(residual), jnp.where(in_domain, jnp.inf, 0), error)
         return errors
 
     trips = lax.stop_gradient(lax.map(round_trip, jnp.arange(_ROUND_TRIPS, dtype=jnp.uint32)))
     for i, errors in trips.items():
-        residual, error = infos[i].terms, errors.max(0)
+        residual, error = result.log_dets[i], errors.max(0)
         inside = ~(residual > 4 * error + least_slack(found[i].astype(mode.dtype)))
         # Larger errors will do if the integer's own round trip repeats what was given exactly.
         valid = (error < 0.25) | (jnp.isfinite(error) & (errors[0] == residual))
@@ -124,8 +124,8 @@ def _overflowed(given: Array, cast: Array, mode: ExecutionMode) -> ElementInfo:
 
 def _with_faults_shown(plan: Plan, result: PlanResult) -> list[Array]:
     """The unknowns, less those that may have been worked out from an integer that is missing."""
-    pairs = zip(result.infos, plan.program.graph.inputs, strict=True)
-    faults = [jnp.isnan(info.terms) & (not is_real_float(x)) for info, x in pairs]
+    pairs = zip(result.log_dets, plan.program.graph.inputs, strict=True)
+    faults = [jnp.isnan(term) & (not is_real_float(x)) for term, x in pairs]
     if not all(_keeps_elements_apart(plan, step.node) for step in plan.steps):
         faults = [functools.reduce(operator.or_, map(jnp.any, faults))] * len(faults)
     return [blanked(x, ~fault, x.dtype) for x, fault in zip(result.unknowns, faults, strict=True)]

@@ -1,14 +1,17 @@
 """Arrays that are written a piece at a time, and read back with slices and concatenation."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis import NDSlice, cut, place, within
 from gemsbok._jaxpr import Value, typed_like
+
+# Which elements of a block are meant. None stands for all.
+Mask = Array | np.ndarray | None
 
 
 class ElementRegion(Protocol):
@@ -17,27 +20,31 @@ class ElementRegion(Protocol):
     @property
     def frame(self) -> NDSlice: ...
     @property
-    def pattern(self) -> Any: ...
+    def pattern(self) -> Mask: ...
 
 
 class _Piece(NamedTuple):
     frame: NDSlice
-    pattern: Any
-    array: Any
+    pattern: Mask
+    array: Array
 
 
 class Store:
-    """Elements that were never written read as `filler`."""
+    """The pieces written so far of each value. Elements that were never written read as `filler`.
+
+    Pieces stay apart until they are read. So an inverse that splits and joins arrays compiles to
+    slices and one concatenation, with no scatter into an array of zeros.
+    """
 
     def __init__(self, filler: float) -> None:
         self.filler = filler
         self._pieces: dict[Value, list[_Piece]] = {}
-        self._exact: dict[tuple[Value, NDSlice], Any] = {}
+        self._exact: dict[tuple[Value, NDSlice], Array] = {}
 
     def __contains__(self, value: Value) -> bool:
         return value in self._pieces
 
-    def write(self, value: Value, region: ElementRegion, array: Any) -> None:
+    def write(self, value: Value, region: ElementRegion, array: Array) -> None:
         frame, pattern = region.frame, region.pattern
         if jnp.shape(array) != frame.shape:
             array = jnp.broadcast_to(array, frame.shape)
@@ -47,14 +54,14 @@ class Store:
         if pattern is None:
             self._exact[value, frame] = array
 
-    def replace(self, value: Value, array: Any) -> None:
+    def replace(self, value: Value, array: Array) -> None:
         """Forget the pieces in favour of a whole array that holds them."""
         for piece in self._pieces.get(value, ()):
             self._exact.pop((value, piece.frame), None)
         whole = NDSlice.whole(value.shape)
         self._pieces[value], self._exact[value, whole] = [_Piece(whole, None, array)], array
 
-    def read(self, value: Value, frame: NDSlice) -> Any:
+    def read(self, value: Value, frame: NDSlice) -> Array | None:
         """A block of the array. None if no piece touches it."""
         if (value, frame) in self._exact:
             return self._exact[value, frame]
@@ -75,12 +82,12 @@ class Store:
             self._exact[value, frame] = array
         return array
 
-    def fill(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def fill(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         if jnp.issubdtype(dtype, jax.dtypes.extended):
             return jnp.zeros(shape, dtype)
         return jnp.full(shape, np.asarray(self.filler).astype(dtype))
 
-    def _assemble(self, pieces: list[_Piece], shape: tuple[int, ...]) -> Any:
+    def _assemble(self, pieces: list[_Piece], shape: tuple[int, ...]) -> Array:
         if all(piece.pattern is None for piece in pieces):
             tiled = self._tile(pieces, NDSlice.whole(shape))
             if tiled is not None:
@@ -90,14 +97,15 @@ class Store:
             if pattern is None and frame.shape == shape:
                 array = part
                 continue
-            if frame.shape != shape:
+            if pattern is None or frame.shape != shape:
                 covered = jnp.broadcast_to(True if pattern is None else pattern, frame.shape)
                 pattern = place(typed_like(covered, jax.typeof(part)), frame, shape)
             below = self.fill((), part.dtype) if array is None else array
             array = jnp.where(pattern, place(part, frame, shape), below)
+        assert array is not None
         return array
 
-    def _tile(self, pieces: list[_Piece], frame: NDSlice) -> Any:
+    def _tile(self, pieces: list[_Piece], frame: NDSlice) -> Array | None:
         """Join contiguous pieces by concatenation alone, if straight cuts separate them."""
         if len(pieces) == 1 and pieces[0].frame == frame:
             return pieces[0].array
@@ -127,5 +135,6 @@ class Store:
                         if members
                         else typed_like(self.fill(block.shape, like.dtype), like)
                     )
-                return None if any(p is None for p in parts) else lax.concatenate(parts, axis)
+                tiles = [part for part in parts if part is not None]
+                return lax.concatenate(tiles, axis) if len(tiles) == len(parts) else None
         return None

@@ -1,12 +1,15 @@
-"""The state of one execution of a plan: the values so far, and the log-det ledger."""
+"""One execution of a plan: the values recovered so far, and their log-det."""
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import (
     Elements,
@@ -21,16 +24,19 @@ from gemsbok._analysis import (
 from gemsbok._jaxpr import Value, evaluate, typed_like
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 
+LogDet = Literal["total", "elements"] | None
+
 
 @dataclass(frozen=True)
 class ExecutionMode:
     """What to work out beside the inverse.
 
-    A value outside the range becomes NaN, unless `safe`: then it is flagged, and a value inside
-    stands in for it.
+    `log_det` asks for one sum, for a term for each element, or for nothing, in `dtype`. An output
+    outside the function's range gives NaN. If `safe`, it is flagged instead, and a value inside the
+    range stands in for it, so that a density there is zero and its gradient is finite.
     """
 
-    log_det: Literal["total", "elements"] | None
+    log_det: LogDet
     safe: bool
     dtype: np.dtype
     # An integer's term is then how far it was rounded, for `integers.py` to judge.
@@ -38,25 +44,34 @@ class ExecutionMode:
 
 
 class ElementInfo(NamedTuple):
-    """What travels with each element on its way back. None stands for zeros, and for all true."""
+    """What travels with each element on its way from the outputs to the inputs.
 
-    terms: Any = None
-    inside: Any = None
+    `log_det` is the element's share of the log-det so far, and None stands for zeros. `inside` is
+    false if the element came from outside the function's range, and None stands for all true.
+    """
 
-    def map(self, f: Any) -> "ElementInfo":
-        return ElementInfo(*(None if mark is None else f(mark) for mark in self))
+    log_det: Array | None = None
+    inside: Array | None = None
+
+    def map(self, f: Callable[[Array], Array]) -> "ElementInfo":
+        return ElementInfo(*(None if field is None else f(field) for field in self))
 
 
 class InverseResult(NamedTuple):
-    """One step's input. Where `valid` is false the step wasn't one-to-one after all."""
+    """What undoing one operation gives. The other fields broadcast to the shape of `x`.
 
-    x: Any
-    term: Any = None
-    inside: Any = True
-    valid: Any = True
+    `x` is the operand, and `log_det` is each element's term of log|det dx/dy|. Where `inside` is
+    false, no operand gives that result. Where `valid` is false, the operation turned out not to be
+    one-to-one, as when a traced scale is zero.
+    """
+
+    x: Array
+    log_det: ArrayLike | None = None
+    inside: ArrayLike = True
+    valid: ArrayLike = True
 
 
-def blanked(x: Any, valid: Any, dtype: Any) -> Any:
+def blanked(x: Array, valid: ArrayLike, dtype: np.dtype) -> Array:
     """NaN where `x` isn't valid, or an integer type's most extreme value."""
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
@@ -65,14 +80,22 @@ def blanked(x: Any, valid: Any, dtype: Any) -> Any:
 
 
 class Execution:
+    """One run of a plan, which the steps' actions read from and write to.
+
+    A value may be recovered a piece at a time, so each `Store` holds pieces of arrays: the values,
+    and the two fields of their `ElementInfo`. A value that depends on no unknown isn't stored, and
+    is computed from `given` when first read. If only the total log-det is asked for, every step
+    adds to `total` at once, and nothing travels with the elements.
+    """
+
     def __init__(
-        self, program: NormalisedGraph, mode: ExecutionMode, given: dict[Value, Any]
+        self, program: NormalisedGraph, mode: ExecutionMode, given: dict[Value, Array]
     ) -> None:
         self.program, self.mode, self.given = program, mode, given
-        self.values, self.terms, self.flags = Store(0.5), Store(0), Store(True)
-        self.total: Any = None
+        self.values, self.log_dets, self.flags = Store(0.5), Store(0), Store(True)
+        self.total: Array | None = None
 
-    def block(self, value: Value, frame: NDSlice) -> Any:
+    def block(self, value: Value, frame: NDSlice) -> Array:
         """A block of a value, with a harmless number for each element that isn't known yet."""
         if value not in self.program.varying:
             return cut(evaluate([value], self.given)[0], frame)
@@ -86,7 +109,7 @@ class Execution:
             for part in self.program.facts.zeros(value).parts():
                 self.values.write(value, part, jnp.zeros((), value.dtype))
 
-    def read(self, value: Value, region: ElementRegion | None = None) -> Any:
+    def read(self, value: Value, region: ElementRegion | None = None) -> Array:
         """Elements outside the region are cut off, so that a NaN there reaches no gradient."""
         if region is None:
             return self.block(value, NDSlice.whole(value.shape))
@@ -95,7 +118,7 @@ class Execution:
             return array
         return jnp.where(region.pattern, array, self.values.fill((), value.dtype))
 
-    def write(self, value: Value, region: ElementRegion, array: Any) -> None:
+    def write(self, value: Value, region: ElementRegion, array: Array) -> None:
         self._start(value)
         if getattr(array, "dtype", None) != value.dtype or isinstance(array, np.ndarray):
             array = jnp.asarray(array, value.dtype)
@@ -103,11 +126,11 @@ class Execution:
 
     def info(self, value: Value, region: ElementRegion | None = None) -> ElementInfo:
         frame = NDSlice.whole(value.shape) if region is None else region.frame
-        return ElementInfo(self.terms.read(value, frame), self.flags.read(value, frame))
+        return ElementInfo(self.log_dets.read(value, frame), self.flags.read(value, frame))
 
-    def full_info(self, marks: ElementInfo, shape: tuple[int, ...]) -> ElementInfo:
-        """Marks of a fixed structure, as a loop or a branch needs."""
-        terms, inside = marks
+    def full_info(self, info: ElementInfo, shape: tuple[int, ...]) -> ElementInfo:
+        """The info with its defaults as arrays, since a loop's carry needs one structure."""
+        terms, inside = info
         if terms is None and self.mode.log_det == "elements":
             terms = jnp.zeros(shape, self.mode.dtype)
         return ElementInfo(
@@ -115,11 +138,11 @@ class Execution:
         )
 
     def record(
-        self, value: Value, region: ElementRegion, undone: InverseResult, marks: ElementInfo
+        self, value: Value, region: ElementRegion, undone: InverseResult, info: ElementInfo
     ) -> None:
-        """Record recovered elements, with the marks of the elements that they came from."""
+        """Record recovered elements, with the info of the elements that they came from."""
         x, term, inside, valid = undone
-        terms, flags = marks
+        terms, flags = info
         if self.mode.safe:
             flags = (
                 flags if always(inside) else logical_and(inside, True if flags is None else flags)
@@ -139,20 +162,22 @@ class Execution:
             term = jnp.asarray(term, self.mode.dtype)
             terms = term if terms is None else terms + term
         self.write(value, region, x)
-        for store, mark in ((self.terms, terms), (self.flags, flags)):
-            if mark is not None:
-                store.write(value, region, jnp.asarray(mark))
+        for store, field in ((self.log_dets, terms), (self.flags, flags)):
+            if field is not None:
+                store.write(value, region, jnp.asarray(field))
 
-    def record_full(self, value: Value, undone: InverseResult, marks: ElementInfo) -> None:
-        self.record(value, Elements.whole(value.shape), undone, marks)
+    def record_full(self, value: Value, undone: InverseResult, info: ElementInfo) -> None:
+        self.record(value, Elements.whole(value.shape), undone, info)
 
-    def add_log_det(self, term: Any) -> None:
+    def add_log_det(self, term: ArrayLike | None) -> None:
         if term is not None:
             term = jnp.asarray(term, self.mode.dtype)
             self.total = term if self.total is None else self.total + term
 
-    def guard(self, y: Any, low: Any, high: Any, stand_in: Any) -> tuple[Any, Any]:
-        """Keep `y` from a nonlinear step where it lies outside the bounds. Says where it didn't."""
+    def guard(
+        self, y: Array, low: ArrayLike, high: ArrayLike, stand_in: Callable[[], ArrayLike]
+    ) -> tuple[Array, ArrayLike]:
+        """Replace the elements of `y` that lie outside the bounds, and say which lay inside."""
         # The slope at a bound is zero or infinite, so in safe mode a bound counts as outside.
         below, above = (
             (xp.less_equal, xp.greater_equal) if self.mode.safe else (xp.less, xp.greater)

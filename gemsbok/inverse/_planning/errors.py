@@ -25,6 +25,11 @@ _MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUC
 def diagnose(
     state: PlannerState, graph: Graph, problem: Problem, spare: Sequence[Value]
 ) -> PlanningError:
+    """Say why planning stopped. `spare` holds the outputs that are constant or repeat another.
+
+    A reason that a rule noted comes first. Failing that, the node at which elements are left
+    pending is at fault, and failing that, the node that dropped the unknown ones.
+    """
     inputs = {i: graph.inputs[i] for i in problem.unknown}
     missing = {i: ~state.known(x) for i, x in inputs.items() if not state.is_known(x)}
     stuck = state.stuck_nodes()[::-1]
@@ -96,7 +101,7 @@ def _dropped(
 
 
 def refusal(stuck: PlanningError, names: Sequence[str]) -> NonInvertibleError:
-    """The error for users. Its attributes let the density layer reword it."""
+    """The error that users see. `names` has a name for each unknown input."""
     failure, node = stuck.failure, stuck.failure.node
     subject = "the function"
     if node is not None:

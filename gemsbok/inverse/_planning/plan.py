@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax import Array
 
 from gemsbok._analysis import Elements, NormalisedGraph, title
 from gemsbok._jaxpr import Node, Value
@@ -10,7 +12,7 @@ from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode
 
 Uses = list[tuple[Value, Elements]]
 # Arrays, each with what its elements carry.
-Found = list[tuple[Any, ElementInfo]]
+Found = list[tuple[Array, ElementInfo]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -92,14 +94,19 @@ class PlanSettings:
 class PlanResult(NamedTuple):
     """The unknowns, what their elements carry, the summed log-det, and the wanted outputs."""
 
-    unknowns: list[Any]
+    unknowns: list[Array]
     infos: list[ElementInfo]
-    total: Any
-    wanted: list[Any]
+    total: Array | None
+    wanted: list[Array]
 
     @property
     def found(self) -> Found:
         return list(zip(self.unknowns, self.infos, strict=True))
+
+    @property
+    def log_dets(self) -> list[Array]:
+        """Each unknown's terms of the log-det, if the mode asked for them."""
+        return [info.log_det for info in self.infos if info.log_det is not None]
 
 
 @dataclass(eq=False)
@@ -125,32 +132,32 @@ class Plan:
     def start(
         self,
         mode: ExecutionMode,
-        given: Mapping[int, Any],
-        ys: Sequence[Any],
-        marks: Sequence[ElementInfo] = (),
+        given: Mapping[int, Array],
+        ys: Sequence[Array],
+        infos: Sequence[ElementInfo] = (),
     ) -> Execution:
         """An execution that holds the given inputs and the observed outputs, before any step."""
         graph = self.program.graph
         run = Execution(self.program, mode, {graph.inputs[i]: array for i, array in given.items()})
-        for i, y, mark in zip(
-            self.problem.observed, ys, marks or [ElementInfo()] * len(ys), strict=True
+        for i, y, info in zip(
+            self.problem.observed, ys, infos or [ElementInfo()] * len(ys), strict=True
         ):
             if graph.outputs[i] in self.program.varying:
-                run.record_full(graph.outputs[i], InverseResult(y), mark)
+                run.record_full(graph.outputs[i], InverseResult(y), info)
         return run
 
     def run(
         self,
         mode: ExecutionMode,
-        given: Mapping[int, Any],
-        ys: Sequence[Any],
-        marks: Sequence[ElementInfo] = (),
+        given: Mapping[int, Array],
+        ys: Sequence[Array],
+        infos: Sequence[ElementInfo] = (),
     ) -> PlanResult:
-        """Solve for the unknowns. `marks` says what the outputs' elements carry already.
+        """Solve for the unknowns. `infos` says what the outputs' elements carry already.
 
         The result's structure depends only on `mode`, so that it can be a loop's carry.
         """
-        run, graph = self.start(mode, given, ys, marks), self.program.graph
+        run, graph = self.start(mode, given, ys, infos), self.program.graph
         for step in self.steps:
             step.run(run)
         unknown = [graph.inputs[i] for i in self.problem.unknown]

@@ -1,7 +1,15 @@
-"""Spread knowledge of elements from the outputs until it covers the unknown inputs.
+"""The planner: propagate known elements from the outputs until they cover the unknown inputs.
 
-Steps on whole arrays go first, since they compile best. Steps on parts go one at a time, nearest
-the outputs first. Rules that solve several operations together are the last resort.
+It is a worklist algorithm, like a compiler's dataflow analysis. Whenever some elements of a value
+become known, the nodes next to that value are queued. Taking a node from the queue calls its rules,
+which may add steps, and so make more elements known. The order of preference is:
+
+1. Steps on full arrays, since they compile best.
+2. Steps on parts of arrays, one at a time, and nearest the outputs first.
+3. Rules that undo several operations together.
+
+Planning succeeds when the unknowns are known and nothing is pending. Forward steps that nothing
+reads are then dropped, and steps that repeat are rolled into a loop.
 """
 
 import heapq
@@ -32,7 +40,7 @@ from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 from gemsbok.inverse._rules import data_movement, rule_for, undo_together
 from gemsbok.inverse._rules.forward import forward
 
-# After every so many rounds, the pace says whether the rest can be done within the limit.
+# After each lap of this many rounds, the planner estimates how many more a task will need.
 _LAP = 128
 
 
@@ -43,7 +51,11 @@ def make_plan(
     seed: Seed | None = None,
     caller: Location | None = None,
 ) -> Plan:
-    """Raises `PlanningError`."""
+    """Plan how to solve `problem` for a jaxpr, or raise `PlanningError`.
+
+    `seed` adds static knowledge of the inputs, such as their bounds. `caller` is the user's line
+    to report for operations that have none of their own.
+    """
     return _plan_or_unroll(
         jaxpr, problem, replace(settings, unrolled=[], failed_bodies=[]), seed, caller
     )
@@ -56,7 +68,7 @@ def _plan_or_unroll(
     seed: Seed | None,
     caller: Location | None,
 ) -> Plan:
-    """Control flow that can't be inverted as such is tried written out."""
+    """Plan, and if a scan, a cond or a custom rule is in the way, inline it and plan again."""
     spell_out: set[int] = set()
     first: PlanningError | None = None
     while True:
@@ -91,6 +103,8 @@ def _can_spell_out(node: Node) -> bool:
 
 
 class _Queue:
+    """A priority queue of task numbers, which holds each at most once."""
+
     def __init__(self) -> None:
         self.heap: list[int] = []
         self.members: set[int] = set()
@@ -106,14 +120,20 @@ class _Queue:
 
 
 class _Planner:
+    """The worklist for one graph. `on_any`, `on_full` and `on_overlap` say what wakes a task.
+
+    A task may wait for any new element of a value, for the value to be known in full, or for new
+    elements among those that it reads.
+    """
+
     def __init__(self, program: NormalisedGraph, problem: Problem, settings: PlanSettings) -> None:
         self.program, self.problem = program, problem
         self.state = PlannerState(program, settings, _plan_or_unroll)
-        self.whole_first, self.then_parts = _Queue(), _Queue()
+        self.full_first, self.then_parts = _Queue(), _Queue()
         # A task is a node, or one link of a node that moves data. Lower numbers go first.
         self.tasks: list[tuple[Node, Move | None]] = []
         self.on_any: dict[Value, list[int]] = defaultdict(list)
-        self.on_whole: dict[Value, list[int]] = defaultdict(list)
+        self.on_full: dict[Value, list[int]] = defaultdict(list)
         self.on_overlap: dict[Value, list[int]] = defaultdict(list)
         self.extents: dict[Value, np.ndarray] = {}
         self.left_after_rounds: dict[int, list[int]] = defaultdict(list)
@@ -123,7 +143,7 @@ class _Planner:
 
     def enlist(self, node: Node) -> None:
         moves = self.state.facts.moves(node)
-        watchers = self.on_any if moves is None or node.name == MARKER else self.on_whole
+        watchers = self.on_any if moves is None or node.name == MARKER else self.on_full
         for value in {*node.inputs, *node.outputs} & self.program.varying:
             watchers[value].append(len(self.tasks))
         self.tasks.append((node, None))
@@ -135,7 +155,7 @@ class _Planner:
     def woken(self, value: Value, new: Elements) -> Iterator[int]:
         yield from self.on_any.get(value, ())
         if self.state.is_known(value):
-            yield from self.on_whole.get(value, ())
+            yield from self.on_full.get(value, ())
         readers = self.on_overlap.get(value, [])
         if len(readers) <= 8:
             yield from readers
@@ -161,11 +181,11 @@ class _Planner:
             else:
                 state.learn(y, Elements.whole(y.shape), backward=True)
         for task in range(len(self.tasks)):
-            self.whole_first.push(task)
+            self.full_first.push(task)
             self.then_parts.push(task)
         goals = [graph.inputs[i] for i in problem.unknown]
         goals += [graph.outputs[i] for i in problem.wanted]
-        self.spread(list(goals))
+        self.propagate(list(goals))
         if not all(map(state.is_known, goals)) or (
             (state.pending or spare) and not state.settings.rebuilding
         ):
@@ -174,19 +194,19 @@ class _Planner:
         lost = {value for value in self.program.varying if not state.is_known(value)}
         return Plan(self.program, problem, state.settings, roll(steps, self.program), lost)
 
-    def spread(self, goals: list[Value]) -> None:
+    def propagate(self, goals: list[Value]) -> None:
         state = self.state
         while True:
             while state.worklist:
                 for task in self.woken(*state.worklist.pop()):
-                    self.whole_first.push(task)
+                    self.full_first.push(task)
                     self.then_parts.push(task)
             while goals and state.is_known(goals[-1]):
                 goals.pop()
             if not goals and not state.settings.rebuilding:
                 return
-            if self.whole_first.heap:
-                self.attempt(*self.tasks[self.whole_first.pop()], partial=False)
+            if self.full_first.heap:
+                self.attempt(*self.tasks[self.full_first.pop()], partial=False)
             elif self.then_parts.heap:
                 task = self.then_parts.pop()
                 self.attempt(*self.tasks[task], partial=True)
@@ -196,6 +216,7 @@ class _Planner:
                 return
 
     def count_round(self, task: int) -> None:
+        """Refuse a task that takes too many partial steps, as soon as its pace shows that."""
         (node, move), left = self.tasks[task], self.left_after_rounds[task]
         pending = self.state.pending.get(node.outputs[0]) if move is None else None
         left.append(pending.size if pending else 0)
@@ -204,10 +225,10 @@ class _Planner:
             earlier, lately = (left[-1 - n * _LAP] - left[-1 - (n - 1) * _LAP] for n in (2, 1))
             rounds += _LAP * left[-1] / lately if 0 < lately <= earlier else 0
         if rounds > MOST_ROUNDS:
-            why = f"its elements unravel a few at a time, and the limit is {MOST_ROUNDS} rounds"
+            why = f"each round recovers only a few elements, and the limit is {MOST_ROUNDS} rounds"
             missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
             raise PlanningError(
-                Failure(node, why, "Write the recurrence with jax.lax.scan."), missing, []
+                Failure(node, why, "Write the recurrence with jax.lax.scan."), missing
             )
 
     def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:

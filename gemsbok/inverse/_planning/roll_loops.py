@@ -1,24 +1,26 @@
 """Turn steps that repeat on one set of elements after another into a single loop.
 
-An autoregressive map is undone an element at a time, by the same operations each time. The loop
-runs them on whole arrays, and keeps from each round only the elements that are due. It carries only
-the values that one round hands to the next. The others, and the log-det, come from one more sweep.
+An autoregressive map is undone an element at a time: compute the shift of element i, undo it, and
+go on to i + 1. One pass through those kinds of step is a *round*, and an element is *due* in the
+round whose steps write it. The loop runs each round on full arrays, and keeps only the elements
+that are due. It carries only the values that one round hands to the next. The others, and the
+log-det, come from one more pass at the end.
 """
 
 import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis import Elements, NDSlice, NormalisedGraph
 from gemsbok._jaxpr import Value, typed_like
 from gemsbok.inverse._execution.fixed_point import fixed_point
-from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
+from gemsbok.inverse._execution.partial_arrays import ElementRegion, Mask, Store
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import PlanStep, merged
 
@@ -26,32 +28,35 @@ _FEWEST_ROUNDS = 6
 _NEVER = np.int32(2**31 - 1)
 
 # Which elements a step computes, from the rounds in which they are due. None stands for all.
-_Pattern = Callable[[PlanStep, np.ndarray], Any]
+_Pattern = Callable[[PlanStep, np.ndarray], Mask]
 
 
 class _Due(NamedTuple):
     frame: NDSlice
-    pattern: Any
+    pattern: Mask
 
 
-class _WholeStore(Store):
-    """Holds whole arrays. Those that are `final` ignore writes."""
+class _FullStore(Store):
+    """Holds full arrays. Those that are `final` ignore writes."""
 
-    def __init__(self, arrays: dict[Value, Any], final: Collection[Value] = ()) -> None:
+    def __init__(self, arrays: dict[Value, Array], final: Collection[Value] = ()) -> None:
         super().__init__(0.5)
         self.final = final
         for value, array in arrays.items():
             self.replace(value, array)
 
-    def write(self, value: Value, region: ElementRegion, array: Any) -> None:
+    def write(self, value: Value, region: ElementRegion, array: Array) -> None:
         if value in self.final:
             return
         if region.pattern is not None:
-            array = jnp.where(region.pattern, array, self.read(value, region.frame))
+            old = self.read(value, region.frame)
+            assert old is not None
+            array = jnp.where(region.pattern, array, old)
         self.replace(value, typed_like(jnp.broadcast_to(array, value.shape), value.aval))
 
 
 def roll(steps: list[PlanStep], program: NormalisedGraph) -> list[PlanStep]:
+    """Replace each stretch of steps in which some kinds keep recurring by one loop."""
     counts = Counter(step.kind for step in steps if step.kind is not None)
     last = {step.kind: i for i, step in enumerate(steps) if counts[step.kind] >= _FEWEST_ROUNDS}
     rolled, start = [], 0
@@ -121,6 +126,8 @@ def _loop(steps: list[PlanStep], program: NormalisedGraph) -> PlanStep | None:
 
 
 class _Loop:
+    """`due` has one step of each kind, with tables of the round in which each element is due."""
+
     def __init__(
         self,
         program: NormalisedGraph,
@@ -136,26 +143,26 @@ class _Loop:
         before = {x: run.read(x) for x in self.reads | self.writes}
 
         def sweep(
-            arrays: Sequence[Any], pattern: _Pattern, final: Collection[Value] = ()
+            arrays: Sequence[Array], pattern: _Pattern, final: Collection[Value] = ()
         ) -> Execution:
             inner = Execution(self.program, replace(run.mode, log_det=None), dict(run.given))
-            inner.values = _WholeStore(before | dict(zip(self.carried, arrays, strict=True)), final)
+            inner.values = _FullStore(before | dict(zip(self.carried, arrays, strict=True)), final)
             for step in self.due:
                 self.apply(step, inner, pattern)
             return inner
 
-        def one_round(arrays: list[Any], number: Any) -> tuple[list[Any], None]:
-            def pattern(step: PlanStep, table: np.ndarray) -> Any:
+        def one_round(arrays: list[Array], number: Array) -> tuple[list[Array], None]:
+            def pattern(step: PlanStep, table: np.ndarray) -> Mask:
                 # What is carried is written once, so that a later NaN doesn't reach it.
                 once = all(x in self.carried for x, _ in step.writes)
                 return table == number if once else table <= number
 
             return list(map(sweep(arrays, pattern).read, self.carried)), None
 
-        def find() -> list[Any]:
+        def find() -> list[Array]:
             return lax.scan(one_round, start, jnp.arange(self.rounds, dtype=jnp.int32))[0]
 
-        def again(*arrays: Any) -> list[Any]:
+        def again(*arrays: Array) -> list[Array]:
             own = [
                 array if self.writes[x].is_whole else jnp.where(self.writes[x].mask, array, old)
                 for x, array, old in zip(self.carried, arrays, start, strict=True)
@@ -170,9 +177,9 @@ class _Loop:
             self.account(run)
 
     def account(self, run: Execution) -> None:
-        """Book the log-det and pass on the marks, once every value is known."""
+        """Add the log-det and pass on the elements' info, once every value is known."""
         ledger = copy.copy(run)
-        ledger.values = _WholeStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
+        ledger.values = _FullStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
         order = {node: i for i, node in enumerate(self.program.graph.nodes)}
         for step in sorted(self.due, key=lambda step: -order[step.node]):
             if step.consumes:

@@ -1,16 +1,27 @@
-"""Pull cotangents back through a graph, while an inverse plan rebuilds the values on the way."""
+"""Pull cotangents back through a graph, while an inverse plan rebuilds the values on the way.
+
+Ordinary backpropagation visits the nodes from last to first, and reads each one's operands from
+storage. Here the operands come from the plan, which also works from the outputs to the inputs. The
+two advance together, so each rebuilt activation is used at once and can then be freed.
+
+A *layer* is a step that rebuilds and differentiates in one go: a scan that is undone from its last
+carry, or a `custom_ivjp` call. Rounding errors grow with each layer, so the forward pass may keep
+the exact input of every k-th one. The *drift* is the largest difference between such a kept
+activation and the rebuilt one that it replaces.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis import MARKER, InlinedNode, has_tangent, is_additive
 from gemsbok._jaxpr import (
     Graph,
     Node,
+    PyTree,
     Scan,
     Value,
     ancestors,
@@ -27,19 +38,22 @@ from gemsbok.inverse._planning.plan import Plan, PlanStep, ScanPlan
 from gemsbok.inverse._planning.state import Failure, PlanningError
 from gemsbok.inverse._rules.scan import known_inputs
 
-_MODE = ExecutionMode(None, False, jnp.float32)
+_MODE = ExecutionMode(None, False, jnp.dtype("float32"))
+
+# Exact activations, by the position of the step that rebuilds them.
+Kept = dict[int, PyTree]
 
 
 class Pulled(NamedTuple):
     """The unknowns, cotangents by input position, and the worst error at a kept activation."""
 
-    unknowns: list[Any]
-    cotangents: dict[int, Any]
-    drift: Any
+    unknowns: list[Array]
+    cotangents: dict[int, Array]
+    drift: Array
 
 
 def layers(plan: Plan) -> dict[Node, PlanStep]:
-    """The steps that rebuild and differentiate in one go: stacks in a scan, and custom rules."""
+    """The steps that are layers, by their node."""
 
     def fuses(step: PlanStep) -> bool:
         if step.scan is not None:
@@ -60,12 +74,10 @@ def _stand_ins(node: Node) -> list[Value] | None:
     return node.results if isinstance(node, InlinedNode) and not has_own_derivative else None
 
 
-def forward_keeping(
-    plan: Plan, args: Sequence[Any], every: int
-) -> tuple[list[Any], dict[int, Any]]:
+def forward_keeping(plan: Plan, args: Sequence[Array], every: int) -> tuple[list[Array], Kept]:
     """The outputs, and exact activations keyed by the position of the step that rebuilds them."""
     graph, steps = plan.program.graph, layers(plan)
-    env, kept, calls = dict(zip(graph.inputs, args, strict=True)), {}, 0
+    env, kept, calls = dict(zip(graph.inputs, args, strict=True)), Kept(), 0
     for node in ancestors(graph.outputs, through=lambda node: _stand_ins(node) or node.inputs):
         results = [lookup(env, x) for x in _stand_ins(node) or node.inputs]
         if node in steps and (loop := steps[node].scan):
@@ -80,63 +92,69 @@ def forward_keeping(
     return [lookup(env, y) for y in graph.outputs], kept
 
 
-def _positions(scan: Scan) -> Any:
+def _positions(scan: Scan) -> Array:
     return jnp.arange(scan.length)[:: -1 if scan.reverse else 1]
 
 
-def _scan_keeping(node: Node, loop: ScanPlan, args: list[Any], every: int) -> tuple[list[Any], Any]:
+def _scan_keeping(
+    node: Node, loop: ScanPlan, args: list[Array], every: int
+) -> tuple[list[Array], list[Array]]:
     scan = Scan.of(node.params)
     consts, start, xs = scan.split_inputs(args)
-    shelves = -(-scan.length // every)
+    count = -(-scan.length // every)
 
-    def step(state: Any, x: Any) -> tuple[Any, Any]:
+    def step(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         (carry, kept), (t, rows) = state, x
         kept = [
             lax.dynamic_update_index_in_dim(
-                shelf, jnp.where(t % every == 0, carry[i], shelf[t // every]), t // every, 0
+                stack, jnp.where(t % every == 0, carry[i], stack[t // every]), t // every, 0
             )
-            for i, shelf in zip(loop.carries, kept, strict=True)
+            for i, stack in zip(loop.carries, kept, strict=True)
         ]
         carry, ys = scan.split_outputs(run(scan.body, *consts, *carry, *rows))
         return (carry, kept), ys
 
-    empty = [jnp.broadcast_to(start[i], (shelves, *jnp.shape(start[i]))) for i in loop.carries]
+    empty = [jnp.broadcast_to(start[i], (count, *jnp.shape(start[i]))) for i in loop.carries]
     (carry, kept), ys = scan.loop(step, (start, empty), (_positions(scan), xs))
     return carry + ys, kept
 
 
-def largest_error(rebuilt: Sequence[Any], exact: Sequence[Any]) -> Any:
+def largest_error(rebuilt: Sequence[Array], exact: Sequence[Array]) -> Array:
     pairs = zip(rebuilt, exact, strict=True)
     errors = [jnp.max(jnp.abs(a - b), initial=0) for a, b in pairs if has_tangent(a)]
     return jnp.max(jnp.array([0, *errors], float))
 
 
 class Backprop:
-    """One backward pass. The plan is run only as far as the next derivative needs."""
+    """One backward pass. The plan is run only as far as the next derivative needs.
+
+    `done` counts the plan's steps that have run, and `ready` says how many it takes to complete
+    each value. `active` holds the values that need a cotangent.
+    """
 
     def __init__(
         self,
         plan: Plan,
-        given: Mapping[int, Any],
-        ys: Sequence[Any],
-        kept: Mapping[int, Any] | None = None,
+        given: Mapping[int, Array],
+        ys: Sequence[Array],
+        kept: Kept | None = None,
         every: int = 1,
     ) -> None:
         self.plan, self.kept, self.every = plan, kept or {}, every
         self.run = plan.start(_MODE, given, ys)
         self.done, self.drift = 0, jnp.zeros(())
         self.ready = {x: i + 1 for i, step in enumerate(plan.steps) for x, _ in step.writes}
-        self.cotangents: dict[Value, Any] = {}
+        self.cotangents: dict[Value, Array] = {}
         self.active: set[Value] = set()
 
-    def pull(self, cotangents: Mapping[int, Any], wanted: Collection[int]) -> Pulled:
+    def pull(self, cotangents: Mapping[int, Array | None], wanted: Collection[int]) -> Pulled:
         """From cotangents by output position, to those of the inputs at `wanted` positions."""
         graph, fused = self.plan.program.graph, layers(self.plan)
         position = {step: i for i, step in enumerate(self.plan.steps)}
         reached = graph.downstream(graph.inputs[i] for i in wanted)
         self.active = {value for value in reached if has_tangent(value.aval)}
         for i, cotangent in cotangents.items():
-            self.give(graph.outputs[i], cotangent)
+            self.accumulate(graph.outputs[i], cotangent)
         for node in reversed(graph.nodes):
             cts = {
                 i: self.cotangents.pop(y)
@@ -147,7 +165,7 @@ class Backprop:
                 self.layer(fused[node], position[fused[node]], cts)
             elif cts and (sources := _stand_ins(node)) is not None:
                 for i, cotangent in cts.items():
-                    self.give(sources[i], cotangent)
+                    self.accumulate(sources[i], cotangent)
             elif cts:
                 self.differentiate(node, cts)
         pulled = {i: self.cotangents.get(graph.inputs[i]) for i in wanted}
@@ -157,7 +175,8 @@ class Backprop:
             self.drift,
         )
 
-    def give(self, value: Value, cotangent: Any) -> None:
+    def accumulate(self, value: Value, cotangent: Array | None) -> None:
+        """Add to a value's cotangent."""
         if value in self.active and cotangent is not None:
             earlier = self.cotangents.get(value)
             self.cotangents[value] = cotangent if earlier is None else earlier + cotangent
@@ -167,11 +186,12 @@ class Backprop:
             step.run(self.run)
         self.done = max(self.done, until)
 
-    def read(self, value: Value) -> Any:
+    def read(self, value: Value) -> Array:
         self.advance(self.ready.get(value, 0))
         return self.run.read(value)
 
-    def differentiate(self, node: Node, cts: dict[int, Any]) -> None:
+    def differentiate(self, node: Node, cts: dict[int, Array]) -> None:
+        """Pull back through one node by `jax.vjp`. A linear one needs no operand's value."""
         linear = is_additive(node) or (
             not isinstance(node, InlinedNode) and self.plan.program.facts.moves(node) is not None
         )
@@ -182,16 +202,16 @@ class Backprop:
         args = [_zeros(x) if x in lost else self.read(x) for x in node.inputs]
         slots = [i for i, x in enumerate(node.inputs) if x in self.active]
 
-        def apply(*active: Any) -> dict[int, Any]:
+        def apply(*active: Array) -> dict[int, Array]:
             new = dict(zip(slots, active, strict=True))
             results = node.apply([new.get(i, arg) for i, arg in enumerate(args)])
             return {i: results[i] for i in cts}
 
         _, vjp = jax.vjp(apply, *(args[i] for i in slots))
         for i, cotangent in zip(slots, vjp(cts), strict=True):
-            self.give(node.inputs[i], cotangent)
+            self.accumulate(node.inputs[i], cotangent)
 
-    def layer(self, step: PlanStep, position: int, cts: dict[int, Any]) -> None:
+    def layer(self, step: PlanStep, position: int, cts: dict[int, Array]) -> None:
         self.advance(position)
         kept = self.kept.get(position)
         if step.scan is None:
@@ -206,7 +226,7 @@ class Backprop:
             for x, _ in step.writes:
                 self.run.record_full(x, InverseResult(rebuilt[x]), ElementInfo())
 
-    def custom(self, step: PlanStep, cts: dict[int, Any]) -> dict[Value, Any]:
+    def custom(self, step: PlanStep, cts: dict[int, Array]) -> dict[Value, Array]:
         """Rebuild and differentiate a call of a `custom_ivjp` function, by the user's rule."""
         (rule, operands), outputs = parts_of(step.node), step.node.outputs
         unknown = tuple(operands.index(x) for x, _ in step.writes)
@@ -217,10 +237,12 @@ class Backprop:
         full = [cts[i] if i in cts else _zeros(y) for i, y in enumerate(outputs)]
         xs, pulled = rule.pull_back(unknown, [self.run.read(y) for y in outputs], full, known)
         for x, cotangent in zip(operands, pulled, strict=True):
-            self.give(x, cotangent)
+            self.accumulate(x, cotangent)
         return {operands[i]: x for i, x in zip(unknown, xs, strict=True)}
 
-    def scan(self, node: Node, loop: ScanPlan, cts: dict[int, Any], kept: Any) -> dict[Value, Any]:
+    def scan(
+        self, node: Node, loop: ScanPlan, cts: dict[int, Array], kept: list[Array] | None
+    ) -> dict[Value, Array]:
         """Rebuild and differentiate a scan in one reverse scan, with a nested pass for its body."""
         scan, (consts, stacked) = Scan.of(node.params), known_inputs(self.run, node, loop)
         first, count, read = scan.num_consts, scan.num_carry, self.run.read
@@ -230,14 +252,14 @@ class Backprop:
         of_xs = [i for i in active if i >= first + count]
         wanted = [*of_consts, *(first + i for i in live), *of_xs]
 
-        def one_step(state: Any, x: Any) -> tuple[Any, Any]:
+        def one_step(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
             (carry, carry_cts, sums, drift), (given, ys, y_cts, t) = state, x
             out = Backprop(loop.body, consts | given, [*carry, *ys]).pull(carry_cts | y_cts, wanted)
             carry = out.unknowns
             if kept is not None:
                 exact = [
-                    jnp.where(t % self.every == 0, shelf[t // self.every], x)
-                    for shelf, x in zip(kept, carry, strict=True)
+                    jnp.where(t % self.every == 0, stack[t // self.every], x)
+                    for stack, x in zip(kept, carry, strict=True)
                 ]
                 carry, drift = exact, jnp.maximum(drift, largest_error(carry, exact))
             sums = {i: total + out.cotangents[i] for i, total in sums.items()}
@@ -260,11 +282,11 @@ class Backprop:
         )
         self.drift = self.drift if kept is None else drift
         for i, cotangent in (sums | x_cts | {first + i: ct for i, ct in carry_cts.items()}).items():
-            self.give(node.inputs[i], cotangent)
+            self.accumulate(node.inputs[i], cotangent)
         return {node.inputs[first + i]: x for i, x in zip(loop.carries, carry, strict=True)}
 
 
-def _zeros(value: Value) -> Any:
+def _zeros(value: Value) -> Array:
     return typed_like(jnp.zeros(value.shape, value.dtype), value.aval)
 
 

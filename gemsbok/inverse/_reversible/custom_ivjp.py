@@ -1,14 +1,15 @@
 """Functions with a user's rule that rebuilds their inputs while it pulls a cotangent back."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._analysis import has_tangent
 from gemsbok._errors import NonInvertibleError
+from gemsbok._jaxpr import PyTree
 from gemsbok.inverse._api import ildj
 from gemsbok.inverse._custom.custom_inverse import autodiff_terms
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
@@ -30,11 +31,11 @@ class custom_ivjp(Ruled):
     >>> _ = double.defivjp(lambda inputs, y, cotangent: ((y / 2,), (2 * cotangent,)))
     """
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., PyTree]) -> None:
         super().__init__(f)
-        self._rule: Callable[..., Any] | None = None
+        self._rule: Callable[..., PyTree] | None = None
 
-    def defivjp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+    def defivjp(self, rule: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Give `rule(inputs, output, cotangent) -> (inputs, input_cotangents)`.
 
         `inputs` is the tuple of arguments, with placeholders for those to rebuild. Both results
@@ -43,13 +44,13 @@ class custom_ivjp(Ruled):
         self._rule = rule
         return rule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if self._rule is None or (call := traced_call(self, self._f, args, kwargs)) is None:
             return self._f(*args, **kwargs)
         return call.finish(_rule_for(call, self._rule, name_of(self._f)))
 
 
-def _per_leaf(returned: Any, args: tuple[Any, ...], what: str, name: str) -> list[Any]:
+def _per_leaf(returned: PyTree, args: tuple[PyTree, ...], what: str, name: str) -> list[PyTree]:
     """One entry for each leaf of the arguments, which is None where the rule gave none."""
     if isinstance(returned, tuple | list) and len(returned) == len(args):
         gaps = [
@@ -64,16 +65,16 @@ def _per_leaf(returned: Any, args: tuple[Any, ...], what: str, name: str) -> lis
     return checked_leaves(returned, args, what, name)
 
 
-def _has_arrays(arg: Any) -> bool:
+def _has_arrays(arg: PyTree) -> bool:
     return any(hasattr(leaf, "shape") or isinstance(leaf, float) for leaf in jax.tree.leaves(arg))
 
 
-def _rule_for(call: TracedCall, rule: Callable[..., Any], name: str) -> InverseRule:
+def _rule_for(call: TracedCall, rule: Callable[..., PyTree], name: str) -> InverseRule:
     avals, places, forward = call.out_avals, call.places, call.forward
     count, results_end = len(places), len(avals)
     in_avals = [jax.typeof(x) for x in call.operands[:count]]
 
-    def flat(own: list[Any], args: tuple[Any, ...]) -> list[Any]:
+    def flat(own: list[Array], args: tuple[PyTree, ...]) -> list[Array]:
         cts = [
             ct if has_tangent(ct) else np.zeros(ct.shape, jax.dtypes.float0)
             for ct in own[results_end:]
@@ -101,19 +102,19 @@ def _rule_for(call: TracedCall, rule: Callable[..., Any], name: str) -> InverseR
     def can_recover(unknown: tuple[int, ...]) -> bool:
         return max(unknown) < count and not part.reads(unknown, [*unknown, *pulled_at])
 
-    def typed(unknown: Sequence[int], xs: Sequence[Any]) -> list[Any]:
+    def typed(unknown: Sequence[int], xs: Sequence[Array]) -> list[Array]:
         return [jnp.asarray(x, in_avals[i].dtype) for i, x in zip(unknown, xs, strict=True)]
 
-    def undo(request: Request, results: list[Any], operands: list[Any]) -> Recovered:
+    def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
         unknown = request.unknown
 
-        def recover(ys: list[Any]) -> list[Any]:
+        def recover(ys: list[Array]) -> list[Array]:
             return typed(unknown, part([*ys, *map(jnp.zeros_like, ys)], operands, unknown))
 
-        def apply(xs: list[Any]) -> list[Any]:
+        def apply(xs: list[Array]) -> list[Array]:
             return forward([], replaced(operands, unknown, xs))
 
-        def with_terms(ys: list[Any]) -> Recovered:
+        def with_terms(ys: list[Array]) -> Recovered:
             xs = recover(ys)
             if not request.mode.log_det:
                 return Recovered(xs)
@@ -125,14 +126,14 @@ def _rule_for(call: TracedCall, rule: Callable[..., Any], name: str) -> InverseR
         return guarded(with_terms, apply, results, request.mode)
 
     def pull_back(
-        unknown: tuple[int, ...], results: list[Any], cts: list[Any], operands: list[Any]
-    ) -> tuple[list[Any], list[Any]]:
+        unknown: tuple[int, ...], results: list[Array], cts: list[Array], operands: list[Array]
+    ) -> tuple[list[Array], list[Array | None]]:
         found = part([*results, *cts], operands, [*unknown, *pulled_at])
         xs = typed(unknown, found[: len(unknown)])
         pulled = dict(enumerate(found[len(unknown) :]))
         if closed_over:
             # The rule can't speak for parameters that the function closes over.
-            def apply(*parameters: Any) -> list[Any]:
+            def apply(*parameters: Array) -> list[Array]:
                 full = replaced(operands, [*unknown, *closed_over], [*xs, *parameters])
                 return list(filter(has_tangent, forward([], full)))
 

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax import Array
+from jax.extend.core import JaxprEqn
 
 from gemsbok._analysis import has_tangent
 from gemsbok._errors import NonInvertibleError
@@ -16,6 +16,7 @@ from gemsbok._jaxpr import (
     Discharged,
     Graph,
     Location,
+    PyTree,
     all_eqns,
     beside,
     closed,
@@ -43,6 +44,7 @@ from gemsbok.inverse._planning.planner import make_plan
 from gemsbok.inverse._planning.state import PlanningError
 from gemsbok.inverse._reversible.backward_pass import (
     Backprop,
+    Kept,
     Pulled,
     forward_keeping,
     largest_error,
@@ -51,8 +53,8 @@ from gemsbok.inverse._reversible.backward_pass import (
 
 
 def invertible(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
-) -> Callable[..., Any]:
+    f: Callable[..., PyTree], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
+) -> Callable[..., PyTree]:
     """`f`, with a backward pass that rebuilds the activations, and the arguments at `argnums`.
 
     Only the output, the other arguments and what `f` closes over are kept. Rebuilding adds
@@ -67,7 +69,7 @@ def invertible(
 
     @functools.wraps(f, updated=())
     @own_settings()
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         call, inputs, finish = _prepared(f, argnums, keep_every, args, kwargs)
         _check_layers(call)
         return finish(call.apply(*inputs))
@@ -76,8 +78,8 @@ def invertible(
 
 
 def reconstruction_error(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
-) -> Callable[..., Any]:
+    f: Callable[..., PyTree], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
+) -> Callable[..., PyTree]:
     """A function of `f`'s arguments: how far off the activations that `invertible` rebuilds are.
 
     It gives the largest absolute error where a rebuilt value can be compared with an exact one:
@@ -86,7 +88,7 @@ def reconstruction_error(
     _check_interval(keep_every)
 
     @own_settings()
-    def measure(*args: Any, **kwargs: Any) -> Any:
+    def measure(*args: PyTree, **kwargs: PyTree) -> PyTree:
         call, (xs, kept), _ = _prepared(f, argnums, keep_every, args, kwargs)
         _check_layers(call)
         ys, exact = call.forward(xs, kept)
@@ -112,12 +114,12 @@ def _check_interval(keep_every: int | None) -> None:
 
 
 def _prepared(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     argnums: int | Sequence[int],
     keep_every: int | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple["_Reversible", tuple[list[Any], list[Any]], Callable[[list[Any]], Any]]:
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, object],
+) -> tuple["_Reversible", tuple[list[Array], list[Array]], Callable[[list[Array]], PyTree]]:
     """One call's plan, its inputs, and the function that makes `f`'s result from its outputs."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(-len(args) <= i < len(args) for i in chosen):
@@ -125,7 +127,7 @@ def _prepared(
     rebuilt = {i % len(args): args[i] for i in chosen}
     xs = jax.tree.leaves(rebuilt)
 
-    def of_rebuilt(new: dict[int, Any]) -> Any:
+    def of_rebuilt(new: dict[int, PyTree]) -> PyTree:
         return under_users_settings(f)(*(new.get(i, arg) for i, arg in enumerate(args)), **kwargs)
 
     traced = trace(of_rebuilt, rebuilt)
@@ -141,7 +143,7 @@ def _prepared(
         names = [name for i in sorted(rebuilt) for name in leaf_names(args[i], f"argument {i}")]
         raise refusal(stuck, names) from None
 
-    def finish(ys: list[Any]) -> Any:
+    def finish(ys: list[Array]) -> PyTree:
         if pure:
             write_refs(pure, ys[count:], values, xs)
         return traced.out_tree.unflatten(ys[:count])
@@ -156,7 +158,7 @@ class _Reversible:
     """
 
     def __init__(
-        self, graph: Graph, xs: list[Any], kept: list[Any], keep_every: int | None
+        self, graph: Graph, xs: list[Array], kept: list[Array], keep_every: int | None
     ) -> None:
         self.graph, self.count, self.keep_every = graph, len(xs), keep_every
         self.jaxpr = quiet = jax.make_jaxpr(lambda *inputs: graph(*inputs))(*xs, *kept)
@@ -165,11 +167,11 @@ class _Reversible:
         problem = Problem(range(len(xs)), range(len(graph.outputs)))
         self.plan = make_plan(quiet, problem, PlanSettings(rebuilding=True), caller=Location.here())
 
-    def apply(self, xs: list[Any], kept: list[Any]) -> list[Any]:
+    def apply(self, xs: list[Array], kept: list[Array]) -> list[Array]:
         """The graph's outputs, with the backward pass that suits it."""
-        if _holds(self.jaxpr, _may_be_replaced):
+        if any(map(_may_be_replaced, all_eqns(self.jaxpr))):
             return self._for_a_handler(xs, kept)
-        if _holds(self.jaxpr, lambda eqn: eqn.primitive.name == "io_callback"):
+        if any(eqn.primitive.name == "io_callback" for eqn in all_eqns(self.jaxpr)):
             warnings.warn(
                 "invertible can't run an io_callback again, so this function's activations are "
                 "stored. Move the callback outside it, or use jax.debug.callback.",
@@ -178,16 +180,16 @@ class _Reversible:
             return self.graph(*xs, *kept)
 
         @jax.custom_vjp
-        def gemsbok_reversible(xs: list[Any], kept: list[Any]) -> list[Any]:
+        def gemsbok_reversible(xs: list[Array], kept: list[Array]) -> list[Array]:
             return self.graph(*xs, *kept)
 
         @own_settings()
-        def forward(xs: list[Any], kept: list[Any]) -> tuple[list[Any], Any]:
+        def forward(xs: list[Array], kept: list[Array]) -> tuple[list[Array], PyTree]:
             ys, exact = self.forward(xs, kept)
             return ys, (ys, kept, exact)
 
         @own_settings()
-        def backward(saved: Any, cotangents: list[Any]) -> tuple[list[Any], list[Any]]:
+        def backward(saved: PyTree, cotangents: list[Array]) -> tuple[PyTree, PyTree]:
             ys, kept, exact = saved
             pulled = self.backward(ys, kept, exact, cotangents).cotangents
             flat = [pulled.get(i) for i in range(len(self.graph.inputs))]
@@ -196,29 +198,33 @@ class _Reversible:
         gemsbok_reversible.defvjp(forward, backward)
         return gemsbok_reversible(xs, kept)
 
-    def _for_a_handler(self, xs: list[Any], kept: list[Any]) -> list[Any]:
+    def _for_a_handler(self, xs: list[Array], kept: list[Array]) -> list[Array]:
         """A handler will change the function, and plans the new one when it meets this jit."""
         sizes = self.count, len(self.graph.inputs), len(self.graph.outputs), self.keep_every
         name = "gemsbok_reversible_" + "_".join(map(str, sizes))
         return named_jit(name, self.graph, functools.partial(_changed, *sizes))(*xs, *kept)
 
-    def forward(self, xs: list[Any], kept: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+    def forward(self, xs: list[Array], kept: list[Array]) -> tuple[list[Array], Kept]:
         if self.keep_every is None:
             return self.graph(*xs, *kept), {}
         ys, exact = forward_keeping(self.plan, [*xs, *kept], self.keep_every)
         return self.graph(*xs, *kept) if self.jaxpr.effects else ys, exact
 
-    def check_backward(self, xs: list[Any], kept: list[Any]) -> None:
+    def check_backward(self, xs: list[Array], kept: list[Array]) -> None:
         """Raise now what the backward pass would raise, if it needs a value that is lost."""
 
-        def both_ways(xs: list[Any], kept: list[Any]) -> None:
+        def both_ways(xs: list[Array], kept: list[Array]) -> None:
             ys, exact = quietly(lambda: self.forward(xs, kept))
             self.backward(ys, kept, exact, [y if has_tangent(y) else None for y in ys])
 
         jax.eval_shape(both_ways, xs, kept)
 
     def backward(
-        self, ys: list[Any], kept: list[Any], exact: dict[int, Any], cotangents: list[Any] | None
+        self,
+        ys: list[Array],
+        kept: list[Array],
+        exact: Kept,
+        cotangents: Sequence[Array | None] | None,
     ) -> Pulled:
         given = dict(enumerate(kept, self.count))
         backprop = Backprop(self.plan, given, ys, exact, self.keep_every or 1)
@@ -226,10 +232,6 @@ class _Reversible:
             return backprop.pull({}, [])
         wanted = [i for i, x in enumerate(self.graph.inputs) if has_tangent(x.aval)]
         return backprop.pull(dict(enumerate(cotangents)), wanted)
-
-
-def _holds(jaxpr: ClosedJaxpr, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
-    return any(map(is_wanted, all_eqns(jaxpr)))
 
 
 def _may_be_replaced(eqn: JaxprEqn) -> bool:
@@ -248,7 +250,7 @@ def _changed(
     """
     body = closed(step.params["jaxpr"])
 
-    def handled(xs: Sequence[Any]) -> Result:
+    def handled(xs: Sequence[Array]) -> Result:
         return step.run(body, [*xs, *step.args[count:]])
 
     xs = list(step.args[:count])

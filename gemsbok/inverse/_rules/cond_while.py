@@ -1,13 +1,13 @@
 """Invert a cond as a cond, and a counted while loop as a loop."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import Graph, Node, While, evaluate, vary
+from gemsbok._jaxpr import Graph, Node, PyTree, While, evaluate, vary
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import Found, Problem
 from gemsbok.inverse._planning.state import PlannerState
@@ -21,7 +21,7 @@ from gemsbok.inverse._rules.subplans import (
     observed,
     plus,
     steady,
-    stride_of,
+    strides_of,
     subplan,
 )
 
@@ -57,11 +57,7 @@ def undo_while(state: PlannerState, node: Node, unknown: list[int], offered: lis
     """Count the steps by running the known part of the loop, then go back as many."""
     loop = While.of(node.params)
     test_consts, body_consts, init = loop.split_inputs(node.inputs)
-    offset, first, count = (
-        len(node.inputs) - len(init),
-        len(body_consts),
-        len(init),
-    )
+    offset, first, count = len(node.inputs) - len(init), len(body_consts), len(init)
     body, test = Graph.of(loop.body), Graph.of(loop.test)
     carries = [i - offset for i in unknown]
     clocks = autonomous(body, first, count, [first + i for i in carries])
@@ -78,27 +74,27 @@ def undo_while(state: PlannerState, node: Node, unknown: list[int], offered: lis
     problem = Problem([first + i for i in carries], carries, ignored)
     if (plan := subplan(state, node, loop.body, problem, seed)) is None:
         return
-    strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in clocks]
+    strides = strides_of(body, first, clocks)
 
     def action(run: Execution) -> Found:
         consts = dict(enumerate(map(run.read, body_consts)))
         limits = dict(zip(test.inputs, map(run.read, test_consts), strict=False))
         start = [jnp.asarray(run.read(init[i])) for i in clocks]
 
-        def tick(now: list[Any]) -> list[Any]:
+        def tick(now: list[Array]) -> list[Array]:
             given = consts | {first + i: value for i, value in zip(clocks, now, strict=True)}
             env = {body.inputs[i]: value for i, value in given.items()}
             return evaluate([body.outputs[i] for i in clocks], env)
 
-        def running(counted: Any) -> Any:
+        def running(counted: tuple[ArrayLike, list[Array]]) -> Array:
             now = {test_carry[i]: value for i, value in zip(clocks, counted[1], strict=True)}
             return evaluate(test.outputs, limits | now)[0]
 
         steps, _ = lax.while_loop(running, lambda s: (s[0] + 1, tick(s[1])), (0, start))
 
-        def step(i: Any, carry: Any) -> Any:
+        def step(i: Array, carry: PyTree) -> PyTree:
             t = steps - 1 - i
-            if None in strides:
+            if strides is None:
                 now = lax.fori_loop(0, t, lambda _, now: tick(now), start)
             else:
                 now = [x + (t * d).astype(x.dtype) for x, d in zip(start, strides, strict=True)]

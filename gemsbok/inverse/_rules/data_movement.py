@@ -1,8 +1,11 @@
-"""The one rule for data movement: send elements along a link, in either direction."""
+"""The one rule for operations that only move data, such as slices, reshapes and concatenations.
 
-from typing import Any
+The analysis describes each by *links*, which map the positions of an operand to those of a result.
+Known elements go along a link forward, and pending ones go along it backward.
+"""
 
 import jax.numpy as jnp
+from jax import Array
 
 from gemsbok._analysis import InlinedNode, Link, Move, NDSlice
 from gemsbok._jaxpr import Node, Value
@@ -25,10 +28,10 @@ def backward(state: PlannerState, node: Node, move: Move, partial: bool) -> None
 
     def action(run: Execution, region: ElementRegion) -> None:
         array = back.fetch(lambda frame: run.block(y, frame), region.frame)
-        marks = ElementInfo(
-            *(_carry(store, y, back, region.frame) for store in (run.terms, run.flags))
+        info = ElementInfo(
+            *(_carry(store, y, back, region.frame) for store in (run.log_dets, run.flags))
         )
-        run.record(x, region, InverseResult(array), marks)
+        run.record(x, region, InverseResult(array), info)
 
     for part in back.image(usable).parts():
         used = [(y, back.preimage(part))]
@@ -36,11 +39,12 @@ def backward(state: PlannerState, node: Node, move: Move, partial: bool) -> None
         state.add(node, text, action, writes=[(x, part)], consumes=used, kind=("back", back))
 
 
-def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Any:
+def _carry(store: Store, y: Value, link: Link, frame: NDSlice) -> Array | None:
+    """Move one field of the elements' info along with them."""
     if y not in store:
         return None
 
-    def read(block: NDSlice) -> Any:
+    def read(block: NDSlice) -> Array:
         array = store.read(y, block)
         return jnp.full(block.shape, store.filler) if array is None else array
 

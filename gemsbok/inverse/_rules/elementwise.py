@@ -4,11 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import (
     POWER,
@@ -36,6 +36,7 @@ _BRANCH = 'Keep its input to one side, or pass branch="principal" to get the pri
 
 
 def backward(state: PlannerState, node: Node, partial: bool) -> None:
+    """Recover each operand wherever the result is pending and the other operands are known."""
     (y,) = node.outputs
     for slot, x in enumerate(node.inputs):
         if y not in state.pending or state.is_known(x):
@@ -65,13 +66,13 @@ def _add_steps(
 
     def action(run: Execution, region: ElementRegion) -> None:
         undone = undo(run, run.read(y, region), *(run.read(other, region) for other in others))
-        marks = run.info(y, region)
+        info = run.info(y, region)
         keeps_terms = is_real_float(x) or (run.mode.measures_rounding and not is_cast)
-        if not keeps_terms and marks.terms is not None:
+        if not keeps_terms and info.log_det is not None:
             # An integer has a mass, which no Jacobian scales. Only a NaN, for a fault, is kept.
-            terms = lax.stop_gradient(marks.terms)
-            marks = marks._replace(terms=jnp.where(jnp.isnan(terms), terms, 0))
-        run.record(x, region, undone, marks)
+            terms = lax.stop_gradient(info.log_det)
+            info = info._replace(log_det=jnp.where(jnp.isnan(terms), terms, 0))
+        run.record(x, region, undone, info)
 
     for part in elements.parts():
         reads = [(v, part) if v.shape == y.shape else v for v in others]
@@ -85,6 +86,7 @@ def _add_steps(
 def _rule(
     state: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
 ) -> tuple[Undo, list[Value]] | None:
+    """The function that recovers the operand at `slot`, and the other values that it reads."""
     x, (y,) = node.inputs[slot], node.outputs
     if any(jnp.issubdtype(value.dtype, jnp.complexfloating) for value in (x, y)):
         state.fail(node, "complex numbers aren't supported here")
@@ -119,11 +121,11 @@ def _finite(state: PlannerState, others: list[Value], region: Elements) -> bool:
     return _holds(np.isfinite(number), region)
 
 
-def _holds(mask: Any, region: Elements) -> bool:
+def _holds(mask: ArrayLike, region: Elements) -> bool:
     return bool(np.all(mask)) or region <= Elements.where(region.shape, mask)
 
 
-def _same(run: Execution, y: Any, *others: Any) -> InverseResult:
+def _same(run: Execution, y: Array, *others: Array) -> InverseResult:
     return InverseResult(y)
 
 
@@ -135,7 +137,7 @@ def _shift(node: Node, slot: int, by_zero: bool) -> Undo:
     return lambda run, y, other: InverseResult(y + other if node.name == "sub" else y - other)
 
 
-def _multiple(run: Execution, y: Any, factor: Any) -> InverseResult:
+def _multiple(run: Execution, y: Array, factor: Array) -> InverseResult:
     return InverseResult(y // factor, inside=y % factor == 0, valid=factor != 0)
 
 
@@ -151,7 +153,7 @@ def _scale(
     divides = node.name == "mul"
     if node.name == "div" and slot == 1:
 
-        def reciprocal(run: Execution, y: Any, top: Any) -> InverseResult:
+        def reciprocal(run: Execution, y: Array, top: Array) -> InverseResult:
             inside = y != 0 if run.mode.safe else True
             y = jnp.where(inside, y, 1) if run.mode.safe else y
             term = jnp.log(jnp.abs(top)) - 2 * jnp.log(jnp.abs(y)) if run.mode.log_det else None
@@ -168,8 +170,8 @@ def _scale(
     if is_mask and _holds(state.facts.static(other) == 1, region):
         return _same, []
 
-    def undo(run: Execution, y: Any, scale: Any, *log_scale: Any) -> InverseResult:
-        term: Any = None
+    def undo(run: Execution, y: Array, scale: Array, *log_scale: Array) -> InverseResult:
+        term: ArrayLike | None = None
         if run.mode.log_det:
             if static is not None:
                 term = math.log(abs(static.item()))
@@ -207,7 +209,7 @@ def _cast(state: PlannerState, node: Node) -> Undo | None:
 def _nearest_integer(state: PlannerState, node: Node) -> tuple[Undo, list[Value]]:
     chain, limits = Chain.after(state, *node.outputs), limits_of(node.inputs[0].dtype)
 
-    def undo(run: Execution, y: Any, *reads: Any) -> InverseResult:
+    def undo(run: Execution, y: Array, *reads: Array) -> InverseResult:
         if run.mode.measures_rounding:
             return with_residual(y, limits)
         return chain.nearest_integer(y, reads, limits)
@@ -218,6 +220,7 @@ def _nearest_integer(state: PlannerState, node: Node) -> tuple[Undo, list[Value]
 def _curve(
     state: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
 ) -> tuple[Undo, list[Value]] | None:
+    """Undo a nonlinear function, if its input stays where the function is monotone."""
     curve, facts = curve_of(node, slot), state.facts
     if curve is None:
         return None
@@ -256,7 +259,7 @@ def _curve(
 def _any_power(
     state: PlannerState, node: Node, others: list[Value], region: Elements, positive: bool
 ) -> tuple[Undo, list[Value]] | None:
-    """x ** p, where p varies or is traced. A negative x is possible wherever p is whole."""
+    """x ** p, where p varies or is traced. A negative x is possible wherever p is an integer."""
     exponents = state.facts.static(others[0])
     if exponents is not None and not _holds(
         exponents != 0 if positive else exponents % 2 != 0, region
@@ -264,7 +267,7 @@ def _any_power(
         state.fail(node, "an even power gives the same result for more than one input", _BRANCH)
         return None
 
-    def undo(run: Execution, y: Any, p: Any) -> InverseResult:
+    def undo(run: Execution, y: Array, p: Array) -> InverseResult:
         p = p.astype(y.dtype)
         sign = jnp.where((p % 2 == 1) & (y < 0), -1, 1).astype(y.dtype)
         x, term, inside, valid = undo_curve(POWER, run, sign * y, p)
@@ -274,7 +277,13 @@ def _any_power(
 
 
 def _undo_with_ends(
-    curve: Curve, ends: list[int], chain: Chain, count: int, run: Execution, y: Any, *arrays: Any
+    curve: Curve,
+    ends: list[int],
+    chain: Chain,
+    count: int,
+    run: Execution,
+    y: Array,
+    *arrays: Array,
 ) -> InverseResult:
     """A result at an end of the curve's image may have been rounded to just beyond it."""
     others, reads = arrays[:count], arrays[count:]
@@ -284,19 +293,20 @@ def _undo_with_ends(
     return undo_curve(curve, run, y, *others)
 
 
-def _undo_odd(undo: Undo, run: Execution, y: Any) -> InverseResult:
+def _undo_odd(undo: Undo, run: Execution, y: Array) -> InverseResult:
     undone = undo(run, jnp.abs(y))
     return undone._replace(x=jnp.where(y < 0, -undone.x, undone.x))
 
 
-def _undo_negated(undo: Undo, run: Execution, y: Any, *others: Any) -> InverseResult:
+def _undo_negated(undo: Undo, run: Execution, y: Array, *others: Array) -> InverseResult:
     undone = undo(run, y, *others)
     return undone._replace(x=-undone.x)
 
 
-def undo_curve(curve: Curve, run: Execution, y: Any, *others: Any) -> InverseResult:
+def undo_curve(curve: Curve, run: Execution, y: Array, *others: Array) -> InverseResult:
     others = tuple(jnp.asarray(other, y.dtype) for other in others)
-    inside, valid = True, True if curve.valid is None else curve.valid(*others)
+    inside: ArrayLike = True
+    valid = True if curve.valid is None else curve.valid(*others)
     if run.mode.safe or not curve.self_checking:
         low, high = curve.image_for(*others)
         y, inside = run.guard(y, low, high, lambda: interior(low, high))

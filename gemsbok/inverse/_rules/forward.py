@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +73,7 @@ def _elementwise(state: PlannerState, node: Node) -> None:
         state.add(node, "compute", action, writes=[(y, part)], reads=reads, kind=("compute", node))
 
 
-def _tainted(state: PlannerState, node: Node) -> Any:
+def _tainted(state: PlannerState, node: Node) -> np.ndarray | None:
     """A mask of the result's elements that depend on unknown ones. None if there's no telling."""
     x = node.inputs[0]
     if node.name in REDUCTIONS | {"argmax", "argmin"} and state.known(x):

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import LOGADDEXP, MOST_ROWS, BlockLink, NDSlice, cut, is_real_float, spans
 from gemsbok._jaxpr import Node
@@ -28,13 +29,15 @@ class _Layout:
         self.lengths = tuple(math.prod(shape[axis] for axis in group) for group in groups)
         self.lengths = self.lengths if groups[0] else self.lengths[1:]
 
-    def pack(self, array: Any) -> Any:
+    def pack(self, array: ArrayLike) -> Any:
         module = np if isinstance(array, np.ndarray) else jnp
         return module.broadcast_to(array, self.shape).transpose(self.order).reshape(self.lengths)
 
     def unpack(self, array: Any) -> Any:
+        if array is True:
+            return True
         if np.size(array) == 1 and math.prod(self.shape) > 1:
-            return array if array is True else jnp.reshape(array, ())
+            return jnp.reshape(array, ())
         array = jnp.broadcast_to(array, self.lengths).reshape([self.shape[a] for a in self.order])
         return array.transpose(np.argsort(self.order).tolist())
 
@@ -79,14 +82,14 @@ def undo_product(state: PlannerState, node: Node, partial: bool) -> None:
     def action(run: Execution) -> None:
         given = jnp.asarray(run.read(matrix)) if static is None else static
         a, b = of_matrix.pack(given.astype(y.dtype)), of_y.pack(run.read(y))
-        marks = run.info(y).map(of_y.pack)
+        info = run.info(y).map(of_y.pack)
         if lower is None:
             undone = matrices.solve_dense(a, b, certain=certain)
-            marks = matrices.mixed(marks)
+            info = matrices.mixed(info)
         else:
             undone = matrices.solve_triangular(a, b, lower=lower, certain=certain)
-        restored = InverseResult(*(part if part is True else of_x.unpack(part) for part in undone))
-        run.record_full(x, restored, marks.map(of_x.unpack))
+        restored = InverseResult(*map(of_x.unpack, undone))
+        run.record_full(x, restored, info.map(of_x.unpack))
 
     text = f"solve a {'dense' if lower is None else 'triangular'} {rows} by {rows} system"
     state.add(node, text, action, writes=[x], consumes=[y], reads=[matrix], spreads=lower is None)
@@ -101,7 +104,7 @@ def triangle(zeros: np.ndarray) -> bool | None:
     return None if np.tril(~zeros, -1).any() else False
 
 
-def singular(stack: np.ndarray, lower: bool | None, dtype: Any) -> bool:
+def singular(stack: np.ndarray, lower: bool | None, dtype: np.dtype) -> bool:
     if lower is None:
         return matrices.is_singular(stack, dtype)
     return not (np.isfinite(stack).all() and np.diagonal(stack, 0, -2, -1).all())
@@ -113,7 +116,7 @@ def undo_triangular_solve(state: PlannerState, node: Node, partial: bool) -> Non
         return
     unit, factored = params["unit_diagonal"], a.node is not None and a.node.name == "lu"
 
-    def regular(matrix: Any) -> Any:
+    def regular(matrix: matrices.Matrix) -> Array:
         if factored:
             return matrices.pivots_survive(matrix)
         return (matrix.diagonal(0, -2, -1) != 0).all(-1)
@@ -148,7 +151,7 @@ def undo_triangular_solve(state: PlannerState, node: Node, partial: bool) -> Non
     )
 
 
-def _undo_running_product(run: Execution, y: Any, previous: Any) -> InverseResult:
+def _undo_running_product(run: Execution, y: Array, previous: Array) -> InverseResult:
     nonzero = previous != 0
     previous = jnp.where(nonzero, previous, 1)
     return InverseResult(

@@ -1,7 +1,8 @@
-"""Invert a linear solve by its matrix product, and a shard_map shard by shard."""
+"""Undo `x = solve(A, b)` by multiplying: `b = A @ x`."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from jax import Array
 
 from gemsbok._jaxpr import LinearSolve, Node
 from gemsbok._jaxpr import run as run_jaxpr
@@ -12,7 +13,10 @@ from gemsbok.inverse._rules.subplans import inheriting, subplan
 
 
 def undo_linear_solve(state: PlannerState, node: Node, partial: bool) -> None:
-    """The factors in a solve are cut off from gradients, so only the product can be used."""
+    """Run the solve's own matrix product, and take the log-det from the plan that undoes it.
+
+    JAX stops the gradients of the factors inside a solve, so those can't be used.
+    """
     solve = LinearSolve.of(node)
     bs, ys, first = solve.right_sides, node.outputs[: len(solve.right_sides)], len(solve.consts)
     if not (
@@ -32,7 +36,7 @@ def undo_linear_solve(state: PlannerState, node: Node, partial: bool) -> None:
     def action(run: Execution) -> None:
         consts = [run.read(x) for x in solve.consts]
         products = run_jaxpr(solve.product, *consts, *map(run.read, ys))
-        terms: Sequence[Any] = [None] * len(bs)
+        terms: Sequence[Array | None] = [None] * len(bs)
         if run.mode.log_det:
             out = plan.run(
                 ExecutionMode(run.mode.log_det, False, run.mode.dtype),
@@ -40,7 +44,7 @@ def undo_linear_solve(state: PlannerState, node: Node, partial: bool) -> None:
                 products,
             )
             run.add_log_det(None if out.total is None else -out.total)
-            terms = [None if marks.terms is None else -marks.terms for marks in out.infos]
+            terms = [None if info.log_det is None else -info.log_det for info in out.infos]
         for b, y, product, term in zip(bs, ys, products, terms, strict=True):
             run.record_full(b, InverseResult(product, term), run.info(y))
 

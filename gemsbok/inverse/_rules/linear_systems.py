@@ -10,12 +10,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import (
     IDENTITIES,
@@ -27,7 +27,7 @@ from gemsbok._analysis import (
     sources_of,
 )
 from gemsbok._jaxpr import Node, Value, is_on_mesh, typed_like
-from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules import matrices
 from gemsbok.inverse._rules.affine import AffineDependence, apply_squared, linear_in, passages
@@ -36,6 +36,8 @@ from gemsbok.inverse._rules.linear import SINGULAR, singular, triangle
 
 @dataclass(eq=False)
 class _System:
+    """Linear nodes that together map the unknown elements `sources` to the pending `targets`."""
+
     terms: dict[Node, AffineDependence] = field(default_factory=dict)
     targets: dict[Value, Elements] = field(default_factory=dict)
     sources: dict[Value, Elements] = field(default_factory=dict)
@@ -132,7 +134,7 @@ class _Vector:
         self.length = sum(int(pick.sum()) for pick in self.picks.values())
         self.shape = (*self.batch, self.length, self.columns)
 
-    def pack(self, arrays: Sequence[Any]) -> Any:
+    def pack(self, arrays: Sequence[Array]) -> Array:
         rows = []
         for (value, pick), array in zip(self.picks.items(), arrays, strict=True):
             array = array.transpose(self.orders[value]).reshape(
@@ -141,7 +143,7 @@ class _Vector:
             rows.append(array if pick.all() else array[..., np.flatnonzero(pick), :])
         return jnp.concatenate(rows, -2)
 
-    def unpack(self, vector: Any) -> list[Any]:
+    def unpack(self, vector: ArrayLike) -> list[Array]:
         """Whole arrays, in which the elements that weren't chosen are arbitrary."""
         ends = np.cumsum([pick.sum() for pick in self.picks.values()])[:-1]
         arrays, blocks = [], jnp.split(jnp.broadcast_to(vector, self.shape), ends, -2)
@@ -154,6 +156,11 @@ class _Vector:
 
 
 def _add(state: PlannerState, system: _System) -> bool:
+    """Add the step that solves a system, unless that is too large or known to be singular.
+
+    The matrix is the Jacobian of the nodes. If its coefficients are static it is found and checked
+    now, and otherwise in the step's action.
+    """
     nodes = sorted(system.terms, key=state.order.__getitem__)
     sizes = [
         (value, part.size, state.known(value).size)
@@ -170,16 +177,16 @@ def _add(state: PlannerState, system: _System) -> bool:
             state.fail(nodes[-1], why)
         return False
     if (entries := math.prod(xs.batch) * n * n) > MOST_MATRIX_ENTRIES:
-        why = f"it needs matrices with {entries} entries in all, and the limit is {MOST_MATRIX_ENTRIES}"
+        why = f"its matrices need {entries} entries, and the limit is {MOST_MATRIX_ENTRIES}"
         state.fail(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
         return False
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
     known = {v: state.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}
 
-    def affine(read: Callable[[Value], Any], vector: Any, squared: bool = False) -> Any:
-        env: dict[Value, Any] = {}
+    def affine(read: Callable[[Value], ArrayLike], vector: Array, squared: bool = False) -> Array:
+        env: dict[Value, Array] = {}
 
-        def define(value: Value, array: Any) -> None:
+        def define(value: Value, array: Array) -> None:
             array = typed_like(array.astype(value.dtype), value.aval)
             env[value] = jnp.where(known[value].mask, read(value), array) if known[value] else array
 
@@ -198,8 +205,8 @@ def _add(state: PlannerState, system: _System) -> bool:
                 define(y, array)
         return ys.pack([results[y].astype(dtype) for y in ys.parts])
 
-    def matrix_of(read: Callable[[Value], Any], squared: bool = False) -> Any:
-        def column(unit: Any) -> Any:
+    def matrix_of(read: Callable[[Value], ArrayLike], squared: bool = False) -> Array:
+        def column(unit: Array) -> Array:
             tangent = jnp.broadcast_to(unit[:, None], xs.shape)
             f = functools.partial(affine, read, squared=squared)
             _, columns = jax.jvp(f, (jnp.zeros_like(tangent),), (tangent,))
@@ -208,7 +215,7 @@ def _add(state: PlannerState, system: _System) -> bool:
 
         return jax.vmap(column, out_axes=-1)(jnp.eye(n, dtype=dtype))
 
-    def with_magnitudes(read: Callable[[Value], Any]) -> tuple[Any, Any]:
+    def with_magnitudes(read: Callable[[Value], ArrayLike]) -> tuple[Array, Array]:
         """The matrix, and for each entry the root sum of squares of the terms that add up to it."""
         matrix = matrix_of(read)
         if any(node.name.endswith("_solve") for node in nodes):  # Its terms can't be told apart.
@@ -222,7 +229,7 @@ def _add(state: PlannerState, system: _System) -> bool:
         is_on_mesh(x.aval) for x in xs.parts
     ):
 
-        def constant(x: Value) -> Any:
+        def constant(x: Value) -> np.ndarray:
             number = state.facts.static(x) if state.facts.is_static(x) else np.zeros((), x.dtype)
             return np.broadcast_to(number, x.shape)
 
@@ -241,21 +248,21 @@ def _add(state: PlannerState, system: _System) -> bool:
         )
         matrix, magnitudes = with_magnitudes(run.read) if static is None else (static, None)
         given = [run.full_info(run.info(y), y.shape) for y in ys.parts]
-        marks = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
+        info = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
         if lower is None:
             undone = matrices.solve_dense(
                 matrix, rhs, certain=static is not None, magnitudes=magnitudes
             )
-            marks = matrices.mixed(marks)
+            info = matrices.mixed(info)
         else:
             undone = matrices.solve_triangular(matrix, rhs, lower=lower, certain=True)
         fields = [
             [f] * len(xs.parts) if f is True or f is None else xs.unpack(f)
-            for f in (*undone, *marks)
+            for f in (*undone, *info)
         ]
         for (x, part), *own in zip(xs.parts.items(), *fields, strict=True):
             own = [f if f is True or f is None else f[part.frame.index] for f in own]
-            run.record(x, part, InverseResult(*own[:4]), type(marks)(*own[4:]))
+            run.record(x, part, InverseResult(*own[:4]), ElementInfo(*own[4:]))
 
     text = f"solve {len(nodes)} linear operations as a {n} by {n} system"
     state.add(

@@ -3,22 +3,25 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import xp
 from gemsbok._jaxpr import may_be_sharded
 from gemsbok.inverse._execution.run import ElementInfo, InverseResult
 
+# A matrix is in NumPy if it is static.
+Matrix = Array | np.ndarray
+
 # Beyond this many rows an SVD takes seconds, and an inverse is far quicker.
 _LARGEST_SVD = 256
 
 
-def is_singular(matrices: np.ndarray, dtype: Any) -> bool:
+def is_singular(matrices: np.ndarray, dtype: np.dtype) -> bool:
     """Whether any is singular to the precision of `dtype`, after scaling rows and columns."""
     scaled = np.asarray(matrices, np.float64)
     for axis in (-1, -2):
@@ -46,14 +49,14 @@ def _norm(matrices: np.ndarray) -> np.ndarray:
     return np.linalg.norm(vector, axis=-2)
 
 
-def pivots_survive(lu: Any) -> Any:
+def pivots_survive(lu: Matrix) -> Array:
     """Whether every pivot of a packed LU factor is more than the rounding left by cancellation."""
     pivots = abs(xp.diagonal(lu, axis1=-2, axis2=-1))
     cancelled = xp.sum(xp.tril(abs(lu * xp.swapaxes(lu, -1, -2)), -1), axis=-1)
     return xp.all(pivots > float(jnp.finfo(lu.dtype).eps) ** 0.8 * cancelled, axis=-1)
 
 
-def determinant_survives(solve: Callable[[Any, int], Any], magnitudes: Any) -> Any:
+def determinant_survives(solve: Callable[..., Matrix], magnitudes: Matrix) -> Array:
     """Whether the determinant is more than the rounding in the matrix's entries could make it.
 
     Each entry is uncertain by a rounding of its magnitude: that of the terms whose sum it is. A
@@ -82,11 +85,11 @@ def cancels(matrix: np.ndarray, magnitudes: np.ndarray, is_triangular: bool) -> 
     return not determinant_survives(solve, magnitudes).all()
 
 
-def _times(matrix: Any, rhs: Any) -> Any:
+def _times(matrix: Matrix, rhs: Array) -> Array:
     return jnp.matmul(matrix, rhs, precision=lax.Precision.HIGHEST)
 
 
-def _solve(solver: Callable[[Any], Any], matrix: Any, rhs: Any) -> Any:
+def _solve(solver: Callable[[Array], Array], matrix: Matrix, rhs: Array) -> Array:
     """A batch is multiplied by the inverse, since a solve would gather it onto one device."""
     n, columns = rhs.shape[-2:]
     if columns <= n and not may_be_sharded(rhs):
@@ -94,7 +97,9 @@ def _solve(solver: Callable[[Any], Any], matrix: Any, rhs: Any) -> Any:
     return _times(solver(jnp.zeros_like(matrix, rhs.dtype) + jnp.eye(n, dtype=rhs.dtype)), rhs)
 
 
-def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None) -> InverseResult:
+def solve_dense(
+    matrix: Matrix, rhs: Array, *, certain: bool, magnitudes: Array | None = None
+) -> InverseResult:
     """For shapes (..., n, n) and (..., n, k). Each element gets an equal share of the log-det.
 
     Unless it is `certain`, the matrix is checked, against `magnitudes` if its entries are sums.
@@ -106,7 +111,7 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None)
     lu, pivots = jax.scipy.linalg.lu_factor(matrix)
     x = _solve(lambda b: jax.scipy.linalg.lu_solve((lu, pivots), b), matrix, rhs)
     log_pivots = jnp.log(jnp.abs(jnp.diagonal(lu, axis1=-2, axis2=-1)))
-    valid: Any = True
+    valid: ArrayLike = True
     if not certain:
         lu, sizes = lax.stop_gradient((lu, abs(matrix) if magnitudes is None else magnitudes))
         solve = functools.partial(jax.scipy.linalg.lu_solve, (lu, pivots))
@@ -114,7 +119,7 @@ def solve_dense(matrix: Any, rhs: Any, *, certain: bool, magnitudes: Any = None)
     return InverseResult(x, -jnp.mean(log_pivots, -1)[..., None, None], valid=valid)
 
 
-def solve_triangular(matrix: Any, rhs: Any, *, lower: bool, certain: bool) -> InverseResult:
+def solve_triangular(matrix: Matrix, rhs: Array, *, lower: bool, certain: bool) -> InverseResult:
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)[..., None]
     x = _solve(
         lambda b: lax.linalg.triangular_solve(matrix, b, left_side=True, lower=lower), matrix, rhs
@@ -123,9 +128,9 @@ def solve_triangular(matrix: Any, rhs: Any, *, lower: bool, certain: bool) -> In
     return InverseResult(x, -jnp.log(jnp.abs(diagonal)), valid=valid)
 
 
-def mixed(marks: ElementInfo) -> ElementInfo:
-    """Share marks evenly along the last axis but one."""
-    terms, inside = marks
+def mixed(info: ElementInfo) -> ElementInfo:
+    """Share the info evenly along the last axis but one."""
+    terms, inside = info
     return ElementInfo(
         None if terms is None else jnp.mean(terms, -2, keepdims=True),
         None if inside is None else jnp.all(inside, -2, keepdims=True),

@@ -1,12 +1,18 @@
-"""Undo an elementwise function that uses its unknown more than once, or that branches on it."""
+"""Undo an elementwise function that uses its unknown more than once, or that branches on it.
+
+Examples are `x + tanh(x)` and `where(x > 0, x, 0.1 * x)`. The analysis finds the group of
+operations and splits the input's range into monotone pieces. It runs twice: while planning, to
+refuse a function that can't be one-to-one, and in the step's action, where traced parameters have
+their values.
+"""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import (
     MOST_PIECES,
@@ -42,7 +48,7 @@ from gemsbok._jaxpr import Node, Value, ancestors
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.state import PROMISE, Failure, PlannerState, PlanningError
+from gemsbok.inverse._planning.state import OWN_RULE, PROMISE, Failure, PlannerState, PlanningError
 
 _FAULTS = {
     "flat": "it is constant over part of its input",
@@ -94,8 +100,8 @@ def backward(state: PlannerState, node: Node) -> None:
         except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
             raise refusal(PlanningError(_failure(error, node)), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
-        marks = run.info(y, part).map(group.restore)
-        run.record(x, own, InverseResult(*map(group.restore, undone)), marks)
+        info = run.info(y, part).map(group.restore)
+        run.record(x, own, InverseResult(*map(group.restore, undone)), info)
 
     for part in region.parts():
         reads = [(v, part) if v.shape == y.shape else v for v, _ in group.operands]
@@ -105,23 +111,23 @@ def backward(state: PlannerState, node: Node) -> None:
         state.add(node, text, action, writes=writes, consumes=[(y, part)], reads=reads, kind=kind)
 
 
-def _used(region: ElementRegion) -> Any:
+def _used(region: ElementRegion) -> np.ndarray | np.bool_:
     return region.pattern if isinstance(region.pattern, np.ndarray) else np.True_
 
 
-def _static(facts: StaticInfo, group: Group, index: int, region: ElementRegion) -> Any:
+def _static(facts: StaticInfo, group: Group, index: int, region: ElementRegion) -> np.ndarray:
     value, axes = group.operands[index]
     number = np.asarray(facts.static(value))
     number = cut(number, region.frame) if group.aligned else group.arrange(number, axes)
     return number if number.dtype == np.bool_ else number.astype(np.float64)
 
 
-def _trials(facts: StaticInfo, group: Group, region: ElementRegion) -> Iterator[list[Any]]:
+def _trials(facts: StaticInfo, group: Group, region: ElementRegion) -> Iterator[list[ArrayLike]]:
     """The static operands, with a few values in turn for the traced ones."""
     traced = [not facts.is_static(value) for value, _ in group.operands]
     random, numbers = np.random.default_rng(0), [0.5, 0.1, 1.0, -0.5, 2.0, -2.0]
     for attempt in range(24 if any(traced) else 1):
-        operands = []
+        operands: list[ArrayLike] = []
         for i, (value, _) in enumerate(group.operands):
             if not traced[i]:
                 operands.append(_static(facts, group, i, region))
@@ -152,8 +158,9 @@ def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) ->
                 )
             return None
         fault = analysis.faults[0]
-        remedy = {"remedy": PROMISE} if fault == "turns" else {}
-        failure = failure or Failure(node, _FAULTS[fault], **remedy)  # type: ignore[arg-type]
+        failure = failure or Failure(
+            node, _FAULTS[fault], PROMISE if fault == "turns" else OWN_RULE
+        )
     return failure
 
 
@@ -175,8 +182,8 @@ def _may_be_nan(facts: StaticInfo, value: Value) -> bool:
     return False
 
 
-def _between(least: End, most: End, y: Any) -> Any:
-    holds: Any = np.True_
+def _between(least: End, most: End, y: Array) -> ArrayLike:
+    holds: ArrayLike = np.True_
     for end, sign, outside, inside in (
         (least, -1, xp.less, xp.greater),
         (most, 1, xp.greater, xp.less),
@@ -204,9 +211,10 @@ def _hull(branches: list[Branch]) -> tuple[End, End] | None:
     return ranked[0].least, ranked[-1].most
 
 
-def invert(analysis: Injectivity, y: Any, safe: bool) -> InverseResult:
+def invert(analysis: Injectivity, y: Array, safe: bool) -> InverseResult:
+    """Invert every monotone piece, and keep for each element the piece whose image holds it."""
     x = term = None
-    inside: Any = np.False_
+    inside: ArrayLike = np.False_
     with np.errstate(all="ignore"):
         for branch in analysis.branches:
             piece, own = branch.piece, y
@@ -237,6 +245,6 @@ def invert(analysis: Injectivity, y: Any, safe: bool) -> InverseResult:
     with np.errstate(all="ignore"):
         inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
     if safe and not always(inside):
-        # Outside the range is no answer where the function isn't one-to-one.
+        # Where the function isn't one-to-one, the result must be NaN, and not a density of zero.
         inside = logical_or(inside, logical_or(xp.logical_not(valid), jnp.isnan(y)))
     return InverseResult(x, term, inside, valid)

@@ -6,11 +6,10 @@ nothing about. The forward pass shows both that error, and whether n + 1 would g
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._jaxpr import Node, Value, vary, varying_axes
 from gemsbok.inverse._execution.run import InverseResult
@@ -42,7 +41,7 @@ class Chain:
             (value,) = node.outputs
         return cls(links, [value, *operands])
 
-    def values(self, start: Any, reads: Sequence[Any]) -> list[Any]:
+    def values(self, start: Array, reads: Sequence[Array]) -> list[Array]:
         """`start`, and what each node makes of it."""
         values, operands = [lax.stop_gradient(start)], iter(lax.stop_gradient(reads[1:]))
         for node, slot in self.links:
@@ -50,13 +49,13 @@ class Chain:
             values += node.apply(vary(args, varying_axes(node.outputs[0].aval)))
         return values
 
-    def gives(self, start: Any, reads: Sequence[Any]) -> Any:
+    def gives(self, start: Array, reads: Sequence[Array]) -> Array:
         """Where `start` leads to the result that was given, but for its last digit or two."""
         result, given = self.values(start, reads)[-1], reads[0]
         return jnp.abs(result - given) <= 2 * _eps(given) * jnp.abs(given)
 
     def nearest_integer(
-        self, y: Any, reads: Sequence[Any], limits: tuple[int, int]
+        self, y: Array, reads: Sequence[Array], limits: tuple[int, int]
     ) -> InverseResult:
         """The integer within limits that `y` is. It is valid if no neighbour gives its result."""
         y = lax.stop_gradient(y)
@@ -86,7 +85,7 @@ class Chain:
         return InverseResult(jnp.where(inside, nearest, 0), inside=inside, valid=valid | ~inside)
 
 
-def with_residual(y: Any, limits: tuple[int, int]) -> InverseResult:
+def with_residual(y: Array, limits: tuple[int, int]) -> InverseResult:
     """The integer nearest to `y`, with its distance from `y` in place of a log-det."""
     y = lax.stop_gradient(y)
     nearest, (low, high) = jnp.round(y), map(float, limits)
@@ -96,7 +95,7 @@ def with_residual(y: Any, limits: tuple[int, int]) -> InverseResult:
     )
 
 
-def least_slack(y: Any) -> Any:
+def least_slack(y: Array) -> Array:
     """How far from an integer `y` may always be, since the caller's rounding isn't ours."""
     return jnp.minimum(32 * _eps(y) * (1 + jnp.abs(y)), 0.05)
 
@@ -105,5 +104,5 @@ def limits_of(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
 
 
-def _eps(array: Any) -> float:
+def _eps(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)

@@ -1,4 +1,10 @@
-"""Invert a scan as a scan: forward over its outputs, or in reverse from its last carry."""
+"""Invert a scan as a scan, by one plan for its body.
+
+If only `xs` is unknown, the new scan runs in the same direction. Each step knows its carry,
+recovers `x` from `y`, and computes the next carry. If the first carry is unknown, the new scan runs
+in reverse from the last one. Carries that depend on no unknown, such as a counter, are then
+replayed forward.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -6,9 +12,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._analysis import Elements, Seed, StaticInfo
-from gemsbok._jaxpr import Graph, Node, Scan, Value, evaluate, vary
+from gemsbok._jaxpr import Graph, Node, PyTree, Scan, Value, evaluate, vary
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import Found, Problem, ScanPlan
@@ -22,7 +29,7 @@ from gemsbok.inverse._rules.subplans import (
     observed,
     plus,
     steady,
-    stride_of,
+    strides_of,
     subplan,
 )
 
@@ -39,7 +46,7 @@ def _scan_seed(facts: StaticInfo, node: Node, replayed: list[int]) -> Seed:
         number, shape = facts.static(node.inputs[i]), node.inputs[i].shape
         return np.broadcast_to(number, shape) if isinstance(number, np.ndarray) else number
 
-    def clock(i: int) -> Any:
+    def clock(i: int) -> Array:
         inputs = {j: static(j) for j in range(len(node.inputs)) if j not in traced}
         return _replay(scan, sorted(clocks), inputs)[first + i]
 
@@ -59,11 +66,10 @@ def _scan_seed(facts: StaticInfo, node: Node, replayed: list[int]) -> Seed:
     return seed
 
 
-def _replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[int, Any]:
+def _replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Array]) -> dict[int, Array]:
     """The value at each step of autonomous carries, by input position, from the known inputs."""
     body, first = Graph.of(scan.body), scan.num_consts
-    strides = [stride_of(body.inputs[first + i], body.outputs[i]) for i in carries]
-    if None not in strides:
+    if (strides := strides_of(body, first, carries)) is not None:
         steps = np.arange(scan.length)[:: -1 if scan.reverse else 1]
         starts = [jnp.asarray(inputs[first + i]) for i in carries]
         return {
@@ -73,7 +79,7 @@ def _replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[
     consts = {body.inputs[i]: array for i, array in inputs.items() if i < first}
     xs = {i: array for i, array in inputs.items() if i >= first + scan.num_carry}
 
-    def step(carry: dict[int, Any], x: dict[int, Any]) -> tuple[Any, Any]:
+    def step(carry: dict[int, Array], x: dict[int, Array]) -> tuple[PyTree, PyTree]:
         env = consts | {body.inputs[i]: array for i, array in (carry | x).items()}
         new = evaluate([body.outputs[i - first] for i in carry], env)
         return dict(zip(carry, new, strict=True)), carry
@@ -83,7 +89,7 @@ def _replay(scan: Scan, carries: Sequence[int], inputs: dict[int, Any]) -> dict[
 
 def known_inputs(
     run: Execution, node: Node, loop: ScanPlan
-) -> tuple[dict[int, Any], dict[int, Any]]:
+) -> tuple[dict[int, Array], dict[int, Array]]:
     """The body's known inputs by position: those that all steps share, and the stacked ones."""
     scan, inputs = Scan.of(node.params), {i: run.read(node.inputs[i]) for i in loop.known}
     consts = {i: array for i, array in inputs.items() if i < scan.num_consts}
@@ -122,7 +128,7 @@ def undo_scan(state: PlannerState, node: Node, unknown: list[int], offered: list
         consts, stacked = known_inputs(run, node, loop)
         evolving = [] if backwards else [run.read(x) for x in node.inputs[first : first + count]]
 
-        def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
             (solved, evolving, total), (given, rows) = carry, x
             given = consts | given | dict(enumerate(evolving, first))
             out = run_undoably(plan, run.mode, given, *zip(*solved, *rows, strict=True))

@@ -1,12 +1,16 @@
-"""Undo a `where` whose condition is known and whose cases mix elements, as a vmapped cond's do."""
+"""Undo a `where` whose condition is known and whose cases mix elements, as a vmapped cond's do.
+
+A *lane* is a slice of the array over which the condition is constant: under vmap, one example of
+the batch. If no operation mixes lanes, each case is inverted as a function of its own, and each
+lane then takes the result of its case.
+"""
 
 import heapq
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis import MOST_CASES, is_real_float, sources_of
 from gemsbok._jaxpr import Node, Value, evaluate
@@ -74,7 +78,7 @@ def backward(state: PlannerState, node: Node) -> None:
     if not (state.is_unknown(x) and is_real_float(x) and state.first_try(node, x, "choice")):
         return
 
-    def compute(case: Value, *arrays: Any) -> Any:
+    def compute(case: Value, *arrays: Array) -> Array:
         return evaluate([case], dict(zip([*known, x], arrays, strict=True)))[0]
 
     plans, problem = [], Problem([len(known)], [0])
@@ -106,8 +110,8 @@ def backward(state: PlannerState, node: Node) -> None:
             own = jnp.where(choice == i, run.read(y), stand_in)
             out = plan.run(mode, dict(enumerate(given)), [own], [run.info(y)])
             results.append(out.found[0])
-        array, marks = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
-        run.record_full(x, InverseResult(array, marks.terms), ElementInfo(None, marks.inside))
+        array, info = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
+        run.record_full(x, InverseResult(array, info.log_det), ElementInfo(None, info.inside))
 
     text = "undo the case that the condition chose, one of"
     step = state.add(node, text, action, writes=[x], consumes=[y], reads=known)

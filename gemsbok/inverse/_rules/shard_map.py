@@ -1,11 +1,12 @@
-"""Invert a linear solve by its matrix product, and a shard_map shard by shard."""
+"""Undo a shard_map by running the plan for its body on each shard."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from gemsbok._analysis import StaticInfo
 from gemsbok._jaxpr import Node, ShardMap, Value, vary, varying_axes
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import Found, Problem
@@ -13,7 +14,7 @@ from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules.subplans import add_step, body_rule, observed, subplan
 
 
-def _split_axes(spec: Any) -> set[Any]:
+def _split_axes(spec: jax.sharding.PartitionSpec) -> set[Hashable]:
     return {
         axis for entry in spec if entry for axis in (entry if isinstance(entry, tuple) else [entry])
     }
@@ -29,7 +30,7 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
         return state.fail(node, "its unknowns and results aren't all split over the same mesh axes")
     plans = []
 
-    def seed(inner: Any, inputs: Sequence[Value]) -> None:
+    def seed(inner: StaticInfo, inputs: Sequence[Value]) -> None:
         for value, source in zip(inputs, node.inputs, strict=True):
             if value.shape == source.shape:
                 inner.inherit(value, state.facts, source)
@@ -45,7 +46,7 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
         return
 
     def action(run: Execution) -> Found:
-        def shard(given: dict[int, Any], ys: list[Any]) -> tuple[list[Any], Any]:
+        def shard(given: dict[int, Array], ys: Found) -> tuple[Found, Array | None]:
             out = plan.run(run.mode, given, *zip(*ys, strict=True))
             found = vary(
                 out.found,

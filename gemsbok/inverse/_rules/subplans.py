@@ -1,14 +1,14 @@
 """What the rules for primitives with a body share: planning the body, and running its plan."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import MOST_RETRIES, Seed, StaticInfo
-from gemsbok._jaxpr import Graph, Node, Value, beside, carry_fixpoint, vary, varying_axes
+from gemsbok._jaxpr import Graph, Node, PyTree, Value, beside, carry_fixpoint, vary, varying_axes
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.plan import Found, Plan, PlanSettings, PlanStep, Problem
 from gemsbok.inverse._planning.state import PlannerState, PlanningError
@@ -75,9 +75,9 @@ def add_step(
     writes = {x: ~state.known(x) for x in xs if not state.is_known(x)}
 
     def record(run: Execution) -> None:
-        for x, (array, marks) in dict(zip(xs, action(run), strict=True)).items():
+        for x, (array, info) in dict(zip(xs, action(run), strict=True)).items():
             if x in writes:
-                run.record_full(x, InverseResult(array), marks)
+                run.record_full(x, InverseResult(array), info)
 
     known = filter(state.is_known, node.inputs)
     step = state.add(node, text, record, writes=writes.items(), consumes=used, reads=known)
@@ -89,22 +89,23 @@ def observed(run: Execution, values: Sequence[Value]) -> Found:
     return [(run.read(y), run.full_info(run.info(y), y.shape)) for y in values]
 
 
-def no_total(run: Execution, y: Value) -> Any:
+def no_total(run: Execution, y: Value) -> Array | None:
+    """The log-det with which a loop starts: zero if a total is asked for, and otherwise None."""
     zero = jnp.zeros((), run.mode.dtype)
     return beside(zero, run.read(y)) if run.mode.log_det == "total" else None
 
 
-def mesh_axes(node: Node) -> frozenset[Any]:
+def mesh_axes(node: Node) -> frozenset[Hashable]:
     return varying_axes(*(value.aval for value in node.outputs))
 
 
-def steady(f: Any, node: Node) -> Any:
+def steady(f: Callable[..., PyTree], node: Node) -> Callable[..., PyTree]:
     """Inside a shard_map, give results one type in every step and branch."""
     return lambda *args: vary(f(*args), mesh_axes(node))
 
 
-def plus(total: Any, term: Any) -> Any:
-    return None if total is None else total + term
+def plus(total: Array | None, term: Array | None) -> Array | None:
+    return None if total is None or term is None else total + term
 
 
 def autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) -> list[int]:
@@ -129,10 +130,14 @@ def inheriting(state: PlannerState, sources: Sequence[Value]) -> Seed:
     return seed
 
 
-def stride_of(before: Value, after: Value) -> Any:
-    """How much a counter grows by. None if the carry isn't one."""
-    node = after.node
-    if node is None or node.name != "add" or node.inputs[0] is not before or before.shape:
-        return None
-    step = StaticInfo().static(node.inputs[1])
-    return int(step) if step is not None and jnp.issubdtype(step.dtype, jnp.integer) else None
+def strides_of(body: Graph, first: int, carries: Sequence[int]) -> list[int] | None:
+    """How much each of these carries grows by in a step. None unless they are all counters."""
+    strides = []
+    for before, node in ((body.inputs[first + i], body.outputs[i].node) for i in carries):
+        if node is None or node.name != "add" or node.inputs[0] is not before or before.shape:
+            return None
+        step = StaticInfo().static(node.inputs[1])
+        if step is None or not jnp.issubdtype(step.dtype, jnp.integer):
+            return None
+        strides.append(int(step))
+    return strides

@@ -1,9 +1,7 @@
 """Undo a gather or a scatter whose indices are only known at run time. NaN if one repeats."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis import outgrows_a_table
 from gemsbok._jaxpr import Node, typed_like
@@ -33,11 +31,11 @@ def undo_permutation(state: PlannerState, node: Node, partial: bool) -> None:
     def action(run: Execution) -> None:
         indices = run.read(node.inputs[1])
 
-        def scatter(array: Any) -> Any:
+        def scatter(array: Array) -> Array:
             blank = typed_like(jnp.zeros(indexed.shape, array.dtype), indexed.aval)
             return lax.scatter(blank, indices, array, numbers, mode=mode)
 
-        def gather(array: Any) -> Any:
+        def gather(array: Array) -> Array:
             window = (picked.shape[axis] for axis in numbers.update_window_dims)
             points = *numbers.inserted_window_dims, *numbers.operand_batching_dims
             sizes = [1 if axis in points else next(window) for axis in range(array.ndim)]

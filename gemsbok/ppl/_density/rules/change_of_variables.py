@@ -233,7 +233,7 @@ def planner_refusal(
     return NoDensityError(
         f"{where} hides {names(lost)}: the result doesn't determine it, and no rule sums over the "
         "values that it may have had. Return it too, or make it a named site and infer it."
-        + _HINTS.get(error.operation, "")
+        + _HINTS.get(error.operation or "", "")
     )
 
 
