@@ -128,7 +128,7 @@ def autodiff_terms(
             f"The log-det of `{name}` needs a dense Jacobian of {flat.size} elements, and the "
             f"limit is {MOST_UNKNOWNS}. Supply f_ildj, or use jax.vmap over rows."
         )
-    whole = Differentiable.of(lambda v: ravel_pytree(recover(unravel(v)))[0], flat)
-    total = jnp.linalg.slogdet(jax.jacfwd(whole.function)(flat))[1]
-    total = pick(xp.all(whole.is_true_at(flat)), total, jnp.nan)
+    joint = Differentiable.of(lambda v: ravel_pytree(recover(unravel(v)))[0], flat)
+    total = jnp.linalg.slogdet(jax.jacfwd(joint.function)(flat))[1]
+    total = pick(xp.all(joint.is_true_at(flat)), total, jnp.nan)
     return [total * (aval.size / flat.size) for aval in avals]

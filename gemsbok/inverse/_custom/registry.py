@@ -197,16 +197,16 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
             return
         rank = _shared_rank([*xs, *node.outputs], found.terms)
         arriving = _gathered([run.info(y) for y in node.outputs], rank)
-        lanes = math.prod(found.terms[0].shape[:rank])
+        rows = math.prod(found.terms[0].shape[:rank])
         for i, (x, term) in enumerate(zip(xs, found.terms, strict=True)):
             trail = len(x.shape)
             shared = x.size // max(term.size, 1)
-            if shared > 1 or (arriving.log_det is not None and sizes[0] > lanes):
+            if shared > 1 or (arriving.log_det is not None and sizes[0] > rows):
                 step.spreads = True
             inside = True if found.inside is None else _trail(found.inside[i], trail)
             info = arriving.map(functools.partial(_trail, rank=trail))
             if info.log_det is not None:
-                info = info._replace(log_det=info.log_det * (lanes / sizes[0]))
+                info = info._replace(log_det=info.log_det * (rows / sizes[0]))
             term = _trail(term if shared == 1 else term / shared, trail)
             run.record_full(x, InverseResult(found.xs[i], term, inside), info)
 

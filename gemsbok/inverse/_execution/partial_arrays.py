@@ -55,11 +55,11 @@ class Store:
             self._exact[value, frame] = array
 
     def replace(self, value: Value, array: Array) -> None:
-        """Forget the pieces in favour of a whole array that holds them."""
+        """Forget the pieces in favour of a full array that holds them."""
         for piece in self._pieces.get(value, ()):
             self._exact.pop((value, piece.frame), None)
-        whole = NDSlice.whole(value.shape)
-        self._pieces[value], self._exact[value, whole] = [_Piece(whole, None, array)], array
+        full = NDSlice.whole(value.shape)
+        self._pieces[value], self._exact[value, full] = [_Piece(full, None, array)], array
 
     def read(self, value: Value, frame: NDSlice) -> Array | None:
         """A block of the array. None if no piece touches it."""
@@ -111,9 +111,9 @@ class Store:
             return pieces[0].array
         if any(span.step > 1 for piece in pieces for span in piece.frame.ranges):
             return None
-        for axis, whole in enumerate(frame.ranges):
+        for axis, full in enumerate(frame.ranges):
             runs: list[tuple[range, list[_Piece]]] = []
-            end = whole.start
+            end = full.start
             for piece in sorted(pieces, key=lambda piece: piece.frame.ranges[axis].start):
                 span = piece.frame.ranges[axis]
                 if span.start > end:
@@ -123,8 +123,8 @@ class Store:
                 end = max(end, span.stop)
                 runs[-1][1].append(piece)
                 runs[-1] = range(runs[-1][0].start, end), runs[-1][1]
-            if end < whole.stop:
-                runs.append((range(end, whole.stop), []))
+            if end < full.stop:
+                runs.append((range(end, full.stop), []))
             if len(runs) > 1:
                 parts = []
                 for span, members in runs:

@@ -178,13 +178,13 @@ class _Loop:
 
     def account(self, run: Execution) -> None:
         """Add the log-det and pass on the elements' info, once every value is known."""
-        ledger = copy.copy(run)
-        ledger.values = _FullStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
+        final = copy.copy(run)
+        final.values = _FullStore({x: run.read(x) for x in self.reads | self.writes}, self.writes)
         order = {node: i for i, node in enumerate(self.program.graph.nodes)}
         for step in sorted(self.due, key=lambda step: -order[step.node]):
             if step.consumes:
-                self.apply(step, ledger, _ever)
-        run.total = ledger.total
+                self.apply(step, final, _ever)
+        run.total = final.total
 
     def apply(self, step: PlanStep, run: Execution, pattern: _Pattern) -> None:
         pairs = zip(step.regions, self.due[step], strict=True)

@@ -98,7 +98,7 @@ def undo_product(state: PlannerState, node: Node, partial: bool) -> None:
 def triangle(zeros: np.ndarray) -> bool | None:
     """True for lower triangular matrices, False for upper, and None for neither."""
     if zeros.shape[-1] > 1 and not (zeros[..., 0, -1].all() or zeros[..., -1, 0].all()):
-        return None  # The corners settle it, with no copy of the matrix.
+        return None  # The corners decide it, with no copy of the matrix.
     if not np.triu(~zeros, 1).any():
         return True
     return None if np.tril(~zeros, -1).any() else False

@@ -75,8 +75,8 @@ def determinant_survives(solve: Callable[..., Matrix], magnitudes: Matrix) -> Ar
 def cancels(matrix: np.ndarray, magnitudes: np.ndarray, is_triangular: bool) -> bool:
     """Whether a static matrix that looks regular owes that to what cancellation left over."""
     if is_triangular:
-        left, whole = (np.diagonal(a, 0, -2, -1) for a in (matrix, magnitudes))
-        return bool((abs(left) <= 4 * float(jnp.finfo(matrix.dtype).eps) * whole).any())
+        left, sizes = (np.diagonal(a, 0, -2, -1) for a in (matrix, magnitudes))
+        return bool((abs(left) <= 4 * float(jnp.finfo(matrix.dtype).eps) * sizes).any())
     exact = matrix.astype(np.float64)
 
     def solve(b: np.ndarray, transposed: int) -> np.ndarray:
