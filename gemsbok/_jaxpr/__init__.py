@@ -87,7 +87,13 @@ from gemsbok._jaxpr.sharding import (
     typed_like,
     with_auto_axes,
 )
-from gemsbok._jaxpr.source import Location, hide_frames_in, line_in, user_stack_level
+from gemsbok._jaxpr.source import (
+    Location,
+    hide_frames_in,
+    is_jax_function,
+    line_in,
+    user_stack_level,
+)
 from gemsbok._jaxpr.tracing import (
     Skeleton,
     Traced,

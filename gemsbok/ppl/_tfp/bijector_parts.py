@@ -5,8 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from gemsbok.ppl._tfp.load import is_from_tfp, tfb, with_static_shapes
+from gemsbok._jaxpr import PyTree
+from gemsbok.ppl._tfp.load import (
+    Bijector,
+    is_from_tfp,
+    tfb,
+    unwrapped_class,
+    with_static_shapes,
+)
 from gemsbok.ppl._tfp.support import Support
 
 # These only move elements about, or combine other bijectors.
@@ -23,7 +31,7 @@ MONOTONE = frozenset(
 )
 
 
-class Step(NamedTuple):
+class BijectorStep(NamedTuple):
     """A bijector that is no chain, in one of its directions."""
 
     bijector: Any
@@ -33,13 +41,13 @@ class Step(NamedTuple):
     def name(self) -> str | None:
         return name_of(self.bijector)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: PyTree) -> PyTree:
         return (inverse if self.is_inverted else forward)(self.bijector, x)
 
-    def inverse(self, y: Any) -> Any:
+    def inverse(self, y: PyTree) -> PyTree:
         return (forward if self.is_inverted else inverse)(self.bijector, y)
 
-    def is_rising(self) -> Any:
+    def is_rising(self) -> Array | bool:
         """For a monotone step, whether it is increasing. Only a few may be otherwise."""
         if self.name == "Scale":
             return self.bijector.scale is None or self.bijector.scale > 0
@@ -47,7 +55,7 @@ class Step(NamedTuple):
             return self.bijector.power > 0
         return self.name in MONOTONE or self.bijector._internal_is_increasing()
 
-    def image(self, low: Any, high: Any) -> tuple[Any, Any]:
+    def image(self, low: Array, high: Array) -> tuple[Array, Array]:
         """Where a monotone step or a reciprocal sends an interval. An end may be NaN: unknown."""
         if self.name == "Reciprocal":
             is_split = (low < 0) & (high > 0)
@@ -56,7 +64,7 @@ class Step(NamedTuple):
         # Some bijectors give NaN at infinity, and their limit at a large number.
         most = jnp.finfo(low.dtype).max ** 0.45
 
-        def at(end: Any) -> Any:
+        def at(end: Array) -> Array:
             exact = self.forward(end)
             nearly = self.forward(jnp.clip(end, -most, most))
             return jax.lax.stop_gradient(jnp.where(jnp.isnan(exact), nearly, exact))
@@ -66,7 +74,7 @@ class Step(NamedTuple):
         return jnp.where(is_swapped, second, first), jnp.where(is_swapped, first, second)
 
 
-def ends_of(support: Support, dtype: Any) -> tuple[Any, Any]:
+def ends_of(support: Support, dtype: np.dtype) -> tuple[Array, Array]:
     """The bounds of a support as arrays, infinite where there is none."""
     low = -np.inf if support.low is None else support.low
     high = np.inf if support.high is None else support.high
@@ -76,33 +84,33 @@ def ends_of(support: Support, dtype: Any) -> tuple[Any, Any]:
         )
 
 
-def forward(bijector: Any, x: Any) -> Any:
+def forward(bijector: Bijector, x: PyTree) -> PyTree:
     # A copy misses TFP's cache, which would hand back what an earlier call was given.
     return with_static_shapes(bijector.forward, jax.tree.map(jnp.copy, x))
 
 
-def inverse(bijector: Any, y: Any) -> Any:
+def inverse(bijector: Bijector, y: PyTree) -> PyTree:
     x = with_static_shapes(bijector.inverse, jax.tree.map(jnp.copy, y))
     return x if bijector._is_injective else x[-1]  # the one that isn't negative
 
 
-def name_of(bijector: Any) -> str | None:
+def name_of(bijector: Bijector) -> str | None:
     """TFP's name for a bijector's class, or None if it is a user's."""
-    cls = type(bijector).__dict__.get("tfp_class", type(bijector))
+    cls = unwrapped_class(bijector)
     return cls.__name__.lstrip("_") if is_from_tfp(cls) else None
 
 
-def steps_of(bijector: Any) -> list[Step]:
+def steps_of(bijector: Bijector) -> list[BijectorStep]:
     """The steps of a bijector, in the order in which they are applied."""
     if name_of(bijector) == "Invert":
         inner = reversed(steps_of(bijector.bijector))
-        return [Step(step.bijector, not step.is_inverted) for step in inner]
+        return [BijectorStep(step.bijector, not step.is_inverted) for step in inner]
     if name_of(bijector) == "Chain":
         return [step for part in reversed(bijector.bijectors) for step in steps_of(part)]
-    return [Step(bijector, False)]
+    return [BijectorStep(bijector, False)]
 
 
-def parts_of(bijector: Any) -> list[Any]:
+def parts_of(bijector: Bijector) -> list[Any]:
     """A bijector, and all that it is composed of."""
     is_inverted = isinstance(bijector, tfb.Invert) or name_of(bijector) == "Invert"
     inner = [bijector.bijector] if is_inverted else getattr(bijector, "bijectors", ())
@@ -110,26 +118,26 @@ def parts_of(bijector: Any) -> list[Any]:
     return [bijector, *(part for each in inner for part in parts_of(each))]
 
 
-def assumes_a_sign(bijector: Any) -> bool:
+def assumes_a_sign(bijector: Bijector) -> bool:
     """TFP inverts some bijectors as if no input were negative."""
     names = {type(part).__name__ for part in parts_of(bijector)}
     return not bijector._is_injective or not names.isdisjoint(["Power", "Square"])
 
 
-def keeps_elements_apart(bijector: Any) -> bool:
+def keeps_elements_apart(bijector: Bijector) -> bool:
     """Whether each element of the result is a function of one element of the input."""
     return all(name_of(part) in REARRANGING or part._is_scalar for part in parts_of(bijector))
 
 
-def only_moves(bijector: Any) -> bool:
+def only_moves(bijector: Bijector) -> bool:
     return all(name_of(part) in REARRANGING for part in parts_of(bijector))
 
 
-def floats(tree: Any) -> Any:
+def floats(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), tree)
 
 
-def moved_like(bijector: Any, x: Any, marks: Any) -> Any:
+def moved_like(bijector: Bijector, x: PyTree, marks: PyTree) -> PyTree:
     """Marks on the elements of x, moved to where a bijector puts those elements."""
     if bijector._is_scalar:
         return marks
@@ -140,6 +148,6 @@ def moved_like(bijector: Any, x: Any, marks: Any) -> Any:
     )
 
 
-def folds(step: Step) -> bool:
+def folds(step: BijectorStep) -> bool:
     """Whether a step would send a negative number where it sends a positive one."""
     return not step.is_inverted and assumes_a_sign(step.bijector)

@@ -8,30 +8,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._analysis import monotonicity
-from gemsbok._jaxpr import own_settings
+from gemsbok._jaxpr import PyTree, own_settings
 from gemsbok.inverse import custom_inverse, inverse, inverse_and_ildj
 from gemsbok.ppl._sites.draws import is_deriving
 from gemsbok.ppl._tfp.bijector_parts import assumes_a_sign, parts_of
 from gemsbok.ppl._tfp.distributions import corrected_bijector, prepare
-from gemsbok.ppl._tfp.load import tfb, with_static_shapes
+from gemsbok.ppl._tfp.load import Bijector, tfb, with_static_shapes
 
 
 @functools.cache
-def invertible_class(cls: Any) -> Any:
+def invertible_class(cls: Any) -> type[Bijector]:
     """A subclass of one of TFP's bijectors, under the same name."""
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Bijector, *args: object, **kwargs: object) -> None:
         with own_settings():
             cls.__init__(self, **prepare(cls, args, kwargs))
 
-    def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Bijector, x: PyTree, *args: object, **kwargs: object) -> PyTree:
         there, back = (functools.partial(f, self, **kwargs) for f in (cls.forward, cls.inverse))
         log_det = functools.partial(self.inverse_log_det_jacobian, **kwargs)
         return _apply(self, there, back, log_det, self.inverse_min_event_ndims, x)
 
-    def inverse(self: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+    def inverse(self: Bijector, y: PyTree, *args: object, **kwargs: object) -> PyTree:
         there, back = (functools.partial(f, self, **kwargs) for f in (cls.inverse, cls.forward))
         log_det = functools.partial(self.forward_log_det_jacobian, **kwargs)
         return _apply(self, there, back, log_det, self.forward_min_event_ndims, y)
@@ -40,18 +41,25 @@ def invertible_class(cls: Any) -> Any:
 
 
 @own_settings()
-def _apply(bijector: Any, there: Any, back: Any, log_det: Any, event_ndims: Any, x: Any) -> Any:
-    def fresh(value: Any) -> Any:
+def _apply(
+    bijector: Bijector,
+    there: functools.partial[PyTree],
+    back: Callable[[PyTree], PyTree],
+    log_det: Callable[..., Array],
+    event_ndims: PyTree,
+    x: PyTree,
+) -> PyTree:
+    def fresh(value: PyTree) -> PyTree:
         # A copy misses TFP's cache, which would hand back a tracer of another trace.
         return jax.tree.map(jnp.copy, value)
 
-    def function(x: Any) -> Any:
+    def function(x: PyTree) -> PyTree:
         return with_static_shapes(there, fresh(x))
 
-    def undo(y: Any) -> Any:
+    def undo(y: PyTree) -> PyTree:
         return with_static_shapes(back, fresh(y))
 
-    def terms(y: Any) -> Any:
+    def terms(y: PyTree) -> Array:
         leaf, ndims = jax.tree.leaves(y)[0], jax.tree.leaves(event_ndims)[0]
         term = with_static_shapes(log_det, fresh(y), event_ndims)
         if is_deriving() and there.func.__name__ == "forward":
@@ -79,7 +87,7 @@ def _apply(bijector: Any, there: Any, back: Any, log_det: Any, event_ndims: Any,
     return marked(x)
 
 
-def _to_simplex_coordinates(bijector: Any, result: Any) -> Any:
+def _to_simplex_coordinates(bijector: Bijector, result: Array) -> float:
     """TFP measures area on the simplex. Densities here, like Dirichlet's, drop a coordinate."""
     names = [type(part).__name__ for part in parts_of(bijector)]
     is_onto_simplex = "SoftmaxCentered" in names and "Invert" not in names
@@ -115,13 +123,13 @@ class _Derived(tfb.Bijector):  # type: ignore[name-defined]
             name="to_bijector",
         )
 
-    def _forward(self, x: Any) -> Any:
+    def _forward(self, x: PyTree) -> Array:
         return _over_batch(self._f, x, self._example)
 
-    def _inverse(self, y: Any) -> Any:
+    def _inverse(self, y: PyTree) -> Array:
         return _over_batch(inverse(self._f, self._example), y, self._result)
 
-    def _inverse_log_det_jacobian(self, y: Any) -> Any:
+    def _inverse_log_det_jacobian(self, y: PyTree) -> Array:
         return _over_batch(inverse_and_ildj(self._f, self._example), y, self._result)[1]
 
     def _is_increasing(self) -> Any:
@@ -135,14 +143,16 @@ class _Derived(tfb.Bijector):  # type: ignore[name-defined]
     def _inverse_event_shape(self, shape: Any) -> Any:
         return type(shape)([*shape[: len(shape) - self._result.ndim], *self._example.shape])
 
-    def _forward_event_shape_tensor(self, shape: Any) -> Any:
+    def _forward_event_shape_tensor(self, shape: Any) -> np.ndarray:
         return np.array(self._forward_event_shape(list(shape)), np.int32)
 
-    def _inverse_event_shape_tensor(self, shape: Any) -> Any:
+    def _inverse_event_shape_tensor(self, shape: Any) -> np.ndarray:
         return np.array(self._inverse_event_shape(list(shape)), np.int32)
 
 
-def _over_batch(function: Callable[[Any], Any], value: Any, event: Any) -> Any:
+def _over_batch(
+    function: Callable[[Any], Any], value: PyTree, event: jax.ShapeDtypeStruct
+) -> PyTree:
     value = jnp.asarray(value, event.dtype)
     batch = value.shape[: max(value.ndim - event.ndim, 0)]
     if value.shape[len(batch) :] != event.shape:

@@ -1,10 +1,14 @@
-"""TFP's distributions, with their parameters cast and their supports checked."""
+"""TFP's distributions, with their parameters cast and their supports checked.
+
+`checked_class` makes the subclass that `ppl.distributions` offers in the place of each of TFP's
+classes, and keeps the original as `tfp_class`. `adopt` rebuilds a raw TFP object as one of ours.
+"""
 
 import functools
 import inspect
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +16,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import Location, is_inexact, own_settings
+from gemsbok._jaxpr import Location, PyTree, is_inexact, own_settings
 from gemsbok.ppl._tfp.assumptions import TFP
 from gemsbok.ppl._tfp.corrections import DENSITIES, INVERSES, SAMPLERS
 from gemsbok.ppl._tfp.corrections.samplers import ROUND_TO_AN_END, inside
-from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp, tfb, tfd, with_static_shapes
+from gemsbok.ppl._tfp.load import (
+    Bijector,
+    Distribution,
+    constructor_arguments,
+    is_from_tfp,
+    tfb,
+    tfd,
+    unwrapped_class,
+    with_static_shapes,
+)
 from gemsbok.ppl._tfp.parameters import as_value, by_name, cast, check_typed
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
 
@@ -26,7 +41,9 @@ _MAKERS = ("distribution_fn", "transition_fn")
 
 
 @own_settings()
-def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
+def checked_log_prob(
+    distribution: Distribution, value: PyTree, log_prob: Callable[[Array], Array]
+) -> Array:
     """`log_prob(value)` inside the support. Outside it is -inf, with a gradient of zero."""
     if is_structure(distribution):  # whose parts check themselves
         return log_prob(value)
@@ -53,7 +70,9 @@ def checked_log_prob(distribution: Any, value: Any, log_prob: Callable[[Any], An
 
 
 @own_settings()
-def _unchecked(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) -> Any:
+def _unchecked(
+    distribution: Distribution, value: PyTree, log_prob: Callable[[Array], Array]
+) -> Array:
     # TFP caches a bijector's results by array, which would leak tracers from one jit to the next.
     value = value if isinstance(value, jax.core.Tracer) else jnp.copy(value)
     result = with_static_shapes(log_prob, value)
@@ -63,14 +82,14 @@ def _unchecked(distribution: Any, value: Any, log_prob: Callable[[Any], Any]) ->
     return result + jnp.where((probs < 0) | (probs > 1), np.nan, 0)
 
 
-def log_prob(distribution: Any, value: Any) -> Any:
+def log_prob(distribution: Distribution, value: PyTree) -> Array:
     """The checked log-density, for a distribution of ours, TFP's or a user's."""
     if hasattr(distribution, "tfp_class") or not isinstance(distribution, tfd.Distribution):
         return distribution.log_prob(value)
     return checked_log_prob(distribution, value, distribution.log_prob)
 
 
-def log_prob_inside(distribution: Any, value: Any) -> Any:
+def log_prob_inside(distribution: Distribution, value: PyTree) -> Array:
     """`log_prob`, for a value that is known to lie in the support."""
     if (cls := type(distribution).__dict__.get("tfp_class")) is None:
         return log_prob(distribution, value)
@@ -78,14 +97,14 @@ def log_prob_inside(distribution: Any, value: Any) -> Any:
 
 
 @functools.cache
-def checked_class(cls: Any) -> Any:
+def checked_class(cls: Any) -> type[Distribution]:
     """A subclass of one of TFP's distributions, under the same name."""
     TFP.check_if_untested()
     if issubclass(cls, tfd.JointDistribution):
         return _checked_joint(cls)
     name = cls.__name__
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Distribution, *args: object, **kwargs: object) -> None:
         check_typed(cls, args, kwargs)
         with own_settings():
             parameters = prepare(cls, args, kwargs)
@@ -95,8 +114,12 @@ def checked_class(cls: Any) -> Any:
             self._parameters = self.parameters | {key: parameters[key] for key in steady}
 
     def sample(
-        self: Any, sample_shape: Any = (), seed: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self: Distribution,
+        sample_shape: ArrayLike | tuple[int, ...] = (),
+        seed: Array | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> Array:
         if seed is None:
             raise TypeError(
                 f"{cls.__name__}.sample at {Location.here()} needs seed=key. In a model, draw "
@@ -107,63 +130,63 @@ def checked_class(cls: Any) -> Any:
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
             return with_static_shapes(lambda: cls.sample(self, sample_shape, seed, *args, **kwargs))
 
-    def log_prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def log_prob(self: Distribution, value: PyTree, *args: object, **kwargs: object) -> Array:
         if kwargs.get("mask") is not None:  # which may hide any value from the parts' checks
             return cls.log_prob(self, value, *args, **kwargs)
         return checked_log_prob(self, value, lambda x: cls.log_prob(self, x, *args, **kwargs))
 
-    def prob(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def prob(self: Distribution, value: PyTree, *args: object, **kwargs: object) -> Array:
         return jnp.exp(self.log_prob(value, *args, **kwargs))
 
-    def _log_prob(self: Any, value: Any, **kwargs: Any) -> Any:
+    def _log_prob(self: Distribution, value: PyTree, **kwargs: object) -> Array:
         is_usual = not kwargs or name == "HiddenMarkovModel"
         terms = DENSITIES[name](self, value, **kwargs) if is_usual else None
         return cls._log_prob(self, value, **kwargs) if terms is None else terms
 
-    def _sample_n(self: Any, n: Any, seed: Any = None, **kwargs: Any) -> Any:
+    def _sample_n(self: Distribution, n: int, seed: Array, **kwargs: object) -> Array:
         draws = SAMPLERS[name](self, (int(n), *self.batch_shape), seed)
         return cls._sample_n(self, n, seed, **kwargs) if draws is None else draws
 
-    def _call_sample_n(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call_sample_n(self: Distribution, *args: object, **kwargs: object) -> Array:
         return inside(self, cls._call_sample_n(self, *args, **kwargs))
 
-    def _batch_shape(self: Any) -> Any:  # TFP leaves both shapes unknown
+    def _batch_shape(self: Distribution) -> object:  # TFP leaves both shapes unknown
         return self.distribution0.batch_shape
 
-    def _event_shape(self: Any) -> Any:
+    def _event_shape(self: Distribution) -> object:
         return self.distribution0.event_shape
 
-    mended: dict[Any, Any] = {
+    corrected: dict[Callable[..., object], Container[str]] = {
         _log_prob: DENSITIES,
         _sample_n: SAMPLERS,
         _call_sample_n: ROUND_TO_AN_END,
         _batch_shape: ["Autoregressive"],
         _event_shape: ["Autoregressive"],
     }
-    own = [method for method, names in mended.items() if name in names]
+    own = [method for method, names in corrected.items() if name in names]
     return subclass(cls, "gemsbok.ppl.distributions", __init__, sample, log_prob, prob, *own)
 
 
 @functools.cache
-def corrected_bijector(cls: Any, *methods: Callable[..., Any]) -> Any:
+def corrected_bijector(cls: type, *methods: Callable[..., Any]) -> type[Bijector]:
     """One of TFP's bijectors, or a subclass if it needs a corrected inverse or has new methods."""
     TFP.check_if_untested()
 
-    def _inverse(self: Any, y: Any) -> Any:
+    def _inverse(self: Bijector, y: Array) -> Array:
         return INVERSES[cls.__name__](self, y)
 
     methods += (_inverse,) if cls.__name__ in INVERSES else ()
     return subclass(cls, "gemsbok.ppl.bijectors", *methods) if methods else cls
 
 
-def _checked_joint(cls: Any) -> Any:
+def _checked_joint(cls: type[Distribution]) -> type[Distribution]:
     """A joint distribution that adopts each part, when its function or coroutine has made it."""
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Distribution, *args: object, **kwargs: object) -> None:
         parameters = by_name(cls, args, kwargs)
         cls.__init__(self, **{name: adopt(value) for name, value in parameters.items()})
 
-    def _execute_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _execute_model(self: Distribution, *args: object, **kwargs: object) -> object:
         bound = inspect.signature(cls._execute_model).bind(self, *args, **kwargs)
         bound.apply_defaults()
         visit = bound.arguments["sample_and_trace_fn"]
@@ -180,7 +203,7 @@ def _checked_joint(cls: Any) -> Any:
     return checked
 
 
-def _recast(instance: Any, cls: type) -> Any:
+def _recast(instance: Distribution, cls: type) -> Distribution:
     twin: Any = object.__new__(cls)
     vars(twin).update(vars(instance))
     return twin
@@ -196,16 +219,18 @@ def _steadied(family: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return steady
 
 
-def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:
+def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> type:
     """A subclass of one of TFP's classes with the same name and documentation."""
 
     @contextmanager
-    def _name_and_control_scope(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def _name_and_control_scope(
+        self: Distribution, *args: object, **kwargs: object
+    ) -> Iterator[Any]:
         # Every public method of TFP's enters this, and most rely on JAX's usual promotion.
         with own_settings(), cls._name_and_control_scope(self, *args, **kwargs) as scope:
             yield scope
 
-    members = {"__module__": module, "__doc__": cls.__doc__, "tfp_class": cls}
+    members: dict[str, object] = {"__module__": module, "__doc__": cls.__doc__, "tfp_class": cls}
     for method in methods:
         method.__doc__ = getattr(cls, method.__name__, method).__doc__
     members |= {method.__name__: method for method in (*methods, _name_and_control_scope)}
@@ -214,7 +239,9 @@ def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> Any:
     return made
 
 
-def prepare(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def prepare(
+    cls: type[Distribution], args: tuple[object, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """A constructor's arguments, with numbers cast and inner distributions checked."""
     parameters = cast(cls, by_name(cls, args, kwargs))
     for name in _MAKERS:
@@ -229,11 +256,11 @@ class _Adopting:
 
     function: Callable[..., Any]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Distribution:
         return adopt(self.function(*args, **kwargs))
 
 
-def adopt(value: Any) -> Any:
+def adopt(value: PyTree) -> PyTree:
     """A raw distribution or bijector made anew from cast parameters, where that is possible."""
     if type(value) in (list, tuple):
         return type(value)(map(adopt, value))
@@ -256,9 +283,9 @@ def adopt(value: Any) -> Any:
         return value
 
 
-def public_class(value: Any) -> Any:
+def public_class(value: PyTree) -> Any:
     """The class in TFP's namespace of which a value is a plain instance, or None."""
-    cls = type(value).__dict__.get("tfp_class", type(value))
+    cls = unwrapped_class(value)
     module = tfb if isinstance(value, tfb.Bijector) else tfd
     if not is_from_tfp(cls):
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.scipy.special import betainc, betaln, gammaln, xlog1py, xlogy
 
 from gemsbok.ppl._tfp.distributions import checked_log_prob
@@ -22,9 +23,9 @@ class ClosedForm:
     """As much of TFP's interface as scoring needs. The functions are called inside the support."""
 
     known_support: Support
-    density: Callable[[Any], Any]
+    density: Callable[[Array], Array]
     batch_shape: Any
-    log_tails: Callable[[Any], tuple[Any, Any]] | None = None  # of P(X <= x) and P(X > x)
+    log_tails: Callable[[Any], tuple[Array, Array]] | None = None  # of P(X <= x) and P(X > x)
     event_shape: Any = ()
 
     def __post_init__(self) -> None:
@@ -32,18 +33,18 @@ class ClosedForm:
             object.__setattr__(self, name, Shape(getattr(self, name)))
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return default_float()
 
     @property
     def parameters(self) -> dict[str, Any]:
         return {}
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Array) -> Array:
         return checked_log_prob(self, value, self.density)
 
 
-def integers(low: Any, stop: Any) -> ClosedForm:
+def integers(low: Array, stop: Array) -> ClosedForm:
     """randint, which gives `low` when the range is empty."""
     xp = jnp if isinstance(low, jax.Array) or isinstance(stop, jax.Array) else np
     high = xp.where(stop > low, stop - 1, low)
@@ -52,19 +53,19 @@ def integers(low: Any, stop: Any) -> ClosedForm:
     count = xp.where(roughly < 2.0**30, 1.0 * (high - low), roughly) if _is_wide(high) else roughly
     count = count + 1
 
-    def log_tails(x: Any) -> tuple[Any, Any]:
+    def log_tails(x: Array) -> tuple[Array, Array]:
         return jnp.log((x - low + 1) / count), jnp.log((high - x) / count)
 
     support = integer_range(low, high)
     return ClosedForm(support, lambda x: 0 * x - jnp.log(count), np.shape(count), log_tails)
 
 
-def _is_wide(array: Any) -> bool:
+def _is_wide(array: Array) -> bool:
     return bool(array.dtype.itemsize >= 4)
 
 
-def trials_until_success(p: Any) -> ClosedForm:
-    def log_tails(x: Any) -> tuple[Any, Any]:
+def trials_until_success(p: Array) -> ClosedForm:
+    def log_tails(x: Array) -> tuple[Array, Array]:
         upper = xlog1py(x, -p)
         return jnp.log(-jnp.expm1(upper)), upper
 
@@ -73,23 +74,23 @@ def trials_until_success(p: Any) -> ClosedForm:
     )
 
 
-def fisher(above: Any, below: Any) -> ClosedForm:
+def fisher(above: Array, below: Array) -> ClosedForm:
     a, b = above / 2, below / 2
 
-    def density(x: Any) -> Any:
+    def density(x: Array) -> Array:
         return a * jnp.log(a / b) + xlogy(a - 1, x) - (a + b) * jnp.log1p(a * x / b) - betaln(a, b)
 
-    def log_tails(x: Any) -> tuple[Any, Any]:
+    def log_tails(x: Array) -> tuple[Array, Array]:
         total = a * x + b
         return jnp.log(betainc(a, b, a * x / total)), jnp.log(betainc(b, a, b / total))
 
     return ClosedForm(Support(low=0), density, np.shape(a + b), log_tails)
 
 
-def ball(p: Any) -> ClosedForm:
+def ball(p: Array) -> ClosedForm:
     """Uniform on the unit ball of the p-norm, in the dimension of whatever it scores."""
 
-    def density(x: Any) -> Any:
+    def density(x: Array) -> Array:
         size = x.shape[-1]
         log_volume = size * (np.log(2) + gammaln(1 + 1 / p)) - gammaln(1 + size / p)
         return jnp.broadcast_to(-log_volume, x.shape[:-1])
@@ -98,7 +99,7 @@ def ball(p: Any) -> ClosedForm:
     return ClosedForm(replace(support, shape="image"), density, (), event_shape=(None,))
 
 
-def shuffles(items: Any) -> ClosedForm:
+def shuffles(items: Array) -> ClosedForm:
     """Every order of the items is as likely. Equal items make some orders look alike."""
     ordered = jnp.sort(items)
     place_among_equals = 1 + jnp.arange(len(items)) - jnp.searchsorted(ordered, ordered)

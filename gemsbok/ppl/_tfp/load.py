@@ -1,4 +1,8 @@
-"""Import TensorFlow Probability's JAX substrate, or say why that fails."""
+"""Import TensorFlow Probability's JAX substrate, or say why that fails.
+
+In annotations, `Distribution` also stands for the few classes of ours that offer as much of its
+interface as scoring needs: `ClosedForm` and `TracedDistribution`.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -46,7 +50,7 @@ for package in (tensorflow_probability, decorator):  # the second wraps TFP's co
 
 
 @own_settings()
-def with_static_shapes(function: Callable[..., T], *args: Any) -> T:
+def with_static_shapes(function: Callable[..., T], *args: object) -> T:
     """Call TFP. A few of its classes compute shapes with arrays, which a trace must not stage."""
     try:
         return function(*args)
@@ -60,7 +64,12 @@ def is_from_tfp(value: object) -> bool:
     return getattr(value, "__module__", "").startswith("tensorflow_probability")
 
 
-def constructor_arguments(value: Any) -> dict[str, Any]:
+def unwrapped_class(value: object) -> type:
+    """A value's class, or TFP's own if it is one of the subclasses that we put in its place."""
+    return type(value).__dict__.get("tfp_class", type(value))
+
+
+def constructor_arguments(value: Distribution | Bijector) -> dict[str, Any]:
     """The keywords from which one of TFP's objects was made."""
     parameters = {k: v for k, v in value.parameters.items() if k not in ("parameters", "__class__")}
     return {**parameters.pop("kwargs", {}), **parameters}

@@ -1,26 +1,25 @@
 """Sums and differences of probabilities, as logs. A zero never makes a gradient NaN."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 
-def log(probability: Any) -> Any:
+def log(probability: Array) -> Array:
     """The logarithm, with a gradient of zero where it is -inf."""
     is_zero = probability == 0
     return jnp.where(is_zero, -np.inf, jnp.log(jnp.where(is_zero, 1, probability)))
 
 
-def log_complement(probability: Any) -> Any:
+def log_complement(probability: Array) -> Array:
     """log(1 - probability), with a gradient of zero where it is -inf."""
     is_one = probability == 1
     return jnp.where(is_one, -np.inf, jnp.log1p(-jnp.where(is_one, 0, probability)))
 
 
-def times_log(count: Any, logarithm: Any) -> Any:
+def times_log(count: Array, logarithm: Array) -> Array:
     """A count times a log-probability. What never happened may be impossible."""
     is_impossible = logarithm == -np.inf
     return jnp.where(
@@ -28,7 +27,7 @@ def times_log(count: Any, logarithm: Any) -> Any:
     )
 
 
-def log_sum(terms: Any) -> Any:
+def log_sum(terms: Array | list[Array]) -> Array:
     """logsumexp over the first axis, which may be all -inf."""
     if isinstance(terms, list):
         terms = jnp.stack(jnp.broadcast_arrays(*terms))
@@ -44,7 +43,7 @@ def log_sum(terms: Any) -> Any:
     return jnp.where(added == 0, -np.inf, jnp.log(jnp.where(added == 0, 1, added)) + shift)
 
 
-def log_difference(larger: Any, smaller: Any) -> Any:
+def log_difference(larger: Array | float, smaller: Array | float) -> Array:
     """log(exp(larger) - exp(smaller)), and -inf if nothing is left."""
     empty = larger <= smaller
     gap = jnp.where(empty, -1.0, smaller - jnp.where(empty, 0, larger))

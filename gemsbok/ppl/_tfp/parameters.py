@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._jaxpr import Location
+from gemsbok.ppl._tfp.load import Distribution
 
 # Parameters that are indices or labels: integers there stay integers.
 _MAY_BE_INTEGER = {"permutation", "outcomes", "samples", "mask", "validity_mask", "constant_values"}
@@ -25,11 +27,11 @@ _SIGNED_SHAPES = {"GeneralizedExtremeValue", "GeneralizedPareto"}
 _WARNED: dict[Any, Any] = {}  # so that each line is warned of once
 
 
-def default_float() -> np.dtype[Any]:
+def default_float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(float)
 
 
-def as_value(value: Any) -> Any:
+def as_value(value: object) -> Array:
     """A value to score, as an array. An integer that JAX would wrap is made a float."""
     if isinstance(value, int | list | np.ndarray | np.integer):
         array = _as_array(value)
@@ -39,7 +41,7 @@ def as_value(value: Any) -> Any:
     return jnp.asarray(value)
 
 
-def by_name(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(cls: type, args: tuple[object, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, all as keywords."""
     names = list(_defaults(cls))
     if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
@@ -47,7 +49,7 @@ def by_name(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def check_typed(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+def check_typed(cls: type, args: tuple[object, ...], kwargs: Mapping[str, Any]) -> None:
     """Catch the slips in a distribution's arguments that TFP would turn into numbers."""
     if "logits" in list(_defaults(cls))[: len(args)] and "probs" in _defaults(cls):
         is_logits = by_name(cls, args, kwargs)["logits"] is not None
@@ -64,7 +66,7 @@ def check_typed(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
             )
 
 
-def _has_negative(value: Any) -> bool:
+def _has_negative(value: object) -> bool:
     array = _as_array(value)
     return isinstance(array, np.ndarray) and bool((array < 0).any())
 
@@ -113,7 +115,7 @@ def _defaults(cls: type) -> dict[str, Any]:
 
 
 @functools.cache
-def _real_parameters(cls: Any) -> tuple[str, ...]:
+def _real_parameters(cls: type[Distribution]) -> tuple[str, ...]:
     try:
         properties = cls.parameter_properties()
     except NotImplementedError:
@@ -123,11 +125,11 @@ def _real_parameters(cls: Any) -> tuple[str, ...]:
     return (*declared, *sorted(_UNDECLARED - properties.keys()), *extra)
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, int | float | list | tuple | range) or hasattr(value, "__array__")
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: object) -> Array | np.ndarray:
     if isinstance(value, jax.Array):
         return value
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
@@ -136,7 +138,7 @@ def _as_array(value: Any) -> Any:
     return array.astype(float) if array.dtype == object else array
 
 
-def _astype(array: Any, dtype: Any) -> Any:
+def _astype(array: Array | np.ndarray, dtype: np.dtype) -> Array:
     if isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type:
         return array
     if isinstance(array, jax.core.Tracer):
@@ -147,18 +149,18 @@ def _astype(array: Any, dtype: Any) -> Any:
     return _scalar(numbers.tobytes(), numbers.dtype)
 
 
-def _concrete(numbers: np.ndarray[Any, Any]) -> Any:
+def _concrete(numbers: np.ndarray) -> Array:
     # Some classes narrow a NumPy array to float32. Concrete, it keeps a support known under jit.
     with jax.core.eval_context():
         return jax.device_put(numbers)
 
 
 @functools.lru_cache(maxsize=1024)
-def _scalar(content: bytes, dtype: np.dtype[Any]) -> Any:
+def _scalar(content: bytes, dtype: np.dtype) -> Array:
     return _concrete(np.frombuffer(content, dtype).reshape(()))
 
 
-def _common_float(values: list[Any]) -> Any:
+def _common_float(values: list[Any]) -> np.dtype:
     """The default width, unless every float array has another."""
     dtypes = [
         jax.dtypes.canonicalize_dtype(value.dtype)

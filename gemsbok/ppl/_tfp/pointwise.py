@@ -1,21 +1,20 @@
 """Score a distribution's value a part at a time, looking through Independent and Sample."""
 
-from typing import Any
-
 import jax.numpy as jnp
+from jax import Array
 
 from gemsbok._jaxpr import select
 from gemsbok.ppl._tfp.distributions import log_prob
-from gemsbok.ppl._tfp.load import tfd
+from gemsbok.ppl._tfp.load import Distribution, tfd
 from gemsbok.ppl._tfp.support_table import support_of
 
 
-def joint_rank(d: Any) -> int:
+def joint_rank(d: Distribution) -> int:
     """How many of a value's last axes can't be scored apart."""
     return joint_rank(d.distribution) if _is_product(d) else len(d.event_shape)
 
 
-def finest_terms(d: Any, value: Any, keep: Any = None) -> Any:
+def finest_terms(d: Distribution, value: Array, keep: Array | None = None) -> Array:
     """One term for each independent part. Where `keep`, of the same shape, is false it is zero."""
     if isinstance(d, tfd.Sample):
         first = value.ndim - len(d.event_shape)
@@ -32,5 +31,5 @@ def finest_terms(d: Any, value: Any, keep: Any = None) -> Any:
     return jnp.where(keep, log_prob(d, select(keep, value, point)), 0)
 
 
-def _is_product(d: Any) -> bool:
+def _is_product(d: Distribution) -> bool:
     return isinstance(d, tfd.Independent | tfd.Sample)

@@ -8,6 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gemsbok._jaxpr import PyTree
 
 
 class Measure(enum.Enum):
@@ -20,10 +24,21 @@ class Measure(enum.Enum):
 
 @dataclass(frozen=True)
 class Support:
-    """Where a distribution lives.
+    """The set on which a distribution lives, and what its density is relative to there.
 
-    Every element lies between `low` and `high`, which broadcast against a sample and are
-    None where there is no bound.
+    The simplest is a box: every element lies between `low` and `high`, which broadcast against a
+    sample, may be traced, and are None where there is no bound. `Exponential` has `Support(low=0)`,
+    and `Poisson` adds `is_integer` and a discrete `measure`. Any other set has a `shape`, and
+    usually a `condition` on a whole event, such as that it sums to one.
+
+    A support is asked three things:
+
+    - Is a value possible? `contains` says so, and `point` gives one that is.
+    - Which elements have a density, and so take a Jacobian when they are transformed? `counted`
+      marks them. That is none of a count, all but one of a simplex, and of a zero-inflated normal
+      those that aren't zero.
+    - Where is the nearest atom (a point with a mass of its own)? `snapped` finds it, since the
+      inverse of a transformation rounds, and may just miss it.
     """
 
     measure: Measure = Measure.CONTINUOUS
@@ -32,18 +47,19 @@ class Support:
     is_open: bool = False  # the density is undefined at the bounds themselves
     is_integer: bool = False
     # A further condition on a whole event, and a value that meets it.
-    condition: Callable[[Any], Any] | None = None
+    condition: Callable[[Array], Array] | None = None
     example: Callable[[], Any] | None = None
-    # Names the set when it is no box: "simplex", "sphere", "correlation_cholesky", ...
+    # Names the set when it is no box: "simplex", "sphere", "correlation_cholesky", ... An "image"
+    # is a set of full dimension, such as a box under a bijector. Of an "other", nothing is known.
     shape: str | None = None
     # Marks the coordinates that the density is in, when they fix the others.
     free: Any = None
     # The values of a finite distribution, if they are known before it runs and aren't a range.
     values: Any = None
     # Moves each element of a value to the nearest point mass, unless those are whole numbers.
-    nearest: Callable[[Any], Any] | None = None
+    nearest: Callable[[Array], Array] | None = None
     # Like `free`, where the answer depends on the value: an element on a point mass isn't marked.
-    free_at: Callable[[Any], Any] | None = None
+    free_at: Callable[[PyTree], PyTree] | None = None
     # Marks elements that aren't scored, and may hold anything. It broadcasts like the bounds.
     ignored: Any = None
 
@@ -58,7 +74,7 @@ class Support:
         """Whether some elements may have a mass, and so take no Jacobian."""
         return self.measure is not Measure.CONTINUOUS or self.ignored is not None
 
-    def counted(self, value: Any) -> Any:
+    def counted(self, value: PyTree) -> PyTree:
         """Marks the elements of a value that its density is in. Their number is its dimension."""
         if self.free_at is not None:
             marks = self.free_at(value)
@@ -70,13 +86,13 @@ class Support:
         if self.ignored is not None:
             marks = marks & ~self.ignored
 
-        def spread(mark: Any, x: Any) -> Any:
+        def spread(mark: ArrayLike, x: Array) -> Array | np.ndarray:
             xp = jnp if isinstance(mark, jax.Array) else np
             return xp.broadcast_to(mark, np.broadcast_shapes(np.shape(mark), np.shape(x)))
 
         return jax.tree.map(spread, marks, value)
 
-    def snapped(self, value: Any) -> Any:
+    def snapped(self, value: Array) -> PyTree:
         """The value with each element on the nearest point mass, if that element has any."""
         if self.nearest is not None:
             return self.nearest(value)
@@ -86,7 +102,7 @@ class Support:
     def is_everything(self) -> bool:
         return self.low is self.high is self.condition is None and not self.is_integer
 
-    def contains(self, value: Any, event_ndims: int) -> Any:
+    def contains(self, value: Array, event_ndims: int) -> Array:
         """Whether each event lies in the support."""
         inside = jnp.isfinite(value)
         if self.low is not None:
@@ -98,7 +114,7 @@ class Support:
         inside = inside.all(tuple(range(-event_ndims, 0))) if event_ndims else inside
         return inside if self.condition is None else inside & self.condition(value)
 
-    def point(self) -> Any:
+    def point(self) -> PyTree:
         """A value with a finite density, to stand in for one that is not scored."""
         if self.example is not None:
             return jax.lax.stop_gradient(self.example())
@@ -113,7 +129,7 @@ class Support:
         stop = xp.where(xp.isfinite(high), high, start + 2 + 1e-3 * abs(start))
         return jax.lax.stop_gradient((start + stop) / 2)
 
-    def finite_values(self) -> np.ndarray[Any, Any] | None:
+    def finite_values(self) -> np.ndarray | None:
         """All the values, if there are finitely many and they are known before it runs."""
         if self.ignored is not None:
             return None
@@ -125,13 +141,17 @@ class Support:
     def static_bounds(self) -> tuple[float, float]:
         """The tightest bounds on all elements that hold whatever the traced parameters are."""
 
-        def extreme(bound: Any, reduce: Any, default: float) -> float:
+        def extreme(
+            bound: ArrayLike | None, reduce: Callable[[np.ndarray], float], default: float
+        ) -> float:
             is_known = bound is not None and not isinstance(bound, jax.core.Tracer)
-            return float(reduce(np.asarray(bound))) if is_known and np.size(bound) else default
+            return (
+                float(reduce(np.asarray(bound))) if is_known and np.asarray(bound).size else default
+            )
 
         return extreme(self.low, np.min, -np.inf), extreme(self.high, np.max, np.inf)
 
-    def mapped(self, function: Callable[[Any], Any]) -> "Support":
+    def mapped(self, function: Callable[[Array], Array]) -> "Support":
         """The support with its bounds rearranged."""
         low, high = (
             b if b is None or np.ndim(b) == 0 else function(b) for b in (self.low, self.high)
@@ -143,7 +163,7 @@ class Support:
 REAL = Support()
 
 
-def integer_range(low: Any = 0, high: Any = None) -> Support:
+def integer_range(low: ArrayLike | None = 0, high: ArrayLike | None = None) -> Support:
     return Support(Measure.DISCRETE, low, high, is_integer=True)
 
 
@@ -174,7 +194,7 @@ def sphere(size: int) -> Support:
     )
 
 
-def counts(size: int, total: Any) -> Support:
+def counts(size: int, total: Array | int) -> Support:
     """Whole numbers that sum to the total."""
     return replace(
         integer_range(),
@@ -196,7 +216,7 @@ def permutations(size: int) -> Support:
 def matrices(size: int, *, is_cholesky: bool, is_correlation: bool) -> Support:
     """Positive-definite matrices or their Cholesky factors, perhaps with a unit diagonal."""
 
-    def condition(x: Any) -> Any:
+    def condition(x: Array) -> Array:
         if is_cholesky:
             factor, fits = x, (jnp.triu(x, 1) == 0).all((-2, -1))
             variances = jnp.sum(x * x, -1)
@@ -216,11 +236,11 @@ def matrices(size: int, *, is_cholesky: bool, is_correlation: bool) -> Support:
     )
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: ArrayLike) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(value), jnp.integer))
 
 
-def _at_most(first: Any, second: Any) -> Any:
+def _at_most(first: Any, second: Any) -> Array:
     """first <= second, without the rounding that an integer meets when it is made a float."""
     if _is_integer(first) == _is_integer(second) or int in (type(first), type(second)):
         return first <= second
@@ -232,6 +252,6 @@ def _at_most(first: Any, second: Any) -> Any:
     )
 
 
-def _is_near(value: Any, target: float) -> Any:
+def _is_near(value: Array, target: float) -> Array:
     # Wide enough for values that were once float32.
     return jnp.abs(value - target) <= 2e-5

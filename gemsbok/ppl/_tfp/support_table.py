@@ -1,4 +1,4 @@
-"""The support of each of TFP's families. Those that wrap others are in `_wrappers`."""
+"""The support of each of TFP's families. Those that wrap others are in `wrapper_supports`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._jaxpr import own_settings
-from gemsbok.ppl._tfp.load import is_from_tfp
+from gemsbok.ppl._tfp.load import Bijector, Distribution, is_from_tfp
 from gemsbok.ppl._tfp.support import (
     REAL,
     Measure,
@@ -23,11 +24,12 @@ from gemsbok.ppl._tfp.support import (
     sphere,
 )
 
-SUPPORTS: dict[str, Callable[[Any], Support]] = {}
+# By class name: a distribution's support. A subclass inherits its parent's rule.
+SUPPORTS: dict[str, Callable[[Distribution], Support]] = {}
 
 
 @own_settings()
-def support_of(distribution: Any) -> Support:
+def support_of(distribution: Distribution) -> Support:
     """Where a distribution lives."""
     if hasattr(distribution, "known_support"):
         return distribution.known_support
@@ -42,38 +44,38 @@ def lineage(cls: type) -> list[str]:
     return [each.__name__.lstrip("_") for each in cls.__mro__ if is_from_tfp(each)]
 
 
-def is_structure(distribution: Any) -> bool:
+def is_structure(distribution: Distribution) -> bool:
     """Whether its value is several arrays."""
     return not hasattr(distribution.event_shape, "rank")
 
 
-def event_ndims(distribution: Any) -> int:
+def event_ndims(distribution: Distribution) -> int:
     rank = distribution.event_shape.rank  # which a few classes leave unknown
     return len(distribution.event_shape_tensor()) if rank is None else rank
 
 
-def parameter(distribution: Any, name: str) -> Any:
+def parameter(distribution: Distribution, name: str) -> Any:
     """A parameter as it was given, which is still concrete under jit where TFP's copy isn't."""
     value = distribution.parameters.get(name)
     return value if isinstance(value, np.ndarray | jax.Array) else getattr(distribution, name)
 
 
-def register(names: str, rule: Support | Callable[[Any], Support]) -> None:
+def _enter(names: str, rule: Support | Callable[[Distribution], Support]) -> None:
     SUPPORTS.update(dict.fromkeys(names.split(), rule if callable(rule) else lambda _: rule))
 
 
-def _size(distribution: Any) -> int:
+def _size(distribution: Distribution) -> int:
     return distribution.event_shape[-1]
 
 
-def sampled(distribution: Any, measure: Measure, shape: str | None = "other") -> Support:
-    """For a distribution whose own log_prob is trusted everywhere."""
+def sampled(distribution: Distribution, measure: Measure, shape: str | None = "other") -> Support:
+    """A support with no bounds, for a distribution whose own log_prob is trusted everywhere."""
     return Support(
         measure, example=lambda: distribution.sample(seed=jax.random.key(0)), shape=shape
     )
 
 
-def _unlisted(distribution: Any) -> Support:
+def _unlisted(distribution: Distribution) -> Support:
     dtypes = jax.tree.leaves(distribution.dtype)
     is_declared = "DiscreteDistributionMixin" in lineage(type(distribution))
     if is_declared or not any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
@@ -87,12 +89,12 @@ def _unlisted(distribution: Any) -> Support:
     return reached(distribution, bijector, sampled(distribution, Measure.CONTINUOUS))
 
 
-def reached(distribution: Any, bijector: Any, support: Support) -> Support:
+def reached(distribution: Distribution, bijector: Bijector, support: Support) -> Support:
     """A support, cut down to what a bijector reaches."""
     if is_structure(distribution):
         return support
 
-    def condition(value: Any) -> Any:
+    def condition(value: Array) -> Array:
         back = bijector.inverse(jnp.copy(value))
         again = bijector.forward(jax.tree.map(jnp.copy, back))
         tolerance = np.sqrt(jnp.finfo(jnp.result_type(again, float)).eps)
@@ -104,13 +106,13 @@ def reached(distribution: Any, bijector: Any, support: Support) -> Support:
     return replace(support, condition=condition)
 
 
-def _atoms(values: Any, d: Any, nearest: Callable[[Any], Any]) -> Support:
+def _atoms(values: Array, d: Distribution, nearest: Callable[[Array], Array]) -> Support:
     is_known = not isinstance(values, jax.core.Tracer) and not d.event_shape.rank
     known = np.unique(np.asarray(values)) if is_known else None
     return replace(sampled(d, Measure.DISCRETE), values=known, nearest=nearest)
 
 
-def closest(candidates: Any, value: Any, axis: int, event_ndims: int) -> Any:
+def closest(candidates: Array, value: Array, axis: int, event_ndims: int) -> Array:
     """Of the events along a negative axis of the candidates, the one closest to each value."""
     gaps = jnp.abs(candidates * 1.0 - jnp.expand_dims(value, axis))
     distance = gaps.sum(tuple(range(-event_ndims, 0)), keepdims=True)
@@ -118,20 +120,20 @@ def closest(candidates: Any, value: Any, axis: int, event_ndims: int) -> Any:
     return jnp.take_along_axis(jnp.broadcast_to(candidates, gaps.shape), best, axis).squeeze(axis)
 
 
-def _one_point(d: Any) -> Support:
+def _one_point(d: Distribution) -> Support:
     loc = parameter(d, "loc")
     return _atoms(loc, d, lambda x: jnp.broadcast_arrays(loc, x)[0])
 
 
-def _listed(name: str) -> Callable[[Any], Support]:
-    def rule(d: Any) -> Support:
+def _listed(name: str) -> Callable[[Distribution], Support]:
+    def rule(d: Distribution) -> Support:
         points, ndims = parameter(d, name), event_ndims(d)
         return _atoms(points, d, lambda x: closest(points, x, -1 - ndims, ndims))
 
     return rule
 
 
-def _extreme_value(d: Any) -> Support:
+def _extreme_value(d: Distribution) -> Support:
     edge = d.loc - d.scale / jnp.where(d.concentration == 0, 1, d.concentration)
     low, high = (
         jnp.where(d.concentration > 0, edge, -np.inf),
@@ -140,27 +142,27 @@ def _extreme_value(d: Any) -> Support:
     return Support(low=low, high=high, is_open=True, example=lambda: d.loc)
 
 
-def _generalized_pareto(d: Any) -> Support:
+def _generalized_pareto(d: Distribution) -> Support:
     concentration = parameter(d, "concentration")
     is_known = not isinstance(concentration, jax.core.Tracer)
     is_endless = is_known and bool((np.asarray(concentration) >= 0).all())
     return Support(low=parameter(d, "loc"), high=None if is_endless else _extreme_value(d).high)
 
 
-def _matrices(is_correlation: bool, is_cholesky: bool = False) -> Callable[[Any], Support]:
-    def rule(d: Any) -> Support:
+def _matrices(is_correlation: bool, is_cholesky: bool = False) -> Callable[[Distribution], Support]:
+    def rule(d: Distribution) -> Support:
         as_factor = is_cholesky or d.input_output_cholesky
         return matrices(_size(d), is_cholesky=as_factor, is_correlation=is_correlation)
 
     return rule
 
 
-def _classes(d: Any) -> Support:
+def _classes(d: Distribution) -> Support:
     given = d.parameters["probs" if d.parameters["logits"] is None else "logits"]
     return integer_range(0, np.shape(given)[-1] - 1)
 
 
-register(
+_enter(
     """Cauchy DoublesidedMaxwell ExpGamma ExpInverseGamma ExponentiallyModifiedGaussian
     GaussianProcess GeneralizedNormal Gumbel Horseshoe JohnsonSU LambertWNormal Laplace
     LinearGaussianStateSpaceModel Logistic MatrixNormalLinearOperator MatrixTLinearOperator Moyal
@@ -169,45 +171,43 @@ register(
     StudentT StudentTProcess TwoPieceNormal TwoPieceStudentT""",
     REAL,
 )
-register(
+_enter(
     "BetaQuotient Chi Chi2 Exponential Gamma GammaGamma HalfNormal NoncentralChi2 Weibull",
     Support(low=0),
 )
-register("InverseGamma InverseGaussian LogLogistic LogNormal", Support(low=0, is_open=True))
-register("HalfCauchy HalfStudentT", lambda d: Support(low=parameter(d, "loc")))
-register("Pareto", lambda d: Support(low=parameter(d, "scale")))
-register("Beta ContinuousBernoulli Kumaraswamy", Support(low=0, high=1))
-register("LogitNormal RelaxedBernoulli", Support(low=0, high=1, is_open=True))
-register(
+_enter("InverseGamma InverseGaussian LogLogistic LogNormal", Support(low=0, is_open=True))
+_enter("HalfCauchy HalfStudentT", lambda d: Support(low=parameter(d, "loc")))
+_enter("Pareto", lambda d: Support(low=parameter(d, "scale")))
+_enter("Beta ContinuousBernoulli Kumaraswamy", Support(low=0, high=1))
+_enter("LogitNormal RelaxedBernoulli", Support(low=0, high=1, is_open=True))
+_enter(
     "Bates PERT Triangular TruncatedCauchy TruncatedNormal Uniform",
     lambda d: Support(low=parameter(d, "low"), high=parameter(d, "high")),
 )
-register("VonMises", Support(low=-np.pi, high=np.pi))
-register("GeneralizedExtremeValue", _extreme_value)
-register("GeneralizedPareto", _generalized_pareto)
+_enter("VonMises", Support(low=-np.pi, high=np.pi))
+_enter("GeneralizedExtremeValue", _extreme_value)
+_enter("GeneralizedPareto", _generalized_pareto)
 
-register("Bernoulli ProbitBernoulli", integer_range(0, 1))
-register("BetaBinomial Binomial", lambda d: integer_range(0, parameter(d, "total_count")))
-register("Categorical", _classes)
-register("OrderedLogistic StoppingRatioLogistic", lambda d: integer_range(0, d.cutpoints.shape[-1]))
-register("Geometric NegativeBinomial Poisson PoissonLogNormalQuadratureCompound", integer_range())
-register("Zipf", integer_range(1))
-register("Skellam", integer_range(None))
-register(
-    "QuantizedDistribution", lambda d: integer_range(parameter(d, "low"), parameter(d, "high"))
-)
-register("Deterministic VectorDeterministic", _one_point)
-register("Empirical", _listed("samples"))
-register("FiniteDiscrete", _listed("outcomes"))
-register("DirichletMultinomial Multinomial", lambda d: counts(_size(d), d.total_count))
-register("OneHotCategorical", lambda d: replace(counts(_size(d), 1), values=np.eye(_size(d))))
-register("DeterminantalPointProcess", integer_range(0, 1))
-register("PlackettLuce", lambda d: permutations(_size(d)))
+_enter("Bernoulli ProbitBernoulli", integer_range(0, 1))
+_enter("BetaBinomial Binomial", lambda d: integer_range(0, parameter(d, "total_count")))
+_enter("Categorical", _classes)
+_enter("OrderedLogistic StoppingRatioLogistic", lambda d: integer_range(0, d.cutpoints.shape[-1]))
+_enter("Geometric NegativeBinomial Poisson PoissonLogNormalQuadratureCompound", integer_range())
+_enter("Zipf", integer_range(1))
+_enter("Skellam", integer_range(None))
+_enter("QuantizedDistribution", lambda d: integer_range(parameter(d, "low"), parameter(d, "high")))
+_enter("Deterministic VectorDeterministic", _one_point)
+_enter("Empirical", _listed("samples"))
+_enter("FiniteDiscrete", _listed("outcomes"))
+_enter("DirichletMultinomial Multinomial", lambda d: counts(_size(d), d.total_count))
+_enter("OneHotCategorical", lambda d: replace(counts(_size(d), 1), values=np.eye(_size(d))))
+_enter("DeterminantalPointProcess", integer_range(0, 1))
+_enter("PlackettLuce", lambda d: permutations(_size(d)))
 
-register("Dirichlet FlatDirichlet", lambda d: simplex(_size(d)))
-register("RelaxedOneHotCategorical", lambda d: simplex(_size(d), is_open=True))
-register("ExpRelaxedOneHotCategorical", lambda d: log_simplex(_size(d)))
-register("PowerSpherical SphericalUniform VonMisesFisher", lambda d: sphere(_size(d)))
-register("LKJ", _matrices(is_correlation=True))
-register("CholeskyLKJ", _matrices(is_correlation=True, is_cholesky=True))
-register("WishartLinearOperator", _matrices(is_correlation=False))
+_enter("Dirichlet FlatDirichlet", lambda d: simplex(_size(d)))
+_enter("RelaxedOneHotCategorical", lambda d: simplex(_size(d), is_open=True))
+_enter("ExpRelaxedOneHotCategorical", lambda d: log_simplex(_size(d)))
+_enter("PowerSpherical SphericalUniform VonMisesFisher", lambda d: sphere(_size(d)))
+_enter("LKJ", _matrices(is_correlation=True))
+_enter("CholeskyLKJ", _matrices(is_correlation=True, is_cholesky=True))
+_enter("WishartLinearOperator", _matrices(is_correlation=False))

@@ -1,4 +1,8 @@
-"""Take the tracers out of a distribution, so that it can be made again wherever it is scored."""
+"""Take the tracers out of a distribution, so that it can be made again wherever it is scored.
+
+A draw is one equation of a jaxpr, whose operands must be arrays and whose parameters may hold no
+tracer. So a distribution is split into its traced arrays and a `Template` for the rest.
+"""
 
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from gemsbok._jaxpr import Traced, is_inexact, trace
+from gemsbok._jaxpr import PyTree, Traced, is_inexact, trace
 from gemsbok.ppl._tfp.distributions import log_prob
-from gemsbok.ppl._tfp.load import constructor_arguments, is_from_tfp
+from gemsbok.ppl._tfp.load import (
+    Distribution,
+    constructor_arguments,
+    is_from_tfp,
+    unwrapped_class,
+)
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
 
@@ -32,9 +42,9 @@ class Family(NamedTuple):
     """A class with all of its arguments but the arrays. What is traced for one can be reused."""
 
     cls: type
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, object], ...]
 
-    def make(self, arrays: Mapping[str, Any]) -> Any:
+    def make(self, arrays: Mapping[str, Any]) -> Distribution:
         return self.cls(**dict(self.options), **arrays)
 
 
@@ -45,7 +55,7 @@ class _OpaqueError(Exception):
 class DistributionBuilder:
     """Makes a distribution from the arrays that were traced in it."""
 
-    def make(self, arrays: Sequence[Any]) -> Any:
+    def make(self, arrays: Sequence[Array]) -> Distribution:
         raise NotImplementedError
 
     def event_ranks(self) -> list[int] | None:
@@ -55,33 +65,42 @@ class DistributionBuilder:
         """
         return None
 
-    def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
+    def plain(self, arrays: Sequence[Array]) -> tuple[Family, dict[str, Any]] | None:
         """Its family and its float arrays by name, if it is made of nothing else."""
         return None
 
 
 @dataclass(frozen=True, eq=False)
 class Template(DistributionBuilder):
-    """Makes a distribution again as the user made it."""
+    """A distribution with placeholders for its tracers, which makes it again as the user made it.
+
+    With a traced `mean`, `Template.of(Sample(Normal(mean, 1.0), 3))` gives the arrays `[mean]` and
+
+        Constructor(Sample, distribution=Constructor(Normal, loc=Placeholder(), scale=1.0), ...)
+
+    `make(arrays)` fills the placeholders in order, and calls the constructors. The arrays may then
+    belong to another trace. Tracers in a user's function or class can't be reached that way, so for
+    those `template` is a `TracedDistribution`, or the distribution itself if it holds no tracer.
+    """
 
     template: Any
 
     @classmethod
-    def of(cls, distribution: Any) -> tuple["Template", list[Any]]:
+    def of(cls, distribution: Distribution) -> tuple["Template", list[Any]]:
         tracers: list[Any] = []
         try:
             return cls(_take_out(distribution, tracers)), tracers
         except _OpaqueError:
-            replay = Replay.of(distribution)
-            captured = [x for traced in replay.functions for x in traced.captured]
-            return cls(replay if captured else distribution), captured
+            stand_in = TracedDistribution.of(distribution)
+            captured = [x for traced in stand_in.functions for x in traced.captured]
+            return cls(stand_in if captured else distribution), captured
 
-    def make(self, arrays: Sequence[Any]) -> Any:
-        if isinstance(self.template, Replay):
+    def make(self, arrays: Sequence[Array]) -> Distribution:
+        if isinstance(self.template, TracedDistribution):
             return replace(self.template, captured=tuple(arrays))
         return _put_back(self.template, iter(arrays))
 
-    def plain(self, arrays: Sequence[Any]) -> tuple[Family, dict[str, Any]] | None:
+    def plain(self, arrays: Sequence[Array]) -> tuple[Family, dict[str, Any]] | None:
         if not isinstance(made := self.template, Constructor) or made.arguments.get(
             "validate_args"
         ):
@@ -102,14 +121,14 @@ class Template(DistributionBuilder):
         return _event_ranks(self.template)
 
 
-def _take_out(value: Any, tracers: list[Any]) -> Any:
+def _take_out(value: Any, tracers: list[Any]) -> object:
     if isinstance(value, jax.core.Tracer):
         tracers.append(value)
         return Placeholder()
     if type(value) in (list, tuple):
         return type(value)(_take_out(item, tracers) for item in value)
     if isinstance(getattr(value, "parameters", None), dict):
-        if not is_from_tfp(type(value).__dict__.get("tfp_class", type(value))):
+        if not is_from_tfp(unwrapped_class(value)):
             raise _OpaqueError
         arguments = {k: _take_out(v, tracers) for k, v in constructor_arguments(value).items()}
         # Even from constants, TFP makes tracers of its own while a function is being traced.
@@ -124,12 +143,12 @@ def _take_out(value: Any, tracers: list[Any]) -> Any:
     return value
 
 
-def _holds_nothing(function: Any) -> bool:
+def _holds_nothing(function: object) -> bool:
     is_plain = isinstance(function, types.FunctionType) and function.__closure__ is None
     return is_plain and is_from_tfp(function)
 
 
-def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
+def _put_back(template: PyTree, arrays: Iterator[Any]) -> object:
     if isinstance(template, Placeholder):
         return next(arrays)
     if isinstance(template, Constructor):
@@ -139,15 +158,15 @@ def _put_back(template: Any, arrays: Iterator[Any]) -> Any:
     return template
 
 
-def _has_hole(template: Any) -> bool:
+def _has_placeholder(template: PyTree) -> bool:
     parts = template.arguments.values() if isinstance(template, Constructor) else template
     is_nested = isinstance(template, Constructor) or type(template) in (list, tuple)
-    return any(map(_has_hole, parts)) if is_nested else isinstance(template, Placeholder)
+    return any(map(_has_placeholder, parts)) if is_nested else isinstance(template, Placeholder)
 
 
-def _event_ranks(template: Any) -> list[int] | None:
+def _event_ranks(template: object) -> list[int] | None:
     if not isinstance(template, Constructor):
-        return None if isinstance(template, Replay) else []
+        return None if isinstance(template, TracedDistribution) else []
     cls: Any = template.cls
     if cls.__name__ in ("Independent", "Sample"):  # the batch is the innermost distribution's
         return _event_ranks(template.arguments["distribution"])
@@ -155,30 +174,31 @@ def _event_ranks(template: Any) -> list[int] | None:
     for name, value in template.arguments.items():
         if isinstance(value, Placeholder) and name in cls.parameter_properties():
             ranks.append(cls.parameter_properties()[name].event_ndims)
-        elif _has_hole(value):
+        elif _has_placeholder(value):
             return None
     return ranks if all(isinstance(rank, int) for rank in ranks) else None
 
 
-@dataclass(frozen=True, eq=False)
-class Replay:
-    """Stands in for a distribution whose functions close over tracers."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TracedDistribution:
+    """Stands in for a distribution whose functions close over tracers.
+
+    Its sampler, its density and its support are traced to jaxprs, which makes those tracers inputs.
+    `captured` holds the arrays to give for them, in the order of `functions`.
+    """
 
     sampler: Traced
     scorer: Traced
-    measure: Any
-    shape: str | None
-    bounds: tuple[Any, Any]
+    fixed_support: Support  # the part that holds no tracer
     batch_shape: Any
     event_shape: Any
     dtype: Any
-    free: Any
     # Where there are point masses, what the support says about a value: `counted` and `snapped`.
-    surveyor: Traced | None
+    support_at: Traced | None
     captured: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, d: Any) -> "Replay":
+    def of(cls, d: Distribution) -> "TracedDistribution":
         sampler = trace(lambda key: d.sample(seed=key), jax.eval_shape(jax.random.key, 0))
         scorer = trace(lambda value: log_prob(d, value), sampler.out_types)
         support = support_of(d)
@@ -188,47 +208,55 @@ class Replay:
         shape, box = (None, bounds) if is_box else (support.shape or "other", (None, None))
         if support.is_plain and not is_box:
             shape = "image"
-        surveyor, measure = None, support.measure
+        support_at, measure = None, support.measure
         if support.has_atoms or support.free_at is not None:
-            surveyor = trace(lambda x: (support.counted(x), support.snapped(x)), sampler.out_types)
+            support_at = trace(
+                lambda x: (support.counted(x), support.snapped(x)), sampler.out_types
+            )
         if support.ignored is not None:
             shape, measure = "other", Measure.MIXED if measure is Measure.CONTINUOUS else measure
         event = d.event_shape
         if getattr(event, "rank", 0) is None:
             event = type(event)(sampler.out_types.shape[sampler.out_types.ndim - event_ndims(d) :])
-        types = d.batch_shape, event, d.dtype
-        return cls(sampler, scorer, measure, shape, box, *types, support.free, surveyor)
+        return cls(
+            sampler=sampler,
+            scorer=scorer,
+            fixed_support=Support(measure, low=box[0], high=box[1], shape=shape, free=support.free),
+            support_at=support_at,
+            batch_shape=d.batch_shape,
+            event_shape=event,
+            dtype=d.dtype,
+        )
 
     @property
     def known_support(self) -> Support:
-        example = self.shape and (lambda: self.sample(jax.random.key(0)))
-        support = Support(
-            self.measure, *self.bounds, example=example or None, shape=self.shape, free=self.free
-        )
-        if (surveyor := self.surveyor) is None:
+        support = self.fixed_support
+        if support.shape:
+            support = replace(support, example=lambda: self.sample(jax.random.key(0)))
+        if (support_at := self.support_at) is None:
             return support
         return replace(
             support,
-            free_at=lambda x: self._call(surveyor, self._typed(x))[0],
-            nearest=lambda x: self._call(surveyor, self._typed(x))[1],
+            free_at=lambda x: self._call(support_at, self._typed(x))[0],
+            nearest=lambda x: self._call(support_at, self._typed(x))[1],
         )
 
     @property
     def functions(self) -> list[Traced]:
-        return [f for f in (self.sampler, self.scorer, self.surveyor) if f is not None]
+        return [f for f in (self.sampler, self.scorer, self.support_at) if f is not None]
 
-    def _call(self, function: Traced, argument: Any) -> Any:
+    def _call(self, function: Traced, argument: PyTree) -> PyTree:
         place = next(i for i, each in enumerate(self.functions) if each is function)
         start = sum(len(each.captured) for each in self.functions[:place])
         return function(argument, captured=self.captured[start : start + len(function.captured)])
 
-    def _typed(self, value: Any) -> Any:
+    def _typed(self, value: Any) -> PyTree:
         return jax.tree.map(lambda x, t: jnp.asarray(x, t.dtype), value, self.sampler.out_types)
 
-    def sample(self, seed: Any) -> Any:
+    def sample(self, seed: Array) -> PyTree:
         return self._call(self.sampler, seed)
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Any) -> Array:
         typed = self._typed(value)
         result = self._call(self.scorer, typed)
         for x, cast in zip(jax.tree.leaves(value), jax.tree.leaves(typed), strict=True):

@@ -172,6 +172,7 @@ def drawn(program):
     return jax.jit(program)(KEY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_draws_from_different_keys_are_independent(name):
     value = drawn(INDEPENDENT[name])

@@ -39,10 +39,13 @@ def by_svd(key, cov, shape):
     return random.multivariate_normal(key, jnp.zeros(2), cov, shape, method="svd")
 
 
-def verdict(sampler, arguments, is_traced):
-    """The oracle's judgement on JAX's own draws, among which an atom is a value that repeats."""
+def verdicts(sampler, arguments, *, traced):
+    """The oracle's judgements on JAX's own draws, among which an atom is a value that repeats.
+
+    There is one for each of `traced`, which says whether the density's arguments go through a jit.
+    """
     arguments = copy.deepcopy(arguments)  # JAX mistakes an array that it saw in another precision
-    results = sampler(KEY, *arguments, shape=(COUNT,))
+    results = jax.jit(lambda key: sampler(key, *arguments, shape=(COUNT,)))(KEY)
     values = as_rows(results)
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     is_discrete = len(counts) < COUNT / 10
@@ -54,7 +57,10 @@ def verdict(sampler, arguments, is_traced):
         return jax.vmap(lambda value: log_prob(value, *(given or arguments)))(values)
 
     draws = Draws(values, moves, np.zeros(COUNT, bool), types)
-    return judge(draws, lambda values: jax.jit(score)(values, *arguments * is_traced))
+    return [
+        judge(draws, lambda values, given=arguments * is_traced: jax.jit(score)(values, *given))
+        for is_traced in traced
+    ]
 
 
 ORDINARY = {
@@ -139,22 +145,23 @@ def test_every_sampler_is_tried():
 def test_a_sampler_matches_its_own_draws(name, x64):
     sampler, *arguments = ORDINARY[name]
     with jax.enable_x64(x64):
-        assert verdict(sampler, arguments, is_traced=x64) == ("right", "")
+        assert verdicts(sampler, arguments, traced=[x64]) == [("right", "")]
 
 
-@pytest.mark.parametrize("is_traced", [False, True], ids=["static", "traced"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REINTERPRETED)
-def test_arguments_are_read_as_jax_reads_them(name, is_traced):
+def test_arguments_are_read_as_jax_reads_them(name):
     sampler, *arguments = REINTERPRETED[name]
     with jax.enable_x64(False):
-        assert verdict(sampler, arguments, is_traced) == ("right", "")
+        assert verdicts(sampler, arguments, traced=[False, True]) == [("right", "")] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRAYING)
 def test_draws_from_some_other_law_are_refused_or_nan(name):
     sampler, *arguments = STRAYING[name]
     program = lambda key, *arguments: sampler(key, *arguments, shape=(50,))  # noqa: E731
-    value = program(KEY, *arguments)
+    value = jax.jit(lambda key: program(key, *arguments))(KEY)
     with pytest.raises(NoDensityError, match=r"test_samplers\.py.*doesn't draw from"):
         ppl.log_prob(program)(value, *arguments)
     if arguments:

@@ -11,10 +11,10 @@ from gemsbok import NonInvertibleError, ppl
 from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl import bijectors as tfb
 from gemsbok.ppl import distributions as d
-from gemsbok.ppl._tfp import load as _tfp
+from gemsbok.ppl._tfp import load
 from tests.checks import assert_trees_close
 
-raw, EYE, P = _tfp.tfd, [[1, 0], [0, 1]], [0.1, 0.3, 0.6]
+raw, EYE, P = load.tfd, [[1, 0], [0, 1]], [0.1, 0.3, 0.6]
 
 # name: (distribution, a value, its log-density, a value outside the support or None)
 KNOWN = {
@@ -131,9 +131,10 @@ KNOWN = {
 def test_density_and_support(name):
     make, value, expected, outside = KNOWN[name]
     density = ppl.log_prob(lambda key: ppl.rv(make())(key))
-    assert_trees_close(jax.jit(lambda: density(value))(), expected, 1e-9)
-    if outside is not None:
-        assert jax.jit(lambda: density(outside))() == -np.inf
+    values = [value] if outside is None else [value, outside]
+    score, *others = jax.jit(lambda: list(map(density, values)))()
+    assert_trees_close(score, expected, 1e-9)
+    assert others == [-np.inf] * (outside is not None)
 
 
 NORMAL, COIN = (lambda: d.Normal(0, 1)), (lambda: d.Categorical(probs=[0.5, 0.5]))
@@ -157,7 +158,7 @@ OTHERS = {
     "FiniteDiscrete": ([1, 2, 5], P),
     "FlatDirichlet": ([3],),
     "GammaGamma": (2, 2, 2),
-    "GaussianProcess": (_tfp.tfp.math.psd_kernels.MaternOneHalf(jnp.array(1.0)), EYE),
+    "GaussianProcess": (load.tfp.math.psd_kernels.MaternOneHalf(jnp.array(1.0)), EYE),
     "GeneralizedNormal": (0, 1, 3),
     "Gumbel": (0, 1),
     "HalfNormal": (1,),
@@ -209,7 +210,7 @@ def test_own_sample_is_in_the_support(name):
     @jax.jit
     def ours_and_tfp_s(key):
         x = model(key)
-        theirs = _tfp.with_static_shapes(cls.tfp_class.log_prob, cls(*OTHERS[name]), x).sum()
+        theirs = load.with_static_shapes(cls.tfp_class.log_prob, cls(*OTHERS[name]), x).sum()
         return ppl.joint_log_prob(model)({"x": x}), ppl.log_prob(model)(x), theirs
 
     joint, derived, theirs = ours_and_tfp_s(random.key(0))
@@ -283,5 +284,5 @@ def test_function_as_a_bijector():
 
 
 def test_stable_tfp_is_named_when_it_shadows_the_nightly(monkeypatch):
-    monkeypatch.setattr(_tfp.metadata, "version", lambda name: "0.25.0")
-    assert "pip uninstall tensorflow-probability" in _tfp.explain_failure()
+    monkeypatch.setattr(load.metadata, "version", lambda name: "0.25.0")
+    assert "pip uninstall tensorflow-probability" in load.explain_failure()

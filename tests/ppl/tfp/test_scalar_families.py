@@ -239,6 +239,7 @@ def test_tails_of_listed_points(name):
     assert_allclose(np.exp(tails), [below, 1 - np.array(below)], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_tails_of_a_mean_of_uniforms():
     x = np.array([0.1, 0.4, 0.8])
     assert_allclose(np.exp(log_tails(d.Bates(3), x)[0]), stats.irwinhall(3).cdf(3 * x))

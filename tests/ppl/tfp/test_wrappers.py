@@ -130,6 +130,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPED)
 def test_only_elements_with_a_density_take_a_jacobian(name, both_widths):
     make, value, factors, dims = WRAPPED[name]
@@ -145,6 +146,7 @@ def test_only_elements_with_a_density_take_a_jacobian(name, both_widths):
     assert np.isfinite(own).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPED)
 def test_a_program_that_transforms_a_draw_is_right_or_refused(name):
     make, value, factors, dims = WRAPPED[name]
@@ -306,6 +308,7 @@ EDGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EDGES)
 def test_gradients_at_the_edge_of_a_parameter(name):
     function, at = EDGES[name]
@@ -414,6 +417,7 @@ def test_a_distribution_owns_its_arrays():
     assert_allclose(distribution.log_prob([0, 0]), [norm.logpdf(0), 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_steps", [1, 4])
 def test_an_autoregressive_draw_follows_its_density_after_any_number_of_steps(num_steps):
     def walk(x):

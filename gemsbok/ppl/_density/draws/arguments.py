@@ -5,33 +5,35 @@ of some other law, which are called strays here.
 """
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._jaxpr import is_inexact
 
 
-def chance(p: Any) -> Any:
+def chance(p: Array) -> Array:
     """A probability outside [0, 1] is taken for the nearer end."""
     return jnp.where(p > 1, 1, jnp.where(p < 0, 0, p))
 
 
-def _module_for(array: Any) -> Any:
+def _module_for(array: Array) -> ModuleType:
     """NumPy for a constant, so that the support is still known before the program runs."""
     return jnp if isinstance(array, jax.Array) else np
 
 
-def trials_and_chance(dtype: Any, trials: Any, p: Any) -> tuple[Any, Any]:
+def trials_and_chance(dtype: np.dtype, trials: Array, p: Array) -> tuple[Array, Array]:
     return _module_for(trials).floor(trials) if is_inexact(trials) else trials, p
 
 
-def integer_bounds(dtype: Any, low: Any, stop: Any) -> tuple[Any, Any]:
+def integer_bounds(dtype: np.dtype, low: Array, stop: Array) -> tuple[Array, Array]:
     """randint's bounds, which are rounded towards zero, and clipped to what the dtype can hold."""
 
-    def within(bound: Any, least: int, most: int) -> Any:
+    def within(bound: Array, least: int, most: int) -> Array:
         if not jnp.issubdtype(bound.dtype, jnp.integer):
             bound = bound.astype(jax.dtypes.canonicalize_dtype(int))
         own = jnp.iinfo(bound.dtype)
@@ -44,7 +46,7 @@ def integer_bounds(dtype: Any, low: Any, stop: Any) -> tuple[Any, Any]:
     return within(low, limits.min, limits.max), within(stop, limits.min, limits.max + 1)
 
 
-def symmetric_only(dtype: Any, mean: Any, cov: Any) -> tuple[Any, Any]:
+def symmetric_only(dtype: np.dtype, mean: Array, cov: Array) -> tuple[Array, Array]:
     """A singular value decomposition makes another covariance out of an asymmetric matrix."""
     xp = _module_for(cov)
     gap = abs(cov - xp.swapaxes(cov, -1, -2)).max((-1, -2), keepdims=True)
@@ -68,7 +70,7 @@ Strays = Callable[..., Sequence[Stray]]  # of the draw's dtype and the sampler's
 
 
 def if_negative(*names: str) -> Strays:
-    def strays(dtype: Any, *arguments: Any) -> list[Stray]:
+    def strays(dtype: np.dtype, *arguments: Array) -> list[Stray]:
         return [
             Stray(x < 0, f"a negative {name}") for x, name in zip(arguments, names, strict=True)
         ]
@@ -76,23 +78,23 @@ def if_negative(*names: str) -> Strays:
     return strays
 
 
-def of_uniform(dtype: Any, low: Any, high: Any) -> list[Stray]:
+def of_uniform(dtype: np.dtype, low: Array, high: Array) -> list[Stray]:
     only = low.astype(dtype)
     return [Stray(high <= low, "a maxval that isn't above its minval", only, only)]
 
 
-def of_truncated_normal(dtype: Any, low: Any, high: Any) -> list[Stray]:
+def of_truncated_normal(dtype: np.dtype, low: Array, high: Array) -> list[Stray]:
     # Each draw is the float below the upper bound.
     near = 1e-30 + 4 * float(jnp.finfo(dtype).eps) * abs(high)
     cause = "an upper bound that isn't above its lower bound"
     return [Stray(high <= low, cause, high - near, high + near)]
 
 
-def of_triangular(dtype: Any, left: Any, mode: Any, right: Any) -> list[Stray]:
+def of_triangular(dtype: np.dtype, left: Array, mode: Array, right: Array) -> list[Stray]:
     return [Stray((mode < left) | (right < mode), "a mode outside its bounds")]
 
 
-def of_poisson(dtype: Any, rate: Any) -> list[Stray]:
+def of_poisson(dtype: np.dtype, rate: Array) -> list[Stray]:
     strays = [Stray(rate < 0, "a negative rate", -1, -1)]
     if dtype.itemsize < 4:
         most = jnp.iinfo(dtype).max
@@ -100,7 +102,7 @@ def of_poisson(dtype: Any, rate: Any) -> list[Stray]:
     return strays
 
 
-def of_geometric(dtype: Any, p: Any) -> list[Stray]:
+def of_geometric(dtype: np.dtype, p: Array) -> list[Stray]:
     most = float(jnp.iinfo(dtype).max)
     strays = [
         Stray(p > 1, "a probability above 1", 0, 0),
@@ -112,7 +114,7 @@ def of_geometric(dtype: Any, p: Any) -> list[Stray]:
     return strays
 
 
-def of_bernoulli(dtype: Any, p: Any) -> list[Stray]:
+def of_bernoulli(dtype: np.dtype, p: Array) -> list[Stray]:
     """The probability is compared with a uniform number of its own width, which may be coarse."""
     if p.dtype.itemsize >= 4:
         return []
@@ -120,5 +122,5 @@ def of_bernoulli(dtype: Any, p: Any) -> list[Stray]:
     return [Stray((p > 0) & (p < least), f"a probability too small for {p.dtype}")]
 
 
-def of_rademacher(dtype: Any) -> list[Stray]:
+def of_rademacher(dtype: np.dtype) -> list[Stray]:
     return [Stray(True, f"the dtype {dtype}, which has no -1")] if dtype.kind in "ub" else []

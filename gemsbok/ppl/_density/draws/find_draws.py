@@ -1,4 +1,10 @@
-"""Run a jaxpr again, with each call of a jax.random sampler as one draw."""
+"""Run a jaxpr again, with each call of a jax.random sampler as one draw.
+
+In a jaxpr, `random.normal(key)` is random bits and arithmetic, from which no density can be read.
+`replay` evaluates the jaxpr under the current trace, and binds one `Draw` effect in the place of
+each such call. So tracing `replay` gives a jaxpr in which every draw is one equation with a
+distribution.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,7 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, primitives
 
 from gemsbok._jaxpr import (
@@ -14,10 +20,12 @@ from gemsbok._jaxpr import (
     Node,
     Scan,
     Value,
+    VmapAxis,
     all_eqns,
     ancestors,
     batch_by_vmap,
     bodies,
+    is_jax_function,
     is_random,
     lookup,
     map_bodies,
@@ -25,12 +33,12 @@ from gemsbok._jaxpr import (
     wrap_batching_rule,
 )
 from gemsbok.effects._internal import ARM, ARMS, active_handlers, effect_p, named_jit
-from gemsbok.ppl._density.draws.samplers import JIT_NAMES, fold_inlined, is_from_jax, recognise_jit
+from gemsbok.ppl._density.draws.samplers import JIT_NAMES, fold_inlined, recognise_jit
 from gemsbok.ppl._sites.draws import Draw, is_deriving
 from gemsbok.ppl._sites.operations import RandomSite
 
 
-def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
+def replay(jaxpr: ClosedJaxpr, *args: Array, unroll: int = 0) -> list[Any]:
     """Evaluate under the current trace. Scans that draw are unrolled up to that many steps."""
     graph = Graph.of(jaxpr, lambda _: False)
     for value, arg in zip(graph.inputs, args, strict=True):
@@ -42,7 +50,11 @@ def replay(jaxpr: ClosedJaxpr, *args: Any, unroll: int = 0) -> list[Any]:
     needed = {*awaited, *ancestors([*graph.outputs, *(v for n in awaited for v in n.inputs)])}
     graph.nodes = [node for node in graph.nodes if node in needed]
     for node in graph.nodes:
-        if node.name == "jit" and node.params["name"] == "_poisson" and is_from_jax(node.params):
+        if (
+            node.name == "jit"
+            and node.params["name"] == "_poisson"
+            and is_jax_function(node.params["jaxpr"])
+        ):
             node.inputs = list(map(_before_narrowing, node.inputs))
     env = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
@@ -109,7 +121,7 @@ def _enter(
         return unroll(scan, args, run_body) if is_short else map_bodies(node, args, run_body)
     # A sampler that isn't ours to read stays whole, so that the refusal can name it.
     is_named = node.name == "jit" and node.params["name"] in ("_orthogonal", *JIT_NAMES)
-    if node.body is None or (is_named and is_from_jax(node.params)):
+    if node.body is None or (is_named and is_jax_function(node.params["jaxpr"])):
         return node.apply(args)
     return again(node.body, *args)
 
@@ -118,7 +130,13 @@ def _enter(
 # a density is being derived.
 
 
-def _batch_jit(original: Callable[..., Any], axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+def _batch_jit(
+    original: Callable[..., Any],
+    axis: VmapAxis,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    **params: Any,
+) -> object:
     if not (is_deriving() and any(dim is not None for dim in dims) and params["name"] in JIT_NAMES):
         return original(axis, args, dims, **params)
     if draw := recognise_jit(params):
@@ -129,8 +147,13 @@ def _batch_jit(original: Callable[..., Any], axis: Any, args: Any, dims: Any, **
 
 
 def _batch_with_draws(
-    name: str, original: Any, axis: Any, args: Any, dims: Any, **params: Any
-) -> Any:
+    name: str,
+    original: Callable[..., object],
+    axis: VmapAxis,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    **params: Any,
+) -> object:
     def with_draws(body: ClosedJaxpr) -> ClosedJaxpr:
         consts = args[: Scan.of(params).num_consts] if name == "jaxpr" else ()
         fixed = {

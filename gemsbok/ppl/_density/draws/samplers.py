@@ -1,8 +1,11 @@
-"""The distribution behind each of jax.random's samplers."""
+"""The distribution behind each of jax.random's samplers, and how a call of one is recognised.
+
+Most samplers leave a jit with a name such as `_normal` in the jaxpr. A user's jit may have that
+name too, so the name only picks the candidates: each is traced, and must give the very same jaxpr.
+"""
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import random
+from jax import Array, random
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr import (
@@ -29,6 +33,7 @@ from gemsbok.ppl._density.draws import arguments
 from gemsbok.ppl._density.draws.arguments import Stray, Strays, if_negative
 from gemsbok.ppl._sites.draws import DistributionSource, Draw
 from gemsbok.ppl._tfp import extra_distributions as extra
+from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.parameters import default_float
 from gemsbok.ppl._tfp.templates import DistributionBuilder
 
@@ -37,7 +42,10 @@ d: Any = distributions  # whose classes are made on demand, so a type checker ca
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """A function of jax.random, and its distribution given the arrays that follow the key."""
+    """A function of jax.random, and its distribution given the arrays that follow the key.
+
+    `options` lists the static keywords with which it may have been called.
+    """
 
     name: str
     distribution: Callable[..., Any]
@@ -46,10 +54,10 @@ class Sampler:
     keywords: tuple[str, ...] = ()  # the parameters' names, if they don't follow the key
     event_ndims: int = 0
     # These take the draw's dtype and the parameters. The first gives them as JAX reads them.
-    reads: Callable[..., Sequence[Any]] = lambda dtype, *params: params
+    reads: Callable[..., Sequence[Array]] = lambda dtype, *params: params
     strays: Strays | None = None
 
-    def calls(self, aval: Any) -> Iterator[Callable[..., Any]]:
+    def calls(self, aval: ShapedArray) -> Iterator[Callable[..., Any]]:
         """The ways in which the function may have been called to give that type."""
         batch = aval.shape[: aval.ndim - self.event_ndims]
         # The empty shape, and the one that double_sided_maxwell extends, give other jaxprs.
@@ -57,7 +65,14 @@ class Sampler:
         for shape, options in itertools.product(shapes, self.options):
             yield functools.partial(self._call, shape, aval, options)
 
-    def _call(self, shape: Any, aval: Any, options: Any, key: Any, *params: Any) -> Any:
+    def _call(
+        self,
+        shape: tuple[int, ...] | None,
+        aval: ShapedArray,
+        options: Mapping[str, object],
+        key: Array,
+        *params: Array,
+    ) -> Array:
         named = {"shape": shape, **options, **dict(zip(self.keywords, params, strict=False))}
         if self.name != "bernoulli":
             named["dtype"] = aval.dtype
@@ -68,7 +83,7 @@ class Sampler:
         return getattr(random, self.name)(key, *params[len(self.keywords) :], **named)
 
 
-def _multivariate_normal(mean: Any, cov: Any) -> Any:
+def _multivariate_normal(mean: Array, cov: Array) -> Distribution:
     return d.MultivariateNormalTriL(mean, jnp.linalg.cholesky(cov))
 
 
@@ -177,7 +192,7 @@ JIT_NAMES = frozenset([*_IN_A_JIT, *_INLINED])
 
 
 @dataclass(frozen=True, eq=False)
-class _SamplerRecipe(DistributionBuilder):
+class _SamplerBuilder(DistributionBuilder):
     """Holds the concrete parameters. The traced ones are given to `make`."""
 
     sampler: Sampler
@@ -185,22 +200,22 @@ class _SamplerRecipe(DistributionBuilder):
     batch_shape: tuple[int, ...]
     dtype: Any
 
-    def arguments(self, arrays: Sequence[Any]) -> list[Any]:
+    def arguments(self, arrays: Sequence[Array | np.ndarray]) -> list[Any]:
         supply = iter(arrays)
         return [next(supply) if value is None else value for value in self.fixed]
 
-    def compact(self, arrays: Sequence[Any]) -> Any:
+    def compact(self, arrays: Sequence[Array]) -> Distribution:
         # A sampler may work in float32 whatever the default is. Its density needn't.
         wide = (x.astype(default_float()) if is_inexact(x) else x for x in self.arguments(arrays))
         return self.sampler.distribution(*self.sampler.reads(self.dtype, *wide))
 
-    def make(self, arrays: Sequence[Any]) -> Any:
+    def make(self, arrays: Sequence[Array]) -> Distribution:
         distribution = self.compact(arrays)
         if tuple(distribution.batch_shape) == self.batch_shape:
             return distribution
         return d.BatchBroadcast(distribution, to_shape=self.batch_shape)
 
-    def has_scalar_parameters(self, traced: Sequence[Any]) -> bool:
+    def has_scalar_parameters(self, traced: Sequence[Array]) -> bool:
         return not self.sampler.event_ndims and not any(p.shape for p in self.arguments(traced))
 
     def event_ranks(self) -> list[int]:
@@ -211,20 +226,22 @@ class _SamplerRecipe(DistributionBuilder):
 class SamplerSource(DistributionSource):
     """Scores as a distribution, and samples as the function that the user called."""
 
-    recipe: _SamplerRecipe
+    recipe: _SamplerBuilder
 
-    def __init__(self, recipe: _SamplerRecipe, call: Callable[..., Any], aval: Any) -> None:
+    def __init__(
+        self, recipe: _SamplerBuilder, call: Callable[..., Any], aval: ShapedArray
+    ) -> None:
         super().__init__(recipe, f"random.{recipe.sampler.name}", aval)
         self.call = call
 
-    def compact(self, params: Sequence[Any]) -> Any:
+    def compact(self, params: Sequence[Array]) -> Distribution:
         return self.recipe.compact(params)
 
-    def strays(self, params: Sequence[Any]) -> Sequence[Stray]:
+    def strays(self, params: Sequence[Array | np.ndarray]) -> Sequence[Stray]:
         with np.errstate(invalid="ignore"):  # a bound may be infinite
             return self.recipe.sampler.strays(self.recipe.dtype, *self.recipe.arguments(params))
 
-    def draw(self, key: Any, params: Sequence[Any]) -> Any:
+    def draw(self, key: Array, params: Sequence[Array]) -> Array:
         return self.call(key, *self.recipe.arguments(params))
 
     def row(self) -> "SamplerSource":
@@ -235,10 +252,12 @@ class SamplerSource(DistributionSource):
         return SamplerSource(smaller, next(recipe.sampler.calls(row)), row)
 
 
-def _draw(sampler: Sampler, call: Callable[..., Any], aval: Any, key: Any, *params: Any) -> Any:
+def _draw(
+    sampler: Sampler, call: Callable[..., Any], aval: ShapedArray, key: Array, *params: Array
+) -> Array:
     is_traced = [isinstance(param, jax.core.Tracer) for param in params]
     fixed = tuple(None if t else np.asarray(p) for p, t in zip(params, is_traced, strict=True))
-    recipe = _SamplerRecipe(
+    recipe = _SamplerBuilder(
         sampler, fixed, aval.shape[: aval.ndim - sampler.event_ndims], aval.dtype
     )
     traced = list(itertools.compress(params, is_traced))
@@ -260,11 +279,6 @@ def recognise_jit(params: Mapping[str, Any]) -> Callable[..., Any] | None:
     return None
 
 
-def is_from_jax(params: Mapping[str, Any]) -> bool:
-    """Whether a jit is of one of JAX's own functions. A user's may have the same name."""
-    return os.path.dirname(jax.__file__) + os.sep in params["jaxpr"].jaxpr.debug_info.func_src_info
-
-
 def fold_inlined(graph: Graph) -> Graph:
     """The graph, with each use of an inlined sampler as one node."""
     seeds = [node for node in graph.nodes if any(map(is_key, node.inputs))]
@@ -283,7 +297,7 @@ def fold_inlined(graph: Graph) -> Graph:
     return graph
 
 
-def _folded(node: Node, sampler: Sampler, arity: int, key_type: Any) -> Node | None:
+def _folded(node: Node, sampler: Sampler, arity: int, key_type: ShapedArray) -> Node | None:
     value: Value = node.outputs[0]
     if node.name not in ("select_n", "jit") or not jnp.issubdtype(value.dtype, jnp.floating):
         return None
@@ -299,7 +313,14 @@ def _folded(node: Node, sampler: Sampler, arity: int, key_type: Any) -> Node | N
 
 
 @functools.lru_cache(maxsize=64)
-def _pattern(sampler: Sampler, arity: int, key_type: Any, aval: Any, like: Any, x64: bool) -> Graph:
+def _pattern(
+    sampler: Sampler,
+    arity: int,
+    key_type: ShapedArray,
+    aval: ShapedArray,
+    like: jax.ShapeDtypeStruct,
+    x64: bool,
+) -> Graph:
     return reference(next(sampler.calls(aval)), key_type, *[like] * arity, inline=lambda _: False)
 
 

@@ -13,7 +13,7 @@ UNREPEATABLE = KEYLESS_SAMPLERS | {"io_callback"}
 
 def check_repeatable(jaxpr: ClosedJaxpr, refused: Container[str] = UNREPEATABLE) -> None:
     """Raise if a primitive with one of these names bears on the jaxpr's outputs."""
-    if not _holds(jaxpr, refused):
+    if not any(eqn.primitive.name in refused for eqn in all_eqns(jaxpr)):
         return
     for node in ancestors(Graph.of(jaxpr).outputs):
         if node.name in refused:
@@ -25,7 +25,3 @@ def check_repeatable(jaxpr: ClosedJaxpr, refused: Container[str] = UNREPEATABLE)
             )
         for body in bodies(node.params):
             check_repeatable(body, refused)
-
-
-def _holds(jaxpr: ClosedJaxpr, names: Container[str]) -> bool:
-    return any(eqn.primitive.name in names for eqn in all_eqns(jaxpr))

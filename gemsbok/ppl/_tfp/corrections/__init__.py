@@ -1,11 +1,13 @@
-"""Densities, samplers and tails that are written out, where TFP's are wrong or lose a gradient.
+"""Densities, samplers, CDFs and inverses, written out where TFP's are wrong or lose a gradient.
 
 Each replaces TFP's formula whole, so nothing is corrected twice if TFP mends its own. A rule may
-return None for arguments that TFP handles well.
+return None for arguments that TFP handles well. The tables below are the place to start, and
+`tails` is the one for probabilities of intervals.
 """
 
 from collections.abc import Callable
-from typing import Any
+
+from jax import Array
 
 from gemsbok.ppl._tfp.corrections import (
     bijectors,
@@ -17,7 +19,7 @@ from gemsbok.ppl._tfp.corrections import (
 )
 
 # By class name: the log-density of a distribution at a value inside its support.
-DENSITIES: dict[str, Callable[..., Any]] = {
+DENSITIES: dict[str, Callable[..., Array | None]] = {
     **continuous.DENSITIES,
     **discrete.DENSITIES,
     **wrappers.DENSITIES,

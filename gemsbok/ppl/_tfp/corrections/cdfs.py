@@ -6,32 +6,31 @@ against the integral of the density. A rule is called strictly inside the suppor
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.special import betaln, erf, gammaln, i0e, log_ndtr, xlogy, zeta
 
 from gemsbok.ppl._tfp.corrections.continuous import cauchy_angle, log_normal_mass, reduced
 from gemsbok.ppl._tfp.corrections.discrete import log_chances
-from gemsbok.ppl._tfp.load import tfd, tfp
+from gemsbok.ppl._tfp.load import Distribution, tfd, tfp
 from gemsbok.ppl._tfp.log_arithmetic import log, log_difference, log_sum, times_log
 from gemsbok.ppl._tfp.support_table import parameter, support_of
 
 # The logs of P(X <= x) and of P(X > x)
-Tails = tuple[Any, Any]
+Tails = tuple[Array, Array]
 _TERMS = 60
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
 
-def _from_upper(upper: Any) -> Tails:
+def _from_upper(upper: Array) -> Tails:
     return log_difference(0.0, upper), upper
 
 
-def _gamma(a: Any, x: Any) -> Tails:
+def _gamma(a: Array | float, x: Array) -> Tails:
     """Where a tail is too small for a float, its expansion gives the log directly."""
     a, x = jnp.broadcast_arrays(jnp.asarray(a, x.dtype), x)
     lower, upper = lax.igamma(a, x), lax.igammac(a, x)
@@ -39,7 +38,7 @@ def _gamma(a: Any, x: Any) -> Tails:
     front = xlogy(a, x) - x - gammaln(a)
     small, large = jnp.where(lower < least, x, 0), jnp.where(upper < least, x, 2 * a + 40)
 
-    def one_term(n: Any, sums: Any) -> Any:
+    def one_term(n: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         n = (_TERMS - n).astype(x.dtype)  # both are summed from their far end
         return 1 + sums[0] * small / (a + n), large + 2 * n - 1 - a - n * (n - a) / sums[1]
 
@@ -50,7 +49,7 @@ def _gamma(a: Any, x: Any) -> Tails:
     )
 
 
-def _beta(a: Any, b: Any, x: Any, rest: Any) -> Tails:
+def _beta(a: Array | float, b: Array | float, x: Array, rest: Array) -> Tails:
     a, b, x, rest = jnp.broadcast_arrays(*(jnp.asarray(v, rest.dtype) for v in (a, b, x, rest)))
     lower, upper = tfp.math.betainc(a, b, x), tfp.math.betainc(b, a, rest)
     lower, upper = _log_beta(lower, a, b, x), _log_beta(upper, b, a, rest)
@@ -62,12 +61,12 @@ def _beta(a: Any, b: Any, x: Any, rest: Any) -> Tails:
     )
 
 
-def _log_beta(value: Any, a: Any, b: Any, x: Any) -> Any:
+def _log_beta(value: Array, a: Array | float, b: Array | float, x: Array) -> Array:
     """The log of an incomplete beta function, found anew where its value is too small."""
     is_tiny = (value < 1e8 * jnp.finfo(value.dtype).tiny) & (x > 0)
     x = jnp.where(is_tiny, x, 0.5 * a / (a + b))
 
-    def two_terms(index: Any, tail: Any) -> Any:
+    def two_terms(index: Array, tail: Array) -> Array:
         m = (_TERMS - 1 - index).astype(x.dtype)
         even = (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2))
         odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
@@ -78,42 +77,44 @@ def _log_beta(value: Any, a: Any, b: Any, x: Any) -> Any:
     return jnp.where(is_tiny, direct, log(jnp.where(is_tiny, 1, value)))
 
 
-def _symmetric(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
+def _symmetric(
+    lower: Callable[[Distribution, Array], Array],
+) -> Callable[[Distribution, Array], Tails]:
     return lambda d, x: (lower(d, (x - d.loc) / d.scale), lower(d, (d.loc - x) / d.scale))
 
 
-def _student(d: Any, z: Any) -> Any:
+def _student(d: Distribution, z: Array) -> Array:
     twice = 2 * tfd.StudentT(d.df, 0 * z, 1 + 0 * z).cdf(z)
     return _log_beta(twice, d.df / 2, 0.5, d.df / (d.df + z * z)) - np.log(2)
 
 
-def _half_cauchy(z: Any) -> Tails:
+def _half_cauchy(z: Array) -> Tails:
     return log(2 / np.pi * jnp.arctan(z)), log(2 / np.pi * jnp.arctan2(1, z))
 
 
-def _half_student(d: Any, x: Any) -> Tails:
+def _half_student(d: Distribution, x: Array) -> Tails:
     square = ((x - d.loc) / d.scale) ** 2
     return _beta(0.5, d.df / 2, square / (d.df + square), d.df / (d.df + square))
 
 
-def _cauchy(d: Any, z: Any) -> Any:
+def _cauchy(d: Distribution, z: Array) -> Array:
     return jnp.log(jnp.arctan2(1, -z) / np.pi)
 
 
-def _gumbel(z: Any) -> Tails:
+def _gumbel(z: Array) -> Tails:
     return -jnp.exp(-z), jnp.where(z > 40, -z, log_difference(0.0, -jnp.exp(-jnp.minimum(z, 40))))
 
 
-def _logistic(z: Any) -> Tails:
+def _logistic(z: Array) -> Tails:
     return log_sigmoid(z), log_sigmoid(-z)
 
 
-def _laplace(d: Any, z: Any) -> Any:
+def _laplace(d: Distribution, z: Array) -> Array:
     below, above = jnp.where(z < 0, z, 0), jnp.where(z < 0, 0, z)
     return jnp.where(z < 0, below - math.log(2), jnp.log1p(-0.5 * jnp.exp(-above)))
 
 
-def _generalized_normal(d: Any, z: Any) -> Any:
+def _generalized_normal(d: Distribution, z: Array) -> Array:
     is_centre = z == 0  # where the power has no derivative, though the CDF has one
     outer = _gamma(1 / d.power, jnp.abs(jnp.where(is_centre, 1, z)) ** d.power)[1] - math.log(2)
     slope = jnp.exp(-gammaln(1 + 1 / d.power))
@@ -121,8 +122,10 @@ def _generalized_normal(d: Any, z: Any) -> Any:
     return jnp.where(is_centre, slope * z - math.log(2), lower)
 
 
-def _two_piece(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
-    def rule(d: Any, x: Any) -> Tails:
+def _two_piece(
+    lower: Callable[[Distribution, Array], Array],
+) -> Callable[[Distribution, Array], Tails]:
+    def rule(d: Distribution, x: Array) -> Tails:
         z, skew = (x - d.loc) / d.scale, d.skewness
         share = jnp.where(z < 0, 2, 2 * skew**2) / (1 + skew**2)
         outer = jnp.log(share) + lower(d, jnp.where(z < 0, z * skew, -z / skew))
@@ -132,25 +135,25 @@ def _two_piece(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Tails]:
     return rule
 
 
-def _half_normal(z: Any) -> Tails:
+def _half_normal(z: Array) -> Tails:
     return log(erf(z / math.sqrt(2))), math.log(2) + log_ndtr(-z)
 
 
-def _inverse_gaussian(d: Any, x: Any) -> Tails:
+def _inverse_gaussian(d: Distribution, x: Array) -> Tails:
     root = jnp.sqrt(d.concentration / x)
     z = root * (x / d.loc - 1)
     extra = 2 * d.concentration / d.loc + log_ndtr(-root * (x / d.loc + 1))
     return jnp.logaddexp(log_ndtr(z), extra), log_difference(log_ndtr(-z), extra)
 
 
-def _modified_gaussian(d: Any, x: Any) -> Tails:
+def _modified_gaussian(d: Distribution, x: Array) -> Tails:
     z, k = (x - d.loc) / d.scale, d.rate * d.scale
     extra = k * (k / 2 - z) + log_ndtr(z - k)
     return log_difference(log_ndtr(z), extra), jnp.logaddexp(log_ndtr(-z), extra)
 
 
-def _continuous_bernoulli(d: Any, x: Any) -> Tails:
-    def log_integral(t: Any) -> Any:  # of exp(t * s), for s from 0 to 1
+def _continuous_bernoulli(d: Distribution, x: Array) -> Tails:
+    def log_integral(t: Array) -> Array:  # of exp(t * s), for s from 0 to 1
         size = jnp.where(jnp.abs(t) < 1e-3, 1, jnp.abs(t))
         exact = jnp.maximum(t, 0) + jnp.log(-jnp.expm1(-size) / size)
         return jnp.where(jnp.abs(t) < 1e-3, t / 2 + t * t / 24, exact)
@@ -160,12 +163,12 @@ def _continuous_bernoulli(d: Any, x: Any) -> Tails:
     return lower, jnp.log1p(-x) + log_integral(-slope * (1 - x)) - log_integral(-slope)
 
 
-def _von_mises(d: Any, x: Any) -> Tails:
+def _von_mises(d: Distribution, x: Array) -> Tails:
     """Draws lie between -pi and pi, where TFP's CDF starts at loc - pi."""
     loc = d.loc - 2 * np.pi * jnp.round(d.loc / (2 * np.pi))
     kappa = d.concentration[..., None]
 
-    def log_mass(low: Any, high: Any) -> Any:
+    def log_mass(low: Array | float, high: Array | float) -> Array:
         # The density is monotone between multiples of pi. Each part is folded into [0, pi].
         turn = jnp.arange(-2, 2, dtype=x.dtype)
         first, second = (
@@ -186,11 +189,11 @@ def _von_mises(d: Any, x: Any) -> Tails:
     return log_mass(-np.pi, x), log_mass(x, np.pi)
 
 
-def _zipf(d: Any, x: Any) -> Tails:
+def _zipf(d: Distribution, x: Array) -> Tails:
     return _from_upper(jnp.log(zeta(d.power, x + 1) / zeta(d.power, 1)))
 
 
-def _summed(d: Any, x: Any) -> Tails:
+def _summed(d: Distribution, x: Array) -> Tails:
     """For a family with finitely many values."""
     support = support_of(d)
     values = jnp.arange(support.high + 1) if support.is_integer else parameter(d, "outcomes")
@@ -201,18 +204,18 @@ def _summed(d: Any, x: Any) -> Tails:
     )
 
 
-def _empirical(d: Any, x: Any) -> Tails:
+def _empirical(d: Distribution, x: Array) -> Tails:
     is_below = d.samples <= x[..., None]
     return log(is_below.mean(-1, x.dtype)), log((~is_below).mean(-1, x.dtype))
 
 
-def from_cdf(d: Any, x: Any) -> Tails:
+def from_cdf(d: Distribution, x: Array) -> Tails:
     """Where rounding is all that is left of 1 - cdf, the upper tail isn't known."""
     lower, upper = d.log_cdf(x), d.log_survival_function(x)
     return lower, jnp.where(upper < np.log(1e3 * jnp.finfo(x.dtype).eps), np.nan, upper)
 
 
-def _noncentral_chi2(d: Any, x: Any) -> Tails:
+def _noncentral_chi2(d: Distribution, x: Array) -> Tails:
     """A mixture of chi-squares with Poisson weights. The terms that count lie near one place."""
     half, rate = d.df / 2, d.noncentrality / 2
     peak = lax.stop_gradient((jnp.sqrt(half**2 + 2 * rate * x) - half) / 2)
@@ -227,36 +230,38 @@ def _noncentral_chi2(d: Any, x: Any) -> Tails:
     return log_sum(weights + lower), log_sum(weights + upper)
 
 
-def _rate(d: Any, name: str = "rate") -> Any:
+def _rate(d: Distribution, name: str = "rate") -> Array:
     given = getattr(d, name)
     return jnp.exp(getattr(d, f"log_{name}")) if given is None else given
 
 
-def _truncated(log_mass: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Tails]:
-    def rule(d: Any, x: Any) -> Tails:
+def _truncated(
+    log_mass: Callable[[Distribution, Array, Array], Array],
+) -> Callable[[Distribution, Array], Tails]:
+    def rule(d: Distribution, x: Array) -> Tails:
         total = log_mass(d, d.low, d.high)
         return log_mass(d, d.low, x) - total, log_mass(d, x, d.high) - total
 
     return rule
 
 
-def _pert(d: Any, x: Any) -> Tails:
+def _pert(d: Distribution, x: Array) -> Tails:
     width = d.high - d.low
     a, b = (1 + d.temperature * gap / width for gap in (d.peak - d.low, d.high - d.peak))
     return _beta(a, b, (x - d.low) / width, (d.high - x) / width)
 
 
-def _chances(d: Any) -> tuple[Any, Any]:
+def _chances(d: Distribution) -> tuple[Array, Array]:
     """The probabilities of a failure and of a success."""
     return (1 - d.probs, d.probs) if d.logits is None else (sigmoid(-d.logits), sigmoid(d.logits))
 
 
-def _triangular(d: Any, x: Any) -> Tails:
+def _triangular(d: Distribution, x: Array) -> Tails:
     mirrored = tfd.Triangular(-d.high, -d.low, -d.peak)
     return log(d.cdf(x)), log(mirrored.cdf(-x))
 
 
-CDFS: dict[str, Callable[[Any, Any], Tails]] = {
+CDFS: dict[str, Callable[[Distribution, Array], Tails]] = {
     "Bates": from_cdf,
     "Bernoulli": _summed,
     "Beta": lambda d, x: _beta(d.concentration1, d.concentration0, x, 1 - x),

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.scipy.special import gammaln, log_ndtr, multigammaln, xlog1py, xlogy
 
-from gemsbok.ppl._tfp.load import tfd
+from gemsbok.ppl._tfp.load import Distribution, tfd
 from gemsbok.ppl._tfp.log_arithmetic import log_difference
 from gemsbok.ppl._tfp.support_table import parameter
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
-def _normal(d: Any, value: Any) -> Any:
+def _normal(d: Distribution, value: Array) -> Array:
     """TFP divides twice for each element, and loses digits where the mean is far from zero."""
     loc, scale = (parameter(d, name) for name in ("loc", "scale"))
     gap = value if _is_just(loc, 0) else value - loc
@@ -26,56 +26,56 @@ def _normal(d: Any, value: Any) -> Any:
     return -0.5 * standard**2 - (jnp.log(scale) + LOG_ROOT_TWO_PI)
 
 
-def _is_just(array: Any, number: float) -> bool:
+def _is_just(array: Array, number: float) -> bool:
     return not (isinstance(array, jax.core.Tracer) or array.ndim) and array.item() == number
 
 
-def standardised(d: Any, bound: Any) -> Any:
+def standardised(d: Distribution, bound: Array) -> Array:
     """(bound - loc) / scale. An infinite bound passes no gradient on, where it would pass NaN."""
     is_far = jnp.isinf(bound)
     return jnp.where(is_far, bound, (jnp.where(is_far, 0, bound) - d.loc) / d.scale)
 
 
-def log_normal_cdf(z: Any) -> Any:
+def log_normal_cdf(z: Array) -> Array:
     is_far = jnp.isinf(z)
     return jnp.where(is_far, jnp.minimum(z, 0), log_ndtr(jnp.where(is_far, 0, z)))
 
 
-def on_the_left(low: Any, high: Any) -> tuple[Any, Any, Any]:
+def on_the_left(low: Array, high: Array) -> tuple[Array, Array, Array]:
     """An interval or its mirror image, whichever lies more in the lower tail, and which it is."""
     is_mirrored = low > -high
     return jnp.where(is_mirrored, -high, low), jnp.where(is_mirrored, -low, high), is_mirrored
 
 
-def log_normal_mass(d: Any, low: Any, high: Any) -> Any:
+def log_normal_mass(d: Distribution, low: Array, high: Array) -> Array:
     """The log-probability of an interval, under the normal with a distribution's loc and scale."""
     start, stop, _ = on_the_left(standardised(d, low), standardised(d, high))
     return log_difference(log_normal_cdf(stop), log_normal_cdf(start))
 
 
-def _truncated_normal(d: Any, value: Any) -> Any:
+def _truncated_normal(d: Distribution, value: Array) -> Array:
     constant = jnp.log(d.scale) + LOG_ROOT_TWO_PI + log_normal_mass(d, d.low, d.high)
     return -0.5 * ((value - d.loc) / d.scale) ** 2 - constant
 
 
-def direction(d: Any, bound: Any) -> tuple[Any, Any]:
+def direction(d: Distribution, bound: Array) -> tuple[Array, Array]:
     """A vector whose slope is a standardised bound. A Cauchy value is a uniform angle's slope."""
     z = standardised(d, bound)
     return jnp.where(jnp.isinf(z), 0, 1).astype(z.dtype), jnp.where(jnp.isinf(z), jnp.sign(z), z)
 
 
-def cauchy_angle(d: Any, low: Any, high: Any) -> Any:
+def cauchy_angle(d: Distribution, low: Array, high: Array) -> Array:
     """Pi times the probability of an interval, under the Cauchy with the same loc and scale."""
     (x0, y0), (x1, y1) = direction(d, low), direction(d, high)
     return jnp.abs(jnp.arctan2(x0 * y1 - x1 * y0, x0 * x1 + y0 * y1))
 
 
-def _truncated_cauchy(d: Any, value: Any) -> Any:
+def _truncated_cauchy(d: Distribution, value: Array) -> Array:
     constant = jnp.log(d.scale * cauchy_angle(d, d.low, d.high))
     return -jnp.log1p(((value - d.loc) / d.scale) ** 2) - constant
 
 
-def reduced(d: Any, value: Any) -> Any:
+def reduced(d: Distribution, value: Array) -> Array:
     """log(1 + concentration * z) / concentration, which is smooth where the concentration is 0."""
     z = (value - d.loc) / d.scale
     t = d.concentration * z
@@ -85,19 +85,19 @@ def reduced(d: Any, value: Any) -> Any:
     return z * jnp.where(is_small, series, jnp.log1p(far) / far)
 
 
-def _extreme_value(d: Any, value: Any) -> Any:
+def _extreme_value(d: Distribution, value: Array) -> Array:
     y = reduced(d, value)
     terms = -(1 + d.concentration) * y - jnp.exp(-y) - jnp.log(d.scale)
     return jnp.where(y == -np.inf, -np.inf, terms)
 
 
-def _generalized_pareto(d: Any, value: Any) -> Any:
+def _generalized_pareto(d: Distribution, value: Array) -> Array:
     y = reduced(d, value)
     is_flat = (d.concentration == -1) & jnp.isinf(y)  # the end of a uniform distribution
     return -(1 + d.concentration) * jnp.where(is_flat, 0, y) - jnp.log(d.scale)
 
 
-def _kumaraswamy(d: Any, value: Any) -> Any:
+def _kumaraswamy(d: Distribution, value: Array) -> Array:
     """TFP goes through the CDF, which rounds to 0 or 1 in the tails."""
     a, b = d.concentration1, d.concentration0
     is_high = value > 0.5
@@ -106,20 +106,20 @@ def _kumaraswamy(d: Any, value: Any) -> Any:
     return jnp.log(a * b) + xlogy(a - 1, value) + jnp.where(is_high, xlogy(b - 1, rest), low)
 
 
-def _pareto(d: Any, value: Any) -> Any:
+def _pareto(d: Distribution, value: Array) -> Array:
     """TFP divides the scale by the value, which underflows for the largest draws."""
     log_value = jnp.log(value)
     return jnp.log(d.concentration) - d.concentration * (log_value - jnp.log(d.scale)) - log_value
 
 
-def _lkj(d: Any, value: Any) -> Any:
+def _lkj(d: Distribution, value: Array) -> Array | None:
     """When asked for Cholesky factors, TFP still gives the density of the whole matrix."""
     if not d.input_output_cholesky:
         return None
     return tfd.CholeskyLKJ(d.dimension, d.concentration).log_prob(value)
 
 
-def _wishart(d: Any, factor: Any) -> Any:
+def _wishart(d: Distribution, factor: Array) -> Array | None:
     if not d.input_output_cholesky:
         return None
     size, scale = factor.shape[-1], d._scale
@@ -130,19 +130,19 @@ def _wishart(d: Any, factor: Any) -> Any:
     return terms - constant - (d.df / 2 - 1) * size * math.log(2)
 
 
-def _flat_dirichlet(d: Any, value: Any) -> Any:
+def _flat_dirichlet(d: Distribution, value: Array) -> Array:
     """TFP gives one float32 number, whatever the shape and type of the value."""
     shape = np.broadcast_shapes(value.shape[:-1], tuple(d.batch_shape))
     return jnp.broadcast_to(gammaln(jnp.asarray(value.shape[-1], value.dtype)), shape)
 
 
 @jax.custom_jvp
-def _undifferentiated(parameters: Any) -> Any:
+def _undifferentiated(parameters: Array) -> Array:
     return jnp.zeros_like(parameters)
 
 
 @_undifferentiated.defjvp
-def _refuse_derivative(*_: object) -> Any:
+def _refuse_derivative(*_: object) -> tuple[Array, Array]:
     raise NotImplementedError(
         "BetaQuotient's density can't be differentiated by its parameters, since TFP leaves out "
         "the part that goes through a hypergeometric function. Draw the two Beta variables, and "
@@ -150,13 +150,13 @@ def _refuse_derivative(*_: object) -> Any:
     )
 
 
-def _beta_quotient(d: Any, value: Any) -> Any:
+def _beta_quotient(d: Distribution, value: Array) -> Array:
     top = d.concentration1_numerator + d.concentration0_numerator
     bottom = d.concentration1_denominator + d.concentration0_denominator
     return _undifferentiated(top + bottom) + d.tfp_class._log_prob(d, value)
 
 
-DENSITIES: dict[str, Callable[[Any, Any], Any]] = {
+DENSITIES: dict[str, Callable[[Distribution, Array], Array | None]] = {
     "BetaQuotient": _beta_quotient,
     "FlatDirichlet": _flat_dirichlet,
     "GeneralizedExtremeValue": _extreme_value,

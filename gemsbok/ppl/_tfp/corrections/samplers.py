@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.scipy.special import log_ndtr, ndtri
 
 from gemsbok.ppl._tfp import bijector_parts
@@ -19,7 +19,7 @@ from gemsbok.ppl._tfp.corrections.continuous import (
     on_the_left,
     standardised,
 )
-from gemsbok.ppl._tfp.load import tfd, tfp
+from gemsbok.ppl._tfp.load import Distribution, tfd, tfp
 from gemsbok.ppl._tfp.support_table import is_structure, lineage, parameter, support_of
 
 # A draw of these may round to an end of its support, where the density is 0 or infinite.
@@ -34,7 +34,7 @@ _SQUEEZING = {"Exp", "NormalCDF", "Scale", "Shift", "Sigmoid", "Softplus", "Soft
 _LARGE_RATE = 10_000
 _NARROW = 1000  # a von Mises concentration
 # The parameters that are the powers of the distances to 0 and to 1 in a density, plus one.
-_POWERS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
+_POWERS: dict[str, Callable[[Distribution], tuple[Array, Array | None]]] = {
     "Beta": lambda d: (parameter(d, "concentration1"), parameter(d, "concentration0")),
     "Chi2": lambda d: (_half(parameter(d, "df")), None),
     "Dirichlet": lambda d: (parameter(d, "concentration"), None),
@@ -43,11 +43,11 @@ _POWERS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
 }
 
 
-def _half(value: Any) -> Any:
+def _half(value: Array) -> Any:
     return (value if isinstance(value, jax.core.Tracer) else np.asarray(value)) / 2
 
 
-def inside(d: Any, draws: Any) -> Any:
+def inside(d: Distribution, draws: Array) -> Array:
     """Draws, with those that rounded to an end of the support moved just inside it."""
     if (ends := _ends(d)) is None:
         return draws
@@ -55,7 +55,7 @@ def inside(d: Any, draws: Any) -> Any:
     # A density standardises its value, and the gap must outlast that rounding too.
     loc, scale = (lax.stop_gradient(getattr(d, name, 0)) for name in ("loc", "scale"))
 
-    def limit(end: Any, inward: int) -> Any:
+    def limit(end: Array, inward: int) -> Array:
         end = lax.stop_gradient(jnp.asarray(end, draws.dtype))
         step = jnp.where(end == 0, 0, 2 * info.eps * (jnp.abs(end) + jnp.abs(loc)))
         margin = jnp.maximum(step, info.tiny * jnp.maximum(scale, 1))
@@ -65,7 +65,7 @@ def inside(d: Any, draws: Any) -> Any:
     return jnp.where(draws < low, low, jnp.where(draws > high, high, draws))
 
 
-def _ends(d: Any) -> tuple[Any, Any] | None:
+def _ends(d: Distribution) -> tuple[Array, Array] | None:
     """The ends of the interval in which each element lies, if they are known."""
     if d.tfp_class is not tfd.TransformedDistribution:
         return bijector_parts.ends_of(support_of(d), d.dtype)
@@ -82,7 +82,7 @@ def _ends(d: Any) -> tuple[Any, Any] | None:
     return ends
 
 
-def off_the_pole(d: Any, value: Any) -> Any:
+def off_the_pole(d: Distribution, value: Array) -> Array:
     """A value on an infinite peak of the density, moved to the nearest number beside it.
 
     This is for draws that JAX or the program has rounded. It is done only for parameters with
@@ -101,12 +101,12 @@ def off_the_pole(d: Any, value: Any) -> Any:
     return value
 
 
-def _uniform(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _uniform(d: Distribution, shape: tuple[int, ...], key: Array) -> Array:
     """Strictly between 0 and 1."""
     return jnp.maximum(jax.random.uniform(key, shape, d.dtype), jnp.finfo(d.dtype).epsneg)
 
 
-def _normal_quantile(log_p: Any) -> Any:
+def _normal_quantile(log_p: Array) -> Array:
     """The inverse of `log_ndtr`, also where the probability is too small for a float."""
     fixed = lax.stop_gradient(log_p)
     far = -2 * jnp.minimum(fixed, -30)
@@ -118,7 +118,7 @@ def _normal_quantile(log_p: Any) -> Any:
     return z
 
 
-def _truncated_normal(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _truncated_normal(d: Distribution, shape: tuple[int, ...], key: Array) -> Array:
     """TFP inverts erf, which is 1 from six standard deviations on in float32."""
     start, stop, is_mirrored = on_the_left(standardised(d, d.low), standardised(d, d.high))
     u = _uniform(d, shape, key)
@@ -129,7 +129,7 @@ def _truncated_normal(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return _within(d, jnp.where(is_mirrored, -z, z))
 
 
-def _truncated_cauchy(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _truncated_cauchy(d: Distribution, shape: tuple[int, ...], key: Array) -> Array:
     """Turns the direction of the nearer bound, which may be infinite, by a uniform angle."""
     u = _uniform(d, shape, key)
     x, y = direction(d, jnp.where(u < 0.5, d.low, d.high))
@@ -138,7 +138,7 @@ def _truncated_cauchy(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return _within(d, (y * cos + x * sin) / (x * cos - y * sin))
 
 
-def _poisson(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _poisson(d: Distribution, shape: tuple[int, ...], key: Array) -> Array | None:
     """TFP's test for accepting a draw is lost in float32's rounding when the rate is large.
 
     There a normal draw is skewed and rounded, which is right to about one part in the rate.
@@ -154,7 +154,7 @@ def _poisson(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return lax.stop_gradient(jnp.where(rate < _LARGE_RATE, usual, large))
 
 
-def _multinomial(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _multinomial(d: Distribution, shape: tuple[int, ...], key: Array) -> Array | None:
     """TFP's sampler takes the probabilities to sum to one, where the density normalises them."""
     if d.probs is None:
         return None
@@ -162,7 +162,7 @@ def _multinomial(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return tfd.Multinomial(d.total_count, probs=shares)._sample_n(shape[0], key)
 
 
-def _von_mises(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _von_mises(d: Distribution, shape: tuple[int, ...], key: Array) -> Array | None:
     """TFP takes an arccosine, which float32 makes coarse near the mode of a narrow distribution.
 
     There the sine of half the angle is normal, to about one part in the concentration squared.
@@ -178,7 +178,7 @@ def _von_mises(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return jnp.where(kappa < _NARROW, usual, narrow)
 
 
-def _autoregressive(d: Any, shape: tuple[int, ...], key: Any) -> Any:
+def _autoregressive(d: Distribution, shape: tuple[int, ...], key: Array) -> Array | None:
     """Draws again and again from one seed. Each pass makes at least one more element final.
 
     TFP can't trace a given `num_steps`, and stops there even if the draw is still changing, when it
@@ -188,7 +188,7 @@ def _autoregressive(d: Any, shape: tuple[int, ...], key: Any) -> Any:
         return None
     steps, seed = int(d.parameters["num_steps"]), tfp.random.sanitize_seed(key, "Autoregressive")
 
-    def redraw(_: object, x: Any) -> Any:
+    def redraw(_: object, x: Array) -> Array:
         return d.distribution_fn(x).sample(seed=seed)
 
     draws = d.distribution0.sample(shape[0], seed=seed)
@@ -200,12 +200,12 @@ def _autoregressive(d: Any, shape: tuple[int, ...], key: Any) -> Any:
     return lax.cond(is_final, lambda: draws, lambda: lax.fori_loop(steps, size, redraw, draws))
 
 
-def _within(d: Any, z: Any) -> Any:
+def _within(d: Distribution, z: Array) -> Array:
     x = d.loc + d.scale * z
     return jnp.where(x < d.low, d.low, jnp.where(x > d.high, d.high, x))
 
 
-SAMPLERS: dict[str, Callable[[Any, tuple[int, ...], Any], Any]] = {
+SAMPLERS: dict[str, Callable[[Distribution, tuple[int, ...], Array], Array | None]] = {
     "Autoregressive": _autoregressive,
     "Multinomial": _multinomial,
     "Poisson": _poisson,

@@ -2,30 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok.ppl._tfp import bijector_parts
 from gemsbok.ppl._tfp.corrections.cdfs import CDFS, Tails, from_cdf
-from gemsbok.ppl._tfp.load import is_from_tfp
+from gemsbok.ppl._tfp.load import Distribution, is_from_tfp
 from gemsbok.ppl._tfp.log_arithmetic import log, log_difference, log_sum
 from gemsbok.ppl._tfp.support_table import is_structure, lineage, support_of
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, wraps
 from gemsbok.ppl._tfp.wrapper_supports.mixtures import component_weights, inflation
 
-Rule = Callable[[Any, Any], Tails]
+TailsRule = Callable[[Distribution, Array], Tails]
 _UPPER = {"_survival_function", "_log_survival_function"}
 _LOWER = {"_cdf", "_log_cdf"}
 
 
-def has_tails(d: Any) -> bool:
+def has_tails(d: Distribution) -> bool:
     """Whether a distribution's CDF is known to be right."""
     return _rule(d) is not None
 
 
-def log_tails(d: Any, x: Any) -> Tails:
+def log_tails(d: Distribution, x: Array | float) -> Tails:
     """The logs of P(X <= x) and of P(X > x), for any x."""
     support, rule = support_of(d), _rule(d)
     assert rule is not None
@@ -38,24 +38,24 @@ def log_tails(d: Any, x: Any) -> Tails:
     return _clamped(rule(d, jnp.where(under | over, point, x)), under, over)
 
 
-def log_between(d: Any, low: Any, high: Any) -> Any:
+def log_between(d: Distribution, low: Array | float, high: Array | float) -> Array:
     """The log of P(low < X <= high)."""
     return _between(log_tails(d, low), log_tails(d, high))
 
 
-def _between(low: Tails, high: Tails) -> Any:
+def _between(low: Tails, high: Tails) -> Array:
     (to_low, past_low), (to_high, past_high) = low, high
     in_upper_half = to_low > -np.log(2).item()
     larger = jnp.where(in_upper_half, past_low, to_high)
     return log_difference(larger, jnp.where(in_upper_half, past_high, to_low))
 
 
-def _clamped(tails: Tails, under: Any, over: Any) -> Tails:
+def _clamped(tails: Tails, under: Array, over: Array) -> Tails:
     lower = jnp.where(under, -np.inf, jnp.where(over, 0, tails[0]))
     return lower, jnp.where(under, 0, jnp.where(over, -np.inf, tails[1]))
 
 
-def _rule(d: Any) -> Rule | None:
+def _rule(d: Distribution) -> TailsRule | None:
     if hasattr(d, "log_tails"):
         return d.log_tails and (lambda d, x: d.log_tails(x))
     if is_structure(d) or d.event_shape.rank != 0:
@@ -72,20 +72,20 @@ def _rule(d: Any) -> Rule | None:
         if name in WRAPPERS:
             rule, parts = WRAPPERS[name]
             is_known = all(map(has_tails, parts(d))) and (
-                rule is not _transformed or _is_orderly(d)
+                rule is not _transformed or _is_monotone(d)
             )
             return rule if is_known else None
     return None
 
 
-def _as_given(d: Any, x: Any) -> Tails:
+def _as_given(d: Distribution, x: Array) -> Tails:
     return d.log_cdf(x), d.log_survival_function(x)
 
 
-def _is_orderly(d: Any) -> bool:
+def _is_monotone(d: Distribution) -> bool:
     """Whether the tails of a TransformedDistribution follow from those of its base."""
 
-    def is_known(step: bijector_parts.Step) -> bool:
+    def is_known(step: bijector_parts.BijectorStep) -> bool:
         if step.name is not None and step.name != "Inline":
             return step.name in bijector_parts.MONOTONE | {"Reciprocal"}
         try:  # a user's bijector may say that it is monotone
@@ -98,7 +98,7 @@ def _is_orderly(d: Any) -> bool:
     return is_smooth and all(map(is_known, bijector_parts.steps_of(d.bijector)))
 
 
-def _transformed(d: Any, y: Any) -> Tails:
+def _transformed(d: Distribution, y: Array) -> Tails:
     base = support_of(d.distribution)
     tails, ends = (
         functools.partial(log_tails, d.distribution),
@@ -116,7 +116,11 @@ def _transformed(d: Any, y: Any) -> Tails:
 
 
 def _monotone(
-    before: Callable[[Any], Tails], step: bijector_parts.Step, ends: Any, point: Any, y: Any
+    before: Callable[[Array], Tails],
+    step: bijector_parts.BijectorStep,
+    ends: tuple[Array, Array],
+    point: Array,
+    y: Array,
 ) -> Tails:
     under, over = y <= ends[0], y >= ends[1]
     lower, upper = before(step.inverse(jnp.where(under | over, point, y)))
@@ -125,7 +129,7 @@ def _monotone(
     return _clamped(tails, under, over)
 
 
-def _reciprocal(before: Callable[[Any], Tails], y: Any) -> Tails:
+def _reciprocal(before: Callable[[Array], Tails], y: Array) -> Tails:
     """It falls on each side of zero, and jumps between them."""
     x = jnp.where(y == 0, np.inf, 1 / jnp.where(y == 0, 1, y))
     at_zero, at_x = before(jnp.zeros_like(y)), before(x)
@@ -133,7 +137,7 @@ def _reciprocal(before: Callable[[Any], Tails], y: Any) -> Tails:
     return lower, jnp.where(y < 0, log_sum([at_zero[1], at_x[0]]), _between(at_zero, at_x))
 
 
-def _mixture(d: Any, x: Any) -> Tails:
+def _mixture(d: Distribution, x: Array) -> Tails:
     x = in_full(d, x)
     if wraps(d, "MixtureSameFamily"):
         tails = [jnp.moveaxis(t, -1, 0) for t in log_tails(d.components_distribution, x[..., None])]
@@ -145,7 +149,7 @@ def _mixture(d: Any, x: Any) -> Tails:
     return lower, upper
 
 
-def _inflated(d: Any, x: Any) -> Tails:
+def _inflated(d: Distribution, x: Array) -> Tails:
     (own, rest), (lower, upper) = inflation(d), log_tails(d.distribution, x)
     is_past = x >= d.inflated_loc
     return (
@@ -154,23 +158,23 @@ def _inflated(d: Any, x: Any) -> Tails:
     )
 
 
-def _reshaped(d: Any, x: Any) -> Tails:
+def _reshaped(d: Distribution, x: Array) -> Tails:
     x, inner = in_full(d, x), d.distribution
     shape = (*x.shape[: x.ndim - len(d.batch_shape)], *inner.batch_shape)
     lower, upper = (side.reshape(x.shape) for side in log_tails(inner, x.reshape(shape)))
     return lower, upper
 
 
-def _as_inside(d: Any, x: Any) -> Tails:
+def _as_inside(d: Distribution, x: Array) -> Tails:
     return log_tails(d.distribution, x)
 
 
-def _inner(d: Any) -> list[Any]:
+def _inner(d: Distribution) -> list[Distribution]:
     return [d.distribution]
 
 
 # By class name: the rule, and the parts whose tails it needs.
-WRAPPERS: dict[str, tuple[Rule, Callable[[Any], list[Any]]]] = {
+WRAPPERS: dict[str, tuple[TailsRule, Callable[[Distribution], list[Distribution]]]] = {
     "BatchBroadcast": (_as_inside, _inner),
     "BatchReshape": (_reshaped, _inner),
     "Independent": (_as_inside, _inner),

@@ -2,20 +2,22 @@
 
 import functools
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._tfp import bijector_parts
+from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, wraps
 from gemsbok.ppl._tfp.wrapper_supports.transformed import fills_its_space, folding_error, preimage
 
 
-def log_prob(d: Any, y: Any) -> Any:
+def log_prob(d: Distribution, y: Array) -> Array:
     base = support_of(d.distribution)
     if base.has_atoms:
         terms = _with_atoms(d, base, in_full(d, y))
@@ -27,13 +29,14 @@ def log_prob(d: Any, y: Any) -> Any:
     return terms if is_one_to_one is True else jnp.where(is_one_to_one, terms, np.nan)
 
 
-def _is_one_to_one(d: Any, base: Support) -> Any:
+def _is_one_to_one(d: Distribution, base: Support) -> Array | bool:
     """Whether no negative number reaches a later step that would square it."""
     steps = bijector_parts.steps_of(d.bijector)
     last = max((i for i, step in enumerate(steps) if bijector_parts.folds(step)), default=0)
     if not last:  # the first step is checked with the support
         return True
-    is_safe, ends = True, bijector_parts.ends_of(base, d.dtype)
+    is_safe: Array | bool = True
+    ends = bijector_parts.ends_of(base, d.dtype)
     with jax.ensure_compile_time_eval():
         for step, later in itertools.pairwise(steps[: last + 1]):
             if step.name not in bijector_parts.MONOTONE | {"Reciprocal"}:
@@ -45,7 +48,7 @@ def _is_one_to_one(d: Any, base: Support) -> Any:
     return is_safe
 
 
-def _total(d: Any, arrays: Any) -> Any:
+def _total(d: Distribution, arrays: PyTree) -> Array:
     """The sum over each event, of arrays that are shaped like a distribution's value."""
     if not is_structure(d):
         return arrays.sum(tuple(range(-event_ndims(d), 0)))
@@ -53,7 +56,7 @@ def _total(d: Any, arrays: Any) -> Any:
     return functools.reduce(jnp.add, jax.tree.leaves(sums))
 
 
-def _log_slopes(d: Any, x: Any, counted: Any) -> Any:
+def _log_slopes(d: Distribution, x: Array, counted: Array) -> Array:
     """The log-det of a bijector that keeps elements apart, over the counted elements of x."""
     x = bijector_parts.floats(x)
     ones = jax.tree.map(jnp.ones_like, x)
@@ -65,7 +68,7 @@ def _log_slopes(d: Any, x: Any, counted: Any) -> Any:
     return _total(d, logs)
 
 
-def _with_atoms(d: Any, base: Support, y: Any) -> Any:
+def _with_atoms(d: Distribution, base: Support, y: Array) -> Array:
     x, fits = preimage(d, base, y)
     terms = d.distribution.log_prob(x)
     if base.measure is not Measure.DISCRETE:
@@ -73,7 +76,7 @@ def _with_atoms(d: Any, base: Support, y: Any) -> Any:
     return jnp.where(_total(d, jax.tree.map(jnp.logical_not, fits)) == 0, terms, -np.inf)
 
 
-def _from_a_surface(d: Any, base: Support, y: Any) -> Any:
+def _from_a_surface(d: Distribution, base: Support, y: Array) -> Array:
     """TFP knows the surface of a few families, and forgets it under any wrapper."""
     inner = root = d.distribution
     if fills_its_space(d, base):
@@ -98,18 +101,18 @@ def _from_a_surface(d: Any, base: Support, y: Any) -> Any:
     return d.tfp_class._log_prob(d, y)
 
 
-def _knows_its_surface(d: Any) -> bool:
+def _knows_its_surface(d: Distribution) -> bool:
     return hasattr(d, "_experimental_tangent_space")
 
 
-def _by_jacobian(d: Any, base: Support, y: Any) -> Any:
+def _by_jacobian(d: Distribution, base: Support, y: Array) -> Array:
     """From the coordinates that the base's density is in, to as many unconstrained ones."""
     inner, event = d.distribution, tuple(d.event_shape)
     batch = y.shape[: y.ndim - len(event)]
     x, push = jax.linearize(lambda y: bijector_parts.inverse(d.bijector, y), y)
     places = np.flatnonzero(np.broadcast_to(base.free, tuple(inner.event_shape)))
 
-    def column(unit: Any) -> Any:
+    def column(unit: Array) -> Array:
         return push(jnp.broadcast_to(unit.reshape(event), y.shape)).reshape(*batch, -1)[..., places]
 
     jacobian = jax.vmap(column, out_axes=-1)(jnp.eye(len(places), dtype=y.dtype))

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._tfp.corrections import tails
-from gemsbok.ppl._tfp.load import constructor_arguments
+from gemsbok.ppl._tfp.load import Distribution, constructor_arguments
 from gemsbok.ppl._tfp.log_arithmetic import log, log_sum
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
@@ -24,7 +25,7 @@ from gemsbok.ppl._tfp.wrapper_supports.mixtures import (
 from gemsbok.ppl._tfp.wrapper_supports.sequences import has_listed_blocks, split_blocks
 
 
-def _mixture(d: Any, value: Any) -> Any:
+def _mixture(d: Distribution, value: Array) -> Array:
     terms = component_terms(d, value)
     weights, log_weights = component_weights(d, value)
     if terms.ndim < weights.ndim:  # only the weights have the first axes of the batch
@@ -45,7 +46,7 @@ def _mixture(d: Any, value: Any) -> Any:
     return log(jnp.sum(weights * jnp.exp(excess), 0)) + shift
 
 
-def _inflated(d: Any, value: Any) -> Any:
+def _inflated(d: Distribution, value: Array) -> Array:
     """TFP takes any wrapper for continuous, and drops its mass at the point."""
     inner, is_there = d.distribution, d._almost_inflated_loc(value)
     base = support_of(inner)
@@ -62,7 +63,7 @@ def _inflated(d: Any, value: Any) -> Any:
     return jnp.where(is_there, there, rest + terms)
 
 
-def _hidden_markov(d: Any, value: Any, mask: Any = None) -> Any:
+def _hidden_markov(d: Distribution, value: Array, mask: Array | None = None) -> Array:
     """The forward algorithm. TFP's sums give a NaN gradient where a state can't be reached."""
     emissions = d.observation_distribution
     if (mask := d._get_mask(mask)) is not None:
@@ -72,7 +73,7 @@ def _hidden_markov(d: Any, value: Any, mask: Any = None) -> Any:
     seen = d._observation_log_probs(value, mask)  # steps, then the batch, then the states
     count = int(d.transition_distribution.batch_shape[-1])
 
-    def for_each_state(choice: Any) -> Any:
+    def for_each_state(choice: Distribution) -> Array:
         states = jnp.arange(count).reshape(count, *[1] * len(choice.batch_shape))
         return jnp.moveaxis(choice.log_prob(states), 0, -1)
 
@@ -81,7 +82,7 @@ def _hidden_markov(d: Any, value: Any, mask: Any = None) -> Any:
         d._time_varying_transition_distribution,
     )
 
-    def step(before: Any, now: Any) -> tuple[Any, None]:
+    def step(before: Array, now: PyTree) -> tuple[Any, None]:
         ways = before[..., None] + (now[1] if varies else moves)
         return log_sum(jnp.moveaxis(ways, -2, 0)) + now[0], None
 
@@ -94,7 +95,7 @@ def _hidden_markov(d: Any, value: Any, mask: Any = None) -> Any:
     return log_sum(jnp.moveaxis(last, -1, 0))
 
 
-def shielded(d: Any, keep: Any) -> Any:
+def shielded(d: Distribution, keep: Array) -> Distribution:
     """The distribution, with no gradient to the parameters of the batch members that aren't kept.
 
     Those parameters may be NaN or infinite, and zero times their gradient would be NaN.
@@ -124,20 +125,20 @@ def shielded(d: Any, keep: Any) -> Any:
     return d if is_same else type(d)(**arguments | changes)
 
 
-def _masked(d: Any, value: Any) -> Any:
+def _masked(d: Distribution, value: Array) -> Array:
     """The value's masked entries were replaced with the check of the support."""
     keep = jnp.asarray(d.validity_mask)
     return jnp.where(keep, shielded(d.distribution, keep).log_prob(value), 0)
 
 
-def _blockwise(d: Any, value: Any) -> Any:
+def _blockwise(d: Distribution, value: Array) -> Array | None:
     if not has_listed_blocks(d):
         return None
     blocks = zip(d.distributions, split_blocks(d, value), strict=True)
     return functools.reduce(jnp.add, [part.log_prob(block) for part, block in blocks])
 
 
-def _quantized(d: Any, value: Any) -> Any:
+def _quantized(d: Distribution, value: Array) -> Array:
     if not tails.has_tails(d):
         raise NotImplementedError(
             f"QuantizedDistribution needs the CDF of {d.distribution.name}, and none is known to "
@@ -146,7 +147,7 @@ def _quantized(d: Any, value: Any) -> Any:
     return tails.log_between(d, value - 1, value)
 
 
-DENSITIES: dict[str, Callable[..., Any]] = {
+DENSITIES: dict[str, Callable[..., Array | None]] = {
     "Blockwise": _blockwise,
     "HiddenMarkovModel": _hidden_markov,
     "Inflated": _inflated,

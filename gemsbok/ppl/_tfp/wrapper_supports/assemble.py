@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from gemsbok._jaxpr import PyTree
+from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import (
     is_structure,
@@ -21,13 +23,13 @@ from gemsbok.ppl._tfp.support_table import (
 )
 
 # `Support.counted` or `Support.snapped`
-Question = Callable[[Support, Any], Any]
+Question = Callable[[Support, PyTree], PyTree]
 # Puts a question about a wrapper's value to its parts, and joins their answers.
-Relay = Callable[[Question, Any], Any]
+Relay = Callable[[Question, PyTree], PyTree]
 
 
 def relayed(support: Support, parts: Sequence[Support], relay: Relay) -> Support:
-    """The support, with what only its parts can say about a value."""
+    """The support, with the questions that only its parts can answer relayed to them."""
     is_even = all(part.is_plain for part in parts) or support.measure is Measure.DISCRETE
     is_named = support.shape not in (None, "image", "other")
     return replace(
@@ -71,7 +73,9 @@ def outlines_of(find: Callable[[Any], Sequence[Any]]) -> list[Support]:
     return found
 
 
-def assembled(d: Any, outlines: Sequence[Support], relay: Relay, *, keeps_events: bool) -> Support:
+def assembled(
+    d: Distribution, outlines: Sequence[Support], relay: Relay, *, keeps_events: bool
+) -> Support:
     """For a value that is put together from the values of several parts.
 
     `keeps_events` says that each part's event is still on the last axes.
@@ -89,7 +93,7 @@ def assembled(d: Any, outlines: Sequence[Support], relay: Relay, *, keeps_events
     return relayed(support, outlines, relay)
 
 
-def rebatched(d: Any, base: Support, relay: Relay) -> Support:
+def rebatched(d: Distribution, base: Support, relay: Relay) -> Support:
     """For a distribution that scores its values by one part, whose batch it rearranges."""
     is_fixed = all(np.ndim(bound) == 0 for bound in (base.low, base.high))
     if base.shape is None and is_fixed and base.ignored is None:

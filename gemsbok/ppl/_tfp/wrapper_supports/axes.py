@@ -1,10 +1,10 @@
 """The axes of a distribution's values: any sample axes, then the batch, then the event."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support_table import (
     event_ndims,
     is_structure,
@@ -12,12 +12,12 @@ from gemsbok.ppl._tfp.support_table import (
 )
 
 
-def wraps(d: Any, *names: str) -> bool:
+def wraps(d: Distribution, *names: str) -> bool:
     """Whether a distribution is of one of those classes of TFP's."""
     return not set(names).isdisjoint(lineage(type(d)))
 
 
-def in_full(d: Any, value: Any) -> Any:
+def in_full(d: Distribution, value: Array) -> Array:
     """A value, with all the axes of the distribution's batch and event."""
     if is_structure(d):
         return value
@@ -25,17 +25,17 @@ def in_full(d: Any, value: Any) -> Any:
     return jnp.broadcast_to(value, np.broadcast_shapes(jnp.shape(value), own))
 
 
-def per_event(d: Any, marks: Any) -> Any:
+def per_event(d: Distribution, marks: Array) -> Array:
     """How many elements of each event are marked."""
     return marks.sum(tuple(range(-event_ndims(d), 0)))
 
 
-def over_events(d: Any, array: Any) -> Any:
+def over_events(d: Distribution, array: Array | np.ndarray) -> Array:
     """An array with one number for each event, made to broadcast against their elements."""
     xp = np if isinstance(array, np.ndarray) else jnp
     return xp.expand_dims(array, tuple(range(-event_ndims(d), 0)))
 
 
-def repeated_axes(d: Any) -> tuple[int, ...]:
+def repeated_axes(d: Distribution) -> tuple[int, ...]:
     """The axes of a value that Sample adds, counted from the end."""
     return tuple(range(-event_ndims(d), -event_ndims(d.distribution)))

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.log_arithmetic import log, log_complement
 from gemsbok.ppl._tfp.support import Measure, Support, integer_range
 from gemsbok.ppl._tfp.support_table import (
@@ -31,7 +33,7 @@ from gemsbok.ppl._tfp.wrapper_supports.axes import (
 )
 
 
-def _hull(supports: list[Support], d: Any) -> Support:
+def _hull(supports: list[Support], d: Distribution) -> Support:
     """A box around several supports. Their own log_probs rule out the gaps."""
     first, measure = supports[0], joint_measure(supports)
     if measure is Measure.MIXED or any(s.shape or s.ignored is not None for s in supports):
@@ -42,7 +44,7 @@ def _hull(supports: list[Support], d: Any) -> Support:
         is_uneven = len({support.shape for support in supports}) > 1
         return sampled(d, Measure.MIXED if is_uneven and measure is Measure.CONTINUOUS else measure)
 
-    def extreme(bounds: list[Any], pick: Any) -> Any:
+    def extreme(bounds: list[Any], pick: str) -> Array | None:
         if any(bound is None for bound in bounds):
             return None
         xp = jnp if any(isinstance(bound, jax.core.Tracer) for bound in bounds) else np
@@ -58,11 +60,11 @@ def _hull(supports: list[Support], d: Any) -> Support:
     )
 
 
-def _one_of(d: Any, support: Support, parts: Sequence[Support]) -> Support:
+def _one_of(d: Distribution, support: Support, parts: Sequence[Support]) -> Support:
     """A mixture's support, with the point masses of all its components."""
     ndims = event_ndims(d)
 
-    def relay(question: Question, x: Any) -> Any:
+    def relay(question: Question, x: Array) -> Array:
         x = in_full(d, x)
         answers = ask_components(d, question, x)
         if question is Support.snapped:  # a component with no point masses hands back the value
@@ -77,7 +79,7 @@ def _one_of(d: Any, support: Support, parts: Sequence[Support]) -> Support:
     return relayed(support, parts, relay)
 
 
-def ask_components(d: Any, question: Question, x: Any, *, each: bool = False) -> Any:
+def ask_components(d: Distribution, question: Question, x: Array, *, each: bool = False) -> Array:
     """The answers of a mixture's components, along a first axis. With `each`, x has that axis."""
     if wraps(d, "MixtureSameFamily"):
         axis, base = -1 - event_ndims(d), support_of(d.components_distribution)
@@ -87,7 +89,7 @@ def ask_components(d: Any, question: Question, x: Any, *, each: bool = False) ->
     return jnp.stack([question(support_of(part), x[i] if each else x) for i, part in parts])
 
 
-def component_terms(d: Any, x: Any) -> Any:
+def component_terms(d: Distribution, x: Array) -> Array:
     """The log-density of a value under each of a mixture's components, along a first axis."""
     if wraps(d, "MixtureSameFamily"):
         terms = d.components_distribution.log_prob(jnp.expand_dims(x, -1 - event_ndims(d)))
@@ -95,11 +97,11 @@ def component_terms(d: Any, x: Any) -> Any:
     return jnp.stack(jnp.broadcast_arrays(*(part.log_prob(x) for part in d.components)))
 
 
-def component_weights(d: Any, x: Any) -> tuple[Any, Any]:
+def component_weights(d: Distribution, x: Array) -> tuple[Array, Array | None]:
     """A mixture's weights, laid out like `component_terms`. Their logs too, if given as logits."""
     choice = d.mixture_distribution if wraps(d, "MixtureSameFamily") else d.cat
 
-    def laid_out(array: Any) -> Any:
+    def laid_out(array: Array) -> Array:
         missing = max(x.ndim - event_ndims(d), len(d.batch_shape)) + 1 - array.ndim
         return jnp.moveaxis(jnp.expand_dims(array, tuple(range(missing))), -1, 0)
 
@@ -109,18 +111,18 @@ def component_weights(d: Any, x: Any) -> tuple[Any, Any]:
     return jnp.exp(logs), logs
 
 
-def _mixture(d: Any) -> Support:
+def _mixture(d: Distribution) -> Support:
     parts = [support_of(part) for part in d.components]
     return _one_of(d, _hull(parts, d), parts)
 
 
-def _same_family(d: Any) -> Support:
+def _same_family(d: Distribution) -> Support:
     parts = d.components_distribution
     base, axis = support_of(parts), -1 - event_ndims(parts)
     shape = tuple(parts.batch_shape + parts.event_shape)
 
     def component(index: int) -> Support:
-        def take(array: Any) -> Any:
+        def take(array: Array) -> Array:
             xp = jnp if isinstance(array, jax.core.Tracer) else np
             return xp.take(xp.broadcast_to(array, shape), index, axis)
 
@@ -131,7 +133,7 @@ def _same_family(d: Any) -> Support:
     return _one_of(d, hull, [base])
 
 
-def inflation(d: Any) -> tuple[Any, Any]:
+def inflation(d: Distribution) -> tuple[Array, Array]:
     """The log-probabilities of an Inflated distribution's own point, and of the rest."""
     if d.inflated_loc_probs is None:
         odds = 2 * d.inflated_loc_logits  # TFP gives the rest the opposite logit
@@ -139,13 +141,13 @@ def inflation(d: Any) -> tuple[Any, Any]:
     return log(d.inflated_loc_probs), log_complement(d.inflated_loc_probs)
 
 
-def _inflated(d: Any) -> Support:
+def _inflated(d: Distribution) -> Support:
     base, loc = support_of(d.distribution), parameter(d, "inflated_loc")
     is_integer = not isinstance(loc, jax.core.Tracer) and np.all(np.asarray(loc) % 1 == 0)
     if is_integer and base.is_integer and base.shape is None and base.ignored is None:
         return replace(integer_range(None), example=base.point)
 
-    def nearest(x: Any) -> Any:
+    def nearest(x: Array) -> Array:
         own = base.snapped(x) if base.has_atoms else np.inf
         return jnp.where(jnp.abs(own - x) < jnp.abs(loc - x), own, loc)
 

@@ -8,7 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from gemsbok._jaxpr import PyTree
+from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import (
     closest,
@@ -31,7 +34,7 @@ from gemsbok.ppl._tfp.wrapper_supports.axes import (
 )
 
 
-def _hidden_markov(d: Any) -> Support:
+def _hidden_markov(d: Distribution) -> Support:
     emissions = d.observation_distribution
     base, ndims = support_of(emissions), event_ndims(emissions)
     if base.measure is Measure.MIXED and not _shares_its_atom(emissions):
@@ -40,7 +43,7 @@ def _hidden_markov(d: Any) -> Support:
             "would add a mass to a density. Write it as a simulator with a scan."
         )
 
-    def relay(question: Question, x: Any) -> Any:
+    def relay(question: Question, x: Array) -> Array:
         # The step axis goes where the emissions have it, or in front.
         x, step = in_full(d, x), -1 - ndims
         place = step if d._time_varying_observation_distribution else 0
@@ -58,21 +61,21 @@ def _hidden_markov(d: Any) -> Support:
     return replace(support, ignored=over_events(emissions, mask))
 
 
-def _shares_its_atom(d: Any) -> bool:
+def _shares_its_atom(d: Distribution) -> bool:
     while wraps(d, "Independent", "Sample", "BatchBroadcast"):
         d = d.distribution
     is_inflated = wraps(d, "Inflated") and np.ndim(d.inflated_loc) == 0
     return is_inflated and support_of(d.distribution).is_plain
 
 
-def _markov_chain(d: Any) -> Support:
+def _markov_chain(d: Distribution) -> Support:
     prior = d.initial_state_prior
 
-    def parts(key: Any) -> list[Any]:
+    def parts(key: Array) -> list[Any]:
         steps = jnp.zeros((), jnp.int32) + 0 * jax.random.bits(key, dtype=jnp.uint8)
         return [prior, d.transition_fn(steps, prior.sample(seed=key))]
 
-    def relay(question: Question, x: Any) -> Any:
+    def relay(question: Question, x: Array) -> Array:
         axes = jax.tree.map(int, d._step_axes())
         x = jax.tree.map(lambda x, axis: jnp.moveaxis(x, axis, 0), in_full(d, x), axes)
         first, before, after = (
@@ -89,23 +92,23 @@ def _markov_chain(d: Any) -> Support:
     return assembled(d, outlines_of(parts), relay, keeps_events=not is_structure(d))
 
 
-def _autoregressive(d: Any) -> Support:
+def _autoregressive(d: Distribution) -> Support:
     outlines = outlines_of(lambda key: [d.distribution_fn(d.distribution0.sample(seed=key))])
 
-    def relay(question: Question, x: Any) -> Any:
+    def relay(question: Question, x: Array) -> Array:
         return question(support_of(d.distribution_fn(x)), x)
 
     return assembled(d, outlines, relay, keeps_events=True)
 
 
-def _joint(d: Any) -> Support:
-    def run(function: Callable[[Any, Any], Any], value: Any) -> list[Any]:
+def _joint(d: Distribution) -> Support:
+    def run(function: Callable[[Any, Any], Any], value: Array) -> list[Any]:
         return list(d._map_measure_over_dists(function, value))
 
-    def relay(question: Question, x: Any) -> Any:
+    def relay(question: Question, x: Array) -> Array:
         return d._model_unflatten(run(lambda part, x: question(support_of(part), x), x))
 
-    def parts(key: Any) -> list[Any]:
+    def parts(key: Array) -> list[Any]:
         found: list[Any] = []
         # Every parameter is then traced, if any draw bears on it.
         run(lambda part, x: found.append(part), d.sample(seed=key))
@@ -114,32 +117,25 @@ def _joint(d: Any) -> Support:
     return assembled(d, outlines_of(parts), relay, keeps_events=False)
 
 
-def _blockwise(d: Any) -> Support:
-    joint = d._distribution
+def _blockwise(d: Distribution) -> Support:
+    is_listed = has_listed_blocks(d)
+    parts = [support_of(part) for part in (d.distributions if is_listed else [d._distribution])]
 
-    def relay(question: Question, x: Any) -> Any:
-        answers = question(support_of(joint), split_blocks(d, x))
-        flat = [answer.reshape(*x.shape[:-1], -1) for answer in jax.tree.leaves(answers)]
-        return jnp.concatenate(flat, -1)
-
-    def ask_parts(question: Question, x: Any) -> Any:
-        blocks = zip(d.distributions, split_blocks(d, x), strict=True)
-        answers = [question(support_of(part), block) for part, block in blocks]
+    def relay(question: Question, x: Array) -> Array:
+        blocks = split_blocks(d, x)
+        answers = jax.tree.leaves(list(map(question, parts, blocks if is_listed else [blocks])))
         return jnp.concatenate([answer.reshape(*x.shape[:-1], -1) for answer in answers], -1)
 
-    if has_listed_blocks(d):
-        outlines = [outline(support_of(part)) for part in d.distributions]
-        return assembled(d, outlines, ask_parts, keeps_events=False)
-    return assembled(d, [outline(support_of(joint))], relay, keeps_events=False)
+    return assembled(d, list(map(outline, parts)), relay, keeps_events=False)
 
 
-def has_listed_blocks(d: Any) -> bool:
+def has_listed_blocks(d: Distribution) -> bool:
     """Whether a Blockwise was given independent parts, and not a joint distribution."""
     is_list = isinstance(d.distributions, list | tuple)
     return is_list and all(hasattr(p, "log_prob") and not is_structure(p) for p in d.distributions)
 
 
-def split_blocks(d: Any, x: Any) -> Any:
+def split_blocks(d: Distribution, x: Array) -> PyTree:
     """The values of a Blockwise's parts. TFP would also cast them, and so round a fraction."""
     if not has_listed_blocks(d):
         return d._split_and_reshape_event(x)

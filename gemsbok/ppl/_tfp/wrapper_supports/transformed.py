@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok.ppl._tfp import bijector_parts
-from gemsbok.ppl._tfp.load import tfb
+from gemsbok.ppl._tfp.load import Bijector, Distribution, tfb
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import (
     is_structure,
@@ -20,7 +21,7 @@ from gemsbok.ppl._tfp.wrapper_supports.assemble import joint_measure
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, per_event
 
 
-def _transformed(d: Any) -> Support:
+def _transformed(d: Distribution) -> Support:
     inner, bijector = d.distribution, d.bijector
     base = support_of(inner)
     first = bijector_parts.steps_of(bijector)[:1]
@@ -33,10 +34,10 @@ def _transformed(d: Any) -> Support:
         is_plain = base.is_plain and len(set(sizes)) == 1
         return sampled(d, base.measure, "image" if is_plain else "other")
 
-    def example() -> Any:
+    def example() -> Array:
         return bijector.forward(in_full(inner, base.point()).astype(inner.dtype))
 
-    def free_at(y: Any) -> Any:
+    def free_at(y: Array) -> Array | np.ndarray:
         # The base's dimension is kept. Which elements are marked for it makes no difference.
         count = per_event(inner, base.counted(bijector_parts.inverse(bijector, y)))
         return np.arange(size).reshape(tuple(d.event_shape)) < over_events(d, count)
@@ -47,7 +48,7 @@ def _transformed(d: Any) -> Support:
     return reached(d, bijector, Support(example=example, shape="other", free_at=free_at))
 
 
-def fills_its_space(d: Any, base: Support) -> bool:
+def fills_its_space(d: Distribution, base: Support) -> bool:
     """Whether a bijector takes a surface to just as many elements as it has dimensions."""
     if base.free is None or is_structure(d):
         return False
@@ -55,18 +56,18 @@ def fills_its_space(d: Any, base: Support) -> bool:
     return bool(free.sum() == d.event_shape.num_elements())
 
 
-def _event_shapes(d: Any) -> list[Any]:
+def _event_shapes(d: Distribution) -> list[Any]:
     return jax.tree.leaves(d.event_shape, is_leaf=lambda x: hasattr(x, "rank"))
 
 
-def folding_error(bijector: Any) -> NotImplementedError:
+def folding_error(bijector: Bijector) -> NotImplementedError:
     return NotImplementedError(
         f"{bijector.name} isn't one-to-one on negative numbers, where TFP would miss their "
         "mass. Write it as a simulator, whose density is derived."
     )
 
 
-def _transformed_atoms(d: Any, base: Support) -> Support:
+def _transformed_atoms(d: Distribution, base: Support) -> Support:
     measure = joint_measure([base])
     if measure is Measure.MIXED and not bijector_parts.keeps_elements_apart(d.bijector):
         raise NotImplementedError(
@@ -75,7 +76,7 @@ def _transformed_atoms(d: Any, base: Support) -> Support:
             "the elements one by one."
         )
 
-    def free_at(y: Any) -> Any:
+    def free_at(y: Array) -> Array:
         x, _ = preimage(d, base, y)
         return bijector_parts.moved_like(d.bijector, x, base.counted(x))
 
@@ -86,12 +87,12 @@ def _transformed_atoms(d: Any, base: Support) -> Support:
     )
 
 
-def _nearest_preimage(d: Any, base: Support, y: Any) -> tuple[Any, Any]:
+def _nearest_preimage(d: Distribution, base: Support, y: Array) -> tuple[Array, Array]:
     x = bijector_parts.inverse(d.bijector, y)
     return x, jax.tree.map(lambda near, x: near.astype(x.dtype), base.snapped(x), x)
 
 
-def preimage(d: Any, base: Support, y: Any) -> tuple[Any, Any]:
+def preimage(d: Distribution, base: Support, y: Array) -> tuple[Array, Array]:
     """The base's value behind a transformed one, and which elements of `y` it gives again.
 
     The inverse rounds, and may miss a point mass. So the nearest one is sent forward, and is taken
@@ -104,7 +105,7 @@ def preimage(d: Any, base: Support, y: Any) -> tuple[Any, Any]:
         lambda x: bijector_parts.floats(bijector_parts.forward(d.bijector, x)), [fixed], [sizes]
     )
 
-    def is_close(y: Any, again: Any, reach: Any) -> Any:
+    def is_close(y: Array, again: Array, reach: Array) -> Array:
         size = jnp.abs(again) + jnp.abs(jnp.nan_to_num(reach, posinf=0, neginf=0))
         slack = 4 * jnp.finfo(again.dtype).eps * size
         return (y == again) | (jnp.isfinite(again) & (jnp.abs(y - again) <= slack))
