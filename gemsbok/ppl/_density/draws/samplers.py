@@ -238,8 +238,10 @@ class SamplerSource(DistributionSource):
         return self.recipe.compact(params)
 
     def strays(self, params: Sequence[Array | np.ndarray]) -> Sequence[Stray]:
+        if (strays := self.recipe.sampler.strays) is None:
+            return []
         with np.errstate(invalid="ignore"):  # a bound may be infinite
-            return self.recipe.sampler.strays(self.recipe.dtype, *self.recipe.arguments(params))
+            return strays(self.recipe.dtype, *self.recipe.arguments(params))
 
     def draw(self, key: Array, params: Sequence[Array]) -> Array:
         return self.call(key, *self.recipe.arguments(params))
