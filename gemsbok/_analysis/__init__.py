@@ -1,4 +1,15 @@
-"""What is true of a graph whatever the data."""
+"""What is true of a graph whatever the data. Inverses and densities are both built on it.
+
+- `primitives/` is the table of what each primitive does. Start there.
+- `normalise.py` turns a jaxpr into the flat graph that the other analyses expect.
+- `static_info.py` finds constants, zeros and bounds, the last with `intervals.py`.
+- `elements/` follows sets of elements through operations that move data.
+- `monotone/` proves that an elementwise function is monotone, and `root_finding.py` solves it.
+- `passes/` takes out of a scan the work that needs no loop.
+- `limits.py` bounds the work that all of these may do.
+
+Other packages import only the names below.
+"""
 
 # ruff: noqa: F401
 from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place, spans

@@ -53,7 +53,13 @@ def normalise(
     caller: Location | None = None,
     spell_out: Collection[int] = (),
 ) -> NormalisedGraph:
-    """`spell_out` holds the ids of scans, conds and custom rules to replace by their bodies."""
+    """Flatten a jaxpr, so that each rule has few spellings of an operation to deal with.
+
+    Calls are inlined, library functions such as `logaddexp` become one node, broadcasts become
+    nodes of their own, and repeated work is shared. `varying` has the positions of the inputs that
+    aren't given, and `seed` states what is known of the inputs. `spell_out` holds the ids of the
+    scans, conds and custom rules to replace by their bodies.
+    """
     graph = Graph([Value(aval) for aval in jaxpr.in_avals])
     program = NormalisedGraph(graph, {graph.inputs[i] for i in varying})
     if seed is not None:
@@ -69,6 +75,8 @@ def sources_of(node: Node) -> list[Value]:
 
 
 class _Builder:
+    """Copies nodes into the normalised graph one at a time, rewriting them on the way."""
+
     def __init__(self, program: NormalisedGraph, spell_out: Collection[int]) -> None:
         self.program, self.spell_out = program, spell_out
         # Rules compare values by identity, so equal constants and repeated work are shared.
@@ -77,7 +85,7 @@ class _Builder:
 
     def call(self, jaxpr: ClosedJaxpr, args: Sequence[Value], at: Location | None) -> list[Value]:
         graph = Graph.of(jaxpr, caller=at)
-        # Tracing the references takes a moment, so wait for a sign of one.
+        # Tracing the library functions to match them is slow, so wait for a sign of one.
         names = {node.name for node in graph.nodes}
         if names & {"select_n", "custom_jvp_call"} or names >= {"square", "sqrt"}:
             fold_elementwise(graph, LIBRARY)
@@ -158,7 +166,7 @@ class _Builder:
         scatter = lax.scatter if once else repeating
         unique = once or node.params["unique_indices"]
 
-        def updated(x: Any, indices: Any, updates: Any) -> Any:
+        def updated(x: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
             blank = jnp.full_like(x, neutral)
             placed = scatter(blank, indices, updates, numbers, unique_indices=unique, mode=mode)
             return combine(x, placed)
@@ -166,13 +174,12 @@ class _Builder:
         return self.trace(updated, node.inputs, node.location)
 
     def unroll(self, node: Node) -> list[Value]:
-        at = node.location
         return unroll(
             Scan.of(node.params),
             node.inputs,
-            lambda body, args: self.call(body, args, at),
-            rows=lambda x: self.trace(list, [x], at),
-            stack=lambda column: self.trace(lambda *ys: jnp.stack(ys), column, at)[0],
+            lambda body, args: self.call(body, args, node.location),
+            lambda x: self.trace(list, [x], node.location),
+            lambda ys: self.trace(lambda *rows: jnp.stack(rows), ys, node.location)[0],
         )
 
     def select(self, node: Node) -> list[Value]:
@@ -201,14 +208,16 @@ def _identity(node: Node) -> Hashable:
 Ranges = Sequence[Interval | None] | None
 
 
-def snapshot(f: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
+def snapshot(f: Callable[..., Any], *args: object) -> tuple[ClosedJaxpr, Any]:
     """The function as it is now, with no ref and no shared array, and its results' types."""
     # A new function each time: JAX would otherwise reuse a trace with stale closed-over values.
     jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
     return Traced(discharged(jaxpr, NonInvertibleError), None).detached().jaxpr, shapes
 
 
-def range_seed(ranges: Ranges) -> Callable[[StaticInfo, Sequence[Value]], None]:
+def range_seed(ranges: Ranges) -> Seed:
+    """A seed that states bounds on the graph's first inputs."""
+
     def seed(facts: StaticInfo, inputs: Sequence[Value]) -> None:
         for value, bounds in zip(inputs, ranges or (), strict=False):
             if bounds is not None:

@@ -9,18 +9,22 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 import scipy.special
+from jax.typing import ArrayLike, DTypeLike
 
 # A NumPy array or scalar if its value is known while planning, and a JAX array if it is traced.
-Numbers = Any
+Numbers = jax.Array | np.ndarray | float
 
 
-def is_static(*arrays: Any) -> bool:
+def is_static(*arrays: object) -> bool:
+    """Whether these are all plain numbers or NumPy arrays, which can be read while planning."""
     return not any(isinstance(array, jax.Array | jax.core.Tracer) for array in arrays)
 
 
 class _Dispatch:
+    """`xp.f(...)` is NumPy's or SciPy's f if all arguments are static, and JAX's otherwise."""
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             common, special = (np, scipy.special) if is_static(*args) else (jnp, jax.scipy.special)
             return getattr(common if hasattr(np, name) else special, name)(*args, **kwargs)
 
@@ -31,48 +35,48 @@ class _Dispatch:
 xp = _Dispatch()
 
 
-def always(flag: Any) -> bool:
+def always(flag: ArrayLike) -> bool:
     """Whether a flag is known to be true everywhere, without running anything."""
     return is_static(flag) and bool(np.all(flag))
 
 
-def never(flag: Any) -> bool:
+def never(flag: ArrayLike) -> bool:
     return is_static(flag) and not np.any(flag)
 
 
-def is_number(array: Any, number: float) -> bool:
+def is_number(array: ArrayLike, number: float) -> bool:
     return is_static(array) and bool(np.all(array == number))
 
 
-def pick(flag: Any, first: Any, second: Any) -> Any:
+def pick(flag: ArrayLike, first: ArrayLike, second: ArrayLike) -> Any:
     """`where`, which leaves no operation behind if the flag is known."""
     return first if always(flag) else second if never(flag) else xp.where(flag, first, second)
 
 
-def logical_and(first: Any, second: Any) -> Any:
+def logical_and(first: ArrayLike, second: ArrayLike) -> Any:
     if always(first) or never(second):
         return second
     return first if always(second) or never(first) else xp.logical_and(first, second)
 
 
-def logical_or(first: Any, second: Any) -> Any:
+def logical_or(first: ArrayLike, second: ArrayLike) -> Any:
     if never(first) or always(second):
         return second
     return first if never(second) or always(first) else xp.logical_or(first, second)
 
 
-def like(number: Any, array: Any) -> Any:
+def like(number: ArrayLike, array: Any) -> Any:
     """Keep a float64 number from planning from widening a JAX array."""
     return np.asarray(number, array.dtype) if is_static(number) and not is_static(array) else number
 
 
-def fits(integers: Any, dtype: Any) -> Any:
+def fits(integers: jax.Array, dtype: DTypeLike) -> Any:
     """Where a cast to another integer type, or to bool, keeps the number."""
     cast = integers.astype(dtype)
     return (cast.astype(integers.dtype) == integers) & ((cast < 0) == (integers < 0))
 
 
-def interior(low: Any, high: Any) -> Any:
+def interior(low: Numbers, high: Numbers) -> Any:
     """A finite point between two bounds that may be infinite."""
     has_low, has_high = xp.isfinite(low), xp.isfinite(high)
     low, high = pick(has_low, low, 0.0), pick(has_high, high, 0.0)
@@ -87,7 +91,7 @@ def product_bounds(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any
     return functools.reduce(xp.minimum, products), functools.reduce(xp.maximum, products)
 
 
-def _bound_product(p: Any, q: Any) -> Any:
+def _bound_product(p: Numbers, q: Numbers) -> Any:
     if is_number(p, 0) or is_number(q, 0):
         return np.float64(0)
     if is_number(p, 1) or is_number(q, 1):
@@ -97,5 +101,5 @@ def _bound_product(p: Any, q: Any) -> Any:
     return pick(logical_or(p == 0, q == 0), 0.0, p * q)
 
 
-def ordered(a: Any, b: Any) -> tuple[Any, Any]:
+def ordered(a: ArrayLike, b: ArrayLike) -> tuple[Any, Any]:
     return xp.minimum(a, b), xp.maximum(a, b)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis.numerics import interior
 from gemsbok._jaxpr import beside
@@ -15,21 +16,25 @@ _MOST_STEPS = 200
 _PATIENCE = 12
 
 
-def value_and_slope(g: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
+def value_and_slope(g: Callable[[Any], Any], x: Array) -> tuple[Any, Any]:
     return jax.jvp(g, (x,), (jnp.ones_like(x),))
 
 
 def find_root(
-    g: Callable[[Any], Any], y: Any, low: Any, high: Any, rising: Any = None
+    g: Callable[[Any], Any],
+    y: Array,
+    low: ArrayLike,
+    high: ArrayLike,
+    rising: ArrayLike | None = None,
 ) -> tuple[Any, Any]:
     """The root, differentiated implicitly, and where one was found. Elsewhere x is harmless."""
     low, high, y = (jnp.broadcast_to(jnp.asarray(v, y.dtype), y.shape) for v in (low, high, y))
     low, high = lax.stop_gradient((low, high))
 
-    def residual(x: Any) -> Any:
+    def residual(x: Array) -> Any:
         return jnp.broadcast_to(g(x), y.shape).astype(y.dtype) - y
 
-    def search(f: Callable[[Any], Any], start: Any) -> tuple[Any, Any]:
+    def search(f: Callable[[Any], Any], start: Array) -> tuple[Any, Any]:
         x, found = _search(f, start, low, high, rising, jnp.abs(lax.stop_gradient(y)))
         return x, found.astype(x.dtype)
 
@@ -53,7 +58,12 @@ class _State(NamedTuple):
 
 
 def _search(
-    f: Callable[[Any], Any], start: Any, low: Any, high: Any, rising: Any, size: Any
+    f: Callable[[Any], Any],
+    start: Array,
+    low: Array,
+    high: Array,
+    rising: ArrayLike | None,
+    size: Array,
 ) -> tuple[Any, Any]:
     info = jnp.finfo(start.dtype)
     if rising is None:
@@ -107,7 +117,7 @@ def _search(
     return jnp.where(found, last.x, start), found
 
 
-def _explore(f: Callable[[Any], Any], start: Any, low: Any, high: Any) -> tuple[Any, Any]:
+def _explore(f: Callable[[Any], Any], start: Array, low: Array, high: Array) -> tuple[Any, Any]:
     """A point at which f is defined and not flat, and whether f rises there."""
     offsets = jnp.array([0, -0.87, 0.93, -2.3, 3.1, -0.49, -30, 30, -1e3, 1e3], start.dtype)
 
@@ -127,11 +137,11 @@ def _explore(f: Callable[[Any], Any], start: Any, low: Any, high: Any) -> tuple[
     return x, slope >= 0
 
 
-def _halfway(low: Any, high: Any) -> Any:
+def _halfway(low: Array, high: Array) -> Any:
     """The middle one of the floats between two, so that bisection ends within 64 steps."""
     integer = jnp.dtype(f"int{8 * low.dtype.itemsize}")
 
-    def rank(x: Any) -> Any:
+    def rank(x: Array) -> Any:
         magnitude = lax.bitcast_convert_type(jnp.abs(x), integer)
         return jnp.where(x < 0, -magnitude, magnitude)
 

@@ -24,7 +24,13 @@ _NEVER_ZERO = {"cosh", "exp", "exp2", "logistic"}
 
 
 class StaticInfo:
-    """Worked out on demand and remembered. A scan or a cond seeds its body's inputs."""
+    """What is known of a graph's values before any data is given.
+
+    A value is static if it is computed from concrete constants alone, and `static` then folds it to
+    a NumPy array. Of any other value, `zeros` and `range` may still know something: `mask * exp(x)`
+    is zero where the mask is, and never negative. Each answer is worked out when it is first asked
+    for. What holds of the graph's inputs is stated with `assume` or `inherit`.
+    """
 
     def __init__(self) -> None:
         self._is_static: dict[Value, bool] = {}
@@ -202,6 +208,7 @@ def _may_be_replaced(node: Node) -> bool:
 
 
 def is_pure(node: Node) -> bool:
+    """Whether a node's results follow from its operands alone, so that it can be run early."""
     if _may_be_replaced(node) or (node.eqn is not None and node.eqn.effects):
         return False
     if node.name.endswith("callback") or node.name == "axis_index":

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions, within
 from gemsbok._analysis.elements.sets import Elements, Shape
@@ -31,7 +31,7 @@ def cut(array: Any, block: NDSlice) -> Any:
     return lax.slice(array, *zip(*((r.start, r.stop, r.step) for r in ranges), strict=True))
 
 
-def place(array: Any, block: NDSlice, shape: Shape) -> Any:
+def place(array: Array, block: NDSlice, shape: Shape) -> Any:
     """An array of `shape` that holds `array` in `block`, and zeros elsewhere."""
     if block.shape == shape:
         return array
@@ -234,7 +234,7 @@ class ReshapeLink(Link):
         """The runs of source axes and of target axes that hold the same elements."""
         ends = sorted(set(np.cumprod((1, *self.source))) & set(np.cumprod((1, *self.target))))
 
-        def run(shape: Shape, low: Any, high: Any) -> list[int]:
+        def run(shape: Shape, low: np.integer, high: np.integer) -> list[int]:
             return [a for a, n in enumerate(shape) if n > 1 and low <= math.prod(shape[:a]) < high]
 
         pairs = itertools.pairwise(ends)

@@ -5,9 +5,9 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gemsbok._analysis.elements.ndslice import NDSlice, difference, merge
 
@@ -20,7 +20,11 @@ _SMALL = 4096
 
 @dataclass(frozen=True, eq=False)
 class Elements:
-    """Disjoint `blocks`, or else a mask whose constant axes are cut to length 1."""
+    """A set of the elements of an array of some shape, with the operators of Python's sets.
+
+    It is held as a few disjoint `blocks` where possible, so that its cost doesn't grow with the
+    array. Otherwise it is the mask `irregular`, whose constant axes are cut to length 1.
+    """
 
     shape: Shape
     size: int
@@ -51,7 +55,7 @@ class Elements:
         return Elements(shape, size, tuple(given))
 
     @staticmethod
-    def where(shape: Shape, mask: Any) -> "Elements":
+    def where(shape: Shape, mask: ArrayLike) -> "Elements":
         """The elements at which a mask, broadcast to `shape`, is true."""
         mask = np.asarray(mask, bool)
         if not mask.any() or 0 in shape:

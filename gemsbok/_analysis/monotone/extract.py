@@ -1,9 +1,12 @@
 """Find the elementwise function of a single unknown array that a node's result is."""
 
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from jax import Array
 
 from gemsbok._analysis.elements.index_maps import BlockLink
 from gemsbok._analysis.nodes import is_real_float
@@ -18,7 +21,7 @@ Axes = tuple[int | None, ...]
 
 @dataclass(eq=False)
 class Expression:
-    """An operation on `args`. `index` is an "operand"'s position."""
+    """A node of a group's tree: the "unknown", the "operand" at `index`, or an operation."""
 
     name: str = "unknown"
     args: list["Expression"] = field(default_factory=list)
@@ -30,6 +33,12 @@ class Expression:
 
 @dataclass(frozen=True)
 class Group:
+    """Nodes that together are an elementwise function, `root`, of one `unknown` array.
+
+    The `operands` are the known arrays that it reads, `rank` is the result's, and `size` counts the
+    nodes. A sum over components, as in a mixture's CDF, counts as elementwise.
+    """
+
     root: Expression
     unknown: Value
     unknown_axes: Axes
@@ -39,7 +48,7 @@ class Group:
     # Whether all arrays have the result's own axes, so that part of it can be solved alone.
     aligned: bool
 
-    def arrange(self, array: Any, axes: Axes) -> Any:
+    def arrange(self, array: Array | np.ndarray, axes: Axes) -> Any:
         """Lay an operand out so that it broadcasts against the result."""
         if self.aligned or not array.shape:
             return array
@@ -49,7 +58,7 @@ class Group:
         first = -1 if -1 in lengths else 0
         return array.transpose(order).reshape([lengths.get(a, 1) for a in range(first, self.rank)])
 
-    def restore(self, array: Any) -> Any:
+    def restore(self, array: Array | np.ndarray) -> Any:
         """Lay an array shaped like the result out like the unknown."""
         if self.aligned or not getattr(array, "shape", ()):
             return array
@@ -61,7 +70,7 @@ class Group:
         )
 
 
-def _labelled(value: Value, labels: Any) -> Axes:
+def _labelled(value: Value, labels: Iterable[int | None]) -> Axes:
     return tuple(None if n == 1 else label for n, label in zip(value.shape, labels, strict=False))
 
 
@@ -114,6 +123,7 @@ def find_group(
 def _parts(
     node: Node, value: Value, axes: Axes, facts: StaticInfo
 ) -> tuple[str, list[tuple[Value, Axes]]] | None:
+    """A node as an operation of the tree, with the axes of its arguments. None if it mixes."""
     if is_elementwise(node):
         return node.name, [(x, _labelled(x, axes)) for x in node.inputs]
     along = node.params.get("dimension", node.params.get("axis"))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.limits import MOST_PIECES
@@ -16,6 +17,7 @@ from gemsbok._analysis.monotone.split_interval import Piece, TooManyPieces, Unsu
 from gemsbok._analysis.monotone.symbolic import ZERO, Expr
 from gemsbok._analysis.monotone.to_symbolic import Expansion
 from gemsbok._analysis.numerics import (
+    Numbers,
     is_static,
     logical_and,
     logical_or,
@@ -44,6 +46,13 @@ class Branch:
 
 
 class Injectivity(Expansion):
+    """The finished analysis of one function. `analyse` makes it.
+
+    `branches` has the function's smooth pieces. `valid` says for which elements each of them is
+    monotone and no two share a result, and `faults` names what is already known to fail. `defined`
+    says for which elements the function gives NaN nowhere on the interval.
+    """
+
     def __init__(self, group: Group, operands: Sequence[Any], start: Piece, refine: bool) -> None:
         super().__init__(operands, start, group.rank, refine)
         self.rounding = 8 * float(jnp.finfo(group.unknown.dtype).eps)
@@ -63,7 +72,7 @@ class Injectivity(Expansion):
     def below(self, first: Branch, second: Branch) -> Any:
         return first.most.value <= second.least.value + (first.most.slack + second.least.slack)
 
-    def admit(self, piece: Piece, term: Any) -> None:
+    def admit(self, piece: Piece, term: Expr | Numbers) -> None:
         if not isinstance(term, Expr):
             # NaN marks inputs outside the function's domain.
             self.defined = logical_and(self.defined, xp.logical_not(piece.alive))
@@ -79,8 +88,8 @@ class Injectivity(Expansion):
         )
         self.branches.append(Branch(piece, term, rising, least, most))
 
-    def end(self, value: Any, x: Any, closed: Any) -> End:
-        size = sum(pick(xp.isfinite(v), abs(v), ZERO) for v in (value, x))
+    def end(self, value: Numbers, x: Numbers, closed: ArrayLike) -> End:
+        size = sum(pick(xp.isfinite(v), xp.abs(v), ZERO) for v in (value, x))
         return End(value, self.rounding * size, closed)
 
 
@@ -88,11 +97,16 @@ def analyse(
     group: Group,
     operands: Sequence[Any],
     bounds: Interval,
-    used: Any = np.True_,
+    used: ArrayLike = np.True_,
     *,
     closed: bool,
     trial: bool = False,
 ) -> Injectivity:
+    """Analyse a function between bounds, which are included if `closed`, for the `used` elements.
+
+    A `trial` has made-up numbers for traced operands, and uses only the proofs that can be traced.
+    Raises `Unsupported` if the function holds an operation that can't be analysed.
+    """
     start = Piece(
         np.float64(bounds[0]), np.float64(bounds[1]), np.bool_(closed), np.bool_(closed), used
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.monotone.extract import find_group
@@ -34,7 +35,7 @@ class Monotonicity(NamedTuple):
 
 @own_settings()
 def monotonicity(
-    f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS
+    f: Callable[[Any], Any], aval: ShapedArray | jax.ShapeDtypeStruct, bounds: Interval = REALS
 ) -> Monotonicity | None:
     """None unless `f` is elementwise, and defined and strictly monotone between static bounds."""
     jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
@@ -85,7 +86,9 @@ def monotonicity(
 
 
 @own_settings()
-def output_range(f: Callable[[Any], Any], aval: Any, bounds: Interval = REALS) -> Interval:
+def output_range(
+    f: Callable[[Any], Any], aval: ShapedArray | jax.ShapeDtypeStruct, bounds: Interval = REALS
+) -> Interval:
     """Static bounds, not always the tightest, on every element that any function `f` returns."""
     jaxpr, _ = snapshot(f, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
     program = normalise(jaxpr, [0], range_seed([bounds]))

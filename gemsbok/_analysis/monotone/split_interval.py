@@ -9,12 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from gemsbok._analysis.limits import MOST_SLOPE_BOUNDS
 from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Expr
 from gemsbok._analysis.numerics import (
+    Numbers,
     always,
     interior,
     is_static,
@@ -45,7 +47,11 @@ class TooManyPieces(Unsupported):
 
 @dataclass(frozen=True)
 class Piece:
-    """An interval of the unknown, for the elements that are `alive`."""
+    """An interval of the unknown, for the elements that are `alive`.
+
+    Each field is an array, since each element of the unknown has its own interval. `has_low` and
+    `has_high` say whether the ends belong to it, and `memo` holds what was already expanded on it.
+    """
 
     low: Any
     high: Any
@@ -59,13 +65,15 @@ Cases = Iterator[tuple[Piece, Any]]
 
 
 class IntervalSplitter:
+    """Splits pieces, and records in `valid` the conditions that the splits relied on."""
+
     def __init__(self, rank: int, refine: bool) -> None:
         """`refine` allows a slower, finer proof."""
         self.rank, self.refine = rank, refine
         self.valid: Any = np.True_
         self.faults: list[str] = []
 
-    def require(self, where: Any, condition: Any, fault: str) -> None:
+    def require(self, where: ArrayLike, condition: ArrayLike, fault: str) -> None:
         holds = logical_or(xp.logical_not(where), condition)
         if is_static(holds) and not np.all(holds):
             self.faults.append(fault)
@@ -88,7 +96,9 @@ class IntervalSplitter:
         one_way = ((least >= 0) | empty).all((0, 1)) | ((most <= 0) | empty).all((0, 1))
         return monotone | (one_way & sloped)
 
-    def split(self, piece: Piece, term: Any, ties: Any, node: Node | None) -> Cases:
+    def split(
+        self, piece: Piece, term: Expr | Numbers, ties: bool | None, node: Node | None
+    ) -> Cases:
         """The parts of a piece on which a term is positive (True) and negative (False).
 
         The point at which it is zero goes to the side `ties`.

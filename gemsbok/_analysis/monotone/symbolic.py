@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from gemsbok._analysis.numerics import (
+    Numbers,
     always,
     is_number,
     is_static,
@@ -36,6 +38,8 @@ FAR = 1e38
 
 
 class Bounds(NamedTuple):
+    """The least and the most that a term's value and its slope can be on an interval."""
+
     value: Pair
     slope: Pair
 
@@ -62,16 +66,16 @@ class Expr(abc.ABC):
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         """`ndim` is the number of axes that the interval's ends have."""
 
-    def at(self, x: Any, edge: bool = False) -> Any:
+    def at(self, x: Numbers, edge: bool = False) -> Any:
         """The value. At an `edge` of the domain, rounding mustn't push a part of it outside."""
         return _bottom_up(self, x, lambda term, values: term.value_from(values, edge))
 
-    def bounds(self, low: Any, high: Any) -> Bounds:
+    def bounds(self, low: Numbers, high: Numbers) -> Bounds:
         """Bounds on the value and the slope between two points."""
         start = Bounds((low, high), (ONE, ONE))
         return _bottom_up(self, start, lambda term, parts: term.bounds_from(parts, np.ndim(low)))
 
-    def limit(self, x: Any) -> Any:
+    def limit(self, x: Numbers) -> Any:
         """The value at an end of an interval, which may be infinite."""
         value = self.at(x, edge=True)
         if self.is_chain or (is_static(value) and not np.isnan(value).any()):
@@ -80,7 +84,7 @@ class Expr(abc.ABC):
         near = xp.where(xp.isinf(x) & (abs(near) > 1e10), near * math.inf, near)
         return xp.where(xp.isnan(value), near, value)
 
-    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+    def invert(self, y: Numbers, low: Numbers, high: Numbers) -> Pair:
         """The x between the bounds at which a monotone term is y, and log|slope| there."""
         rising = self.limit(high) > self.limit(low)
         if is_static(y, low, high, rising):
@@ -113,7 +117,7 @@ def _bottom_up(root: Expr, start: T, combine: Callable[[Expr, list[T]], T]) -> T
     return results[root]
 
 
-def _bisect(term: Expr, y: Any, low: Any, high: Any, rising: Any) -> Any:
+def _bisect(term: Expr, y: Numbers, low: Numbers, high: Numbers, rising: ArrayLike) -> Any:
     """Find a static root with no compilation."""
     low, high = np.arcsinh(np.maximum(low, -FAR)), np.arcsinh(np.minimum(high, FAR))
     for _ in range(100):
@@ -128,6 +132,8 @@ def _bisect(term: Expr, y: Any, low: Any, high: Any, rising: Any) -> Any:
 
 
 class Variable(Expr):
+    """The unknown itself."""
+
     is_chain = True
 
     def value_from(self, values: Sequence[Any], edge: bool) -> Any:
@@ -136,7 +142,7 @@ class Variable(Expr):
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         return parts[0]
 
-    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+    def invert(self, y: Numbers, low: Numbers, high: Numbers) -> Pair:
         return y, ZERO
 
 
@@ -160,19 +166,21 @@ class _Binary(Expr):
 
 
 class _InvertibleUnary(_Unary):
+    """A strictly monotone function of its base."""
+
     @property
     def is_chain(self) -> bool:
         return self.base.is_chain
 
 
-def _line(a: Any, t: Any, b: Any) -> Any:
+def _line(a: Numbers, t: Numbers, b: Numbers) -> Any:
     if is_static(t) and not np.any(t):
         return b
     t = t if is_number(a, 1) else like(a, t) * t
     return t if is_number(b, 0) else t + like(b, t)
 
 
-def _plus(first: Any, second: Any) -> Any:
+def _plus(first: Numbers, second: Numbers) -> Any:
     return first if is_static(second) and not np.any(second) else first + like(second, first)
 
 
@@ -198,7 +206,7 @@ class Line(_InvertibleUnary):
         value, slope = (product_bounds(p, (self.a, self.a)) for p in parts[0])
         return Bounds((value[0] + self.b, value[1] + self.b), slope)
 
-    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+    def invert(self, y: Numbers, low: Numbers, high: Numbers) -> Pair:
         # A coefficient is only zero for elements that the caller discards.
         a = pick(self.a == 0, ONE, self.a)
         t = _plus(y, -self.b)
@@ -215,7 +223,7 @@ class Fraction(_InvertibleUnary):
     c: Any
     d: Any
 
-    def _of(self, t: Any, edge: bool) -> Any:
+    def _of(self, t: Numbers, edge: bool) -> Any:
         top = like(self.b, t) if always(self.a == 0) else _line(self.a, t, self.b)
         bottom = _line(self.c, t, self.d)
         if not edge:
@@ -232,7 +240,7 @@ class Fraction(_InvertibleUnary):
         value = ordered(*(self._of(t, True) for t in inner.value))
         return Bounds(value, product_bounds(own, inner.slope))
 
-    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+    def invert(self, y: Numbers, low: Numbers, high: Numbers) -> Pair:
         bottom, scale = _line(-self.c, y, self.a), self.a * self.d - self.b * self.c
         x, log_slope = self.base.invert(_line(self.d, y, -self.b) / bottom, low, high)
         return x, _plus(_plus(2 * xp.log(abs(bottom)), -xp.log(abs(scale))), log_slope)
@@ -245,7 +253,7 @@ class ApplyCurve(_InvertibleUnary):
     curve: Curve
     others: tuple[Any, ...] = ()
 
-    def _of(self, t: Any, edge: bool) -> Any:
+    def _of(self, t: Numbers, edge: bool) -> Any:
         t = xp.clip(t, *self.curve.domain) + 0.0 if edge else t
         return self.curve.forward(t, *(like(other, t) for other in self.others))
 
@@ -272,7 +280,7 @@ class ApplyCurve(_InvertibleUnary):
         least, most = xp.minimum(xp.minimum(a, b), c), xp.maximum(xp.maximum(a, b), c)
         return xp.fmax(least, 0.0), xp.fmin(most, math.inf)
 
-    def invert(self, y: Any, low: Any, high: Any) -> Pair:
+    def invert(self, y: Numbers, low: Numbers, high: Numbers) -> Pair:
         if self.curve.inverse is None:
             return super().invert(y, low, high)
         others = [like(other, y) for other in self.others]
@@ -296,7 +304,7 @@ class Sinusoid(_Unary):
         return Bounds(value, product_bounds(own, inner.slope))
 
 
-def _sine_bounds(low: Any, high: Any, phase: float) -> Pair:
+def _sine_bounds(low: Numbers, high: Numbers, phase: float) -> Pair:
     def passes(angle: float) -> Any:
         first, last = (xp.floor((t + phase - angle) / math.tau) for t in (low, high))
         return (last > first) | ~(high - low < math.tau)
@@ -358,7 +366,7 @@ class Total(_Unary):
     count: int
     axis: int
 
-    def _sum(self, array: Any, keepdims: bool) -> Any:
+    def _sum(self, array: Numbers, keepdims: bool) -> Any:
         return total(array, self.count, self.axis, keepdims)
 
     def value_from(self, values: Sequence[Any], edge: bool) -> Any:
@@ -371,10 +379,10 @@ class Total(_Unary):
         return Bounds(*((self._sum(a, keep), self._sum(b, keep)) for a, b in (value, slope)))
 
 
-def total(array: Any, count: int, axis: int, keepdims: bool = False) -> Any:
+def total(array: Numbers, count: int, axis: int, keepdims: bool = False) -> Any:
     if np.ndim(array) < -axis:
         return array * count
-    copies = count // array.shape[axis]
+    copies = count // np.shape(array)[axis]
     summed = xp.sum(array, axis=axis, keepdims=keepdims)
     return summed if copies == 1 else summed * copies
 
@@ -383,7 +391,7 @@ def _as_line(term: Expr) -> Line:
     return term if isinstance(term, Line) else Line(term, ONE, ZERO)
 
 
-def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
+def scaled(term: Expr | Numbers, a: Numbers, b: Numbers = ZERO) -> Any:
     """a * term + b, for a term or a constant."""
     if not isinstance(term, Expr):
         return a * term + b
@@ -393,13 +401,13 @@ def scaled(term: Any, a: Any, b: Any = ZERO) -> Any:
     return offset if is_number(a, 0) else Line(line.base, _line(a, line.a, ZERO), offset, size)
 
 
-def _summed_line(base: Expr, a: Any, b: Any, size: Any, eps: float) -> Any:
+def _summed_line(base: Expr, a: Numbers, b: Numbers, size: Numbers, eps: float) -> Any:
     """A line whose coefficient is a sum. What is left of one that cancels is only rounding."""
-    a = pick(abs(a) < eps * size, ZERO, a)
+    a = pick(xp.abs(a) < eps * size, ZERO, a)
     return b if is_number(a, 0) else Line(base, a, b, size + abs(a))
 
 
-def add(left: Any, right: Any, eps: float = 0.0) -> Any:
+def add(left: Expr | Numbers, right: Expr | Numbers, eps: float = 0.0) -> Any:
     """The sum, in arithmetic of relative precision `eps`."""
     if not isinstance(right, Expr):
         return scaled(left, ONE, right)
@@ -411,7 +419,7 @@ def add(left: Any, right: Any, eps: float = 0.0) -> Any:
     return _summed_line(p.base, p.a + q.a, p.b + q.b, p.magnitude + q.magnitude, eps)
 
 
-def sum_over(term: Any, count: int, axis: int, eps: float) -> Any:
+def sum_over(term: Expr | Numbers, count: int, axis: int, eps: float) -> Any:
     """The sum of a term's or a constant's components."""
     if not isinstance(term, Expr):
         return total(term, count, axis)
@@ -422,7 +430,7 @@ def sum_over(term: Any, count: int, axis: int, eps: float) -> Any:
     return _summed_line(line.base, a, b, 2 * size, eps)
 
 
-def multiply(left: Any, right: Any) -> Any:
+def multiply(left: Expr | Numbers, right: Expr | Numbers) -> Any:
     if not isinstance(right, Expr):
         return scaled(left, right)
     return Multiply(left, right) if isinstance(left, Expr) else scaled(right, left)
@@ -436,7 +444,7 @@ def common_factor(left: Expr, right: Expr) -> tuple[Expr, Any] | None:
     )
 
 
-def divide(top: Any, bottom: Expr, eps: float) -> Any:
+def divide(top: Expr | Numbers, bottom: Expr, eps: float) -> Any:
     """For a positive `bottom`."""
     q = _as_line(bottom)
     if not isinstance(top, Expr):
@@ -450,5 +458,5 @@ def divide(top: Any, bottom: Expr, eps: float) -> Any:
     return scaled(Fraction(p.base, p.a, p.b, q.a, q.b), pick(flat, ZERO, ONE), multiple)
 
 
-def frozen(array: Any) -> Any:
+def frozen(array: Numbers) -> Any:
     return array if is_static(array) else lax.stop_gradient(array)

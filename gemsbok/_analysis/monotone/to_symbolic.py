@@ -7,13 +7,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.split_interval import Cases, IntervalSplitter, Piece, Unsupported
 from gemsbok._analysis.monotone.symbolic import ONE, ApplyCurve, Expr, scaled
 from gemsbok._analysis.nodes import is_real_float
-from gemsbok._analysis.numerics import always, is_static, logical_or, xp
+from gemsbok._analysis.numerics import Numbers, always, is_static, logical_or, xp
 from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, power
 from gemsbok._analysis.primitives.table import COMPARISONS, constant_rule, curve_of
 from gemsbok._jaxpr import Node
@@ -22,6 +23,13 @@ NAN = np.float64(np.nan)
 
 
 class Expansion(IntervalSplitter):
+    """An interpreter that runs an `Expression` on a symbolic unknown.
+
+    Each operation gives an `Expr`, or an array if it doesn't depend on the unknown. One that
+    branches, such as `abs` or a comparison, splits the current piece. So the methods are generators
+    of pairs: a piece, and the result on it.
+    """
+
     def __init__(self, operands: Sequence[Any], start: Piece, rank: int, refine: bool) -> None:
         """A domain includes its ends if `start` does."""
         super().__init__(rank, refine)
@@ -29,7 +37,7 @@ class Expansion(IntervalSplitter):
         self.variable: Any = symbolic.Variable()
 
     def hides_nan(self, root: Expression) -> bool:
-        """Whether the function turns a NaN into a number. This uses the analysis up."""
+        """Whether the function turns a NaN into a number. Call it last: it resets the unknown."""
         self.variable = NAN
         try:
             with np.errstate(all="ignore"):
@@ -151,13 +159,17 @@ class Expansion(IntervalSplitter):
             return (np if is_static(*rows) else jnp).concatenate(rows)
         return getattr(xp, expression.name)(rows[0], axis=0) * ONE
 
-    def extreme(self, piece: Piece, name: str, first: Any, second: Any, node: Node) -> Cases:
+    def extreme(
+        self, piece: Piece, name: str, first: Expr | Numbers, second: Expr | Numbers, node: Node
+    ) -> Cases:
         for part, side in self.split(
             piece, symbolic.add(first, scaled(second, -ONE)), name == "min", node
         ):
             yield part, first if side == (name == "max") else second
 
-    def divide(self, piece: Piece, top: Any, bottom: Any, node: Node) -> Cases:
+    def divide(
+        self, piece: Piece, top: Expr | Numbers, bottom: Expr | Numbers, node: Node
+    ) -> Cases:
         if not isinstance(bottom, Expr):
             yield piece, scaled(top, 1 / bottom)
             return
@@ -171,7 +183,7 @@ class Expansion(IntervalSplitter):
             if is_static(p) and np.min(p) == np.max(p) != 0:
                 curve, others = power(float(np.min(p))), ()
             else:
-                # A whole power is defined for a negative base too, which this curve leaves out.
+                # An integer power is defined for a negative base too, which this curve leaves out.
                 least = base.bounds(piece.low, piece.high).value[0]
                 self.require(piece.alive, self.each(logical_or(least >= 0, p % 1 != 0)), "turns")
         if curve.valid is not None:
@@ -203,7 +215,7 @@ class Expansion(IntervalSplitter):
                 (part, ApplyCurve(base, curve, others) if inside else NAN) for part, inside in parts
             )
 
-    def each(self, flag: Any) -> Any:
+    def each(self, flag: ArrayLike) -> Any:
         """Whether a flag holds for every component of a sum."""
         return xp.all(flag, axis=0) if np.ndim(flag) > self.rank else flag
 
@@ -212,11 +224,11 @@ def _eps(node: Node) -> float:
     return float(jnp.finfo(node.outputs[0].dtype).eps) if is_real_float(node.outputs[0]) else 0.0
 
 
-def _is_nan(term: Any) -> bool:
+def _is_nan(term: Expr | Numbers) -> bool:
     return not isinstance(term, Expr) and is_static(term) and bool(np.all(np.isnan(term)))
 
 
-def _cast(node: Node, arg: Any) -> Any:
+def _cast(node: Node, arg: Expr | Numbers) -> Any:
     (x,), (y,) = node.inputs, node.outputs
     if not is_real_float(x) and y.dtype != np.bool_ and not isinstance(arg, Expr):
         return arg * ONE

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gemsbok._analysis.limits import MOST_LAG_SLICES, MOST_LAGGED_ELEMENTS
 from gemsbok._analysis.primitives.labels import move
@@ -39,9 +40,9 @@ class Lags:
                 lags = cls(fresh, origins - old.size, ages)
                 return lags if len(lags._runs()) <= MOST_LAG_SLICES else None
             origins[is_old], ages[is_old] = sources[origins[is_old]], ages[is_old] + 1
-        return None  # it never forgets some element
+        return None  # some element stays in the carry for ever
 
-    def at_each_step(self, start: Any, fresh: Sequence[Any]) -> Any:
+    def at_each_step(self, start: Array, fresh: Sequence[Any]) -> Any:
         """The carry before each step, from its first value and the fresh values of every step."""
         length, oldest = len(fresh[0]), int(self.ages.max())
         table = jnp.concatenate([x.reshape(length, -1) for x in fresh], 1)

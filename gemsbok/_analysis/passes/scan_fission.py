@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._analysis.limits import MOST_STACKED_ELEMENTS
@@ -64,6 +65,7 @@ def _can_be_mapped(body: ClosedJaxpr) -> bool:
 
 
 def _fits(scan: Scan, graph: Graph) -> bool:
+    """Whether the values for all steps are small, or not much larger than the scan's own."""
     _, carry, xs = scan.split_inputs(graph.inputs)
     changing = graph.downstream([*carry, *xs])
     inner = [
@@ -103,11 +105,11 @@ class _Steps:
         }
         return [*map(finals.get, self.next), *map(self._in_order, self._each_step(self.ys))]
 
-    def _in_order(self, rows: Any) -> Any:
+    def _in_order(self, rows: Array) -> Any:
         return rows[::-1] if self.scan.reverse else rows
 
     def _each_step(self, values: Sequence[Value]) -> list[Any]:
-        def one_step(*row: Any) -> list[Any]:
+        def one_step(*row: Array) -> list[Any]:
             return evaluate(values, self.fixed | dict(zip(self.rows, row, strict=True)))
 
         if not self.rows:
@@ -115,7 +117,7 @@ class _Steps:
         return jax.vmap(one_step)(*self.rows.values())
 
     def _unroll(self, old: Value, pending: list[Value]) -> bool:
-        """Find a carry for every step without a loop, if it soon forgets."""
+        """Compute a carry for all steps at once, if it depends only on the last few steps."""
         new, recurrent = self.next[old], self.graph.downstream(pending)
         if new not in recurrent:
             (rows,) = self._each_step([new])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import jax.scipy.special as jsp
 import numpy as np
 
-from gemsbok._analysis.numerics import is_static, pick, xp
+from gemsbok._analysis.numerics import Numbers, is_static, pick, xp
 from gemsbok._jaxpr import Function, LibraryFunction
 
 Bounds = tuple[Any, Any]
@@ -59,7 +59,7 @@ class Curve:
     def is_singular(self) -> bool:
         return self.domain != REALS if self.singular is None else self.singular
 
-    def image_for(self, *others: Any) -> Bounds:
+    def image_for(self, *others: Numbers) -> Bounds:
         return self.image(*others) if callable(self.image) else self.image
 
     def closed_ends(self) -> list[int]:
@@ -70,30 +70,30 @@ class Curve:
         results = (0.0, INF) if callable(self.image) else self.image
         return [i for i in (0, 1) if math.isfinite(inputs[i]) and math.isfinite(results[i])]
 
-    def rising_for(self, *others: Any) -> Any:
+    def rising_for(self, *others: Numbers) -> Any:
         return self.rising(*others) if callable(self.rising) else np.bool_(self.rising)
 
 
-def _log_one_minus_square(x: Any) -> Any:
+def _log_one_minus_square(x: Numbers) -> Any:
     return xp.log1p(-x) + xp.log1p(x)
 
 
-def _log_cosh(x: Any) -> Any:
+def _log_cosh(x: Numbers) -> Any:
     return xp.logaddexp(x, -x) - _LOG_2
 
 
-def _log1mexp(x: Any) -> Any:
+def _log1mexp(x: Numbers) -> Any:
     """log(1 - exp(-x)), accurate at both ends."""
     near = x < _LOG_2
     small, large = xp.where(near, x, _LOG_2), xp.where(near, _LOG_2, x)
     return xp.where(near, xp.log(-xp.expm1(-small)), xp.log1p(-xp.exp(-large)))
 
 
-def _log_beta_density(x: Any, y: Any, a: Any, b: Any) -> Any:
+def _log_beta_density(x: Numbers, y: Numbers, a: Numbers, b: Numbers) -> Any:
     return xp.xlogy(a - 1, x) + xp.xlog1py(b - 1, -x) - xp.betaln(a, b)
 
 
-def _erfcx_slope(x: Any, y: Any) -> Any:
+def _erfcx_slope(x: Numbers, y: Numbers) -> Any:
     # For large x the two terms of the slope cancel, so its asymptotic series takes over.
     far = x > 12
     near, t = xp.where(far, 0.0, x), 1 / (2 * xp.where(far, x, 12.0) ** 2)
@@ -103,7 +103,7 @@ def _erfcx_slope(x: Any, y: Any) -> Any:
     )
 
 
-def _beta_turn(a: Any, b: Any) -> Any:
+def _beta_turn(a: Numbers, b: Numbers) -> Any:
     return pick(a + b == 2, 0.5, (a - 1) / (a + b - 2))
 
 
@@ -130,7 +130,7 @@ def _in_half_turns(curve: Curve) -> Curve:
     )
 
 
-def _root(y: Any, p: Any) -> Any:
+def _root(y: Numbers, p: Numbers) -> Any:
     if is_static(p) and np.size(p) == 1:
         exact = {2: xp.sqrt, 0.5: xp.square, 3: xp.cbrt, -1: xp.reciprocal}
         if (function := exact.get(np.asarray(p).item())) is not None:
@@ -138,7 +138,7 @@ def _root(y: Any, p: Any) -> Any:
     return xp.power(y, 1 / p)
 
 
-def _power_slope(x: Any, y: Any, p: Any) -> Any:
+def _power_slope(x: Numbers, y: Numbers, p: Numbers) -> Any:
     return xp.log(abs(p)) + (p - 1) * xp.log(abs(x))
 
 

@@ -1,9 +1,10 @@
 """Ask of a whole function what the table says of one primitive."""
 
 from collections.abc import Collection
+from itertools import compress
 
 from gemsbok._analysis.primitives.table import COPIES, is_elementwise, linear_operands
-from gemsbok._jaxpr import Graph, Node, Scan, Value
+from gemsbok._jaxpr import Graph, Node, Scan, Value, carry_fixpoint
 
 
 def acts_elementwise(graph: Graph, inputs: Collection[Value]) -> bool:
@@ -31,9 +32,13 @@ def _is_affine_in(node: Node, operands: set[int]) -> bool:
         return any(operands.issubset(group) for group in linear_operands(node))
     scan = Scan.of(node.params)
     body = Graph.of(scan.body, lambda _: True)
-    inputs = {body.inputs[i] for i in operands}
-    for _ in range(scan.num_carry):
-        reached = body.downstream(inputs)
-        carried = zip(scan.split_inputs(body.inputs)[1], body.outputs, strict=False)
-        inputs.update(before for before, after in carried if after in reached)
-    return is_affine(body, inputs)
+    consts, carry, xs = scan.split_inputs([i in operands for i in range(len(node.inputs))])
+
+    def marked(carry: list[bool]) -> list[Value]:
+        return list(compress(body.inputs, [*consts, *carry, *xs]))
+
+    def step(carry: list[bool]) -> list[bool]:
+        reached = body.downstream(marked(carry))
+        return [value in reached for value in scan.split_outputs(body.outputs)[0]]
+
+    return is_affine(body, marked(carry_fixpoint(step, carry)))

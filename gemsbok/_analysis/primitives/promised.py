@@ -116,7 +116,7 @@ class _PromisedCurve:
 
     @functools.cached_property
     def _static_samples(self) -> list[Numbers]:
-        return list(self._apply(np.array(self.promise.points), ()))
+        return list(np.asarray(self._apply(np.array(self.promise.points), ())))
 
     def _samples(self, *others: Numbers) -> list[Numbers]:
         """The primitive's results at the promise's points."""
@@ -169,7 +169,7 @@ class _PromisedCurve:
 
     def inverse(self, y: Numbers, *others: Numbers) -> Numbers:
         x = self._undo(y, others)[0]
-        if self.promise.image or not (self.others or np.isnan(self._samples()).any()):
+        if self.promise.image or not (self.others or any(map(np.isnan, self._static_samples))):
             return x
         # The image may be too wide, so only the primitive can tell whether it gives this result.
         tolerance = self.eps ** (1 / 3)

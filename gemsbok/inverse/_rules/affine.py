@@ -1,9 +1,10 @@
 """How the operations that can be linear connect the elements and axes of their operands."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
 from gemsbok._analysis import (
     MARKER,
@@ -63,7 +64,7 @@ def linear_in(
     return AffineDependence(needs, coefficients)
 
 
-def apply_squared(node: Node, term: AffineDependence, args: Sequence[Any]) -> list[Any]:
+def apply_squared(node: Node, term: AffineDependence, args: Sequence[Array]) -> list[Array]:
     """Run a linear node with each of its coefficients squared, so that nothing cancels."""
     if node.name == "neg":
         return list(args)
@@ -76,6 +77,7 @@ def apply_squared(node: Node, term: AffineDependence, args: Sequence[Any]) -> li
 
 
 def _rounds(node: Node) -> bool:
+    """Whether a node works on types too coarse for a linear solve."""
     kinds = {np.dtype(value.dtype).kind for value in (node.inputs[0], *node.outputs)}
     if node.name == "convert_element_type":
         return not kinds <= {"f", "c"} or node.outputs[0].dtype.itemsize < 4
@@ -83,6 +85,7 @@ def _rounds(node: Node) -> bool:
 
 
 def _reached(state: PlannerState, node: Node, slot: int, part: Elements) -> Elements:
+    """The elements of one operand that a part of the result may depend on."""
     x = node.inputs[slot]
     if x not in state.varying or (is_elementwise(node) and x.shape == part.shape):
         return part
@@ -108,6 +111,7 @@ class Passage(NamedTuple):
 
 
 def passages(state: PlannerState, node: Node, term: AffineDependence) -> Iterator[Passage]:
+    """The axes along which a linear node falls apart into separate, smaller systems."""
     if (moves := state.facts.moves(node)) is not None:
         for x, y, link in moves:
             axes = {a: b for a in range(len(x.shape)) if (b := link.passes(a)) is not None}
