@@ -66,7 +66,7 @@ from gemsbok._analysis.numerics import (
 )
 from gemsbok._analysis.passes.scan_fission import fission_scans
 from gemsbok._analysis.primitives.curves import LOGADDEXP, POWER, REALS, Curve, power
-from gemsbok._analysis.primitives.graphs import acts_elementwise
+from gemsbok._analysis.primitives.graphs import acts_elementwise, is_affine
 from gemsbok._analysis.primitives.labels import move
 from gemsbok._analysis.primitives.promised import MonotonePromise, UndoRule
 from gemsbok._analysis.primitives.table import (
@@ -84,6 +84,7 @@ from gemsbok._analysis.primitives.table import (
     is_additive,
     is_elementwise,
     linear_operands,
+    primitive_info,
     register_curves,
 )
 from gemsbok._analysis.root_finding import find_root, value_and_slope

@@ -4,21 +4,22 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from gemsbok._analysis.primitives.table import COPIES
 from gemsbok._jaxpr import Node
 
 
-def move(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def move(node: Node, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
     """Apply a move to NumPy arrays. The common ones skip JAX, which would compile each.
 
     Pass labels, such as `np.arange`, for the operands that are moved, and the real indices for the
     others. Each element of a result then says which element it is a copy of.
     """
-    params, x, shape = node.params, arrays[0], node.outputs[0].shape
+    params, x, shape = node.params, np.asarray(arrays[0]), node.outputs[0].shape
     match node.name:
         case name if name in COPIES:
-            return list(arrays)
+            return list(map(np.asarray, arrays))
         case "squeeze":
             return [x.reshape(shape)]
         case "reshape" if params["dimensions"] is None:

@@ -234,7 +234,7 @@ def invert(analysis: Injectivity, y: Array, safe: bool) -> InverseResult:
                 jnp.broadcast_to(own, y.shape), piece.low, piece.high
             )
             log_slope = like(log_slope, y)
-            if x is None:
+            if x is None or term is None:
                 x, term = found, -log_slope
             else:
                 x, term = pick(holds, found, x), pick(holds, -log_slope, term)

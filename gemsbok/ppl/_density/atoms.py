@@ -5,18 +5,10 @@ An atom is a single point that has mass, such as a count or a censoring bound.
 
 from collections.abc import Container
 
-from gemsbok._analysis import COMPARISONS, REARRANGEMENTS, SELECTIONS
+from gemsbok._analysis import REARRANGEMENTS, SELECTIONS, primitive_info
 from gemsbok._jaxpr import Graph, Node, Value, bodies, is_inexact
 from gemsbok.ppl._density.env import Context
 from gemsbok.ppl._density.law import ModelNode, Subgraph
-
-# Each has a point where its slope is zero or infinite, or where it changes its formula.
-_IRREGULAR = COMPARISONS | set(
-    """
-    abs acos acosh asin atanh cbrt cos cosh erf_inv integer_pow log log1p max min pow rsqrt sign sin
-    sqrt square
-    """.split()  # noqa: SIM905
-)
 
 
 def irregular_nodes(subgraph: Subgraph) -> dict[Node, list[Value]]:
@@ -42,12 +34,14 @@ def irregular_nodes(subgraph: Subgraph) -> dict[Node, list[Value]]:
 def _is_irregular(node: Node, inputs: list[Value], context: Context) -> bool:
     if node.name in ("mul", "div"):
         return len(inputs) == 2 or is_switched(node, inputs, context)
-    return node.name in _IRREGULAR or any(map(_holds_irregular, map(Graph.of, bodies(node.params))))
+    return primitive_info(node).singular or any(
+        map(_holds_irregular, map(Graph.of, bodies(node.params)))
+    )
 
 
 def _holds_irregular(graph: Graph) -> bool:
     return any(
-        (node.name in _IRREGULAR and is_inexact(node.inputs[0]))
+        (primitive_info(node).singular and is_inexact(node.inputs[0]))
         or any(map(_holds_irregular, map(Graph.of, bodies(node.params))))
         for node in graph.nodes
     )

@@ -1,4 +1,8 @@
-"""Tell whether element i along an axis reaches only element i of a result."""
+"""Tell whether element i along an axis reaches only element i of a result.
+
+Where it does, the slices along that axis are separate problems, and each has a density of its own.
+The table of primitives answers for one operation, and `follow` chains those answers.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,7 +19,7 @@ def follow(steps: Iterable[Any], start: Mapping[Value, int | None]) -> Axes:
     axes = dict(start)
     for step in steps:
         found = [
-            _through(step, place, axes[value]) if axes[value] is not None else {}
+            _through(step, place, axis) if (axis := axes[value]) is not None else {}
             for place, value in enumerate(step.inputs)
             if value in axes
         ]
@@ -32,7 +36,8 @@ def arrives(axes: Axes, values: Sequence[Value], axis: int) -> bool:
     return all(axes.get(value, axis) == axis for value in values)
 
 
-def _through(step: Any, place: int, axis: Any) -> dict[int | None, int | None]:
+def _through(step: Any, place: int, axis: int) -> dict[int | None, int | None]:
+    """Where an axis of one input goes in each output, by position. -1 is an unreached output."""
     if not isinstance(step, Node):
         return {None: step.law.axis_of(step.inputs[place], axis)}
     if step.name == MARKER:

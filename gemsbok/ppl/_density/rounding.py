@@ -14,13 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis import MOVES, is_elementwise, is_real_float
+from gemsbok._analysis import is_elementwise, is_real_float, primitive_info
 from gemsbok._jaxpr import Graph, Node, Value, ancestors, evaluate, is_inexact, vary_only
 
-# These are rounded correctly, and are exact on integers that a float can hold.
-_ARITHMETIC = {"add", "add_any", "convert_element_type", "div", "mul", "sub"}
-_SUMS = {"cumsum", "dot_general", "reduce_sum"}
-_NEVER_ROUND = MOVES | {"abs", "max", "min", "neg", "select_n"}
 _FUNCTION_ULPS = 4
 
 # How far from an atom a value may lie, and still count as that atom.
@@ -73,7 +69,7 @@ def _is_real(value: Value) -> bool:
 
 
 def _sources_of_error(node: Node) -> list[Value]:
-    is_followed = is_elementwise(node) or node.name in _SUMS | MOVES
+    is_followed = is_elementwise(node) or primitive_info(node).rounding != "function"
     return node.inputs if is_followed and any(map(_is_real, node.outputs)) else []
 
 
@@ -93,14 +89,15 @@ def _error_after(
         for place, x in enumerate(_sources_of_error(node))
         if x in errors
     ]
-    if node.name in _SUMS:
+    rounding = primitive_info(node).rounding
+    if rounding == "sum":
         size = _size(node.apply([jnp.abs(x) for x in args])[0])
         is_exact = reduce(jnp.logical_and, [_is_integer(x).all() for x in args])
         terms.append(jnp.where(is_exact, 0, _FUNCTION_ULPS * eps * size))
-    elif node.name in _ARITHMETIC:
+    elif rounding == "arithmetic":  # exact on integers that a float can hold
         is_exact = reduce(jnp.logical_and, map(_is_integer, [*args, result]))
         terms.append(jnp.where(is_exact, 0, eps * _size(result)))
-    elif node.name not in _NEVER_ROUND:
+    elif rounding == "function":
         terms.append(_FUNCTION_ULPS * eps * _size(result))
     return reduce(jnp.add, terms).astype(result.dtype) if terms else None
 
@@ -113,7 +110,7 @@ def _inherited(node: Node, args: Sequence[Array], place: int, error: Array) -> A
     """What the error of one operand adds to the result's."""
     if node.name in ("add", "add_any", "sub", "neg", "convert_element_type"):
         return jnp.broadcast_to(error, node.outputs[0].shape)
-    point = [jnp.abs(x) for x in args] if node.name in _SUMS else args
+    point = [jnp.abs(x) for x in args] if primitive_info(node).rounding == "sum" else args
     varied = vary_only(lambda xs: node.apply(xs)[0], point, [place])
     try:
         return _size(jax.jvp(varied, (point[place],), (error,))[1])

@@ -11,7 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gemsbok._analysis import COMPARISONS, REARRANGEMENTS, Monotonicity, normalise, output_range
+from gemsbok._analysis import (
+    COMPARISONS,
+    Monotonicity,
+    is_affine,
+    normalise,
+    output_range,
+)
 from gemsbok._errors import NoDensityError, NonInvertibleError
 from gemsbok._jaxpr import Graph, Node, Value, evaluate, is_inexact
 from gemsbok.inverse._internal import Solution
@@ -22,7 +28,6 @@ from gemsbok.ppl._density.rules.elementwise import Elementwise, Mapped, SpanEnd
 from gemsbok.ppl._density.scores import Score, marginalise
 from gemsbok.ppl._density.spans import Flag, Span, is_infinite, real, sides, signed
 
-_AFFINE = REARRANGEMENTS | {"add", "convert_element_type", "mul", "neg", "sub"}
 _BISECTIONS = 24
 # A count is taken to stay below this, when asking whether arithmetic on it may wrap around.
 _LARGE_COUNT = 2.0**12
@@ -59,7 +64,7 @@ class MappedAtoms(Mapped):
         super()._inspect(env, y)
         graph, varying = self._graph(env)
         nodes = [node for node in graph.nodes if not varying.isdisjoint(node.inputs)]
-        self.is_affine = all(node.name in _AFFINE for node in nodes)
+        self.is_affine = is_affine(graph, graph.inputs)
         self.comparisons = {node.name for node in filter(_compares, nodes)}
         if self.comparisons & {"eq", "ne", "sign"}:
             self.has_mass = False  # it may be monotone but for one point, which has mass

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from gemsbok._analysis import COPIES, MARKER, is_elementwise
+from gemsbok._analysis import COPIES, MARKER, acts_elementwise, is_elementwise
 from gemsbok._jaxpr import Graph, Node, Value, is_inexact
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
@@ -62,9 +62,7 @@ def _acts_elementwise(node: Node, subgraph: Subgraph) -> bool:
     if node.body is not None:
         graph = Graph.of(node.body, lambda _: True)
         pairs = zip(graph.inputs, node.inputs, strict=True)
-        reached = graph.downstream(inner for inner, outer in pairs if subgraph.is_random(outer))
-        inner = (each for each in graph.nodes if not reached.isdisjoint(each.inputs))
-        return all(is_elementwise(each) or each.name in COPIES for each in inner)
+        return acts_elementwise(graph, [x for x, outer in pairs if subgraph.is_random(outer)])
     gives_integers = not is_inexact(node.outputs[0]) and node.outputs[0].dtype != bool
     if gives_integers and (node.name not in _ON_REALS or is_inexact(node.inputs[0])):
         return False

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from gemsbok._analysis import JOINS, MARKER, MOVES
-from gemsbok._jaxpr import Graph, Node, Scan, Value, is_inexact, primal
+from gemsbok._analysis import is_affine
+from gemsbok._jaxpr import Graph, Value, is_inexact, primal
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.derive import Deriver, Rule
@@ -24,10 +24,6 @@ from gemsbok.ppl._tfp.support import Measure
 
 _MOST_COVARIANCE_ENTRIES = 2**24
 _MOST_CHECKED = 256
-_ADDITIVE = JOINS | {
-    *("add", "add_any", "cumsum", "neg", "pad", "reduce_sum", "reduce_window_sum", "sub", "tile"),
-    *("complex", "conj", "fft", "imag", "real", "stop_gradient", "optimization_barrier", MARKER),
-}
 
 
 class NormalSum(Law):
@@ -46,7 +42,7 @@ class NormalSum(Law):
         self.noise_shapes: list[tuple[int, ...]] = []
         self.graph = graph = subgraph.context.probe(self.inputs, self._trace)
         is_real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in self.outputs)
-        self.is_affine = is_real and _is_affine(graph, graph.inputs)
+        self.is_affine = is_real and is_affine(graph, graph.inputs)
         self.is_separable = len(self.outputs) == 1 and all(
             _separates(graph, x) for x in graph.inputs
         )
@@ -186,38 +182,6 @@ def _separates(graph: Graph, noise: Value) -> bool:
         return True
     reached = {follow(graph.nodes, {noise: axis}).get(result) for axis in range(len(noise.shape))}
     return all(length == 1 or axis in reached for axis, length in enumerate(result.shape))
-
-
-def _is_affine(graph: Graph, noisy: Sequence[Value]) -> bool:
-    reached = graph.downstream(noisy)
-    return all(
-        _keeps_affine(node, places)
-        for node in graph.nodes
-        if (places := [i for i, value in enumerate(node.inputs) if value in reached])
-    )
-
-
-def _keeps_affine(node: Node, places: list[int]) -> bool:
-    if node.name == "scan":
-        scan = Scan.of(node.params)
-        body = Graph.of(scan.body, lambda _: True)
-        noisy = {body.inputs[place] for place in places}
-        for _ in range(scan.num_carry):
-            reached = body.downstream(noisy)
-            carried = zip(scan.split_inputs(body.inputs)[1], body.outputs, strict=False)
-            noisy.update(before for before, after in carried if after in reached)
-        return _is_affine(body, list(noisy))
-    if node.name == "custom_linear_solve":
-        return min(places) >= len(node.inputs) - len(node.outputs)
-    if node.name in ("mul", "dot_general", "conv_general_dilated"):
-        return len(places) == 1
-    if node.name == "convert_element_type":
-        return is_inexact(node.outputs[0])
-    if node.name in ("scatter", "scatter-add", "scatter-sub", "dynamic_update_slice"):
-        return all(is_inexact(node.inputs[place]) for place in places)
-    if node.name in ("select_n", "triangular_solve"):
-        return 0 not in places
-    return node.name in _ADDITIVE or (places == [0] and (node.name in MOVES or node.name == "div"))
 
 
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
