@@ -16,8 +16,10 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
-from gemsbok.inverse import custom_inverse, monotone
+from gemsbok.inverse import custom_inverse, monotone, register_inverse
 
 SIZE = 4
 
@@ -97,6 +99,9 @@ ONE_TO_ONE = [
     "monotone(lambda v: v + stored(v, np.tanh))(x)",
     "supplied(np.arcsinh, lambda y: np.sinh(damped(y)))(x)",
     "supplied(lambda v: 2 * v[::-1], lambda y: y[::-1] - stop(y[::-1] / 2))(x)",
+    # A primitive that is registered from outside.
+    "np.where($mask > 0, registered(x), x)",
+    "x + $small * registered(x)",
 ]
 # These lose information, at least for some parameters and some inputs.
 LOSSY = [
@@ -259,6 +264,16 @@ def supplied(f, f_inverse):
     return f
 
 
+registered_p = Primitive("registered")
+registered_p.def_impl(jnp.arcsinh)
+registered_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(registered_p, mlir.lower_fun(jnp.arcsinh, multiple_results=False))
+batching.defvectorized(registered_p)
+ad.defjvp(registered_p, lambda dx, x: dx / jnp.hypot(1.0, x))
+register_inverse(
+    registered_p, lambda y: (jnp.sinh(y), jnp.logaddexp(y, -y) - jnp.log(2.0)), monotone=True
+)
+
 IN_JAX = {
     "np": jnp,
     "special": jax.scipy.special,
@@ -277,6 +292,7 @@ IN_JAX = {
     "reversed_gradient": reversed_gradient,
     "monotone": monotone,
     "supplied": supplied,
+    "registered": registered_p.bind,
 }
 
 
@@ -333,4 +349,5 @@ IN_NUMPY = {
     "reversed_gradient": _same,
     "monotone": _same,
     "supplied": lambda f, f_inverse: f,
+    "registered": np.arcsinh,
 }
