@@ -8,13 +8,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.ppl._tfp.load import (
-    Bijector,
-    is_from_tfp,
-    tfb,
-    unwrapped_class,
-    with_static_shapes,
-)
+from gemsbok.ppl._tfp.load import Bijector, is_from_tfp, tfb, unwrapped_class, with_static_shapes
 from gemsbok.ppl._tfp.support import Support
 
 # These only move elements about, or combine other bijectors.

@@ -16,12 +16,7 @@ from jax import Array
 
 from gemsbok._jaxpr import PyTree, Traced, is_inexact, trace
 from gemsbok.ppl._tfp.distributions import log_prob
-from gemsbok.ppl._tfp.load import (
-    Distribution,
-    constructor_arguments,
-    is_from_tfp,
-    unwrapped_class,
-)
+from gemsbok.ppl._tfp.load import Distribution, constructor_arguments, is_from_tfp, unwrapped_class
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
 

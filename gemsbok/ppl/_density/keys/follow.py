@@ -18,14 +18,7 @@ from gemsbok._jaxpr import Function, Graph, Node, Scan, ShardMap, Value, is_key
 from gemsbok.effects._internal import ARM, ARMS, Operation, effect_p
 from gemsbok.ppl._density.keys.chain import CarriedKeys
 from gemsbok.ppl._density.keys.keyless import check_repeatable
-from gemsbok.ppl._density.keys.labels import (
-    Followed,
-    Labels,
-    Lost,
-    are_equal,
-    hashed,
-    is_labels,
-)
+from gemsbok.ppl._density.keys.labels import Followed, Labels, Lost, are_equal, hashed, is_labels
 from gemsbok.ppl._density.keys.ledger import BLANK, Alternatives, KeyReuse, Ledger, Use
 from gemsbok.ppl._density.keys.numbers import ByPass, Numbers, by_step, spread
 from gemsbok.ppl._density.keys.primitives import check_size, count_keys, derived, exchanged, moved

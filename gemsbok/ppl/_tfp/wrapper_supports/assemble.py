@@ -16,11 +16,7 @@ import numpy as np
 from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support import Measure, Support
-from gemsbok.ppl._tfp.support_table import (
-    is_structure,
-    sampled,
-    support_of,
-)
+from gemsbok.ppl._tfp.support_table import is_structure, sampled, support_of
 
 # `Support.counted` or `Support.snapped`
 Question = Callable[[Support, PyTree], PyTree]

@@ -5,11 +5,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok.ppl._tfp.load import Distribution
-from gemsbok.ppl._tfp.support_table import (
-    event_ndims,
-    is_structure,
-    lineage,
-)
+from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, lineage
 
 
 def wraps(d: Distribution, *names: str) -> bool:

@@ -9,11 +9,7 @@ from jax import Array
 
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support import Support
-from gemsbok.ppl._tfp.support_table import (
-    event_ndims,
-    parameter,
-    support_of,
-)
+from gemsbok.ppl._tfp.support_table import event_ndims, parameter, support_of
 from gemsbok.ppl._tfp.wrapper_supports.assemble import (
     Question,
     assembled,

@@ -13,24 +13,9 @@ from jax import Array
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.log_arithmetic import log, log_complement
 from gemsbok.ppl._tfp.support import Measure, Support, integer_range
-from gemsbok.ppl._tfp.support_table import (
-    closest,
-    event_ndims,
-    parameter,
-    sampled,
-    support_of,
-)
-from gemsbok.ppl._tfp.wrapper_supports.assemble import (
-    Question,
-    joint_measure,
-    relayed,
-)
-from gemsbok.ppl._tfp.wrapper_supports.axes import (
-    in_full,
-    over_events,
-    per_event,
-    wraps,
-)
+from gemsbok.ppl._tfp.support_table import closest, event_ndims, parameter, sampled, support_of
+from gemsbok.ppl._tfp.wrapper_supports.assemble import Question, joint_measure, relayed
+from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, per_event, wraps
 
 
 def _hull(supports: list[Support], d: Distribution) -> Support:

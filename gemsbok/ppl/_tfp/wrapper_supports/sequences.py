@@ -13,13 +13,7 @@ from jax import Array
 from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support import Measure, Support
-from gemsbok.ppl._tfp.support_table import (
-    closest,
-    event_ndims,
-    is_structure,
-    parameter,
-    support_of,
-)
+from gemsbok.ppl._tfp.support_table import closest, event_ndims, is_structure, parameter, support_of
 from gemsbok.ppl._tfp.wrapper_supports.assemble import (
     Question,
     assembled,
@@ -27,11 +21,7 @@ from gemsbok.ppl._tfp.wrapper_supports.assemble import (
     outlines_of,
     rebatched,
 )
-from gemsbok.ppl._tfp.wrapper_supports.axes import (
-    in_full,
-    over_events,
-    wraps,
-)
+from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, wraps
 
 
 def _hidden_markov(d: Distribution) -> Support:

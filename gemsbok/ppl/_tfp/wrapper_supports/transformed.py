@@ -11,12 +11,7 @@ from jax import Array
 from gemsbok.ppl._tfp import bijector_parts
 from gemsbok.ppl._tfp.load import Bijector, Distribution, tfb
 from gemsbok.ppl._tfp.support import Measure, Support
-from gemsbok.ppl._tfp.support_table import (
-    is_structure,
-    reached,
-    sampled,
-    support_of,
-)
+from gemsbok.ppl._tfp.support_table import is_structure, reached, sampled, support_of
 from gemsbok.ppl._tfp.wrapper_supports.assemble import joint_measure
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, per_event
 
