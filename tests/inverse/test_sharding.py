@@ -101,3 +101,12 @@ def test_shard_map(where):
         undo = inverse_and_ildj(jax.shard_map(f, mesh=mesh, in_specs=rows, out_specs=rows))
     y, expected = compiled(lambda x: (f(x), jacobian_ildj(f, x)), X)
     assert_trees_close(on_two_devices(AxisType.Auto, lambda y, p: undo(y), y), (X, expected))
+
+
+def test_integers_come_back_through_a_shard_map_on_explicit_axes():
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(AxisType.Explicit,))):
+        rows = jax.P("rows")
+        f = jax.shard_map(lambda k: 100 + jnp.cumsum(0.1 * k, 1), in_specs=rows, out_specs=rows)
+        ks = jax.device_put(np.arange(8).reshape(4, 2), rows)
+        found, log_det = compiled(lambda k: inverse_and_ildj(f, k)(f(k)), ks)
+    assert (found.tolist(), log_det) == (ks.tolist(), 0)

@@ -1,5 +1,6 @@
 """Undo a shard_map by running the plan for its body on each shard."""
 
+import functools
 from collections.abc import Hashable, Sequence
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gemsbok._analysis import StaticInfo
-from gemsbok._jaxpr import Node, ShardMap, Value, vary, varying_axes
+from gemsbok._jaxpr import Node, ShardMap, Value, typed_like, vary, varying_axes
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import Found, Problem
 from gemsbok.inverse._planning.state import PlannerState
@@ -62,9 +63,12 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
 
         specs = ({i: mapped.in_specs[i] for i in known}, y_specs), (x_specs, jax.P())
         given = {i: run.read(node.inputs[i]) for i in known}
-        found, total = mapped.wrap(shard, *specs)(
-            given, observed(run, [node.outputs[i] for i in offered])
-        )
+        # On explicit axes, what the elements carry must be split as the elements are.
+        ys = [
+            (y, info.map(functools.partial(typed_like, aval=jax.typeof(y))))
+            for y, info in observed(run, [node.outputs[i] for i in offered])
+        ]
+        found, total = mapped.wrap(shard, *specs)(given, ys)
         run.add_log_det(total)
         return found
 
