@@ -49,7 +49,8 @@ def entries(name, value, level):
 def build():
     parts = [OPENING]
     for package in map(functools.partial(getattr, gemsbok), PACKAGES):
-        parts += [f"## {package.__name__}", prose(package)]
+        # The rest of a package's docstring is a guide to its private files.
+        parts += [f"## {package.__name__}", prose(package).partition("\n\n")[0]]
         for name in sorted(package.__all__, key=str.lower):
             parts += entries(name, getattr(package, name), 3)
     return "\n\n".join(parts) + "\n"

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,18 @@ def test_a_layer_imports_only_the_seams_of_lower_layers_and_public_jax(layer):
         others = {name for name in our_modules_in(path) if f".{layer}." not in f"{name}."}
         assert others <= seams, path
         assert [name for name in imports(path) if name.startswith("jax") and "._" in name] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {name: our_modules_in(path) - {name} for name, path in MODULES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_every_folder_says_what_it_is_for():
+    silent = [
+        name for name, path in MODULES.items() if not ast.get_docstring(ast.parse(path.read_text()))
+    ]
+    assert silent == []
 
 
 def test_the_first_layers_load_no_heavy_library():
