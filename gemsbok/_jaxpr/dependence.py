@@ -12,18 +12,19 @@ always needed. Prints and callbacks whose results nobody uses are dropped, excep
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
-from gemsbok._jaxpr.equations import Params, Scan, bodies, call_body, closed, run, with_consts
+from gemsbok._jaxpr.equations import Equation, Scan, bodies, call_body, closed, run, with_consts
 from gemsbok._jaxpr.types import PyTree, is_ref
 
 Mark = TypeVar("Mark")
-Step = TypeVar("Step")
+Step = TypeVar("Step", bound=Equation)
 Name = TypeVar("Name", bound=Hashable)
+Flow = Callable[[Step], tuple[Sequence[Name], Iterable[Name]]]  # a step's inputs and outputs
 
 
 def carry_fixpoint(
@@ -102,11 +103,11 @@ def _through(eqn: JaxprEqn, inputs: list[int]) -> list[int]:
     return [union(inputs)] * len(eqn.outvars)
 
 
-def may_write(name: str, in_avals: Iterable[object], params: Params) -> bool:
+def _may_write(step: Equation, inputs: Iterable[Any]) -> bool:
     """Whether an operation may write to a ref that it takes, or that a body of it closes over."""
-    if any(map(is_ref, in_avals)):
-        return name not in ("get", "freeze")
-    return any(map(_closes_over_a_ref, bodies(params)))
+    if any(is_ref(x.aval) for x in inputs):
+        return step.primitive.name not in ("get", "freeze")
+    return any(map(_closes_over_a_ref, bodies(step.params)))
 
 
 def _closes_over_a_ref(body: ClosedJaxpr) -> bool:
@@ -117,32 +118,21 @@ def _closes_over_a_ref(body: ClosedJaxpr) -> bool:
 
 
 def needed(
-    steps: Sequence[Step],
-    results: Iterable[Name],
-    inputs: Callable[[Step], Iterable[Name]],
-    outputs: Callable[[Step], Iterable[Name]],
-    writes: Callable[[Step], bool],
+    steps: Sequence[Step], results: Iterable[Name], flow: Flow[Step, Name]
 ) -> tuple[list[Step], set[Name]]:
     """The steps to keep, in their order, and every value that they or the results read."""
     read, kept = set(results), []
     for step in reversed(steps):
-        if not read.isdisjoint(outputs(step)) or writes(step):
+        inputs, outputs = flow(step)
+        if not read.isdisjoint(outputs) or _may_write(step, inputs):
             kept.append(step)
-            read.update(inputs(step))
+            read.update(inputs)
     return kept[::-1], read
 
 
-def needed_equations(
-    eqns: Sequence[JaxprEqn], results: Iterable[object]
-) -> tuple[list[JaxprEqn], set[Var]]:
+def needed_equations(jaxpr: Jaxpr, results: Iterable[object]) -> tuple[list[JaxprEqn], set[Var]]:
     """`needed`, for the equations of a jaxpr."""
-    return needed(
-        eqns,
-        _variables(results),
-        lambda eqn: _variables(eqn.invars),
-        lambda eqn: eqn.outvars,
-        lambda eqn: may_write(eqn.primitive.name, (x.aval for x in eqn.invars), eqn.params),
-    )
+    return needed(jaxpr.eqns, _variables(results), lambda e: (_variables(e.invars), e.outvars))
 
 
 def _variables(atoms: Iterable[object]) -> list[Var]:

@@ -20,7 +20,7 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from gemsbok._jaxpr.dependence import may_write, needed
+from gemsbok._jaxpr.dependence import needed
 from gemsbok._jaxpr.equations import EFFECT, Params, bind, call_body, closed, context_of
 from gemsbok._jaxpr.source import Location, is_jax_function
 from gemsbok._jaxpr.tracing import Traced
@@ -55,20 +55,12 @@ class Value:
         return f"<{self.aval} from {self.node.name if self.node else 'outside'}>"
 
 
-@dataclass(frozen=True, eq=False)
-class CallSite(Location):
-    """Where a function was called, as the `caller` of the operations inside it."""
-
-    name: str = ""
-
-
 def enclosing_calls(location: Location | None) -> list[str]:
     """The names of the public functions around an operation, outermost first."""
     names: list[str] = []
     while location is not None:
-        name = getattr(location, "name", "")
-        if name[:1].isalpha() and name not in names:
-            names.insert(0, name)
+        if location.callee[:1].isalpha() and location.callee not in names:
+            names.insert(0, location.callee)
         location = location.caller
     return names
 
@@ -112,7 +104,7 @@ class Node:
 
     @property
     def call_site(self) -> Location:
-        return CallSite(self.location.info, self.location.caller, str(self.params.get("name", "")))
+        return replace(self.location, callee=str(self.params.get("name", "")))
 
     def apply(self, args: Sequence[object]) -> list[Any]:
         """Run the operation under the current trace."""
@@ -190,14 +182,11 @@ class Graph:
 
     def pruned(self) -> "Graph":
         """The graph without the nodes that no output needs. Writes to refs are kept."""
-        nodes, _ = needed(
-            self.nodes,
-            self.outputs,
-            lambda node: node.inputs,
-            lambda node: (value for value in node.outputs if value.node is node),
-            lambda node: may_write(node.name, (value.aval for value in node.inputs), node.params),
-        )
-        return Graph(self.inputs, nodes, self.outputs)
+
+        def flow(node: Node) -> tuple[list[Value], list[Value]]:
+            return node.inputs, [value for value in node.outputs if value.node is node]
+
+        return Graph(self.inputs, needed(self.nodes, self.outputs, flow)[0], self.outputs)
 
     def downstream(self, sources: Iterable[Value]) -> set[Value]:
         """The sources and every value computed from them."""

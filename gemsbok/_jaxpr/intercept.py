@@ -8,18 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend import linear_util
-from jax.extend.core import (
-    ClosedJaxpr,
-    Primitive,
-    set_current_trace,
-    take_current_trace,
-)
-from jax.extend.linear_util import WrappedFun
+from jax.core import Trace
+from jax.extend.core import ClosedJaxpr, Primitive, set_current_trace, take_current_trace
+from jax.extend.linear_util import StoreException, WrappedFun
 
 from gemsbok._jaxpr.equations import Params
 
 T = TypeVar("T")
+Args = Sequence[object]
 OnPrimitive = Callable[[Primitive, Sequence[Any], Params], Sequence[Any] | None]
 OnJaxpr = Callable[[ClosedJaxpr, Sequence[Any]], Sequence[Any]]
 
@@ -37,19 +33,14 @@ def intercept(function: Callable[[], T], on_primitive: OnPrimitive, on_jaxpr: On
     Primitives that JAX binds with a Python function (custom derivatives, shard_map) are traced
     first, and arrive as a jaxpr.
     """
-    with (
-        take_current_trace() as parent,
-        set_current_trace(_Intercept(parent, on_primitive, on_jaxpr)),
-    ):
+    with take_current_trace() as old, set_current_trace(_Intercept(old, on_primitive, on_jaxpr)):
         return function()
 
 
-class _Intercept(jax.core.Trace):
+class _Intercept(Trace):
     """While this is the current trace, JAX calls its `process_*` methods for all that is bound."""
 
-    def __init__(
-        self, parent: jax.core.Trace, on_primitive: OnPrimitive, on_jaxpr: OnJaxpr
-    ) -> None:
+    def __init__(self, parent: Trace, on_primitive: OnPrimitive, on_jaxpr: OnJaxpr) -> None:
         super().__init__()
         self.requires_low = parent.requires_low  # so that the jaxpr is what it would have been
         self.parent, self.on_primitive, self.on_jaxpr = parent, on_primitive, on_jaxpr
@@ -58,44 +49,19 @@ class _Intercept(jax.core.Trace):
         with set_current_trace(self.parent):
             return self.parent.stage_value(value)
 
-    def process_primitive(
-        self, primitive: Primitive, args: Sequence[object], params: Params, /
-    ) -> Any:
+    def process_primitive(self, primitive: Primitive, args: Args, params: Params, /) -> Any:
         with set_current_trace(self.parent):
             out = self.on_primitive(primitive, args, params)
         return out if primitive.multiple_results else out[0]  # type: ignore[index]
 
     def process_call(
-        self, primitive: Primitive, fun: WrappedFun, args: Sequence[object], params: Params, /
+        self, primitive: Primitive, fun: WrappedFun, args: Args, params: Params, /
     ) -> Any:
         with set_current_trace(self):
             return fun.call_wrapped(*args)
 
-    def process_custom_jvp_call(
-        self,
-        primitive: Primitive,
-        fun: WrappedFun,
-        jvp: WrappedFun,
-        args: Sequence[object],
-        /,
-        **params: object,
-    ) -> Any:
-        return self._custom_call(primitive, (fun, jvp), args, params)
-
-    def process_custom_vjp_call(
-        self,
-        primitive: Primitive,
-        fun: WrappedFun,
-        fwd: WrappedFun,
-        bwd: WrappedFun,
-        args: Sequence[object],
-        /,
-        **params: object,
-    ) -> Any:
-        return self._custom_call(primitive, (fun, fwd, bwd), args, params)
-
     def process_shard_map(
-        self, primitive: Primitive, fun: WrappedFun, args: Sequence[object], **params: object
+        self, primitive: Primitive, fun: WrappedFun, args: Args, **params: object
     ) -> Any:
         results = []
 
@@ -107,20 +73,17 @@ class _Intercept(jax.core.Trace):
             out = self.on_jaxpr(jax.make_jaxpr(sharded)(*args), args)
         return results[0].update(out)
 
-    def _custom_call(
-        self,
-        primitive: Primitive,
-        funs: Sequence[WrappedFun],
-        args: Sequence[object],
-        params: Params,
+    def process_custom_jvp_call(
+        self, primitive: Primitive, /, *given: Any, **params: object
     ) -> Any:
-        fun, rule = funs[:2]
+        """JAX gives the function, then its rule or its two rules, and last the arguments."""
+        fun, rule, *_, args = given
         if not any(isinstance(arg, jax.core.Tracer) for arg in args):
             # Nothing differentiates a constant, so the rule can't matter.
             return self.process_call(primitive, fun, args, params)
 
         def call(*inputs: object) -> Any:
-            return primitive.bind(*inputs, subfuns=funs, **params)
+            return primitive.bind(*inputs, subfuns=given[:-1], **params)
 
         with set_current_trace(self.parent):
             try:
@@ -130,15 +93,16 @@ class _Intercept(jax.core.Trace):
             out = self.on_jaxpr(jaxpr, args)
         # JAX expects to hear the result's structure from the function or the rule, not both.
         if any(map(_is_filled, rule.stores)):
-            for store in fun.stores:
-                if store is not None and _is_filled(store):
-                    store.reset()
+            for store in filter(_is_filled, fun.stores):
+                store.reset()
         return out
+
+    process_custom_vjp_call = process_custom_jvp_call
 
 
 def _is_filled(store: Any) -> bool:
     """Whether a wrapped function has run, and left the structure of its result in this store."""
     try:
         return store is not None and store.val is not None
-    except linear_util.StoreException:
+    except StoreException:
         return False

@@ -6,7 +6,7 @@ on mixing integers with floats, and it reads jits and loops, which `jax.disable_
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -30,13 +30,18 @@ class _Settings(NamedTuple):
         return cls(rank, str(getattr(dtypes, "value", dtypes)), bool(jax.config.jax_disable_jit))
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        with (
-            jax.numpy_rank_promotion(self.rank_promotion),
-            jax.numpy_dtype_promotion(self.dtype_promotion),
-            jax.disable_jit(self.disable_jit),
-        ):
-            yield
+    def applied(self, users: "_Settings | None") -> Iterator[None]:
+        """Run a block under these settings. `users` are the ones that they stand in for."""
+        token = _USERS.set(users)
+        try:
+            with (
+                jax.numpy_rank_promotion(self.rank_promotion),
+                jax.numpy_dtype_promotion(self.dtype_promotion),
+                jax.disable_jit(self.disable_jit),
+            ):
+                yield
+        finally:
+            _USERS.reset(token)
 
 
 _OURS = _Settings("allow", "standard", disable_jit=False)
@@ -51,15 +56,8 @@ def own_settings() -> Iterator[None]:
     """
     JAX.check_if_untested()
     current = _Settings.current()
-    if current == _OURS:
+    with nullcontext() if current == _OURS else _OURS.applied(users=current):
         yield
-        return
-    token = _USERS.set(current)
-    try:
-        with _OURS.applied():
-            yield
-    finally:
-        _USERS.reset(token)
 
 
 @contextmanager
@@ -87,11 +85,8 @@ def under_users_settings(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if (users := _USERS.get()) is None:
             return function(*args, **kwargs)
-        token = _USERS.set(None)  # the function may change the settings and call us again
-        try:
-            with users._replace(disable_jit=False).applied():
-                return function(*args, **kwargs)
-        finally:
-            _USERS.reset(token)
+        # None are kept, since the function may change the settings and call us again.
+        with users._replace(disable_jit=False).applied(users=None):
+            return function(*args, **kwargs)
 
     return call

@@ -64,10 +64,12 @@ class Location:
     """Where an operation was written. `str` gives "file:line", which isn't worked out before.
 
     An equation inside a library's jit has no line of its own, so it defers to the call around it.
+    The location of such a call has the name of the function that it calls as its `callee`.
     """
 
     info: Any
     caller: "Location | None" = None
+    callee: str = ""
 
     @classmethod
     def here(cls) -> "Location":

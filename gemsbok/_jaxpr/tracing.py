@@ -14,6 +14,10 @@ from gemsbok._jaxpr.interpret import interpret, rebind, walk
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
 from gemsbok._jaxpr.types import PyTree, is_inexact
 
+# Picks some of a function's results.
+Select = Callable[[PyTree], PyTree]
+Captured = Sequence[jax.Array] | None
+
 
 def is_array(leaf: object) -> bool:
     """Whether JAX can trace a pytree leaf, as it can't a string or a function."""
@@ -78,43 +82,37 @@ class Traced:
         consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in self.jaxpr.consts]
         return Traced(with_consts(self.jaxpr, consts), self.out_tree)
 
-    def with_captured(self, captured: Sequence[jax.Array]) -> ClosedJaxpr:
+    def with_captured(self, captured: Captured) -> ClosedJaxpr:
+        if captured is None:
+            return self.jaxpr
         supply = iter(captured)
         consts = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in self.jaxpr.consts]
         return with_consts(self.jaxpr, consts)
 
-    def __call__(self, *args: PyTree, captured: Sequence[jax.Array] | None = None) -> Any:
-        return self.part(lambda out: out, *args, captured=captured, with_effects=True)
+    def __call__(self, *args: PyTree, captured: Captured = None) -> Any:
+        results = interpret(self.with_captured(captured), jax.tree.leaves(args))
+        return self.out_tree.unflatten(results)
 
-    def part(
-        self,
-        select: Callable[[PyTree], PyTree],
-        *args: PyTree,
-        captured: Sequence[jax.Array] | None = None,
-        with_effects: bool = False,
-    ) -> Any:
+    def part(self, select: Select, *args: PyTree, captured: Captured = None) -> Any:
         """`select(self(*args))`, running only the equations that it needs.
 
-        Without `with_effects` it reads the refs from outside, and leaves them as they were.
+        It reads the refs from outside, and leaves them as they were.
         """
-        body = self.jaxpr if captured is None else self.with_captured(captured)
-        if not with_effects and holds_refs(body):
-            pure, leaves = Discharged.of(body), jax.tree.leaves(args)
+        body, leaves = self.with_captured(captured), jax.tree.leaves(args)
+        if holds_refs(body):
+            pure = Discharged.of(body)
             values = pure.read_refs()
             return trace(lambda: self.out_tree.unflatten(pure(values, leaves)[0])).part(select)
-        jaxpr, consts = body.jaxpr, body.consts
-        tree: Any
+        jaxpr = body.jaxpr
         wanted, tree = jax.tree.flatten(select(self.out_tree.unflatten(jaxpr.outvars)))
-        inputs = [*jaxpr.constvars, *jaxpr.invars]
-        env = dict(zip(inputs, [*consts, *jax.tree.leaves(args)], strict=True))
-        eqns = jaxpr.eqns if with_effects else needed_equations(jaxpr.eqns, wanted)[0]
-        return tree.unflatten(walk(eqns, env, wanted))
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *leaves], strict=True))
+        return jax.tree.unflatten(tree, walk(needed_equations(jaxpr, wanted)[0], env, wanted))
 
-    def depends(self, select: Callable[[PyTree], PyTree]) -> list[bool]:
+    def depends(self, select: Select) -> list[bool]:
         """For each input leaf, whether `select(result)` may depend on it."""
         jaxpr = self.jaxpr.jaxpr
         wanted = jax.tree.leaves(select(self.out_tree.unflatten(jaxpr.outvars)))
-        needed = needed_equations(jaxpr.eqns, wanted)[1]
+        needed = needed_equations(jaxpr, wanted)[1]
         return [var in needed for var in jaxpr.invars]
 
 

@@ -5,7 +5,7 @@ jaxpr is replayed with a `_Cell` in place of each ref. A read takes the cell's v
 replaces it, and a loop or a branch carries the values of the cells that it writes.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -126,13 +126,11 @@ class Discharged:
                 )
 
 
-def _closed_over_refs(jaxpr: ClosedJaxpr) -> Iterator[Any]:
-    for var, const in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
-        if is_ref(var.aval):
-            yield const
-    for eqn in jaxpr.eqns:
-        for body in filter(holds_refs, bodies(eqn.params)):
-            yield from _closed_over_refs(body)
+def _closed_over_refs(jaxpr: ClosedJaxpr) -> list[Any]:
+    pairs = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
+    own = [const for var, const in pairs if is_ref(var.aval)]
+    inner = (body for eqn in jaxpr.eqns for body in bodies(eqn.params) if holds_refs(body))
+    return own + [ref for body in inner for ref in _closed_over_refs(body)]
 
 
 @dataclass(eq=False)
@@ -171,7 +169,7 @@ class _Replay:
             case "while":
                 return self.while_loop(eqn, args)
             case "cond":
-                return self.cond(eqn, args)
+                return self.one_body(eqn, args[1:], partial(lax.switch, args[0]))
             case "remat2":
                 return self.checkpoint(eqn, args)
             case "shard_map" if not self.cells_of(eqn, args):
@@ -192,9 +190,8 @@ class _Replay:
 
     def cells_of(self, eqn: JaxprEqn, args: Sequence[object]) -> list[_Cell]:
         """The cells that an equation's bodies can reach, each once."""
-        inner = [
-            self.outside[id(r)] for body in bodies(eqn.params) for r in _closed_over_refs(body)
-        ]
+        refs = (ref for body in bodies(eqn.params) for ref in _closed_over_refs(body))
+        inner = [self.outside[id(ref)] for ref in refs]
         return list(dict.fromkeys(x for x in (*args, *inner) if isinstance(x, _Cell)))
 
     def access(self, eqn: JaxprEqn, cell: _Cell, *operands: jax.Array) -> list[Any]:
@@ -217,8 +214,7 @@ class _Replay:
         before, changed = _values(cells), set[_Cell]()
         for trial in trials:
             jax.make_jaxpr(trial)()
-            for cell, old in zip(cells, before, strict=True):
-                changed.update([] if cell.value is old else [cell])
+            changed |= {c for c, old in zip(cells, before, strict=True) if c.value is not old}
             _set(cells, before)
         return [cell for cell in cells if cell in changed]
 
@@ -233,25 +229,23 @@ class _Replay:
         _set(cells, values)
         return self.run(body, args), _values(cells)
 
-    def checkpoint(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        body, cse = closed(eqn.params["jaxpr"]), eqn.params["prevent_cse"]
-        cells = self.written_by(self.cells_of(eqn, args), partial(self.run, body, args))
-        out, values = jax.checkpoint(
-            partial(self.carrying, cells, body, args),
-            prevent_cse=any(cse) if isinstance(cse, tuple) else cse,
-            policy=eqn.params["policy"],
-        )(_values(cells))
+    def one_body(self, eqn: JaxprEqn, args: list[Any], call: Callable[..., PyTree]) -> list[Any]:
+        """Apply an equation that runs one of its bodies once, by `call(functions, values)`.
+
+        There is a function for each body, from the values of the cells that any body writes.
+        """
+        arms = list(bodies(eqn.params))
+        trials = [partial(self.run, arm, args) for arm in arms]
+        cells = self.written_by(self.cells_of(eqn, args), *trials)
+        out, values = call([partial(self.carrying, cells, a, args) for a in arms], _values(cells))
         _set(cells, values)
         return out
 
-    def cond(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        (index, *operands), arms = args, eqn.params["branches"]
-        trials = [partial(self.run, arm, operands) for arm in arms]
-        cells = self.written_by(self.cells_of(eqn, args), *trials)
-        branches = [partial(self.carrying, cells, arm, operands) for arm in arms]
-        out, values = lax.switch(index, branches, _values(cells))
-        _set(cells, values)
-        return out
+    def checkpoint(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        cse, policy = eqn.params["prevent_cse"], eqn.params["policy"]
+        cse = any(cse) if isinstance(cse, tuple) else cse
+        wrap = partial(jax.checkpoint, prevent_cse=cse, policy=policy)
+        return self.one_body(eqn, args, lambda functions, values: wrap(functions[0])(values))
 
     def scan(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         scan = Scan.of(eqn.params)
@@ -285,11 +279,9 @@ class _Replay:
     def while_loop(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         loop = While.of(eqn.params)
         for_test, for_body, init = loop.split_inputs(args)
-        cells = self.written_by(
-            self.cells_of(eqn, args),
-            partial(self.run, loop.test, [*for_test, *init]),
-            partial(self.run, loop.body, [*for_body, *init]),
-        )
+        first_test = partial(self.run, loop.test, [*for_test, *init])
+        first_step = partial(self.run, loop.body, [*for_body, *init])
+        cells = self.written_by(self.cells_of(eqn, args), first_test, first_step)
 
         # The test may write too, so it runs at the end of each step, where its writes are kept.
         def step(state: PyTree) -> Any:
@@ -300,7 +292,7 @@ class _Replay:
             (going,), values = self.carrying(cells, loop.test, [*for_test, *new], values)
             return going, new, values
 
-        (going,) = self.run(loop.test, [*for_test, *init])
+        (going,) = first_test()
         if jnp.ndim(going) and cells:
             raise self.refusal(
                 f"The while loop at {Location.here()} writes to a ref, and under vmap its lanes "

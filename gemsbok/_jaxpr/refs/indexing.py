@@ -31,8 +31,8 @@ def is_supported(indexer: Indexer) -> bool:
 
 def read(array: jax.Array, indexers: Sequence[Indexer]) -> jax.Array:
     for indexer in indexers:
-        if _is_block(indexer) and not _is_known_block(indexer):
-            starts, sizes, dropped = _block(indexer)
+        if block := _dynamic_block(indexer):
+            starts, sizes, dropped = block
             array = lax.squeeze(lax.dynamic_slice(array, starts, sizes), dropped)
         elif not _is_full(indexer):
             array = array[_as_numpy(indexer)]
@@ -51,8 +51,8 @@ def write(array: jax.Array, indexers: Sequence[Indexer], new: jax.Array, *, add:
         new = write(read(array, [indexer]), rest, new, add=add)
     if _is_full(indexer):
         return new
-    if _is_block(indexer) and not _is_known_block(indexer):
-        starts, _, dropped = _block(indexer)
+    if block := _dynamic_block(indexer):
+        starts, _, dropped = block
         return lax.dynamic_update_slice(array, jnp.expand_dims(new, dropped), starts)
     return array.at[_as_numpy(indexer)].set(new)
 
@@ -73,20 +73,19 @@ def _is_block(indexer: Indexer) -> bool:
     return all(i.stride == 1 if _is_slice(i) else not np.ndim(i) for i in indexer.indices)
 
 
-def _block(indexer: Indexer) -> tuple[list[Any], list[int], list[int]]:
-    """The starts, the sizes, and the axes that an integer takes away."""
-    starts = [jnp.asarray(i.start if _is_slice(i) else i, np.int32) for i in indexer.indices]
+def _dynamic_block(indexer: Indexer) -> tuple[list[Any], list[int], list[int]] | None:
+    """The starts, the sizes, and the axes that an integer takes away.
+
+    None if plain indexing finds the part: it is no block, or is in bounds at a fixed place.
+    """
+    starts = [i.start if _is_slice(i) else i for i in indexer.indices]
     sizes = [i.size if _is_slice(i) else 1 for i in indexer.indices]
-    return starts, sizes, [axis for axis, i in enumerate(indexer.indices) if not _is_slice(i)]
-
-
-def _is_known_block(indexer: Indexer) -> bool:
-    """Whether a block is in bounds at a fixed place, so that plain indexing finds it."""
-    for index, length in zip(indexer.indices, indexer.shape, strict=True):
-        start, size = (index.start, index.size) if _is_slice(index) else (index, 1)
-        if not (_is_fixed(start) and 0 <= int(start) <= length - size):
-            return False
-    return True
+    spans = zip(starts, sizes, indexer.shape, strict=True)
+    inside = (_is_fixed(at) and 0 <= int(at) <= length - size for at, size, length in spans)
+    if not _is_block(indexer) or all(inside):
+        return None
+    dropped = [axis for axis, i in enumerate(indexer.indices) if not _is_slice(i)]
+    return [jnp.asarray(start, np.int32) for start in starts], sizes, dropped
 
 
 def _is_full(indexer: Indexer) -> bool:
