@@ -13,7 +13,7 @@ Other packages import from this module alone. To learn the package, read it in t
   part in JAX's own transformations.
 
 The rest each look after one feature of JAX: `refs`, `sharding`, `types`, `randomness`, `settings`,
-`source` (the user's file and line), and `primal` with `solver_rules` (custom derivatives).
+`source` (the user's file and line), and `primal` (custom derivatives).
 """
 
 # ruff: noqa: F401
@@ -25,6 +25,7 @@ from gemsbok._jaxpr.dependence import (
     marks,
     union,
     used_inputs,
+    vary_only,
     without_dead_code,
 )
 from gemsbok._jaxpr.equations import (
@@ -74,8 +75,7 @@ from gemsbok._jaxpr.jax_internals import JAX
 from gemsbok._jaxpr.match import LibraryFunction, fold_elementwise, match, reference
 from gemsbok._jaxpr.primal import has_library_rule, primal, primal_jaxpr
 from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS, RANDOM_PRIMITIVES, is_random
-from gemsbok._jaxpr.refs.discharge import Discharged, discharged, holds_refs
-from gemsbok._jaxpr.refs.write_back import write_refs
+from gemsbok._jaxpr.refs.discharge import Discharged, discharged, holds_refs, write_refs
 from gemsbok._jaxpr.settings import naming_disable_jit, own_settings, under_users_settings
 from gemsbok._jaxpr.sharding import (
     beside,
@@ -102,7 +102,6 @@ from gemsbok._jaxpr.tracing import (
     reached,
     trace,
     trace_rules,
-    vary_only,
 )
 from gemsbok._jaxpr.types import (
     PyTree,

@@ -22,15 +22,14 @@ from gemsbok._jaxpr.equations import Equation, Scan, bodies, call_body, closed, 
 from gemsbok._jaxpr.types import PyTree, is_ref
 
 Mark = TypeVar("Mark")
+Join = Callable[[Mark, Mark], Mark]
 Step = TypeVar("Step", bound=Equation)
 Name = TypeVar("Name", bound=Hashable)
 Flow = Callable[[Step], tuple[Sequence[Name], Iterable[Name]]]  # a step's inputs and outputs
 
 
 def carry_fixpoint(
-    step: Callable[[list[Mark]], Iterable[Mark]],
-    start: Iterable[Mark],
-    join: Callable[[Mark, Mark], Mark] = or_,
+    step: Callable[[list[Mark]], Iterable[Mark]], start: Iterable[Mark], join: Join[Mark] = or_
 ) -> list[Mark]:
     """What holds of each of a loop's carries at some step, however many steps there are.
 
@@ -137,6 +136,18 @@ def needed_equations(jaxpr: Jaxpr, results: Iterable[object]) -> tuple[list[Jaxp
 
 def _variables(atoms: Iterable[object]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def vary_only(
+    function: Callable[[Sequence[Any]], Any], point: Sequence[Any], chosen: Sequence[int]
+) -> Callable[..., PyTree]:
+    """A function of a list, as a function of the chosen items, with the others fixed at a point."""
+
+    def partial(*values: jax.Array) -> Any:
+        given = dict(zip(chosen, values, strict=True))
+        return function([given.get(i, x) for i, x in enumerate(point)])
+
+    return partial
 
 
 def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:

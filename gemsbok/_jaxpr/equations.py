@@ -17,22 +17,16 @@ from gemsbok._jaxpr.types import PyTree
 
 T = TypeVar("T")
 Params = Mapping[str, Any]
+AnyJaxpr = Jaxpr | ClosedJaxpr
 
 # The name of the primitive that `gemsbok.effects` binds for every effect. This layer knows no
 # more of it than `effect_call` tells.
 EFFECT = "gemsbok_effect"
 
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 # Primitives whose value is that of one body applied to their inputs, and where that body is.
-_CALL_BODIES = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
+_CALL_BODIES = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
+_CALL_BODIES |= dict.fromkeys(("call", "closed_call", "eval_jaxpr", *CUSTOM_CALLS), "call_jaxpr")
 
 
 class Equation(Protocol):
@@ -45,17 +39,12 @@ class Equation(Protocol):
 
 
 class _Operation(Protocol):
-    @property
-    def is_identity(self) -> bool:
-        """Whether the effect returns its operand, unless a handler gives another value."""
+    is_identity: bool  # whether the effect returns its operand, unless a handler replaces it
 
 
 class _EffectCall(Protocol):
-    @property
-    def operation(self) -> _Operation: ...
-    @property
-    def body(self) -> ClosedJaxpr:
-        """What the effect computes when nothing handles it. It is traced on first use."""
+    operation: _Operation
+    body: ClosedJaxpr  # what the effect computes when nothing handles it, traced on first use
 
 
 def effect_call(params: Params) -> _EffectCall:
@@ -63,7 +52,7 @@ def effect_call(params: Params) -> _EffectCall:
     return params["call"]
 
 
-def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+def closed(jaxpr: AnyJaxpr) -> ClosedJaxpr:
     """The jaxpr with `.jaxpr` and `.consts`. From JAX 0.12 on the two classes are one."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
@@ -73,7 +62,7 @@ def with_consts(jaxpr: ClosedJaxpr, consts: Sequence[object]) -> ClosedJaxpr:
     return ClosedJaxpr(jaxpr.jaxpr, list(consts))
 
 
-def run(jaxpr: Jaxpr | ClosedJaxpr, *args: object) -> list[Any]:
+def run(jaxpr: AnyJaxpr, *args: object) -> list[Any]:
     """Evaluate a jaxpr under the current trace."""
     body = closed(jaxpr)
     return jax.core.eval_jaxpr(body.jaxpr, body.consts, *args)
@@ -136,9 +125,8 @@ def context_of(eqn: JaxprEqn, location: Location | None = None) -> Iterator[None
     elif not has_own_line(stack):
         stack = None
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(stack, name_stack=names):  # noqa: SIM117
-        with eqn.ctx.manager:
-            yield
+    with source_info_util.user_context(stack, name_stack=names), eqn.ctx.manager:
+        yield
 
 
 @dataclass(frozen=True)
@@ -171,12 +159,7 @@ class Scan:
         return list(items[: self.num_carry]), list(items[self.num_carry :])
 
     def loop(
-        self,
-        step: Callable[[T, PyTree], PyTree],
-        carry: T,
-        xs: PyTree,
-        *,
-        backwards: bool = False,
+        self, step: Callable[[T, PyTree], PyTree], carry: T, xs: PyTree, *, backwards: bool = False
     ) -> tuple[T, PyTree]:
         """Scan another step function over the same steps, in the same or the opposite order."""
         reverse = self.reverse != backwards
@@ -194,9 +177,8 @@ class While:
 
     @classmethod
     def of(cls, params: Params) -> "While":
-        return cls(
-            *(params[k] for k in ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts"))
-        )
+        counts = params["cond_nconsts"], params["body_nconsts"]
+        return cls(params["cond_jaxpr"], params["body_jaxpr"], *counts)
 
     @property
     def has_one_test(self) -> bool:
@@ -228,7 +210,5 @@ class ShardMap:
 
     def wrap(self, f: Callable[..., T], in_specs: PyTree, out_specs: PyTree) -> Callable[..., T]:
         """Map another function over the same mesh axes."""
-        specs = {"in_specs": in_specs, "out_specs": out_specs}
-        return jax.shard_map(
-            f, mesh=self.mesh, axis_names=self.axes, check_vma=self.checked, **specs
-        )
+        how: Params = {"mesh": self.mesh, "axis_names": self.axes, "check_vma": self.checked}
+        return jax.shard_map(f, in_specs=in_specs, out_specs=out_specs, **how)

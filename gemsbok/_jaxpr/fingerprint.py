@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr.equations import Scan, bodies, call_body, closed
+from gemsbok._jaxpr.equations import CUSTOM_CALLS, Scan, bodies, call_body, closed
 from gemsbok._jaxpr.types import is_key
 
 _TYPES = type | jax.core.ShapedArray
@@ -44,7 +44,7 @@ class Fingerprinter:
         return aval
 
     def params(self, eqn: JaxprEqn) -> Hashable:
-        is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        is_custom = eqn.primitive.name in CUSTOM_CALLS
         if is_custom and (body := call_body(eqn.primitive, eqn.params)) is not None:
             return self.custom(eqn, body)
         if eqn.primitive.name == "scan":  # JAX has several spellings for one layout of inputs
@@ -90,9 +90,8 @@ class _WhileTracing(Fingerprinter):
         return getattr(aval, "shape", None), getattr(aval, "dtype", None)
 
     def describe(self, value: object) -> Hashable:
-        if isinstance(value, jax.core.Tracer | jax.Ref) or (
-            isinstance(value, jax.Array) and is_key(value)
-        ):
+        is_opaque = isinstance(value, jax.core.Tracer | jax.Ref)
+        if is_opaque or (isinstance(value, jax.Array) and is_key(value)):
             return id(value)  # its numbers can't be read inside a trace
         return super().describe(value)
 

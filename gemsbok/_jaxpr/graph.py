@@ -13,15 +13,16 @@ from a result and work backwards. Loops and branches stay single nodes.
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 from gemsbok._jaxpr.dependence import needed
-from gemsbok._jaxpr.equations import EFFECT, Params, bind, call_body, closed, context_of
+from gemsbok._jaxpr.equations import EFFECT, AnyJaxpr, Params, bind, call_body, closed, context_of
 from gemsbok._jaxpr.source import Location, is_jax_function
 from gemsbok._jaxpr.tracing import Traced
 from gemsbok._jaxpr.types import PyTree
@@ -110,9 +111,7 @@ class Node:
         """Run the operation under the current trace."""
         if isinstance(self.primitive, Function):
             return [self.primitive.call(*args)]
-        if self.eqn is None:
-            return bind(self.primitive, args, self.params)
-        with context_of(self.eqn, self.location):
+        with nullcontext() if self.eqn is None else context_of(self.eqn, self.location):
             return bind(self.primitive, args, self.params)
 
     def copy(self, inputs: Iterable[Value]) -> Self:
@@ -121,6 +120,9 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"
+
+
+Inline = Callable[[Node], bool]
 
 
 def is_plain_call(node: Node) -> bool:
@@ -138,10 +140,7 @@ class Graph:
 
     @classmethod
     def of(
-        cls,
-        jaxpr: Jaxpr | ClosedJaxpr,
-        inline: Callable[[Node], bool] = is_plain_call,
-        caller: Location | None = None,
+        cls, jaxpr: AnyJaxpr, inline: Inline = is_plain_call, caller: Location | None = None
     ) -> "Graph":
         """Flatten a jaxpr. `inline` is asked about each node that has a `body`."""
         graph = cls([Value(aval) for aval in closed(jaxpr).in_avals])
@@ -150,9 +149,9 @@ class Graph:
 
     def splice(
         self,
-        jaxpr: Jaxpr | ClosedJaxpr,
+        jaxpr: AnyJaxpr,
         args: Sequence[Value],
-        inline: Callable[[Node], bool] = is_plain_call,
+        inline: Inline = is_plain_call,
         caller: Location | None = None,
     ) -> list[Value]:
         """Append a jaxpr's equations, applied to `args`, and return its results."""
@@ -209,9 +208,8 @@ def _with_axes_in_order(eqn: JaxprEqn) -> ClosedJaxpr | None:
     if list(axes) == sorted(axes):
         return None
     order, shape = [axes.index(axis) for axis in sorted(axes)], eqn.params["shape"]
-    return jax.make_jaxpr(lambda x: lax.broadcast_in_dim(x.transpose(order), shape, sorted(axes)))(
-        eqn.invars[0].aval
-    )
+    traced = jax.make_jaxpr(lambda x: lax.broadcast_in_dim(x.transpose(order), shape, sorted(axes)))
+    return traced(eqn.invars[0].aval)
 
 
 def ancestors(

@@ -17,7 +17,8 @@ from jax.interpreters import batching, partial_eval
 
 from gemsbok._jaxpr.equations import Params
 from gemsbok._jaxpr.intercept import intercept
-from gemsbok._jaxpr.source import JAX_FOLDER
+from gemsbok._jaxpr.source import JAX_FOLDER, package_of
+from gemsbok._jaxpr.types import Arrays
 
 
 def _effect_that_jax_keeps() -> Any:
@@ -83,13 +84,12 @@ class VmapAxis(Protocol):
 # Who may wrap the batching rule of jit, scan, while or cond, in the order in which they act. A
 # sampler must be recognised first, since it then becomes an effect that the loop has to carry.
 BatchingStage = Literal["draws", "effects"]
-_JAX_RULES: dict[Primitive, Callable[..., Any]] = {}
-_WRAPPERS: dict[tuple[Primitive, BatchingStage], Callable[..., Any]] = {}
+Rule = Callable[..., Any]
+_JAX_RULES: dict[Primitive, Rule] = {}
+_WRAPPERS: dict[tuple[Primitive, BatchingStage], Rule] = {}
 
 
-def wrap_batching_rule(
-    primitive: Primitive, wrapper: Callable[..., Any], stage: BatchingStage
-) -> None:
+def wrap_batching_rule(primitive: Primitive, wrapper: Rule, stage: BatchingStage) -> None:
     """Have `wrapper(next_rule, axis, args, dims, **params)` batch one of JAX's primitives.
 
     This changes JAX's own table, so every vmap in the process passes through the wrapper. It must
@@ -105,10 +105,7 @@ def wrap_batching_rule(
 
 
 def batch_by_vmap(
-    function: Callable[..., Sequence[Any]],
-    axis: VmapAxis,
-    args: Sequence[jax.Array],
-    dims: Sequence[int | None],
+    function: Callable[..., Sequence[Any]], axis: VmapAxis, args: Arrays, dims: Sequence[int | None]
 ) -> tuple[Sequence[Any], list[int]]:
     """A batching rule's result, from mapping a function over the same axis."""
     names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
@@ -117,8 +114,7 @@ def batch_by_vmap(
 
 
 def echo_when_known(
-    primitive: Primitive,
-    params_of: Callable[[Params], tuple[Params, Params] | None],
+    primitive: Primitive, params_of: Callable[[Params], tuple[Params, Params] | None]
 ) -> None:
     """Leave an echo where partial evaluation takes an equation out of a jaxpr.
 
@@ -155,7 +151,7 @@ def drop_when_a_library_asks(primitive: Primitive) -> None:
 def _asked_by_a_library() -> bool:
     called = ""
     for frame in _callers():
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        package = package_of(frame)
         if package != "jax" and called:
             return package != "gemsbok" and called == "dce_jaxpr"
         called = frame.f_code.co_name if package == "jax" else ""

@@ -21,6 +21,7 @@ from gemsbok._jaxpr.equations import Equation, Scan, While, bind, call_body, con
 
 T = TypeVar("T")
 Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+Lift = Callable[[Any], object]  # gives a constant the form in which a step takes its inputs
 RunBody = Callable[[ClosedJaxpr, list[T]], Sequence[T]]
 
 
@@ -34,7 +35,7 @@ def walk(
     env: dict[Var, Any],
     outputs: Sequence[Var | Literal],
     step: Step = rebind,
-    constant: Callable[[Any], object] = lambda value: value,
+    constant: Lift = lambda x: x,
 ) -> list[Any]:
     """Give each equation its inputs in turn, and return the values of the outputs.
 
@@ -52,10 +53,7 @@ def walk(
 
 
 def interpret(
-    body: ClosedJaxpr,
-    args: Sequence[object],
-    step: Step = rebind,
-    constant: Callable[[Any], object] = lambda value: value,
+    body: ClosedJaxpr, args: Sequence[object], step: Step = rebind, constant: Lift = lambda x: x
 ) -> list[Any]:
     """`walk` through a whole jaxpr. Its constants are passed through `constant` too."""
     jaxpr, values = body.jaxpr, [*map(constant, body.consts), *args]

@@ -154,9 +154,7 @@ def tracing_twice_gives_the_same_structure() -> bool:
     """Two traces of one function have equal parameters, which is how samplers are recognised."""
 
     def make(length: int) -> Callable[..., object]:
-        return jax.jit(
-            lambda x: lax.scan(lambda c, _: (jnp.where(c > 0, c, x), c), x, None, length)
-        )
+        return jax.jit(lambda x: lax.scan(lambda c, _: (jnp.where(c > 0, c, x), c), x, (), length))
 
     body = _eqns(make(2), _X)[0].params["jaxpr"]
     return is_same_jit(make(2), body) and not is_same_jit(make(3), body)
@@ -210,11 +208,9 @@ def random_primitives_are_named_alike() -> bool:
         keyless := _eqns(lambda: lax.rng_uniform(_X, _X, ())),
     ]
     keys = _eqns(lambda: random.split(random.fold_in(random.clone(random.key(0)), 1))[0])
-    return (
-        all(any(eqn.primitive in RANDOM_PRIMITIVES for eqn in eqns) for eqns in draws)
-        and keyless[-1].primitive.name in KEYLESS_SAMPLERS
-        and not any(map(is_random, keys))
-    )
+    are_seen = all(any(eqn.primitive in RANDOM_PRIMITIVES for eqn in eqns) for eqns in draws)
+    is_keyless = keyless[-1].primitive.name in KEYLESS_SAMPLERS
+    return are_seen and is_keyless and not any(map(is_random, keys))
 
 
 @_assume
@@ -355,11 +351,8 @@ def the_stack_shows_an_unrolled_scans_direction() -> bool:
 def tracebacks_tell_a_users_line_from_a_cached_one() -> bool:
     """A jit's body is traced under a frame `trace_to_jaxpr*`, and knows its function's file."""
     call, *inner = _eqns(_as_users(lambda x: jax.jit(jnp.tri, static_argnums=0)(2)), _X)
-    return (
-        has_own_line(call.source_info.traceback)
-        and is_jax_function(call.params["jaxpr"])
-        and not any(has_own_line(eqn.source_info.traceback) for eqn in inner)
-    )
+    outer_has, *inner_have = (has_own_line(eqn.source_info.traceback) for eqn in (call, *inner))
+    return outer_has and not any(inner_have) and is_jax_function(call.params["jaxpr"])
 
 
 @_assume

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import DTypeLike
 
 from gemsbok._jaxpr.equations import all_eqns, bodies
-from gemsbok._jaxpr.graph import Function, Graph, Node, Value, is_plain_call
+from gemsbok._jaxpr.graph import Function, Graph, Inline, Node, Value, is_plain_call
 from gemsbok._jaxpr.types import PyTree
 
 # These change with the shape of the arguments and under vmap, though the function doesn't.
@@ -32,9 +32,7 @@ class LibraryFunction(NamedTuple):
     slow: bool = False
 
 
-def reference(
-    f: Callable[..., object], *args: PyTree, inline: Callable[[Node], bool] = is_plain_call
-) -> Graph:
+def reference(f: Callable[..., object], *args: PyTree, inline: Inline = is_plain_call) -> Graph:
     """The graph of `f` on arguments like these. The graph to search needs the same `inline`."""
     return Graph.of(jax.make_jaxpr(f)(*args), inline).pruned()
 
@@ -57,10 +55,9 @@ def match(pattern: Graph, value: Value) -> list[Value] | None:
                 found[expected] = given
             continue
         found[expected] = given
-        if expected.const is not None:
-            if not _same_value(expected, actual):
-                return None
-        elif expected.node is not None:
+        if expected.const is not None and not _same_value(expected, actual):
+            return None
+        if expected.const is None and expected.node is not None:
             if actual.node is None or not _same_operation(expected.node, actual.node):
                 return None
             if expected.node.outputs.index(expected) != actual.node.outputs.index(actual):
@@ -95,7 +92,7 @@ def _fold(value: Value, functions: Sequence[LibraryFunction]) -> Node | None:
         return None
     long = sum(1 for body in bodies(node.params) for _ in all_eqns(body)) >= _LONG_BODY
     for function, arity, _ in (entry for entry in functions if long or not entry.slow):
-        pattern = _elementwise_pattern(function, arity, value.dtype, jax.config.jax_enable_x64)
+        pattern = _pattern(function, arity, value.dtype, jax.config.jax_enable_x64)
         args = match(pattern, value) if pattern else None
         if args and _broadcast_to(args, value):
             return Node(function, {}, args, [value], node.location)
@@ -104,15 +101,12 @@ def _fold(value: Value, functions: Sequence[LibraryFunction]) -> Node | None:
 
 def _broadcast_to(args: Sequence[Value], value: Value) -> bool:
     shapes = [arg.shape for arg in args if arg.shape]
-    if any(len(shape) != len(value.shape) for shape in shapes):
-        return False
-    return tuple(map(max, zip(*shapes, strict=True))) == value.shape
+    have_its_rank = all(len(shape) == len(value.shape) for shape in shapes)
+    return have_its_rank and tuple(map(max, zip(*shapes, strict=True))) == value.shape
 
 
 @functools.cache
-def _elementwise_pattern(
-    function: Function, arity: int, dtype: DTypeLike, x64: bool
-) -> Graph | None:
+def _pattern(function: Function, arity: int, dtype: DTypeLike, x64: bool) -> Graph | None:
     try:
         return reference(function.call, *[jax.ShapeDtypeStruct((2,), dtype)] * arity)
     except TypeError:  # The function doesn't take this dtype, so the graph can't hold it.
@@ -137,9 +131,8 @@ def _survives_cast(value: Value, dtype: DTypeLike) -> bool:
 
 
 def _is_concrete(value: Value) -> bool:
-    if value.const is None or isinstance(value.const, jax.core.Tracer):
-        return False
-    return not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+    is_known = value.const is not None and not isinstance(value.const, jax.core.Tracer)
+    return is_known and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
 
 
 def _same_value(first: Value, second: Value) -> bool:
@@ -155,12 +148,8 @@ def _same_operation(first: Node, second: Node) -> bool:
         return False
     if called := list(bodies(first.params)):
         others = list(bodies(second.params))
-        return (
-            len(called) == len(others)
-            and first.params.get("length") == second.params.get("length")
-            and first.params.get("reverse") == second.params.get("reverse")
-            and all(map(_same_body, called, others))
-        )
+        is_alike = all(first.params.get(k) == second.params.get(k) for k in ("length", "reverse"))
+        return is_alike and len(called) == len(others) and all(map(_same_body, called, others))
     keys = first.params.keys() - _SHAPE_PARAMS
     return all(first.params[key] == second.params.get(key) for key in keys)
 

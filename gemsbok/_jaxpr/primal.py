@@ -2,31 +2,42 @@
 
 A log-determinant or a variance needs the true slope. A user's `custom_jvp`, `custom_vjp` or
 `stop_gradient` may say anything, so they are taken out. The libraries' own rules are true, and
-often more accurate than the derivative of their code, so they stay. So does the `custom_jvp` of a
-solver, under a check: see `solver_rules`.
+often more accurate than the derivative of their code, so they stay.
+
+So does the `custom_jvp` of a solver, whose code has no slope to offer: bisection has slope zero
+everywhere, and a callback has none. Its rule is checked at run time against finite differences.
 """
 
 import os
 from collections.abc import Callable, Sequence
+from operator import add, sub
 from pathlib import Path
 from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
-from gemsbok._jaxpr.equations import EFFECT, call_body, closed, effect_call
+from gemsbok._jaxpr.dependence import vary_only
+from gemsbok._jaxpr.equations import EFFECT, all_eqns, bind, call_body, closed, effect_call, run
 from gemsbok._jaxpr.graph import Graph
-from gemsbok._jaxpr.solver_rules import is_solver, with_checked_rule
-from gemsbok._jaxpr.source import GEMSBOK_FOLDER, JAX_FOLDER
+from gemsbok._jaxpr.source import GEMSBOK_FOLDER, JAX_FOLDER, file_of
 from gemsbok._jaxpr.tracing import Skeleton, trace
-from gemsbok._jaxpr.types import PyTree
+from gemsbok._jaxpr.types import Arrays, PyTree, is_inexact
 
 _CALL = primitives.closed_call_p
 _TFP = f"{os.sep}tensorflow_probability{os.sep}"
 # The rules in these files only call a user's.
 _RELAYS = ("custom_derivatives.py", "custom_gradient.py", "api.py")
+
+_HIDDEN_CODE = {"while", "pure_callback", "io_callback", "ffi_call"}
+# Steps, as (a share of the argument, an absolute part). No one step suits every solver and point.
+_STEPS = np.array([(3e-2, 0), (3e-3, 0), (1e-4, 0), (0, 3e-2), (0, 1e-3), (0, 1e-5)])
+_TOLERANCE = 5e-3
 
 _CHANGES: WeakKeyDictionary[Jaxpr, dict[str, Any]] = WeakKeyDictionary()
 
@@ -72,20 +83,19 @@ def _changes(body: Jaxpr) -> dict[str, Any]:
 
 
 def _equation(eqn: JaxprEqn) -> JaxprEqn:
+    is_effect = eqn.primitive.name == EFFECT
     match eqn.primitive.name:
         case "custom_jvp_call" if has_library_rule(eqn):
             return eqn
-        case "custom_jvp_call" if is_solver(closed(eqn.params["call_jaxpr"])):
-            return _as_call(eqn, with_checked_rule(eqn))
+        case "custom_jvp_call" if _is_solver(closed(eqn.params["call_jaxpr"])):
+            return _as_call(eqn, _with_checked_rule(eqn))
         case "custom_jvp_call" | "custom_vjp_call":
             return _as_call(eqn, primal_jaxpr(closed(eqn.params["call_jaxpr"])))
         case "linear_call":
             return _as_call(eqn, primal_jaxpr(closed(eqn.params["callee"])))
-        case name if name == EFFECT and (
-            eqn.effects or effect_call(eqn.params).operation.is_identity
-        ):
+        case _ if is_effect and (eqn.effects or effect_call(eqn.params).operation.is_identity):
             return eqn  # its value is a handler's, or its operand
-        case name if name in (EFFECT, "custom_vmap_call"):
+        case name if is_effect or name == "custom_vmap_call":
             body = call_body(eqn.primitive, eqn.params)
             assert body is not None
             opened = primal_jaxpr(body)
@@ -115,11 +125,8 @@ def has_library_rule(eqn: JaxprEqn) -> bool:
 
     The function's file alone proves nothing: a user can give `jnp.round` a rule.
     """
-    infos = (
-        closed(eqn.params["call_jaxpr"]).jaxpr.debug_info,
-        eqn.params["jvp_jaxpr_fun"].debug_info,
-    )
-    file, rule_file = (getattr(info, "func_filename", None) or "" for info in infos)
+    parts = closed(eqn.params["call_jaxpr"]).jaxpr, eqn.params["jvp_jaxpr_fun"]
+    file, rule_file = map(file_of, parts)
     is_library = file.startswith((JAX_FOLDER, GEMSBOK_FOLDER)) or _TFP in file
     return is_library and file == rule_file and Path(file).name not in _RELAYS
 
@@ -144,3 +151,63 @@ def _is_harmless_stop(eqn: JaxprEqn) -> bool:
 
 def _is_in_cond(code: CodeType) -> bool:
     return code.co_filename.startswith(JAX_FOLDER) and code.co_filename.endswith("conditionals.py")
+
+
+def _is_solver(body: ClosedJaxpr) -> bool:
+    """Whether a function calls foreign code, iterates until done, or chooses within a loop."""
+    steps = (eqn.params["jaxpr"] for eqn in all_eqns(body) if eqn.primitive.name == "scan")
+    is_hidden = any(eqn.primitive.name in _HIDDEN_CODE for eqn in all_eqns(body))
+    return is_hidden or any(_chooses(eqn) for step in steps for eqn in all_eqns(step))
+
+
+def _chooses(eqn: JaxprEqn) -> bool:
+    is_choice = eqn.primitive.name in ("select_n", "cond", "sign")
+    return is_choice and any(is_inexact(var.aval) for var in eqn.outvars)
+
+
+def _with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:
+    """A custom_jvp call whose derivative is NaN wherever its rule isn't the function's slope."""
+    primitive, params, body = eqn.primitive, eqn.params, closed(eqn.params["call_jaxpr"])
+
+    @jax.custom_jvp
+    def solver(*args: jax.Array) -> list[Any]:
+        return run(body, *args)
+
+    def rule(args: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
+        moving = [i for i, t in enumerate(tangents) if type(t) is not SymbolicZero]
+        moving = [i for i in moving if is_inexact(args[i])]
+
+        def at(point: Arrays) -> tuple[Callable[..., Any], list[Any]]:
+            function = vary_only(lambda xs: bind(primitive, xs, params), point, moving)
+            return function, [jnp.asarray(point[i]) for i in moving]
+
+        function, point = at(args)
+        out, slopes = jax.jvp(function, point, [tangents[i] for i in moving])
+        confirmed = _confirmed(*at(jax.lax.stop_gradient(args)))
+        return out, [
+            slope if holds is None else slope * jnp.where(holds, 1, np.nan).astype(slope.dtype)
+            for slope, holds in zip(slopes, confirmed, strict=True)
+        ]
+
+    solver.defjvp(rule, symbolic_zeros=True)
+    return jax.make_jaxpr(solver)(*body.in_avals)
+
+
+def _confirmed(function: Callable[..., Arrays], point: Arrays) -> list[Any]:
+    """For each float result, where a central difference agrees with the derivative."""
+
+    def compare(size: jax.Array) -> list[Any]:
+        steps = []
+        for place, x in enumerate(point):
+            # Unequal steps, so that a function of differences moves too.
+            uneven = 0.75 + 0.25 * np.cos(place + np.arange(x.size)).reshape(x.shape)
+            steps.append(((size[0] * jnp.abs(x) + size[1]) * uneven).astype(x.dtype))
+        above, below = function(*map(add, point, steps)), function(*map(sub, point, steps))
+        changes = zip(above, below, jax.jvp(function, list(point), steps)[1], strict=True)
+        return [((a - b) / 2, claimed) if is_inexact(a) else None for a, b, claimed in changes]
+
+    def holds(seen: jax.Array, claimed: jax.Array) -> jax.Array:
+        is_close = jnp.abs(seen - claimed) < _TOLERANCE * jnp.abs(seen)
+        return is_close.any(0) | ((seen == 0) & (claimed == 0)).all(0)
+
+    return [pair and holds(*pair) for pair in jax.lax.map(compare, jnp.asarray(_STEPS))]

@@ -47,9 +47,7 @@ def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
         if not (split := list(filter(_is_split, _leaves((args, kwargs))))):
             return total(*args, **kwargs)
         mesh = explicit_mesh(split[0])
-        arrays, skeleton = Skeleton.partition(
-            (args, kwargs), lambda x: explicit_mesh(x) is not None
-        )
+        arrays, skeleton = Skeleton.partition((args, kwargs), _is_explicit)
 
         def flat(*arrays: jax.Array) -> Any:
             args, kwargs = skeleton.combine(arrays)
@@ -70,8 +68,12 @@ def with_auto_axes(total: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _is_explicit(leaf: object) -> bool:
+    return explicit_mesh(leaf) is not None
+
+
 def _is_split(leaf: object) -> bool:
-    return explicit_mesh(leaf) is not None and any(jax.typeof(leaf).sharding.spec)
+    return _is_explicit(leaf) and any(jax.typeof(leaf).sharding.spec)
 
 
 def _leaves(tree: PyTree) -> list[Any]:

@@ -9,6 +9,7 @@ import traceback
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import jax
@@ -30,9 +31,14 @@ def hide_frames_in(folder: str | Path) -> None:
 hide_frames_in(Path(__file__).parent.parent)
 
 
+def file_of(traced: Any) -> str:
+    """The file of the function behind a jaxpr or a custom rule, or "" if JAX doesn't know it."""
+    return getattr(traced.debug_info, "func_filename", None) or ""
+
+
 def is_jax_function(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
     """Whether a jaxpr was traced from a function such as `jnp.where` or `random.normal`."""
-    file = getattr(getattr(jaxpr, "jaxpr", jaxpr).debug_info, "func_filename", None) or ""
+    file = file_of(getattr(jaxpr, "jaxpr", jaxpr))
     return file.startswith(JAX_FOLDER) and bool(_JAX_FUNCTIONS.search(file[len(JAX_FOLDER) :]))
 
 
@@ -87,31 +93,29 @@ class Location:
     def applied(self) -> AbstractContextManager[Any]:
         """Have what is bound inside a block count as written here."""
         info = self.nearest.info
-        return source_info_util.user_context(
-            info.traceback if source_info_util.summarize(info) else None
-        )
+        stack = info.traceback if source_info_util.summarize(info) else None
+        return source_info_util.user_context(stack)
 
     def __str__(self) -> str:
-        summary = source_info_util.summarize(self.nearest.info)
-        if found := re.match(r"(.+?:\d+)(:\d+)? \(", summary):
-            return found[1]
-        return "an unknown line"
+        found = re.match(r"(.+?:\d+)(:\d+)? \(", source_info_util.summarize(self.nearest.info))
+        return found[1] if found else "an unknown line"
+
+
+def package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def user_stack_level() -> int:
     """The `stacklevel` with which the caller's warning points to the user's line."""
     for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
+        if package_of(frame) not in _LIBRARIES and package_of(frame) not in sys.stdlib_module_names:
             return level
     return 1
 
 
 def line_in(error: BaseException) -> str:
     """The user's last line in an error's traceback."""
-    places = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    ]
-    return places[-1] if places else "an unknown line"
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if package_of(frame) not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"

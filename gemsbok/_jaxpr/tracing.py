@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
 
-from gemsbok._jaxpr.dependence import needed_equations, spread_marks
+from gemsbok._jaxpr.dependence import needed_equations, spread_marks, vary_only
 from gemsbok._jaxpr.equations import Params, bind, with_consts
 from gemsbok._jaxpr.interpret import interpret, rebind, walk
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
@@ -166,27 +166,14 @@ def _only_reshapes(eqn: JaxprEqn) -> bool:
     return isinstance(eqn.invars[0], Var) and old == new and axes == sorted(axes)
 
 
-def vary_only(
-    function: Callable[[Sequence[Any]], Any], point: Sequence[Any], chosen: Sequence[int]
-) -> Callable[..., PyTree]:
-    """A function of a list, as a function of the chosen items, with the others fixed at a point."""
-
-    def partial(*values: jax.Array) -> Any:
-        given = dict(zip(chosen, values, strict=True))
-        return function([given.get(i, x) for i, x in enumerate(point)])
-
-    return partial
-
-
 def trace_rules(primitive: Primitive, params: Params, body: ClosedJaxpr) -> ClosedJaxpr | None:
     """What grad would run for a call with a custom derivative. None if grad would fail."""
 
     def forward_and_back(*args: PyTree) -> Any:
         chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_inexact(x)]
-        call = vary_only(
-            lambda xs: list(filter(is_inexact, bind(primitive, xs, params))), args, chosen
-        )
-        out, pullback = jax.vjp(call, *(args[i] for i in chosen))
+        call = vary_only(lambda xs: bind(primitive, xs, params), args, chosen)
+        point = [args[i] for i in chosen]
+        out, pullback = jax.vjp(lambda *xs: list(filter(is_inexact, call(*xs))), *point)
         return pullback(out)
 
     try:

@@ -4,7 +4,7 @@ Inside a shard_map a type also says along which mesh axes the value varies, that
 shard to shard. A loop's carry must keep those axes from step to step, as it keeps its dtype.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 PyTree = Any
+Arrays = Sequence[jax.Array]
 
 
 def is_ref(aval: object) -> bool:

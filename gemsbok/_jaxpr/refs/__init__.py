@@ -1,5 +1,5 @@
 """Follow data through refs, which are JAX's mutable arrays.
 
 Start with `discharge`, which rewrites a jaxpr that uses refs as a pure one. `indexing` gives it
-the reads and writes of parts of an array, and `write_back` puts the last values in the real refs.
+the reads and writes of parts of an array.
 """

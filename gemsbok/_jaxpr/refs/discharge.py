@@ -5,6 +5,7 @@ jaxpr is replayed with a `_Cell` in place of each ref. A read takes the cell's v
 replaces it, and a loop or a branch carries the values of the cells that it writes.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,25 +15,16 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from gemsbok._jaxpr.dependence import used_inputs
-from gemsbok._jaxpr.equations import (
-    EFFECT,
-    Scan,
-    ShardMap,
-    While,
-    bind,
-    bodies,
-    call_body,
-    closed,
-    effect_call,
-    run,
-)
-from gemsbok._jaxpr.interpret import interpret
+from gemsbok._jaxpr import equations
+from gemsbok._jaxpr.dependence import used_inputs, vary_only
+from gemsbok._jaxpr.equations import Scan, ShardMap, While, bodies, run, with_consts
+from gemsbok._jaxpr.interpret import interpret, rebind
 from gemsbok._jaxpr.refs import indexing
 from gemsbok._jaxpr.source import Location
-from gemsbok._jaxpr.types import PyTree, is_ref, select, zeros_of
+from gemsbok._jaxpr.types import Arrays, PyTree, is_inexact, is_ref, select, zeros_of
 
 _HOLDS_REFS: WeakKeyDictionary[Jaxpr, bool] = WeakKeyDictionary()
 
@@ -103,9 +95,7 @@ class Discharged:
     def read_refs(self) -> list[Any]:
         return [ref[...] for ref in self.refs]
 
-    def __call__(
-        self, values: Sequence[jax.Array], args: Sequence[object]
-    ) -> tuple[list[Any], list[Any]]:
+    def __call__(self, values: Arrays, args: Sequence[object]) -> tuple[list[Any], list[Any]]:
         """The results, and the last values of the refs that are written. Nothing is written."""
         out = run(self.jaxpr, *values, *args)
         count = len(out) - len(self.writes)
@@ -124,6 +114,47 @@ class Discharged:
                     "value the function also uses, so each call would give another result. Make "
                     "the ref inside the function, or pass its value in and return the new one."
                 )
+
+
+def write_refs(pure: Discharged, last_values: Arrays, values: Arrays, args: Arrays) -> None:
+    """Write to the refs the `last_values` that `pure(values, args)` gave inside a custom_vjp.
+
+    A custom_vjp gives each of its results a derivative, and JAX refuses to write such a value to
+    a ref that has none. So a value keeps its derivative only if the jaxpr would have given it one.
+    """
+    targets, inputs = [*pure.refs, *args], [*pure.jaxpr.consts, *values, *args]
+    first = len(pure.jaxpr.out_avals) - len(pure.writes)
+    for output, (place, value) in enumerate(zip(pure.writes, last_values, strict=True), first):
+        sources = _differentiable_in(pure.jaxpr, output, inputs)
+        targets[place][...] = _moving_with(value, sources)
+
+
+def _differentiable_in(jaxpr: ClosedJaxpr, output: int, inputs: Arrays) -> list[Any]:
+    """The tracers, among a jaxpr's constants and arguments, whose tangents reach an output."""
+    places = [i for i, x in enumerate(inputs) if isinstance(x, jax.core.Tracer) and is_inexact(x)]
+    if not (places and is_inexact(jaxpr.out_avals[output])):
+        return []
+
+    def result(full: Arrays) -> Any:
+        count = len(jaxpr.consts)
+        return run(with_consts(jaxpr, full[:count]), *full[count:])[output]
+
+    moved, point = vary_only(result, inputs, places), [inputs[i] for i in places]
+    tangent = jax.make_jaxpr(lambda *tangents: jax.linearize(moved, *point)[1](*tangents))(*point)
+    return list(itertools.compress(point, used_inputs(tangent, [True])))
+
+
+@jax.custom_jvp
+def _moving_with(value: jax.Array, sources: list[jax.Array]) -> jax.Array:
+    """The value, with a tangent only if one of the sources has one."""
+    return value
+
+
+@partial(_moving_with.defjvp, symbolic_zeros=True)
+def _(primals: PyTree, tangents: PyTree) -> Any:
+    if all(type(tangent) is SymbolicZero for tangent in tangents[1]):
+        return lax.stop_gradient(primals[0]), SymbolicZero(jax.typeof(primals[0]).to_tangent_aval())
+    return _moving_with(*primals), tangents[0]
 
 
 def _closed_over_refs(jaxpr: ClosedJaxpr) -> list[Any]:
@@ -152,7 +183,7 @@ class _Replay:
 
     def equation(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if not _uses_refs(eqn):
-            return bind(eqn.primitive, args, eqn.params)
+            return rebind(eqn, args)
         match eqn.primitive.name:
             case "new_ref":
                 return [_Cell(jnp.asarray(args[0]))]
@@ -177,11 +208,11 @@ class _Replay:
                 specs = mapped.in_specs, mapped.out_specs
                 return mapped.wrap(lambda *xs: tuple(self.run(mapped.body, xs)), *specs)(*args)
             case "custom_jvp_call" | "custom_vjp_call" if not self.cells_of(eqn, args):
-                body = discharged(closed(eqn.params["call_jaxpr"]), self.refusal)
-                return bind(eqn.primitive, args, {**eqn.params, "call_jaxpr": body})
-        has_handler = eqn.primitive.name == EFFECT and eqn.effects
-        if has_handler or (called := call_body(eqn.primitive, eqn.params)) is None:
-            what = effect_call(eqn.params) if has_handler else eqn.primitive.name
+                body = discharged(equations.closed(eqn.params["call_jaxpr"]), self.refusal)
+                return rebind(eqn.replace(params={**eqn.params, "call_jaxpr": body}), args)
+        has_handler = eqn.primitive.name == equations.EFFECT and eqn.effects
+        if has_handler or (called := equations.call_body(eqn.primitive, eqn.params)) is None:
+            what = equations.effect_call(eqn.params) if has_handler else eqn.primitive.name
             raise self.refusal(
                 f"A ref is used inside {what} at {Location.here()}, where its value can't be "
                 "followed. Read the ref before that line, and write to it after."
@@ -219,11 +250,7 @@ class _Replay:
         return [cell for cell in cells if cell in changed]
 
     def carrying(
-        self,
-        cells: Sequence[_Cell],
-        body: ClosedJaxpr,
-        args: Sequence[object],
-        values: Sequence[jax.Array],
+        self, cells: Sequence[_Cell], body: ClosedJaxpr, args: Sequence[object], values: Arrays
     ) -> tuple[list[Any], list[Any]]:
         """A body's results and the cells' last values, if the cells start with those values."""
         _set(cells, values)
@@ -252,7 +279,7 @@ class _Replay:
         consts, init, xs = scan.split_inputs(args)
         scanned = [x for x in xs if isinstance(x, _Cell)]  # each step gets one row of these
 
-        def rows_of(arrays: Sequence[jax.Array]) -> list[Any]:
+        def rows_of(arrays: Arrays) -> list[Any]:
             pairs = zip(xs, arrays, strict=True)
             return [_Cell(row) if isinstance(x, _Cell) else row for x, row in pairs]
 
@@ -308,6 +335,6 @@ def _values(cells: Sequence[_Cell]) -> list[Any]:
     return [cell.value for cell in cells]
 
 
-def _set(cells: Sequence[_Cell], values: Sequence[jax.Array]) -> None:
+def _set(cells: Sequence[_Cell], values: Arrays) -> None:
     for cell, value in zip(cells, values, strict=True):
         cell.value = value
