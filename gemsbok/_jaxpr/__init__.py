@@ -73,7 +73,7 @@ from gemsbok._jaxpr.intercept import NEEDS_VALUES, intercept
 from gemsbok._jaxpr.interpret import interpret, map_bodies, unroll, walk
 from gemsbok._jaxpr.jax_internals import JAX
 from gemsbok._jaxpr.match import LibraryFunction, fold_elementwise, match, reference
-from gemsbok._jaxpr.primal import has_library_rule, primal, primal_jaxpr
+from gemsbok._jaxpr.primal import has_library_rule, primal, primal_jaxpr, trace_rules
 from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS, RANDOM_PRIMITIVES, is_random
 from gemsbok._jaxpr.refs.discharge import Discharged, discharged, holds_refs, write_refs
 from gemsbok._jaxpr.settings import naming_disable_jit, own_settings, under_users_settings
@@ -94,15 +94,7 @@ from gemsbok._jaxpr.source import (
     line_in,
     user_stack_level,
 )
-from gemsbok._jaxpr.tracing import (
-    Skeleton,
-    Traced,
-    cancel_reshapes,
-    is_array,
-    reached,
-    trace,
-    trace_rules,
-)
+from gemsbok._jaxpr.tracing import Skeleton, Traced, cancel_reshapes, is_array, reached, trace
 from gemsbok._jaxpr.types import (
     PyTree,
     is_inexact,

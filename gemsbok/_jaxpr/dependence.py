@@ -81,10 +81,9 @@ def spread_marks(body: ClosedJaxpr, given: Sequence[int]) -> list[int]:
 
 def _through(eqn: JaxprEqn, inputs: list[int]) -> list[int]:
     name = eqn.primitive.name
-    if (body := call_body(eqn.primitive, eqn.params)) is not None:
-        return spread_marks(body, inputs)
-    if name == "shard_map":
-        return spread_marks(closed(eqn.params["jaxpr"]), inputs)
+    body = eqn.params["jaxpr"] if name == "shard_map" else call_body(eqn.primitive, eqn.params)
+    if body is not None:
+        return spread_marks(closed(body), inputs)
     if name == "cond":
         arms = [spread_marks(arm, inputs[1:]) for arm in eqn.params["branches"]]
         return [inputs[0] | union(column) for column in zip(*arms, strict=True)]

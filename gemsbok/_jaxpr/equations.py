@@ -3,14 +3,14 @@
 A body is a jaxpr among an equation's parameters: a jit's function, a scan's step or a cond's arm.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from gemsbok._jaxpr.source import Location, has_own_line
 from gemsbok._jaxpr.types import PyTree
@@ -60,6 +60,11 @@ def closed(jaxpr: AnyJaxpr) -> ClosedJaxpr:
 def with_consts(jaxpr: ClosedJaxpr, consts: Sequence[object]) -> ClosedJaxpr:
     """The same jaxpr, closed over other constants."""
     return ClosedJaxpr(jaxpr.jaxpr, list(consts))
+
+
+def substituted(atoms: Iterable[Var | Literal], new: Mapping[Var, Var | Literal]) -> list[Any]:
+    """The atoms, with some variables replaced. A literal can't be hashed."""
+    return [new.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
 def run(jaxpr: AnyJaxpr, *args: object) -> list[Any]:

@@ -1,14 +1,14 @@
 """Compare jaxprs by their structure: the same operations, in the same order, on the same values."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from gemsbok._jaxpr.equations import CUSTOM_CALLS, Scan, bodies, call_body, closed
+from gemsbok._jaxpr.equations import CUSTOM_CALLS, Scan, bodies, call_body, closed, substituted
 from gemsbok._jaxpr.types import is_key
 
 _TYPES = type | jax.core.ShapedArray
@@ -107,20 +107,15 @@ def is_same_jit(function: Callable[..., object], body: ClosedJaxpr) -> bool:
         traced = jax.make_jaxpr(function)(*body.in_avals)
     except Exception:  # the body's inputs may be anything, and so may the complaint
         return False
+    uncast = {eqn.outvars[0]: eqn.invars[0] for eqn in filter(_only_changes_weakness, traced.eqns)}
     for eqn in traced.eqns:
         is_last = eqn.primitive.name == "jit" and list(eqn.outvars) == list(traced.jaxpr.outvars)
-        if is_last and _sources(eqn.invars, traced) == list(traced.jaxpr.invars):
+        if is_last and substituted(eqn.invars, uncast) == list(traced.jaxpr.invars):
             own, describe = closed(eqn.params["jaxpr"]), _WhileTracing().describe
             return own is body or describe(own) == describe(body)
     return False
 
 
-def _sources(atoms: Sequence[Var | Literal], jaxpr: ClosedJaxpr) -> list[Var | Literal]:
-    """The atoms, looking through casts that change only whether a type is weak."""
-    casts = {
-        eqn.outvars[0]: eqn.invars[0]
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name == "convert_element_type"
-        and getattr(eqn.invars[0].aval, "dtype", None) == eqn.params["new_dtype"]
-    }
-    return [casts.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+def _only_changes_weakness(eqn: JaxprEqn) -> bool:
+    is_cast = eqn.primitive.name == "convert_element_type"
+    return is_cast and getattr(eqn.invars[0].aval, "dtype", None) == eqn.params["new_dtype"]

@@ -7,6 +7,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any, Literal, Protocol, get_args
 
@@ -47,29 +48,28 @@ def _callers() -> Iterator[FrameType]:
         yield frame
 
 
+def _callers_within_handler() -> Iterator[FrameType]:
+    return takewhile(lambda frame: frame.f_code is not intercept.__code__, _callers())
+
+
 def is_in_custom_derivative() -> bool:
     """Whether the running code is called by a custom_jvp or a custom_vjp, as function or rule.
 
     The search ends at the nearest handler, and where a body is traced that JAX may cache.
     """
-    for frame in _callers():
-        code = frame.f_code
+    for frame in _callers_within_handler():
         if frame.f_globals.get("__name__", "").endswith(".custom_derivatives"):
             return True
-        if code is intercept.__code__ or code.co_name.startswith("trace_to_jaxpr"):
+        if frame.f_code.co_name.startswith("trace_to_jaxpr"):
             break
     return False
 
 
 def is_in_unrolled_reverse_scan() -> bool:
     """Whether `jax.disable_jit` is running a reversed scan, within the nearest handler."""
-    for frame in _callers() if jax.config.jax_disable_jit else ():
-        is_jax = frame.f_code.co_filename.startswith(JAX_FOLDER)
-        if is_jax and frame.f_code.co_name.startswith("scan") and frame.f_locals.get("reverse"):
-            return True
-        if frame.f_code is intercept.__code__:
-            break
-    return False
+    frames = _callers_within_handler() if jax.config.jax_disable_jit else ()
+    in_jax = (frame for frame in frames if frame.f_code.co_filename.startswith(JAX_FOLDER))
+    return any(f.f_code.co_name.startswith("scan") and f.f_locals.get("reverse") for f in in_jax)
 
 
 class VmapAxis(Protocol):

@@ -20,18 +20,13 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
 from jax.interpreters import batching, partial_eval
 
-from gemsbok._jaxpr import hooks
+from gemsbok._jaxpr import dependence, fingerprint, hooks, randomness, sharding, source
 from gemsbok._jaxpr.assumptions import Assumptions, Check
-from gemsbok._jaxpr.dependence import without_dead_code
 from gemsbok._jaxpr.equations import Scan, ShardMap, While, all_eqns, call_body, run, solver_body
-from gemsbok._jaxpr.fingerprint import is_same_jit
 from gemsbok._jaxpr.graph import Graph
 from gemsbok._jaxpr.intercept import intercept
 from gemsbok._jaxpr.primal import primal_jaxpr
-from gemsbok._jaxpr.randomness import KEYLESS_SAMPLERS, RANDOM_PRIMITIVES, is_random
 from gemsbok._jaxpr.refs.discharge import discharged, holds_refs
-from gemsbok._jaxpr.sharding import is_about_meshes
-from gemsbok._jaxpr.source import has_own_line, is_jax_function
 from gemsbok._jaxpr.types import varying_axes
 
 JAX = Assumptions("JAX", jax.__version__, "0.12.1")
@@ -99,6 +94,17 @@ def _with_vjp(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.A
     return custom
 
 
+def _asking(question: Callable[[], object]) -> tuple[Callable[[Any], Any], list[object]]:
+    """An identity function that asks a question each time that it runs, and the answers."""
+    answers = []
+
+    def identity(x: object) -> object:
+        answers.append(question())
+        return x
+
+    return identity, answers
+
+
 def _sharded_sine(x: jax.Array) -> jax.Array:
     mesh = jax.sharding.AbstractMesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
     with jax.sharding.use_abstract_mesh(mesh):
@@ -157,7 +163,7 @@ def tracing_twice_gives_the_same_structure() -> bool:
         return jax.jit(lambda x: lax.scan(lambda c, _: (jnp.where(c > 0, c, x), c), x, (), length))
 
     body = _eqns(make(2), _X)[0].params["jaxpr"]
-    return is_same_jit(make(2), body) and not is_same_jit(make(3), body)
+    return fingerprint.is_same_jit(make(2), body) and not fingerprint.is_same_jit(make(3), body)
 
 
 @_assume
@@ -190,7 +196,7 @@ def errors_about_a_missing_mesh_say_so() -> bool:
     try:
         _eqns(lambda x: lax.with_sharding_constraint(x, jax.P("no such axis")), _ROW)
     except (RuntimeError, ValueError) as error:
-        return is_about_meshes(error)
+        return sharding.is_about_meshes(error)
     return False
 
 
@@ -208,9 +214,9 @@ def random_primitives_are_named_alike() -> bool:
         keyless := _eqns(lambda: lax.rng_uniform(_X, _X, ())),
     ]
     keys = _eqns(lambda: random.split(random.fold_in(random.clone(random.key(0)), 1))[0])
-    are_seen = all(any(eqn.primitive in RANDOM_PRIMITIVES for eqn in eqns) for eqns in draws)
-    is_keyless = keyless[-1].primitive.name in KEYLESS_SAMPLERS
-    return are_seen and is_keyless and not any(map(is_random, keys))
+    seen = [any(eqn.primitive in randomness.RANDOM_PRIMITIVES for eqn in eqns) for eqns in draws]
+    is_keyless = keyless[-1].primitive.name in randomness.KEYLESS_SAMPLERS
+    return all(seen) and is_keyless and not any(map(randomness.is_random, keys))
 
 
 @_assume
@@ -258,7 +264,7 @@ def a_debug_effect_is_neither_dropped_nor_repeated() -> bool:
         return lax.sin(x), None
 
     gradient = jax.grad(lambda x: lax.scan(jax.checkpoint(step), x, None, 2)[0])
-    return _names(without_dead_code(jax.make_jaxpr(gradient)(_X))).count("probe") == 1
+    return _names(dependence.without_dead_code(jax.make_jaxpr(gradient)(_X))).count("probe") == 1
 
 
 @_assume
@@ -280,10 +286,8 @@ def partial_evaluation_calls_our_rule() -> bool:
     body = jax.make_jaxpr(probe.bind)()
     inputs = [partial_eval.PartialVal.unknown(jax.typeof(_X))]
     function = linear_util.wrap_init(lambda _: run(body), debug_info=body.jaxpr.debug_info)
-    unknown = []
-    known = _eqns(
-        lambda: unknown.extend(partial_eval.trace_to_jaxpr_nounits(function, inputs)[0].eqns)
-    )
+    split, unknown = partial_eval.trace_to_jaxpr_nounits, []
+    known = _eqns(lambda: unknown.extend(split(function, inputs)[0].eqns))
     return [eqn.params["is_echo"] for eqn in (*known, *unknown)] == [False, True]
 
 
@@ -308,26 +312,16 @@ def vmap_looks_up_rules_that_we_can_wrap() -> bool:
 @_assume
 def the_name_stack_counts_vmaps() -> bool:
     """Each vmap adds a `Transform` called "vmap" to the name stack."""
-    counts = []
-
-    def function(x: jax.Array) -> jax.Array:
-        counts.append(hooks.count_vmaps())
-        return lax.sin(x)
-
-    (eqn,) = _eqns(jax.vmap(jax.vmap(function)), _ROW[None])
+    ask, counts = _asking(hooks.count_vmaps)
+    (eqn,) = _eqns(jax.vmap(jax.vmap(lambda x: lax.sin(ask(x)))), _ROW[None])
     return [*counts, hooks.count_vmaps(eqn), hooks.count_vmaps()] == [2, 2, 0]
 
 
 @_assume
 def the_stack_shows_custom_derivatives() -> bool:
     """A custom derivative calls its function from a module named `custom_derivatives`."""
-    answers = []
-
-    def function(x: jax.Array) -> jax.Array:
-        answers.append(hooks.is_in_custom_derivative())
-        return x
-
-    for each in _with_jvp(function), _with_vjp(function), jax.jit(function):
+    ask, answers = _asking(hooks.is_in_custom_derivative)
+    for each in _with_jvp(ask), _with_vjp(ask), jax.jit(ask):
         each(_X)
     return answers == [True, True, False]
 
@@ -335,15 +329,10 @@ def the_stack_shows_custom_derivatives() -> bool:
 @_assume
 def the_stack_shows_an_unrolled_scans_direction() -> bool:
     """Under `jax.disable_jit`, a frame named `scan*` has the direction in its local `reverse`."""
-    answers = []
-
-    def step(*_: None) -> tuple[None, None]:
-        answers.append(hooks.is_in_unrolled_reverse_scan())
-        return None, None
-
+    ask, answers = _asking(hooks.is_in_unrolled_reverse_scan)
     with jax.disable_jit():
         for reverse in True, False:
-            lax.scan(step, None, None, 1, reverse=reverse)
+            lax.scan(lambda c, _: (ask(c), None), None, None, 1, reverse=reverse)
     return answers == [True, False]
 
 
@@ -351,8 +340,8 @@ def the_stack_shows_an_unrolled_scans_direction() -> bool:
 def tracebacks_tell_a_users_line_from_a_cached_one() -> bool:
     """A jit's body is traced under a frame `trace_to_jaxpr*`, and knows its function's file."""
     call, *inner = _eqns(_as_users(lambda x: jax.jit(jnp.tri, static_argnums=0)(2)), _X)
-    outer_has, *inner_have = (has_own_line(eqn.source_info.traceback) for eqn in (call, *inner))
-    return outer_has and not any(inner_have) and is_jax_function(call.params["jaxpr"])
+    outer, *others = (source.has_own_line(eqn.source_info.traceback) for eqn in (call, *inner))
+    return outer and not any(others) and source.is_jax_function(call.params["jaxpr"])
 
 
 @_assume

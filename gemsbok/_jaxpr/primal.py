@@ -1,4 +1,4 @@
-"""Give a function the derivative of the values that it computes.
+"""Look into custom derivatives, and give a function the slope of the values that it computes.
 
 A log-determinant or a variance needs the true slope. A user's `custom_jvp`, `custom_vjp` or
 `stop_gradient` may say anything, so they are taken out. The libraries' own rules are true, and
@@ -20,10 +20,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, primitives
 
+from gemsbok._jaxpr import equations
 from gemsbok._jaxpr.dependence import vary_only
-from gemsbok._jaxpr.equations import EFFECT, all_eqns, bind, call_body, closed, effect_call, run
+from gemsbok._jaxpr.equations import Params, all_eqns, bind, closed, effect_call, run, substituted
 from gemsbok._jaxpr.graph import Graph
 from gemsbok._jaxpr.source import GEMSBOK_FOLDER, JAX_FOLDER, file_of
 from gemsbok._jaxpr.tracing import Skeleton, trace
@@ -66,24 +67,20 @@ def primal_jaxpr(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 def _changes(body: Jaxpr) -> dict[str, Any]:
     """The fields of a jaxpr that must be replaced."""
     stopped: dict[Var, Any] = {}
-
-    def unstopped(atoms: Sequence[Var | Literal]) -> list[Any]:
-        return [stopped.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
     eqns = []
     for eqn in body.eqns:
-        inputs = unstopped(eqn.invars)
+        inputs = substituted(eqn.invars, stopped)
         if eqn.primitive.name == "stop_gradient" and not _is_harmless_stop(eqn):
             stopped[eqn.outvars[0]] = inputs[0]
         else:
             eqns.append(_equation(eqn.replace(invars=inputs) if stopped else eqn))
     if not stopped and all(new is old for new, old in zip(eqns, body.eqns, strict=True)):
         return {}
-    return {"eqns": eqns, "outvars": unstopped(body.outvars)}
+    return {"eqns": eqns, "outvars": substituted(body.outvars, stopped)}
 
 
 def _equation(eqn: JaxprEqn) -> JaxprEqn:
-    is_effect = eqn.primitive.name == EFFECT
+    is_effect = eqn.primitive.name == equations.EFFECT
     match eqn.primitive.name:
         case "custom_jvp_call" if has_library_rule(eqn):
             return eqn
@@ -96,7 +93,7 @@ def _equation(eqn: JaxprEqn) -> JaxprEqn:
         case _ if is_effect and (eqn.effects or effect_call(eqn.params).operation.is_identity):
             return eqn  # its value is a handler's, or its operand
         case name if is_effect or name == "custom_vmap_call":
-            body = call_body(eqn.primitive, eqn.params)
+            body = equations.call_body(eqn.primitive, eqn.params)
             assert body is not None
             opened = primal_jaxpr(body)
             return eqn if opened is body else _as_call(eqn, opened)
@@ -184,13 +181,14 @@ def _with_checked_rule(eqn: JaxprEqn) -> ClosedJaxpr:
         function, point = at(args)
         out, slopes = jax.jvp(function, point, [tangents[i] for i in moving])
         confirmed = _confirmed(*at(jax.lax.stop_gradient(args)))
-        return out, [
-            slope if holds is None else slope * jnp.where(holds, 1, np.nan).astype(slope.dtype)
-            for slope, holds in zip(slopes, confirmed, strict=True)
-        ]
+        return out, list(map(_nan_unless, confirmed, slopes))
 
     solver.defjvp(rule, symbolic_zeros=True)
     return jax.make_jaxpr(solver)(*body.in_avals)
+
+
+def _nan_unless(holds: jax.Array | None, slope: jax.Array) -> jax.Array:
+    return slope if holds is None else slope * jnp.where(holds, 1, np.nan).astype(slope.dtype)
 
 
 def _confirmed(function: Callable[..., Arrays], point: Arrays) -> list[Any]:
@@ -211,3 +209,19 @@ def _confirmed(function: Callable[..., Arrays], point: Arrays) -> list[Any]:
         return is_close.any(0) | ((seen == 0) & (claimed == 0)).all(0)
 
     return [pair and holds(*pair) for pair in jax.lax.map(compare, jnp.asarray(_STEPS))]
+
+
+def trace_rules(primitive: Primitive, params: Params, body: ClosedJaxpr) -> ClosedJaxpr | None:
+    """What grad would run for a call with a custom derivative. None if grad would fail."""
+
+    def forward_and_back(*args: PyTree) -> Any:
+        chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_inexact(x)]
+        call = vary_only(lambda xs: bind(primitive, xs, params), args, chosen)
+        point = [args[i] for i in chosen]
+        out, pullback = jax.vjp(lambda *xs: list(filter(is_inexact, call(*xs))), *point)
+        return pullback(out)
+
+    try:
+        return jax.make_jaxpr(forward_and_back)(*body.in_avals)
+    except Exception:  # the user's rule may raise anything, and nobody has asked for it yet
+        return None

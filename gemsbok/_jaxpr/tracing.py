@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from gemsbok._jaxpr.dependence import needed_equations, spread_marks, vary_only
-from gemsbok._jaxpr.equations import Params, bind, with_consts
+from gemsbok._jaxpr.dependence import needed_equations, spread_marks
+from gemsbok._jaxpr.equations import with_consts
 from gemsbok._jaxpr.interpret import interpret, rebind, walk
 from gemsbok._jaxpr.refs.discharge import Discharged, holds_refs
-from gemsbok._jaxpr.types import PyTree, is_inexact
+from gemsbok._jaxpr.types import PyTree
 
 # Picks some of a function's results.
 Select = Callable[[PyTree], PyTree]
@@ -118,17 +118,15 @@ class Traced:
 
 def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace a function on pytrees of arrays or of their types."""
+    leaves, in_tree = jax.tree.flatten(args)
     trees: list[Any] = []
-    in_tree: Any
 
     def flat(*leaves: jax.Array) -> list[Any]:
-        out, tree = jax.tree.flatten(function(*in_tree.unflatten(leaves)))
+        out, tree = jax.tree.flatten(function(*jax.tree.unflatten(in_tree, leaves)))
         trees.append(tree)
         return out
 
-    leaves, in_tree = jax.tree.flatten(args)
-    jaxpr = jax.make_jaxpr(flat)(*leaves)
-    return Traced(jaxpr, trees[0])
+    return Traced(jax.make_jaxpr(flat)(*leaves), trees[0])
 
 
 def reached(traced: Traced, marked: PyTree) -> PyTree:
@@ -164,19 +162,3 @@ def _only_reshapes(eqn: JaxprEqn) -> bool:
     old, new = (atom.aval.size for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
     axes = list(eqn.params.get("broadcast_dimensions", ()))
     return isinstance(eqn.invars[0], Var) and old == new and axes == sorted(axes)
-
-
-def trace_rules(primitive: Primitive, params: Params, body: ClosedJaxpr) -> ClosedJaxpr | None:
-    """What grad would run for a call with a custom derivative. None if grad would fail."""
-
-    def forward_and_back(*args: PyTree) -> Any:
-        chosen = [i for i, x in enumerate(args) if i >= params["num_consts"] and is_inexact(x)]
-        call = vary_only(lambda xs: bind(primitive, xs, params), args, chosen)
-        point = [args[i] for i in chosen]
-        out, pullback = jax.vjp(lambda *xs: list(filter(is_inexact, call(*xs))), *point)
-        return pullback(out)
-
-    try:
-        return jax.make_jaxpr(forward_and_back)(*body.in_avals)
-    except Exception:  # the user's rule may raise anything, and nobody has asked for it yet
-        return None
