@@ -21,16 +21,13 @@ from jax.interpreters import partial_eval
 from gemsbok._jaxpr.equations import Equation, Scan, bodies, call_body, closed, run, with_consts
 from gemsbok._jaxpr.types import PyTree, is_ref
 
-Mark = TypeVar("Mark")
-Join = Callable[[Mark, Mark], Mark]
+Mark = TypeVar("Mark", bool, int)
 Step = TypeVar("Step", bound=Equation)
 Name = TypeVar("Name", bound=Hashable)
 Flow = Callable[[Step], tuple[Sequence[Name], Iterable[Name]]]  # a step's inputs and outputs
 
 
-def carry_fixpoint(
-    step: Callable[[list[Mark]], Iterable[Mark]], start: Iterable[Mark], join: Join[Mark] = or_
-) -> list[Mark]:
+def carry_fixpoint(step: Callable[[list[Mark]], list[Mark]], start: Iterable[Mark]) -> list[Mark]:
     """What holds of each of a loop's carries at some step, however many steps there are.
 
     `start` has a mark for each carry, and `step` says what one pass through the body makes of
@@ -41,7 +38,7 @@ def carry_fixpoint(
     [True, True, True]
     """
     carry = list(start)
-    while (wider := [join(a, b) for a, b in zip(carry, step(carry), strict=True)]) != carry:
+    while (wider := [a | b for a, b in zip(carry, step(carry), strict=True)]) != carry:
         carry = wider
     return carry
 
