@@ -152,11 +152,8 @@ class _LenientRun(HarvestRun):
 
     def reaps(self) -> dict[Hashable, PyTree]:
         for path, written in self.writes.items():
-            if written.fallback is None and not self._is_certain(path):
+            use = self.done.uses[path]
+            if written.fallback is None and (use.call.masked or not use.certain):
                 zeros = [zeros_of(jax.typeof(x)) for x in written.value]
                 self.writes[path] = written._replace(fallback=zeros)
         return super().reaps()
-
-    def _is_certain(self, path: Hashable) -> bool:
-        use = self.done.uses[path]
-        return use.certain and not use.call.masked

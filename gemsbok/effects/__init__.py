@@ -5,7 +5,7 @@ the sows of `harvest` and the sites of `ppl` are all one primitive, run by one i
 
 Start with docs/internals/effects.md. In the source, `_effect.py` and `_handle.py` are the public
 API, `_core/` is the interpreter, `_rules/` carries it through each higher-order primitive, and
-`_run.py` holds the table of those rules. `_scopes.py` is a short example of a handler.
+`_run.py` holds the table of those rules, and two short handlers that serve as examples.
 """
 
 from gemsbok.effects._effect import effect

@@ -20,14 +20,15 @@ from gemsbok._jaxpr import (
     Scan,
     While,
     bind,
-    call_body,
     intercept,
     is_key,
     own_settings,
     run,
+    union,
 )
 
 Rule = Callable[..., Any]
+_Flags = dict[int, tuple[object, Any]]
 
 # What each operation that can wrap gives in floats, which don't.
 _IN_FLOATS: dict[str, Callable[..., Any]] = {
@@ -69,9 +70,7 @@ def counting(rule: Rule) -> Rule:
     """A rule of a state, as a rule of a `Counting`."""
 
     def counted(before: Counting, /, *args: object, **kwargs: object) -> Any:
-        wraps = _Wraps()
-        for leaf in filter(_is_counter, jax.tree.leaves(before.state)):
-            wraps.note(leaf, False)
+        wraps = _Wraps(jax.tree.leaves(before.state))
         returned = wraps.follow(lambda: rule(before.state, *args, **kwargs))
         if not (isinstance(returned, tuple) and len(returned) == 2):
             return returned  # the handler says what is wrong with it
@@ -93,17 +92,16 @@ def _is_integer(value: object) -> bool:
 class _Wraps:
     """For each integer that a rule computes from a counter, whether it wrapped on the way."""
 
-    def __init__(self) -> None:
-        self._flags: dict[int, tuple[Any, Any]] = {}  # the value is kept, so that its id is its own
+    def __init__(self, inputs: Sequence[object]) -> None:
+        # Each value is kept beside its flag, so that its id stays its own.
+        self._flags: _Flags = {id(x): (x, False) for x in filter(_is_counter, inputs)}
 
     def note(self, value: object, flag: Array | bool) -> None:
         self._flags[id(value)] = value, flag
 
     def any_of(self, values: Sequence[object]) -> Any:
-        flag = False
-        for value in values:
-            flag = flag | self._flags.get(id(value), (None, False))[1]
-        return flag
+        flags = (self._flags[id(value)][1] for value in values if id(value) in self._flags)
+        return union(flags)
 
     def follow(self, function: Callable[[], PyTree]) -> Any:
         if not self._flags:
@@ -137,8 +135,7 @@ class _Wraps:
     def _enter(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Any:
         """The results of a call, a branch or a loop, with the flags followed through it."""
         if primitive.name == "jit":
-            body = call_body(primitive, params)
-            assert body is not None
+            body = params["jaxpr"]
             if not any(map(_is_integer, body.out_avals)):
                 return None
             return self.follow(lambda: run(body, *args))
@@ -147,7 +144,7 @@ class _Wraps:
             out, flag = lax.switch(args[0], arms)
         elif primitive.name == "scan":
             out, flag = self._scan(Scan.of(params), args)
-        elif (loop := While.of(params)).test.out_avals[0].shape:  # type: ignore[attr-defined]
+        elif not (loop := While.of(params)).has_one_test:
             return None
         else:
             out, flag = self._while(loop, args)
@@ -156,9 +153,7 @@ class _Wraps:
         return out
 
     def _flagged(self, body: ClosedJaxpr, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
-        inner = _Wraps()
-        for arg in filter(_is_counter, args):
-            inner.note(arg, False)
+        inner = _Wraps(args)
         out = inner.follow(lambda: run(body, *args))
         return out, jnp.asarray(inner.any_of(out))
 

@@ -90,23 +90,22 @@ class _RuleHandler(Handler[EffectUse]):
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.primitives = frozenset(key for key in rules if isinstance(key, Primitive))
-        effects = frozenset(rules) - self.primitives
-        self._interest = ActiveHandlers(effects, frozenset(rules))
         self._applied: list[tuple[EffectCall, Any]] = []
 
-    @property
+    @functools.cached_property
     def interest(self) -> ActiveHandlers:
-        return self._interest
+        effects = frozenset(key for key in self.rules if isinstance(key, Effect))
+        return ActiveHandlers(effects, frozenset(self.rules))
 
     def apply(self, request: Request[EffectUse]) -> HandlerResult:
         use, state = request.operation, request.state
         self._applied.append((request.call, jax.tree.map(_type_or_value, state)))
         rule, lanes = functools.partial(self._apply_rule, use), request.call.lanes
-        return in_order(rule, use, lanes, request.shards, state, request.operands, request.live)
+        return in_order(rule, use, lanes, request.shards, state, (request.operands, request.live))
 
     def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
         primitive, args, params = request.primitive, request.args, request.params
-        what = _PrimitiveUse(primitive)
+        what = f"{primitive.name} at {Location.here()}"
         types = primitive.abstract_eval(*map(jax.typeof, args), **params)[0]
         types = list(types) if primitive.multiple_results else [types]
 
@@ -116,13 +115,16 @@ class _RuleHandler(Handler[EffectUse]):
             results = list(out) if primitive.multiple_results else [out]
             return _conformed(results, types, what), state
 
-        return in_order(rule, what, (), request.shards, request.state, args, None)
+        return in_order(rule, what, (), request.shards, request.state, (args, None))
 
     def stand_in(self, operation: EffectUse, state: PyTree) -> FlatFunction:
         traced = self._trace_rule(operation, state)
         if any(traced.depends(lambda pair: pair[0])[: len(jax.tree.leaves(state))]):
             _refuse_derivative(operation, "its rule's result depends on the state")
-        results = _results_of(traced, state)
+
+        def results(*operands: Array) -> Sequence[Array]:
+            return traced.part(lambda pair: pair[0], state, operands[: len(operation.in_types)])
+
         if KEPT in trace(results, *operation.in_types).jaxpr.effects:
             _refuse_derivative(operation, "its rule's result comes from another handler")
         return results
@@ -146,10 +148,8 @@ class _RuleHandler(Handler[EffectUse]):
             leaves = jax.tree.leaves(pair[into_state])
             return [leaf for leaf, aval in zip(leaves, types, strict=True) if is_inexact(aval)]
 
-        used = [
-            u and is_inexact(t)
-            for u, t in zip(traced.depends(floats), traced.jaxpr.in_avals, strict=True)
-        ]
+        pairs = zip(traced.depends(floats), traced.jaxpr.in_avals, strict=True)
+        used = [is_read and is_inexact(aval) for is_read, aval in pairs]
         num_state = len(jax.tree.leaves(state))
         return any(used[num_state:] if into_state else used[:num_state])
 
@@ -169,22 +169,6 @@ class _RuleHandler(Handler[EffectUse]):
                 f"{use.result.tree}. Make them agree."
             )
         return _conformed(arrays, use.out_types, use), state
-
-
-class _PrimitiveUse:
-    def __init__(self, primitive: Primitive) -> None:
-        self.primitive, self.location = primitive, Location.here()
-
-    def __str__(self) -> str:
-        return f"{self.primitive.name} at {self.location}"
-
-
-def _results_of(traced: Traced, state: PyTree) -> FlatFunction:
-    def results(*operands: Array) -> Sequence[Array]:
-        arrays = operands[: len(traced.jaxpr.in_avals) - len(jax.tree.leaves(state))]
-        return traced.part(lambda pair: pair[0], state, arrays)
-
-    return results
 
 
 def _as_argument(operand: Array) -> Any:
@@ -207,9 +191,8 @@ def _conformed(results: Sequence[Array], types: Sequence[ShapedArray], what: obj
     for result, wanted in zip(results, types, strict=True):
         got = jax.typeof(result)
         same = got.dtype == wanted.dtype
-        castable = not (is_key(got) or is_key(wanted)) and jnp.can_cast(
-            got.dtype, wanted.dtype, "same_kind"
-        )
+        has_keys = is_key(got) or is_key(wanted)
+        castable = not has_keys and jnp.can_cast(got.dtype, wanted.dtype, "same_kind")
         if got.shape != wanted.shape or not (same or castable):
             raise TypeError(
                 f"The rule for {what} returned {got.dtype} of shape {got.shape}, where "

@@ -20,12 +20,11 @@ from gemsbok.effects._core.operation import (
     activating,
     active_handlers,
 )
-from gemsbok.effects._core.primitive import bind_call, effect_p, perform
+from gemsbok.effects._core.primitive import effect_p, perform
 from gemsbok.effects._core.summary import ARM, ARMS, Summary, Use
 from gemsbok.effects._core.writes import finished
-from gemsbok.effects._quiet import quietly
 from gemsbok.effects._rules.control_flow import named_jit
-from gemsbok.effects._run import HandlerRun
+from gemsbok.effects._run import HandlerRun, quietly, relabel
 from gemsbok.effects._scopes import (
     Path,
     by_scope,

@@ -1,16 +1,23 @@
 """Run a Python function under a handler, with the table of rules for equations with bodies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-from gemsbok._jaxpr import Location, PyTree
-from gemsbok.effects._core.frame import HandledEqn, HandlerContext, Result
-from gemsbok.effects._core.handler import Handler
-from gemsbok.effects._core.interpreter import FunctionFrame
+from jax import Array
+
+from gemsbok._jaxpr import PRINTS, Location, PyTree
+from gemsbok.effects._core.frame import FunctionFrame, HandledEqn, HandlerContext, Result, Rule
+from gemsbok.effects._core.handler import Handler, HandlerResult, PrimitiveRequest, Request
+from gemsbok.effects._core.operation import Operation, active_handlers
 from gemsbok.effects._core.summary import Summaries
 from gemsbok.effects._rules import control_flow, custom_derivatives, shard_map
 
+T = TypeVar("T")
+_Change = Callable[[Operation, Hashable], Operation | None]
+
 # How a handler is carried through each higher-order primitive, by the primitive's name.
-RULES: Mapping[str, Callable[[HandledEqn], Result]] = {
+RULES: Mapping[str, Rule] = {
     "call": control_flow.call_rule,
     "closed_call": control_flow.call_rule,
     "eval_jaxpr": control_flow.call_rule,
@@ -52,3 +59,45 @@ def _enter(eqn: HandledEqn) -> Result:
             f"which handlers can't enter. Move it out of {name}."
         )
     return RULES[name](eqn)
+
+
+def quietly(function: Callable[[], T]) -> T:
+    """Call a function without its prints and debug callbacks, and unseen by handlers outside."""
+    return HandlerRun(_Quiet()).call(function)
+
+
+class _Quiet(Handler[Operation]):
+    primitives = PRINTS
+
+    def __init__(self) -> None:
+        self._outside = active_handlers()
+
+    def sees(self, operation: Operation) -> bool:
+        return self._outside.watches(operation)
+
+    def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
+        return HandlerResult([])
+
+
+def relabel(function: Callable[[], T], change: _Change, argument: Hashable = None) -> T:
+    """Call a function, whose operations go on to the handlers outside in a changed form.
+
+    That form is `change(operation, argument)`, or None for one that is to be left untouched.
+    What is built is cached by `change` and `argument`, so `change` should be no closure.
+    """
+    return HandlerRun(_Relabeller(change, argument)).call(function)
+
+
+@dataclass(frozen=True)
+class _Relabeller(Handler[Operation]):
+    change: _Change
+    argument: Hashable
+
+    is_pure = True
+    is_relay = True
+
+    def sees(self, operation: Operation) -> bool:
+        return self.change(operation, self.argument) is not None
+
+    def forward(self, request: Request[Operation]) -> Sequence[Array]:
+        return request.pass_on(operation=self.change(request.operation, self.argument))

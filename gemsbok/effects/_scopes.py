@@ -2,39 +2,21 @@
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
-
-from jax import Array
 
 from gemsbok._errors import suggest
 from gemsbok._jaxpr import PyTree
-from gemsbok.effects._core.call import EffectCall
-from gemsbok.effects._core.handler import Handler
 from gemsbok.effects._core.operation import Operation, activating, active_handlers
-from gemsbok.effects._core.primitive import bind_call
-from gemsbok.effects._run import HandlerRun
+from gemsbok.effects._run import relabel
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Path = tuple[Hashable, ...]
 
 
-@dataclass(frozen=True)
-class _Nest(Handler[Operation]):
-    scope: Hashable
-
-    is_pure = True
-    is_relay = True
-
-    def sees(self, operation: Operation) -> bool:
-        return operation.is_scoped
-
-    def forward(
-        self, call: EffectCall, operands: Sequence[Array], state: PyTree
-    ) -> Sequence[Array]:
-        scopes = (self.scope, *call.operation.scopes)
-        return bind_call(call, operands, operation=replace(call.operation, scopes=scopes))
+def _in_scope(operation: Operation, scope: Hashable) -> Operation | None:
+    return replace(operation, scopes=(scope, *operation.scopes)) if operation.is_scoped else None
 
 
 def nest(f: Callable[P, T], scope: Hashable) -> Callable[P, T]:
@@ -43,13 +25,13 @@ def nest(f: Callable[P, T], scope: Hashable) -> Callable[P, T]:
 
     @functools.wraps(f, updated=())
     def nested(*args: P.args, **kwargs: P.kwargs) -> T:
-        def in_scope() -> T:
+        def body() -> T:
             interest = active_handlers()
             choices = frozenset(choice.within(scope) for choice in interest.choices)
             with activating(replace(interest, choices=choices)):
                 return f(*args, **kwargs)
 
-        return HandlerRun(_Nest(scope)).call(in_scope)
+        return relabel(body, _in_scope, scope)
 
     return nested
 

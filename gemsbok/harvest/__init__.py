@@ -1,8 +1,8 @@
 """Name intermediate values, then collect or replace them from outside the function.
 
 A sow is an effect, and a harvest is its handler, so `effects` does all the work of crossing JAX's
-control flow. Start with `_sow.py`, and then `_handler.py`. `_run.py` checks plants and gathers
-reaps, `_gradients.py` is `reap_grads`, and `_api.py` holds the public transformations.
+control flow. Start with `_sow.py`, and then `_handler.py`, which plants and reaps. `_gradients.py`
+is `reap_grads`, and `_api.py` holds the public transformations.
 """
 
 from gemsbok.effects._internal import nest

@@ -6,20 +6,16 @@ from typing import Any
 from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import check_hashable, entries
 from gemsbok.harvest._gradients import call_and_reap_grads
-from gemsbok.harvest._handler import Harvester, Selection
-from gemsbok.harvest._run import HarvestRun
+from gemsbok.harvest._handler import Harvester, HarvestRun, Selection
 from gemsbok.harvest._sow import Tag
 
+Function = Callable[..., object]
 Names = Iterable[Hashable]
 Values = dict[Any, Any]
 
 
 def harvest(
-    f: Callable[..., object],
-    *,
-    tag: Hashable,
-    allowlist: Names | None = None,
-    blocklist: Names = (),
+    f: Function, *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
 ) -> Callable[..., tuple[Any, Values]]:
     """Plant and reap in one call: `harvest(f, tag=tag)(plants, *args)` gives `(out, reaps)`.
 
@@ -44,11 +40,7 @@ def harvest(
 
 
 def call_and_reap(
-    f: Callable[..., object],
-    *,
-    tag: Hashable,
-    allowlist: Names | None = None,
-    blocklist: Names = (),
+    f: Function, *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
 ) -> Callable[..., tuple[Any, Values]]:
     """Make `f` return `(out, reaps)`: its result, and a dict of the values sown with the tag."""
     harvested = harvest(f, tag=tag, allowlist=allowlist, blocklist=blocklist)
@@ -56,11 +48,7 @@ def call_and_reap(
 
 
 def reap(
-    f: Callable[..., object],
-    *,
-    tag: Hashable,
-    allowlist: Names | None = None,
-    blocklist: Names = (),
+    f: Function, *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
 ) -> Callable[..., Values]:
     """Make `f` return a dict of the values sown with the tag, in place of its result."""
     harvested = harvest(f, tag=tag, allowlist=allowlist, blocklist=blocklist)
@@ -68,11 +56,7 @@ def reap(
 
 
 def plant(
-    f: Callable[..., object],
-    *,
-    tag: Hashable,
-    allowlist: Names | None = None,
-    blocklist: Names = (),
+    f: Function, *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
 ) -> Callable[..., Any]:
     """Replace sown values: `plant(f, tag=tag)(plants, *args)` gives the result of `f`.
 
@@ -88,11 +72,7 @@ def plant(
 
 
 def reap_grads(
-    f: Callable[..., object],
-    *,
-    tag: Hashable,
-    allowlist: Names | None = None,
-    blocklist: Names = (),
+    f: Function, *, tag: Hashable, allowlist: Names | None = None, blocklist: Names = ()
 ) -> Callable[..., tuple[Any, Values, Values]]:
     """Make a scalar `f` return `(out, reaps, grads)`, with its gradient in each sown value.
 
@@ -135,6 +115,6 @@ def _selection(tag: Hashable, allowlist: Names | None, blocklist: Names) -> Sele
     return Selection(Tag(tag), allowed, frozenset(blocklist))
 
 
-def _named_after(f: Callable[..., object], wrapper: Callable[..., PyTree]) -> Callable[..., Any]:
+def _named_after(f: Function, wrapper: Callable[..., PyTree]) -> Callable[..., Any]:
     wrapper.__name__ = getattr(f, "__name__", "harvested")
     return wrapper

@@ -6,7 +6,7 @@ Each is made when its sow is met, by a function whose backward rule keeps the co
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -41,8 +41,7 @@ from gemsbok.effects._internal import (
     Summary,
     Use,
 )
-from gemsbok.harvest._handler import Harvester, Selection
-from gemsbok.harvest._run import HarvestRun
+from gemsbok.harvest._handler import Harvester, HarvestRun, Selection
 from gemsbok.harvest._sow import Sow
 
 
@@ -69,7 +68,6 @@ def call_and_reap_grads(
     return out, run.nested(reaped), run.nested({path: run.gradient(path) for path in reaped})
 
 
-@dataclass(frozen=True)
 class _Nudger(Harvester):
     """Reaps each sown value, and adds what it reads to it."""
 

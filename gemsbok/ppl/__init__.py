@@ -11,8 +11,7 @@ the sites. `_sites/` defines them, `_handlers/` transforms them, `_density/` der
 from gemsbok.effects._internal import nest
 from gemsbok.ppl import bijectors, distributions
 from gemsbok.ppl._describe.table import describe
-from gemsbok.ppl._handlers.intervene import block, conditional, intervene, plate
-from gemsbok.ppl._handlers.mask_and_scale import mask, scale
+from gemsbok.ppl._handlers.intervene import block, conditional, intervene, mask, plate, scale
 from gemsbok.ppl._handlers.noncenter import noncenter
 from gemsbok.ppl._joint import graph_replace, joint_log_prob, joint_sample, trace, trace_log_prob
 from gemsbok.ppl._log_prob import log_prob

@@ -10,9 +10,9 @@ from gemsbok.ppl._handlers.intervene import (
     check_exist,
     covers,
     intervene,
+    mask,
     without_names,
 )
-from gemsbok.ppl._handlers.mask_and_scale import mask
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result, weight_of
 from gemsbok.ppl._joint import Recorder, joint_log_prob, joint_sample
 from gemsbok.ppl._log_prob import derived_log_prob

@@ -1,7 +1,6 @@
 """A program's named sites together: sample them all, or score them all."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,19 +8,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from gemsbok._jaxpr import PyTree, with_auto_axes
-from gemsbok.effects._internal import HandlerResult, Request, Written, by_scope, entries
-from gemsbok.ppl._handlers.hidden_draws import has_hidden_draws
-from gemsbok.ppl._handlers.intervene import Names, as_paths, check_exist, conditional, intervene
-from gemsbok.ppl._handlers.score import Scorer, ScoringRun
+from gemsbok.effects._internal import HandlerResult, Request, Written, by_scope, entries, finished
+from gemsbok.ppl._handlers.intervene import (
+    Names,
+    Program,
+    as_paths,
+    check_exist,
+    conditional,
+    intervene,
+)
+from gemsbok.ppl._handlers.score import Scorer, ScoringRun, has_hidden_draws
 from gemsbok.ppl._log_prob import derived_log_prob
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
 from gemsbok.ppl._sites.operations import FactorSite, RandomSite, Site
 
-Program = Callable[..., Any]
 Values = dict[Any, Any]
 
 
-@dataclass(frozen=True)
 class Recorder(SiteHandler):
     """Lets every site take its default value, and writes that."""
 
@@ -99,11 +102,8 @@ def _summed_out(model: Program, scored: ScoringRun) -> Array:
     uses = scored.done.uses
     paths = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
     for path in paths:
-        if (
-            (site := uses[path].operation.as_a(Site)).weighted
-            or site.plates
-            or not uses[path].certain
-        ):
+        site = uses[path].operation.as_a(Site)
+        if site.weighted or site.plates or not uses[path].certain:
             raise NotImplementedError(
                 f"{site} is masked, scaled, in a plate or in one branch only, and the program "
                 "also has draws without a name. Name those draws, or move them into a simulator."
@@ -112,15 +112,11 @@ def _summed_out(model: Program, scored: ScoringRun) -> Array:
     def random_sites(key: Array) -> list[Array]:
         run = SiteRun(_RandomRecorder())
         run.call(lambda: model(key))
-        by_path: dict[Hashable, PyTree] = {
-            site.path: value for site, value in run.written().items()
-        }
-        return [by_path[path] for path in paths]
+        return [finished(run.writes[path]) for path in paths]
 
     return derived_log_prob(random_sites, [scored.read(path, scored.done) for path in paths])
 
 
-@dataclass(frozen=True)
 class _RandomRecorder(Recorder):
     """Also drops the factors, which have been scored already."""
 

@@ -1,7 +1,7 @@
 """What a model calls: `sample`, `random_variable`, `deterministic` and `factor`."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -54,7 +54,7 @@ def random_variable(source: object, name: Hashable = None) -> Callable[..., Any]
     (2,)
     """
     _check(source, name)
-    return lambda key, *args, **kwargs: _draw(source, name, typed_key(key), args, kwargs, False)
+    return lambda key, *args, **kwargs: _draw(source, name, False, typed_key(key), *args, **kwargs)
 
 
 @_without_numpyro_keywords
@@ -63,7 +63,7 @@ def sample(name: Hashable, source: object) -> Any:
     if is_distribution(name):
         raise TypeError("sample takes the name first: sample(name, distribution).")
     _check(source, name)
-    return _draw(source, name, next_key(name), (), {}, True)
+    return _draw(source, name, True, next_key(name))
 
 
 def deterministic(name: Hashable, value: T) -> T:
@@ -72,12 +72,8 @@ def deterministic(name: Hashable, value: T) -> T:
     if not _is_watched():
         return value
     arrays, skeleton = Skeleton.partition(value)
-    site = DeterministicSite(
-        location=Location.here(),
-        name=name,
-        out_types=tuple(map(jax.typeof, arrays)),
-        skeleton=skeleton,
-    )
+    types, here = tuple(map(jax.typeof, arrays)), Location.here()
+    site = DeterministicSite(location=here, name=name, out_types=types, skeleton=skeleton)
     return skeleton.combine(perform(site, arrays))
 
 
@@ -85,13 +81,8 @@ def factor(name: Hashable, log_weight: ArrayLike) -> None:
     """Add a term to the joint log-density. An array's elements are all added."""
     check_hashable(name=name)
     terms = jnp.asarray(log_weight)
-    site = FactorSite(
-        location=Location.here(),
-        name=name,
-        out_types=(),
-        skeleton=Skeleton.partition(None)[1],
-        shape=terms.shape,
-    )
+    _, empty = Skeleton.partition(None)
+    site = FactorSite(location=Location.here(), name=name, skeleton=empty, shape=terms.shape)
     if _is_watched():
         perform(site, [terms.astype(jnp.result_type(terms, float))])
     else:
@@ -113,12 +104,7 @@ def _check(source: object, name: Hashable) -> None:
 
 
 def _draw(
-    given: Any,
-    name: Hashable,
-    key: Array,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    seeded: bool,
+    given: Any, name: Hashable, seeded: bool, key: Array, /, *args: object, **kwargs: object
 ) -> Any:
     is_site = name is not None and _is_watched()
     source: Source

@@ -1,12 +1,12 @@
 """A simulator as the source of a site."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import KEPT, Location, PyTree, Skeleton, Traced
@@ -41,17 +41,14 @@ class SimulatorSource(Source):
             )
         return cls(traced.detached(), name), traced.captured
 
-    def _jaxpr(self, params: Sequence[Array]) -> ClosedJaxpr:
-        return self.traced.with_captured(params)
-
     def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
         if Draw in active_handlers().watched:
-            return replay(self._jaxpr(params), key)
+            return replay(self.traced.with_captured(params), key)
         return jax.tree.leaves(self.traced(key, captured=params))
 
     def density(self, params: Sequence[Array]) -> Density:
         try:
-            return Density.of(self._jaxpr(params))
+            return Density.of(self.traced.with_captured(params))
         except NoDensityError as error:
             raise NoDensityError(
                 f"The site {self.name!r} at {self.location} has no density. {error}"
@@ -72,10 +69,5 @@ class SimulatorSource(Source):
         """The measure, and a box that holds every value whatever the params are."""
         law = self.density(params).law.support
         low, high = (None if np.isinf(bound) else bound for bound in law.bounds)
-        return Support(
-            law.measure,
-            low,
-            high,
-            is_integer=law.is_integer,
-            shape=None if law.free is True else "other",
-        )
+        shape: Literal["other"] | None = None if law.free is True else "other"
+        return Support(law.measure, low, high, is_integer=law.is_integer, shape=shape)

@@ -4,6 +4,6 @@
 - `call` and `primitive`: an operation in a jaxpr, and what vmap and grad do to it.
 - `handler`: what the interpreter asks of a handler.
 - `summary`: what a body holds for a handler, worked out before the body runs.
-- `frame` and `interpreter`: running a jaxpr, and a Python function, under a handler.
+- `frame`: running a jaxpr, and a Python function, under a handler.
 - `writes`: combining the values that are written under one name.
 """

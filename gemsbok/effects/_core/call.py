@@ -148,11 +148,8 @@ class EffectCall:
         if self.echo_of is not None:
             return []
         lifted = self.derivative.lift(function) if self.derivative else function
-
-        def flat(*args: Array) -> tuple[Any, ...]:
-            return tuple(lifted(*args))
-
-        return self.vmap(flat, keep_unbatched=True)(*self.split(operands)[0])
+        mapped = self.vmap(lambda *args: tuple(lifted(*args)), keep_unbatched=True)
+        return mapped(*self.split(operands)[0])
 
     def vmap(
         self, function: Callable[..., PyTree], num_extra: int = 0, *, keep_unbatched: bool = False

@@ -1,16 +1,28 @@
-"""Carry a handler through one body: its reads, its state and its writes."""
+"""Carry a handler through one body or Python function: its reads, its state and its writes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr import Params, PyTree, bind, count_vmaps, interpret, vary, varying_axes
+from gemsbok._jaxpr import (
+    Params,
+    PyTree,
+    bind,
+    count_vmaps,
+    intercept,
+    interpret,
+    naming_disable_jit,
+    own_settings,
+    vary,
+    varying_axes,
+)
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import (
@@ -21,13 +33,18 @@ from gemsbok.effects._core.handler import (
     SlotLayout,
     Written,
 )
+from gemsbok.effects._core.operation import activating, active_handlers
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.summary import Summaries, Summary
+
+T = TypeVar("T")
 
 # Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByName = OrderedDict
 Reads = ByName[Hashable, PyTree]
 Writes = ByName[Hashable, Written]
+Rule = Callable[["HandledEqn"], "Result"]  # carries a handler through one equation
+_Items = tuple[tuple[str, object], ...]  # an equation's parameters, made hashable
 
 
 class Result(NamedTuple):
@@ -51,7 +68,7 @@ class HandlerContext:
     """
 
     summaries: Summaries
-    enter: Callable[["HandledEqn"], Result]
+    enter: Rule
     vmaps: int = 0
     shards: Shards | None = None
 
@@ -75,10 +92,10 @@ class HandlerContext:
 
     def diverging(self) -> "HandlerContext":
         """The context inside a cond or a while, where shards may go different ways."""
-        return replace(self, shards=self.shards and replace(self.shards, diverged=True))
+        return replace(self, shards=self.shards and self.shards._replace(diverged=True))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class HandledEqn:
     """What a rule is given: an equation that holds something for the handler, and its inputs.
 
@@ -149,15 +166,7 @@ class Frame:
             if (value := self.read(name, summary)) is not None:
                 reads[name] = value
         context = replace(self.context, vmaps=vmaps)
-        eqn = HandledEqn(
-            context=context,
-            primitive=primitive,
-            params=params,
-            summary=summary,
-            args=args,
-            state=self.state,
-            reads=reads,
-        )
+        eqn = HandledEqn(context, primitive, params, summary, args, self.state, reads)
         result = self.carry(eqn)
         self.state = result.state
         for name, written in result.writes.items():
@@ -185,17 +194,11 @@ class Frame:
 
 def carry(eqn: HandledEqn) -> Result:
     """Run one equation that holds something for the handler."""
-    handler = eqn.context.handler
+    handler, shards = eqn.context.handler, eqn.context.shards
     if eqn.primitive is effect_p:
         return _handle_call(eqn)
     if eqn.primitive in handler.primitives:
-        request = PrimitiveRequest(
-            primitive=eqn.primitive,
-            args=eqn.args,
-            params=eqn.params,
-            state=eqn.state,
-            shards=eqn.context.shards,
-        )
+        request = PrimitiveRequest(eqn.primitive, eqn.args, eqn.params, eqn.state, shards)
         outcome = handler.apply_primitive(request)
         return Result(list(outcome.results or ()), outcome.state, ByName())
     return eqn.context.enter(eqn)
@@ -205,8 +208,9 @@ def _handle_call(eqn: HandledEqn) -> Result:
     """Take one call of the effect primitive to the handler."""
     call: EffectCall = eqn.params["call"]
     handler, operation = eqn.context.handler, call.operation
+    request: Request = Request(call, eqn.args, eqn.state, eqn.context.shards)
     if not handler.takes(operation) or (handler.passes_on and not call.is_performed):
-        return Result(handler.forward(call, eqn.args, eqn.state), eqn.state, ByName())
+        return Result(handler.forward(request), eqn.state, ByName())
     if not call.is_performed:
         function = handler.stand_in(operation, eqn.state) if call.derivative else operation.default
         return Result(_typed(call.evaluate(function, eqn.args), call), eqn.state, ByName())
@@ -217,9 +221,7 @@ def _handle_call(eqn: HandledEqn) -> Result:
     read = eqn.reads.get(slot.name) if slot else None
     if appends:
         read = jax.tree.map(lambda rows: rows[0], read)
-    outcome = handler.apply(
-        Request(call=call, args=eqn.args, state=eqn.state, read=read, shards=eqn.context.shards)
-    )
+    outcome = handler.apply(replace(request, read=read))
     writes = ByName()
     if slot and (written := outcome.written):
         writes[slot.name] = jax.tree.map(lambda x: x[None], written) if appends else written
@@ -244,3 +246,57 @@ def _typed(results: Sequence[Array], call: EffectCall) -> list[Array]:
             )
         typed.append(vary(jnp.asarray(result), varying_axes(aval)))
     return typed
+
+
+class FunctionFrame(Frame):
+    """A frame for a Python function. After `call`, `state`, `writes` and `done` say what happened.
+
+    The function isn't traced to a jaxpr. Each primitive is intercepted as it is bound, on the
+    function's own values, so Python's `if` still works on them.
+    """
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Call the function under the handler, which itself runs as if outside that call."""
+        handler, outside, vmaps = self.context.handler, active_handlers(), count_vmaps()
+
+        def on_primitive(
+            primitive: Primitive, args: Sequence[Array], params: Params
+        ) -> Sequence[Array]:
+            with activating(outside), own_settings():
+                return self.step(primitive, args, params, max(count_vmaps() - vmaps, 0))
+
+        def on_jaxpr(jaxpr: ClosedJaxpr, args: Sequence[Array]) -> Sequence[Array]:
+            with activating(outside), own_settings():
+                return self.run_inside(max(count_vmaps() - vmaps, 0), jaxpr, args)
+
+        with activating(outside | handler.interest), naming_disable_jit():
+            out = intercept(function, on_primitive, on_jaxpr)
+        self.context.summaries.check_nothing_hoisted(self.done)
+        return out
+
+    def carry(self, eqn: HandledEqn) -> Result:
+        context = eqn.context
+        compiles = eqn.primitive.name in ("jit", "scan", "while", "cond")
+        if not (compiles and context.handler.is_pure and context.shards is None):
+            return carry(eqn)
+        params = tuple(eqn.params.items())
+        function = _compiled(context.handler, context.enter, eqn.primitive, params, context.vmaps)
+        return function(list(eqn.args), eqn.state, eqn.reads)
+
+
+@lru_cache(maxsize=128)
+def _compiled(
+    handler: Handler, enter: Rule, primitive: Primitive, items: _Items, vmaps: int
+) -> Callable[..., Result]:
+    """One equation under a pure handler, as a jit that is kept.
+
+    JAX compiles a jit, a loop or a cond once, however often it is called. A rule builds a new
+    one each time, which would be compiled again on every call without this cache.
+    """
+
+    def handled(args: Sequence[Array], state: PyTree, reads: Reads) -> Result:
+        context, params = HandlerContext(Summaries(handler), enter, vmaps), dict(items)
+        summary = context.summaries.of(primitive, params, vmaps)
+        return carry(HandledEqn(context, primitive, params, summary, args, state, reads))
+
+    return jax.jit(handled)

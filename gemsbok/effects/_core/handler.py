@@ -59,8 +59,7 @@ class HandlerResult(NamedTuple):
     is_default: bool = False  # the results are given, but are what the default would be
 
 
-@dataclass(frozen=True)
-class Shards:
+class Shards(NamedTuple):
     """The shard_map around a call: its mesh axes, and the number of its shards."""
 
     axes: tuple[Hashable, ...]
@@ -69,15 +68,15 @@ class Shards:
     diverged: bool = False  # a cond or while stands between, so shards may not be in step
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request(Generic[Op]):
     """One call that a handler is asked to answer, for all its lanes at once."""
 
     call: EffectCall
     args: Sequence[Array]  # the operands, and then the mask if the call has one
     state: PyTree
-    read: PyTree  # this call's part of the value that was given under its slot's name, or None
     shards: Shards | None
+    read: PyTree = None  # this call's part of the value that was given under its slot's name
 
     @property
     def operation(self) -> Op:
@@ -95,6 +94,10 @@ class Request(Generic[Op]):
     def per_lane(self, function: Callable[..., T], *extras: PyTree) -> T:
         """`function(*operands, *extras)` in each lane. Extras and results have every lane axis."""
         return self.call.vmap(function, len(extras))(*self.operands, *extras)
+
+    def pass_on(self, **changes: object) -> list[Array]:
+        """Bind the call again for the handlers outside, with some of its fields changed."""
+        return bind_call(self.call, self.args, **changes)
 
     def perform_instead(
         self, operation: Operation, kept: Sequence[Array], added: Sequence[Array]
@@ -115,8 +118,7 @@ class Request(Generic[Op]):
         return bind_call(self.call, args, operation=operation, lanes=lanes)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrimitiveRequest:
+class PrimitiveRequest(NamedTuple):
     """One equation of a JAX primitive that a handler is asked to answer."""
 
     primitive: Primitive
@@ -178,13 +180,11 @@ class Handler(Generic[Op]):
         """Answer an equation of one of `primitives`. Unless overridden, it runs as usual."""
         return HandlerResult(bind(request.primitive, request.args, request.params))
 
-    def forward(
-        self, call: EffectCall, operands: Sequence[Array], state: PyTree
-    ) -> Sequence[Array]:
+    def forward(self, request: Request[Op]) -> Sequence[Array]:
         """Pass a call on to the handlers outside."""
-        if call.derivative and not active_handlers().replaces(call.operation):
-            return call.default(*operands)
-        return bind_call(call, operands)
+        if request.call.derivative and not active_handlers().replaces(request.operation):
+            return request.call.default(*request.args)
+        return request.pass_on()
 
     def stand_in(self, operation: Op, state: PyTree) -> FlatFunction:
         """What a grad inside the handler differentiates in place of the operation.

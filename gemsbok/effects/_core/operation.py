@@ -1,7 +1,7 @@
 """What an effect is, and which handlers are waiting for one."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -35,8 +35,8 @@ class Operation:
     """
 
     kind: Hashable
-    out_types: tuple[ShapedArray, ...]
     location: Location
+    out_types: tuple[ShapedArray, ...] = ()
     name: Hashable = None
     scopes: tuple[Hashable, ...] = ()
     shared: bool = False
@@ -108,11 +108,8 @@ class ActiveHandlers:
         return is_named or any(choice.covers(operation) for choice in self.choices)
 
     def __or__(self, other: "ActiveHandlers") -> "ActiveHandlers":
-        return ActiveHandlers(
-            self.watched | other.watched,
-            self.replaced | other.replaced,
-            self.choices | other.choices,
-        )
+        watched, replaced = self.watched | other.watched, self.replaced | other.replaced
+        return ActiveHandlers(watched, replaced, self.choices | other.choices)
 
 
 # Part of JAX's cache keys, so a function that was traced without a handler is traced again.
@@ -124,8 +121,6 @@ def active_handlers() -> ActiveHandlers:
     return _ACTIVE.value
 
 
-@contextmanager
-def activating(interest: ActiveHandlers) -> Iterator[None]:
+def activating(interest: ActiveHandlers) -> AbstractContextManager[object]:
     """Run a block as if exactly these handlers enclosed it."""
-    with _ACTIVE(interest):
-        yield
+    return _ACTIVE(interest)

@@ -47,13 +47,8 @@ def perform(operation: Operation, operands: Sequence[Array]) -> list[Array]:
 
 def bind_call(call: EffectCall, operands: Sequence[Array], **changes: Any) -> list[Array]:
     """Bind a call, with some fields changed, for the handlers that enclose it now."""
-    operation = changes.get("operation", call.operation)
-    call = replace(
-        call,
-        in_types=tuple(map(jax.typeof, operands)),
-        watched=active_handlers().watches(operation),
-        **changes,
-    )
+    watched = active_handlers().watches(changes.get("operation", call.operation))
+    call = replace(call, in_types=tuple(map(jax.typeof, operands)), watched=watched, **changes)
     return effect_p.bind(*operands, call=call)
 
 
@@ -99,9 +94,8 @@ def _batch(
     own_dims = call.split(dims)[0]
     batched_in = [dim is not None for dim in own_dims]
     num_out = len(call.out_types)
-    replaceable = call.is_performed and (
-        operation.is_fresh or active_handlers().replaces(operation)
-    )
+    may_differ = operation.is_fresh or active_handlers().replaces(operation)
+    replaceable = call.is_performed and may_differ
     if call.is_performed and operation.is_identity:
         # Results that stay the operands keep their batching, so that out_axes=None still works.
         if replaceable:
@@ -122,10 +116,8 @@ def _batch(
         loops_inside=call.loops_crossed,
     )
     relies = call.relies_on_default or not all(batched_out)
-    out = bind_call(
-        call, operands, lanes=(lanes, *call.lanes), loops_crossed=0, relies_on_default=relies
-    )
-    return out, [0 if batched else None for batched in batched_out]
+    call = replace(call, lanes=(lanes, *call.lanes), loops_crossed=0, relies_on_default=relies)
+    return bind_call(call, operands), [0 if batched else None for batched in batched_out]
 
 
 def _jvp(

@@ -103,7 +103,8 @@ class Summaries:
     def of_body(self, body: ClosedJaxpr, vmaps: int = 0) -> Summary:
         key = id(body.jaxpr), vmaps
         if key not in self._known:
-            self._known[key] = body, self._sequence(self._of_equations(body, vmaps))
+            each = (self.of(e.primitive, e.params, vmaps + count_vmaps(e)) for e in body.eqns)
+            self._known[key] = body, self._sequence(filter(None, each))
         return self._known[key][1]
 
     def of(self, primitive: Primitive, params: Params, vmaps: int) -> Summary:
@@ -146,9 +147,8 @@ class Summaries:
                         f"{use.operation} repeats the name {other}. "
                         + self.handler.advice("twice", use.operation)
                     )
-                certain = (all if use.layout is SlotLayout.APPEND else any)(
-                    [earlier.certain, use.certain]
-                )
+                both = all if use.layout is SlotLayout.APPEND else any
+                certain = both([earlier.certain, use.certain])
                 use = replace(earlier, count=earlier.count + use.count, certain=certain)
             summary.uses[name] = use
 
@@ -163,11 +163,6 @@ class Summaries:
                     f"{operation} is the same in every step of a scan, so grad moved it out of "
                     f"the loop, where it runs once. {self.handler.advice('hoisted', operation)}"
                 )
-
-    def _of_equations(self, body: ClosedJaxpr, vmaps: int) -> Iterable[Summary]:
-        for eqn in body.eqns:
-            if summary := self.of(eqn.primitive, eqn.params, vmaps + count_vmaps(eqn)):
-                yield summary
 
     def _of_call(self, call: EffectCall) -> Summary:
         operation = call.operation

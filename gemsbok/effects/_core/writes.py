@@ -1,6 +1,6 @@
 """Combine the values written under one name, as control flow combines the runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -18,7 +18,7 @@ def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
         return later
     check_alike(earlier, later, first, second)
     if first.layout is SlotLayout.APPEND:
-        return _zip(lambda *parts: jnp.concatenate(parts), earlier, later)
+        return _joined(earlier, later)
     value = jax.tree.map(partial(_where_it_ran, later), later.value, earlier.value)
     fallback = earlier.fallback if later.fallback is None else later.fallback
     if earlier.ran is None:
@@ -29,9 +29,8 @@ def then(earlier: Written, later: Written, first: Use, second: Use) -> Written:
 def check_alike(one: Written, other: Written, first: Use, second: Use) -> None:
     """Refuse two writes of one name that can't stand in one array."""
     skip = int(first.layout is SlotLayout.APPEND)
-    types = [
-        jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[skip:])}", w.value) for w in (one, other)
-    ]
+    values = one.value, other.value
+    types = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[skip:])}", values)
     if types[0] != types[1]:
         raise ValueError(
             f"{first.operation} gives {types[0]}, but {second.operation} gives {types[1]} under "
@@ -68,7 +67,7 @@ def padded(written: Written | None, blank: Written, layout: SlotLayout) -> Writt
         return blank
     if layout is SlotLayout.APPEND and (leaves := jax.tree.leaves(written.value)):
         rest = jax.tree.map(lambda x: x[len(leaves[0]) :], masked(blank, 1))
-        return _zip(lambda *parts: jnp.concatenate(parts), written, rest)
+        return _joined(written, rest)
     fallback = blank.fallback if written.fallback is None else written.fallback
     return Written(written.value, _masks(written, blank)[0], fallback)
 
@@ -108,10 +107,13 @@ def _masks(*writes: Written, rank: int = 0) -> list[Array]:
     return masks
 
 
-def _zip(join: Callable[..., PyTree], *writes: Written) -> Written:
-    ran = fallback = None
-    if any(w.ran is not None for w in writes):
-        ran = join(*_masks(*writes, rank=1))
-    if any(w.fallback is not None for w in writes):
-        fallback = jax.tree.map(join, *map(_fallback, writes))
+def _joined(*writes: Written) -> Written:
+    """The rows of several writes, one after another."""
+
+    def join(*parts: Array) -> Array:
+        return jnp.concatenate(parts)
+
+    ran = join(*_masks(*writes, rank=1)) if any(w.ran is not None for w in writes) else None
+    has_fallback = any(w.fallback is not None for w in writes)
+    fallback = jax.tree.map(join, *map(_fallback, writes)) if has_fallback else None
     return Written(jax.tree.map(join, *(w.value for w in writes)), ran, fallback)

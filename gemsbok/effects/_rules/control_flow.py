@@ -33,6 +33,7 @@ from gemsbok.effects._core.frame import (
     HandlerContext,
     Reads,
     Result,
+    Rule,
     Writes,
 )
 from gemsbok.effects._core.handler import SlotLayout, Written
@@ -40,11 +41,11 @@ from gemsbok.effects._core.summary import ARM, ARMS, Use
 from gemsbok.effects._counters import Counting
 
 # The rules that were given to `named_jit`. A jaxpr keeps nothing of a jit but its name and body.
-_JIT_RULES: dict[str, Callable[[HandledEqn], Result]] = {}
+_JIT_RULES: dict[str, Rule] = {}
 
 
 def named_jit(
-    name: str, function: Callable[..., PyTree], rule: Callable[[HandledEqn], Result] | None = None
+    name: str, function: Callable[..., PyTree], rule: Rule | None = None
 ) -> Callable[..., Any]:
     """A jit whose name stays in the jaxpr. A `rule` carries handlers through jits of that name."""
     if rule is not None:
@@ -92,11 +93,8 @@ def checkpoint_rule(eqn: HandledEqn) -> Result:
     # In a backward pass, the barrier is what keeps XLA from storing the values after all.
     barrier = eqn.params["differentiated"] and prevent_cse
     args = lax.optimization_barrier(eqn.args) if barrier else eqn.args
-    return jax.checkpoint(
-        lambda *inputs: call_rule(replace(eqn, args=inputs)),
-        prevent_cse=prevent_cse,
-        policy=eqn.params["policy"],
-    )(*args)
+    checkpoint = partial(jax.checkpoint, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+    return checkpoint(lambda *inputs: call_rule(replace(eqn, args=inputs)))(*args)
 
 
 def scan_rule(eqn: HandledEqn) -> Result:
@@ -137,9 +135,8 @@ def scan_rule(eqn: HandledEqn) -> Result:
     single = {k for k, use in uses.items() if use.layout is SlotLayout.APPEND and use.count == 1}
 
     def for_single(function: Callable[[Array], PyTree], named: PyTree) -> Any:
-        return ByName(
-            (k, jax.tree.map(function, v) if k in single else v) for k, v in named.items()
-        )
+        mapped = {name: jax.tree.map(function, named[name]) for name in named if name in single}
+        return ByName(named | mapped)
 
     init = list(map(widen, init, scan.split_outputs(traced.out_types.out)[0]))
     columns = xs, for_single(lambda r: r[:, 0], sliced)
@@ -243,10 +240,8 @@ def _unwritten(traced: Traced, names: Sequence[Hashable], *args: PyTree) -> Writ
     types = traced.out_types.writes
     names = [name for name in names if name in types]
     fallbacks = traced.part(lambda result: [result.writes[name].fallback for name in names], *args)
-    return ByName(
-        (name, _writes.absent(types[name], fallback))
-        for name, fallback in zip(names, fallbacks, strict=True)
-    )
+    pairs = zip(names, fallbacks, strict=True)
+    return ByName((name, _writes.absent(types[name], fallback)) for name, fallback in pairs)
 
 
 def _overwrite(last: Writes, writes: Writes, uses: dict[Hashable, Use]) -> Writes:

@@ -25,8 +25,7 @@ from gemsbok._jaxpr import (
     trace,
     vary_only,
 )
-from gemsbok.effects._core.frame import HandledEqn, Reads, Result
-from gemsbok.effects._core.interpreter import FunctionFrame
+from gemsbok.effects._core.frame import FunctionFrame, HandledEqn, Reads, Result
 from gemsbok.effects._core.operation import Operation
 from gemsbok.effects._rules.control_flow import call_rule
 
@@ -113,9 +112,8 @@ def _by_vjp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequenc
 
     def forward(env: _Env, args: Sequence[Array]) -> Any:
         function = vary_only(call.original, args, moving)
-        out, pullback = call.under_handler(
-            env, lambda: jax.vjp(function, *(args[i] for i in moving))
-        )
+        point = [args[i] for i in moving]
+        out, pullback = call.under_handler(env, lambda: jax.vjp(function, *point))
         return out, (env, pullback)
 
     def backward(residuals: PyTree, cotangents: Sequence[Array]) -> Any:
@@ -176,9 +174,8 @@ def _custom_derivative(
             call.refuse("differentiated", "and effects for another handler too")
         if call.replaces and any(map(is_inexact, jax.tree.leaves(env))):
             in_env = call.part(lambda result: result.out, env, lax.stop_gradient(args))
-            out = [
-                _add_tangent(x, y) if is_inexact(x) else x for x, y in zip(out, in_env, strict=True)
-            ]
+            pairs = zip(out, in_env, strict=True)
+            out = [_add_tangent(x, y) if is_inexact(x) else x for x, y in pairs]
         return Result(out, *call.part(lambda result: result[1:], env, args))
 
     function = jax.custom_jvp(lambda env, args: call.handled(env, args))

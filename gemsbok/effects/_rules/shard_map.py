@@ -42,9 +42,8 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
         return vary(jnp.asarray(value), frozenset(axes if sharded.checked else ()))[None]
 
     def on_shard(args: Sequence[Array], state: PyTree, reads: Reads) -> PyTree:
-        out, state, writes = context.run(
-            sharded.body, args, state, jax.tree.map(lambda x: x[0], reads)
-        )
+        own_reads = jax.tree.map(lambda x: x[0], reads)
+        out, state, writes = context.run(sharded.body, args, state, own_reads)
         for name, written in writes.items():
             if written.ran is not None:
                 writes[name] = _writes.masked(written, position[name])
@@ -54,9 +53,8 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
     reads = by_name(lambda x, at: jnp.moveaxis(x, at, 0), eqn.reads)
     in_specs = list(sharded.in_specs), PartitionSpec(), rows
     mapped = sharded.wrap(on_shard, in_specs, (list(sharded.out_specs), rows, rows))
-    out, state, writes = mapped(
-        *_laid_out((list(eqn.args), eqn.state, reads), in_specs, sharded.mesh)
-    )
+    inputs = _laid_out((list(eqn.args), eqn.state, reads), in_specs, sharded.mesh)
+    out, state, writes = mapped(*inputs)
     # Handlers keep their state in step on all shards, so any one row is the state.
     state = jax.tree.map(lambda x: _laid_out(x, PartitionSpec(), sharded.mesh)[0], state)
     return Result(out, state, by_name(lambda x, at: jnp.moveaxis(x, 0, at), writes))

@@ -24,17 +24,16 @@ from gemsbok._jaxpr import (
     select,
     wrap_batching_rule,
 )
-from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.frame import HandlerContext
-from gemsbok.effects._core.handler import Handler
+from gemsbok.effects._core.handler import Handler, Request
 from gemsbok.effects._core.operation import Operation
 from gemsbok.effects._core.primitive import bind_call
 from gemsbok.effects._core.summary import ARM, ARMS
 from gemsbok.effects._rules.control_flow import named_jit
 from gemsbok.effects._run import outermost_context
 
-# What a batching rule returns: the results, and the axis of each that holds the lanes.
-Batched = tuple[Sequence[Array], Sequence[int | None]]
+Dims = Sequence[int | None]  # the axis of each array that holds the lanes
+Batched = tuple[Sequence[Array], Dims]  # what a batching rule returns
 
 
 class _Guard(Handler[Operation]):
@@ -45,14 +44,12 @@ class _Guard(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return True
 
-    def forward(
-        self, call: EffectCall, operands: Sequence[Array], state: PyTree
-    ) -> Sequence[Array]:
+    def forward(self, request: Request[Operation]) -> Sequence[Array]:
+        call, live, state = request.call, request.live, request.state
         if not call.is_performed:
-            return bind_call(call, operands)
-        own, live = call.split(operands)
+            return request.pass_on()
         live = jnp.broadcast_to(state, call.lane_shape) if live is None else live & state
-        return bind_call(call, [*own, live], masked=True)
+        return bind_call(call, [*request.operands, live], masked=True)
 
     def keeps_looping(self, test: Array, state: PyTree) -> Array:
         return test & state
@@ -66,10 +63,8 @@ class _CrossLoop(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return operation.counts_loops
 
-    def forward(
-        self, call: EffectCall, operands: Sequence[Array], state: PyTree
-    ) -> Sequence[Array]:
-        return bind_call(call, operands, loops_crossed=call.loops_crossed + 1)
+    def forward(self, request: Request[Operation]) -> Sequence[Array]:
+        return request.pass_on(loops_crossed=request.call.loops_crossed + 1)
 
 
 def _guarded(context: HandlerContext, body: ClosedJaxpr, live: Array, *args: Array) -> list[Array]:
@@ -80,7 +75,7 @@ def _batch_cond(
     original: Callable[..., Batched],
     axis: VmapAxis,
     args: Sequence[Array],
-    dims: Sequence[int | None],
+    dims: Dims,
     **params: Any,
 ) -> Batched:
     """Run every arm in every lane, as JAX does, with each arm's effects masked to its own lanes."""
@@ -104,7 +99,7 @@ def _batch_while(
     original: Callable[..., Batched],
     axis: VmapAxis,
     args: Sequence[Array],
-    dims: Sequence[int | None],
+    dims: Dims,
     **params: Any,
 ) -> Batched:
     """Loop until the last lane ends, as JAX does, with the effects of finished lanes masked."""
@@ -121,7 +116,7 @@ def _batch_while(
     def on_live_lanes(
         body: ClosedJaxpr,
         consts: Sequence[Array],
-        const_dims: Sequence[int | None],
+        const_dims: Dims,
         live: Array,
         carry: Sequence[Array],
     ) -> Any:
@@ -147,7 +142,7 @@ def _batch_scan(
     original: Callable[..., Batched],
     axis: VmapAxis,
     args: Sequence[Array],
-    dims: Sequence[int | None],
+    dims: Dims,
     **params: Any,
 ) -> Batched:
     """Batch a scan as JAX does, after telling its effects that this vmap stands outside it."""

@@ -1,7 +1,7 @@
 """A table of a program's sites, and its graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import PyTree, bits_of, discharged, is_key, marks, own_settings, reached, trace
@@ -19,7 +18,7 @@ from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg
 from gemsbok.ppl._joint import Recorder
 from gemsbok.ppl._simulator import SimulatorSource
-from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of, site_types
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Types, paths_of, site_types
 from gemsbok.ppl._sites.operations import FactorSite, RandomSite, Site
 
 
@@ -53,15 +52,12 @@ class Description:
     def svg(self) -> str:
         """The graph as an SVG picture: random sites are round, and the others square."""
         places = {row.name: place for place, row in enumerate(self.rows)}
-        boxes = [
-            svg.Box(
-                row.name,
-                f"{row.distribution} {row.shape}".removesuffix(" ()"),
-                row.distribution not in ("deterministic", "factor"),
-                tuple(places[parent] for parent in row.parents),
-            )
-            for row in self.rows
-        ]
+        boxes = []
+        for row in self.rows:
+            caption = f"{row.distribution} {row.shape}".removesuffix(" ()")
+            is_round = row.distribution not in ("deterministic", "factor")
+            parents = tuple(places[parent] for parent in row.parents)
+            boxes.append(svg.Box(row.name, caption, is_round, parents))
         return svg.draw(boxes)
 
     def save(self, path: str | Path) -> None:
@@ -166,5 +162,5 @@ def _name(site: Operation) -> str:
     return "/".join(map(str, site.path))
 
 
-def _shapes(types: Sequence[ShapedArray | jax.ShapeDtypeStruct]) -> str:
+def _shapes(types: Types) -> str:
     return ", ".join(str(each.shape) for each in types)

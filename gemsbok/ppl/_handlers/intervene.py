@@ -1,30 +1,33 @@
-"""Make new programs from old: fix sites, hide them, or take them as arguments."""
+"""Make new programs from old: fix sites, hide them, repeat them, or weight their terms."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import Location, PyTree, is_inexact, vary, varying_axes
 from gemsbok.effects._internal import (
-    EffectCall,
-    Handler,
     HandlerResult,
     HandlerRun,
     Operation,
     Path,
     Request,
+    Summary,
     active_handlers,
-    bind_call,
+    entries,
     nested,
+    relabel,
     show,
     suggest_path,
 )
 from gemsbok.ppl._sites.draws import Draw, typed_key
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
-from gemsbok.ppl._sites.operations import FactorSite, Site
+from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +35,6 @@ Program = Callable[..., Any]
 Names = Hashable | Iterable[Hashable]
 
 
-@dataclass(frozen=True)
 class _Intervener(SiteHandler):
     """Gives a site the value that it reads, so that no handler outside sees the site."""
 
@@ -119,25 +121,11 @@ def without_names(function: Callable[[], T]) -> T:
     return HandlerRun(_Blocker()).call(function) if is_watched else function()
 
 
-@dataclass(frozen=True)
-class _Plate(Handler[Site | Draw]):
-    """Marks each site and draw as one whose terms are summed over a named axis."""
-
-    axis_name: Hashable
-
-    is_pure = True
-    is_relay = True
-
-    def sees(self, operation: Operation) -> bool:
-        return isinstance(operation, Site | Draw)
-
-    def forward(
-        self, call: EffectCall, operands: Sequence[Array], state: PyTree
-    ) -> Sequence[Array]:
-        draw = call.operation
-        assert isinstance(draw, Site | Draw)
-        plated = replace(draw, plates=(*draw.plates, self.axis_name))
-        return bind_call(call, operands, operation=plated)
+def _in_plate(draw: Operation, axis_name: Hashable) -> Operation | None:
+    """A site or a draw, marked as one whose terms are summed over a named axis."""
+    if isinstance(draw, Site | Draw):
+        return replace(draw, plates=(*draw.plates, axis_name))
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +137,7 @@ class NamedPlate:
 
     def __call__(self, key: Array, /, *args: object, **kwargs: object) -> Any:
         own = jax.random.fold_in(typed_key(key), lax.axis_index(self.axis_name))
-        return HandlerRun(_Plate(self.axis_name)).call(lambda: self.program(own, *args, **kwargs))
+        return relabel(lambda: self.program(own, *args, **kwargs), _in_plate, self.axis_name)
 
 
 def plate(program: Program, name: Hashable = None, *, size: int | None = None) -> Program:
@@ -193,3 +181,71 @@ def check_exist(wanted: Sequence[Path], met: Sequence[Path]) -> None:
     for path in wanted:
         if not any(covers([path], other) for other in met):
             raise ValueError(f"The program has no site {show(path)}. {suggest_path(path, met)}")
+
+
+def mask(f: Callable[P, T], keep: PyTree) -> Callable[P, T]:
+    """Leave terms out of the joint density where `keep` is false.
+
+    `keep` is for every site in `f`, or a dict by name. It is a scalar, or covers the leading axes
+    of the site's value. A masked value isn't scored, so it may be NaN unless a later site uses it.
+    """
+    return _weighted(f, keep, lambda array: jnp.asarray(array, bool))
+
+
+def scale(f: Callable[P, T], factor: PyTree) -> Callable[P, T]:
+    """Multiply terms of the joint density, as for a minibatch. `factor` is shaped as in `mask`."""
+    return _weighted(f, factor, jnp.asarray)
+
+
+def _weighted(
+    f: Callable[P, T], weights: PyTree, convert: Callable[[ArrayLike], Array]
+) -> Callable[P, T]:
+    pairs = entries(weights) if isinstance(weights, Mapping) else [((), weights)]
+    by_path = {path: convert(weight) for path, weight in pairs if not isinstance(weight, Mapping)}
+    weighted = transformed(f, lambda: _WeightRun(by_path), [path for path in by_path if path])
+    return functools.wraps(f, updated=())(weighted)
+
+
+@dataclass(frozen=True)
+class _Weighter(SiteHandler):
+    """Performs each chosen site again, with the weight that it reads as one more operand."""
+
+    chosen: frozenset[Path] = frozenset()
+
+    passes_on = True
+
+    def takes(self, operation: Site) -> bool:
+        return covers(self.chosen, operation.path) and not isinstance(operation, DeterministicSite)
+
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        site, own, weight = request.operation, request.operands, request.read
+        if site.weighted:  # an inner mask or scale has given it a weight already
+            own, weight = own[:-1], request.per_lane(lambda *lane: _product(*lane[-2:]), weight)
+        return HandlerResult(request.perform_instead(replace(site, weighted=True), own, [weight]))
+
+
+def _product(first: Array, second: Array) -> Array:
+    return (jnp.transpose(first) * jnp.transpose(second)).T  # lines up their leading axes
+
+
+class _WeightRun(SiteRun):
+    """Reads each site's weight, broadcast so that every step and lane has its own."""
+
+    def __init__(self, weights: Mapping[Path, PyTree]) -> None:
+        super().__init__(_Weighter(chosen=frozenset(weights)))
+        self.weights = weights
+
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
+        use = summary.uses[name]
+        site = use.operation
+        weight = next(w for path, w in self.weights.items() if covers([path], site.path))
+        owns = [site.shape] if isinstance(site, FactorSite) else [t.shape for t in site.out_types]
+        for shape in ((*use.axes, *own) for own in owns):
+            if weight.shape != shape[: weight.ndim]:
+                raise ValueError(
+                    f"The mask or scale for {site} has shape {weight.shape}, but the site has "
+                    f"shape {shape}. Give a scalar, or an array over the site's leading axes."
+                )
+        missing = use.axes[weight.ndim :]
+        spread = weight.reshape(weight.shape + (1,) * len(missing))
+        return jnp.broadcast_to(spread, weight.shape + missing)

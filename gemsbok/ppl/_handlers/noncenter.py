@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.effects._internal import FlatFunction, HandlerResult, Request, bind_call
+from gemsbok.effects._internal import FlatFunction, HandlerResult, Request
 from gemsbok.ppl._handlers.intervene import Names, as_paths, transformed
 from gemsbok.ppl._sites.draws import DistributionSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
@@ -95,7 +95,6 @@ class _StandardRecipe(DistributionBuilder):
         return self.original.event_ranks()
 
 
-@dataclass(frozen=True)
 class _Noncenterer(SiteHandler):
     """Performs two sites in place of each chosen one: a standard draw, and the value made of it."""
 
@@ -120,7 +119,7 @@ class _Noncenterer(SiteHandler):
         types = source.skeleton.combine(source.out_types)
         standard = DistributionSource(_StandardRecipe(source.recipe), source.label, types)
         raw = replace(site, name=f"{site.name}_raw", source=standard)
-        (draw,) = bind_call(request.call, request.args, operation=raw)
+        (draw,) = request.pass_on(operation=raw)
         kept = ("name", "scopes", "location", "out_types", "skeleton")
         record = DeterministicSite(**{field: getattr(site, field) for field in kept})
         value = request.per_lane(to_value, draw)

@@ -1,6 +1,6 @@
-"""Substitute values for a program's sites, and score them."""
+"""Substitute values for a program's sites, score them, and check that those terms are all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,18 +10,34 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from gemsbok._jaxpr import RANDOM_PRIMITIVES, PyTree, is_inexact, is_key, select, vary, varying_axes
+from gemsbok._jaxpr import (
+    KEYLESS_SAMPLERS,
+    NEEDS_VALUES,
+    RANDOM_PRIMITIVES,
+    Location,
+    PyTree,
+    is_inexact,
+    is_key,
+    select,
+    trace,
+    used_inputs,
+    vary,
+    varying_axes,
+)
 from gemsbok.effects._internal import (
     ActiveHandlers,
     EffectCall,
     FlatFunction,
     HandlerResult,
+    Operation,
     Request,
     Shards,
     Written,
+    activating,
 )
+from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._sites.draws import IndivisibleError, weighted
-from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site
 
 
@@ -32,7 +48,6 @@ class Record(NamedTuple):
     log_prob: Array | None  # None for a deterministic site
 
 
-@dataclass(frozen=True)
 class Scorer(SiteHandler):
     """Gives each random site the value that it reads, and writes a Record for every site."""
 
@@ -40,9 +55,7 @@ class Scorer(SiteHandler):
     # Seen only to notice that a program has draws without a name.
     primitives = RANDOM_PRIMITIVES
 
-    @property
-    def interest(self) -> ActiveHandlers:
-        return ActiveHandlers(frozenset([Site.kind]), frozenset([Site.kind]))
+    interest = ActiveHandlers(frozenset([Site.kind]), frozenset([Site.kind]))
 
     def apply(self, request: Request[Site]) -> HandlerResult:
         site, live = request.operation, request.live
@@ -61,9 +74,8 @@ class Scorer(SiteHandler):
             pairs = zip(record.values, site.out_types, strict=True)
             return record._replace(values=[typed_result(x, aval, live) for x, aval in pairs])
 
-        record = self.pooled(
-            request.call, request.per_lane(one_lane, request.read, live), request.shards
-        )
+        record = request.per_lane(one_lane, request.read, live)
+        record = self.pooled(request.call, record, request.shards)
         blanks = [_filled(x, np.nan if is_inexact(x) else 0) for x in record.values]
         zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
         results = record.values if isinstance(site, RandomSite) else None
@@ -163,3 +175,61 @@ class ScoringRun(SiteRun):
             if isinstance(site, sort) and record.log_prob is not None
         ]
         return sum(terms[1:], terms[0]) if terms else jnp.zeros(())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _KeyUse(Operation):
+    """Marks where a site would have used its key."""
+
+    site: Site
+
+    def __str__(self) -> str:
+        return str(self.site)
+
+    def describe(self) -> str:
+        return self.site.describe()
+
+
+class _KeyMarker(Scorer):
+    """Substitutes values as the scorer does, but marks keys and scores nothing."""
+
+    def apply(self, request: Request[Site]) -> HandlerResult:
+        if isinstance(site := request.operation, RandomSite):
+            use = _KeyUse(location=Location.here(), kind=_KeyUse, site=site)
+            request.perform_instead(use, request.operands[:1], [])
+        return super().apply(request)
+
+    def score(
+        self, site: RandomSite, params: Sequence[Array], read: PyTree, weight: Array | None
+    ) -> Record:
+        return Record(read, jnp.zeros(()))
+
+
+def has_hidden_draws(
+    model: Callable[[Array], PyTree], values: Mapping[Hashable, PyTree], scored: ScoringRun
+) -> bool:
+    """Whether draws without a name bear on the sites' terms. A key used twice is refused."""
+    key = default_key_type()
+    unnamed = [each for each in scored.done.seen if not isinstance(each, Site)]
+
+    def total(handler: Scorer, key: Array) -> Array:
+        run = ScoringRun(handler, values)
+        run.call(lambda: model(key))
+        return run.total()
+
+    try:
+        with activating(ActiveHandlers(frozenset([_KeyUse]))):
+            marked = trace(lambda key: total(_KeyMarker(paths_of(values)), key), key)
+        check_keys(marked.jaxpr, lambda use: isinstance(use, _KeyUse), every_key_is_random=True)
+        if not unnamed:
+            return False
+        density = trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr
+        check_repeatable(density, KEYLESS_SAMPLERS)
+        return used_inputs(density, [True])[0]
+    except NEEDS_VALUES as error:
+        if unnamed:
+            raise NotImplementedError(
+                "The program has draws without a name, and Python control flow on arrays, so it "
+                "can't be traced to see whether they matter. Name the draws, or use lax.cond."
+            ) from error
+        return False

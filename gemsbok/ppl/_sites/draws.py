@@ -144,9 +144,8 @@ class Draw(Operation):
 
     def default(self, *operands: Array) -> list[Array]:
         with activating(ActiveHandlers()):  # what is inside a sampler is no draw of the program's
-            leaves = jax.tree.leaves(
-                with_static_shapes(self.source.draw, operands[0], operands[1:])
-            )
+            value = with_static_shapes(self.source.draw, operands[0], operands[1:])
+        leaves = jax.tree.leaves(value)
         return [jnp.asarray(x, t.dtype) for x, t in zip(leaves, self.out_types, strict=True)]
 
     def describe(self) -> str:

@@ -30,6 +30,7 @@ from gemsbok.effects._internal import (
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
 T = TypeVar("T")
+Types = Sequence[ShapedArray | jax.ShapeDtypeStruct]
 
 _ADVICE = {
     "twice": "Give each site its own name, put them in scopes with nest, or use lax.scan.",
@@ -103,7 +104,7 @@ class SiteRun(HandlerRun):
 
     def written(self) -> dict[Any, PyTree]:
         """What was written for each site, with its fallback where the site didn't run."""
-        uses: Mapping[Hashable, Use] = self.done.uses
+        uses = self.done.uses
         return {uses[path].operation: finished(each) for path, each in self.writes.items()}
 
 
@@ -113,10 +114,7 @@ def site_types(use: Use) -> list[jax.ShapeDtypeStruct]:
 
 
 def arrays_like(
-    value: PyTree,
-    tree: jax.tree_util.PyTreeDef,
-    types: Sequence[ShapedArray | jax.ShapeDtypeStruct],
-    what: str,
+    value: PyTree, tree: jax.tree_util.PyTreeDef, types: Types, what: str
 ) -> list[Array]:
     """A user's value as a list of arrays, checked against a structure and types.
 
@@ -140,10 +138,8 @@ def arrays_like(
                 "jax.vmap for a batch of values."
             )
         # A narrower float stays so: its dtype says how near to a point mass counts as on it.
-        is_narrow = (
-            is_inexact(array) and not array.weak_type and array.itemsize < wanted.dtype.itemsize
-        )
-        is_cast = is_inexact(wanted) and not is_narrow
+        is_strong = is_inexact(array) and not array.weak_type
+        is_cast = is_inexact(wanted) and not (is_strong and array.itemsize < wanted.dtype.itemsize)
         arrays.append(lax.convert_element_type(array, wanted.dtype) if is_cast else array)
     return arrays
 

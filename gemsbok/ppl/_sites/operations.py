@@ -47,7 +47,6 @@ class RandomSite(Site):
         return f"the site {show(self.path)}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class DeterministicSite(Site):
     """A recorded value. Its operands are the value's arrays."""
 

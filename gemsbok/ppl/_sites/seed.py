@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
@@ -27,7 +27,6 @@ from gemsbok.ppl._sites.draws import typed_key
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class NextKey(Operation):
     """Asks the nearest `seed` for a key of its own."""
 
@@ -55,10 +54,7 @@ class _Seeder(Handler[NextKey]):
     """Keeps a key as its state, and splits a new one off it for each lane of each draw."""
 
     is_pure = True
-
-    @property
-    def interest(self) -> ActiveHandlers:
-        return ActiveHandlers(frozenset([NextKey]), frozenset([NextKey]))
+    interest = ActiveHandlers(frozenset([NextKey]), frozenset([NextKey]))
 
     def apply(self, request: Request[NextKey]) -> HandlerResult:
         call, shards = request.call, request.shards
@@ -88,13 +84,12 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(f, updated=())
     def program(key: Array, /, *args: object, **kwargs: object) -> T:
-        key, outside = typed_key(key), active_handlers()
-        others = {kind for kind in outside.watched if not isinstance(kind, _KeyType)}
-        watched = frozenset([*others, _KeyType(key.dtype)])
+        key = typed_key(key)
 
         def body() -> T:
             inside = active_handlers()
-            with activating(ActiveHandlers(watched | {NextKey}, inside.replaced, inside.choices)):
+            others = {kind for kind in inside.watched if not isinstance(kind, _KeyType)}
+            with activating(replace(inside, watched=frozenset([*others, _KeyType(key.dtype)]))):
                 return f(*args, **kwargs)
 
         try:
@@ -125,9 +120,8 @@ def next_key(name: Hashable) -> Array:
     for kind in active_handlers().watched:
         if isinstance(kind, _KeyType):
             types = (per_shard(jax.core.ShapedArray((), kind.dtype)),)
-            return perform(
-                NextKey(location=Location.here(), kind=NextKey, name=name, out_types=types), []
-            )[0]
+            draw = NextKey(location=Location.here(), kind=NextKey, name=name, out_types=types)
+            return perform(draw, [])[0]
     raise _unseeded(name, Location.here())
 
 

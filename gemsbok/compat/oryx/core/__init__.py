@@ -3,15 +3,7 @@
 from gemsbok._errors import NonInvertibleError
 from gemsbok.compat._absent import explain_missing
 from gemsbok.compat.oryx.core import interpreters, ppl, primitive, pytree, trace_util
-from gemsbok.compat.oryx.core.interpreters.harvest import (
-    call_and_reap,
-    harvest,
-    nest,
-    plant,
-    reap,
-    sow,
-    sow_cond,
-)
+from gemsbok.compat.oryx.core.interpreters.harvest import *  # noqa: F403
 from gemsbok.compat.oryx.core.interpreters.inverse.core import ildj, inverse, inverse_and_ildj
 from gemsbok.compat.oryx.core.interpreters.inverse.custom_inverse import custom_inverse
 from gemsbok.compat.oryx.core.interpreters.inverse.slice import NDSlice
@@ -24,26 +16,20 @@ __all__ = [
     "NDSlice",
     "NonInvertibleError",
     "Pytree",
-    "call_and_reap",
     "custom_inverse",
-    "harvest",
     "ildj",
     "interpreters",
     "inverse",
     "inverse_and_ildj",
     "log_prob",
-    "nest",
-    "plant",
     "ppl",
     "primitive",
     "pytree",
-    "reap",
-    "sow",
-    "sow_cond",
     "tie_all",
     "tie_in",
     "trace_util",
 ]
+__all__ += interpreters.harvest.__all__
 
 __getattr__ = explain_missing(
     __name__,

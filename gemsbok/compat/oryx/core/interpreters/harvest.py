@@ -102,11 +102,8 @@ def harvest(
     exclusive: bool = False,
 ) -> Callable[..., tuple[Any, Values]]:
     """Make `f` take a dict of plants first, and return `(out, reaps)` without the planted names."""
-    options: Any = {
-        "allowlist": None if allowlist is None else as_list(allowlist),
-        "blocklist": as_list(blocklist),
-        "exclusive": exclusive,
-    }
+    allowed = None if allowlist is None else as_list(allowlist)
+    options: Any = {"allowlist": allowed, "blocklist": as_list(blocklist), "exclusive": exclusive}
     return call_and_reap(plant(f, tag=tag, **options), tag=tag, **options)
 
 

@@ -1,41 +1,8 @@
 """Oryx's probabilistic programs."""
 
+from gemsbok.compat.oryx.core.ppl import transformations
 from gemsbok.compat.oryx.core.ppl.effect_handler import make_effect_handler
-from gemsbok.compat.oryx.core.ppl.transformations import (
-    RANDOM_VARIABLE,
-    LogProbFunction,
-    Program,
-    block,
-    conditional,
-    graph_replace,
-    intervene,
-    joint_log_prob,
-    joint_sample,
-    log_prob,
-    nest,
-    plate,
-    random_variable,
-    rv,
-    trace,
-    trace_log_prob,
-)
+from gemsbok.compat.oryx.core.ppl.transformations import *  # noqa: F403
 
-__all__ = [
-    "RANDOM_VARIABLE",
-    "LogProbFunction",
-    "Program",
-    "block",
-    "conditional",
-    "graph_replace",
-    "intervene",
-    "joint_log_prob",
-    "joint_sample",
-    "log_prob",
-    "make_effect_handler",
-    "nest",
-    "plate",
-    "random_variable",
-    "rv",
-    "trace",
-    "trace_log_prob",
-]
+__all__ = ["make_effect_handler"]
+__all__ += transformations.__all__

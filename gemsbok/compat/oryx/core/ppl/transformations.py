@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 import gemsbok.ppl as native
 from gemsbok._jaxpr import PyTree
+from gemsbok.compat._density import traced_log_prob
 from gemsbok.compat._harvest import RANDOM_VARIABLE, Names, as_list, without_variables
-from gemsbok.compat._joint import traced_log_prob
-from gemsbok.compat._sites import as_site
 from gemsbok.compat.oryx.core.interpreters import log_prob as derived
 from gemsbok.compat.oryx.core.interpreters.harvest import call_and_reap, nest, plant, sow
-from gemsbok.effects._internal import entries
-from gemsbok.ppl._internal import adopt, check_exist, is_distribution
+from gemsbok.effects._internal import Operation, active_handlers, entries, relabel
+from gemsbok.ppl._internal import RandomSite, Site, adopt, check_exist, is_distribution
 from gemsbok.ppl._internal import log_prob as distribution_log_prob
 
 __all__ = [
@@ -68,8 +67,20 @@ rv = random_variable
 def _named(source: Any, name: Hashable) -> Program:
     if not is_distribution(source):
         source = nest(without_variables(source), name)
-    draw = as_site(source, name)
+    site = native.random_variable(source, name)
+
+    def draw(*args: object, **kwargs: object) -> Any:
+        # Gemsbok's own transformations see the variable as a site.
+        if Site.kind in active_handlers().watched:
+            return relabel(lambda: site(*args, **kwargs), _shared)
+        return (site if is_distribution(source) else source)(*args, **kwargs)
+
     return lambda *args, **kwargs: sow(draw(*args, **kwargs), tag=RANDOM_VARIABLE, name=name)
+
+
+def _shared(operation: Operation, _: Hashable) -> Operation | None:
+    """A site marked as `shared`: in Oryx, a vmap that maps none of a draw's inputs adds no axis."""
+    return replace(operation, shared=True) if isinstance(operation, RandomSite) else None
 
 
 def plate(f: Program | None = None, name: Hashable = None) -> Any:
