@@ -12,6 +12,7 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import RANDOM_PRIMITIVES, PyTree, used_inputs
 from gemsbok.compat._harvest import RANDOM_VARIABLE, Settings, run_harvest, without_variables
 from gemsbok.effects._internal import (
+    Arrays,
     Handler,
     HandlerResult,
     HandlerRun,
@@ -24,7 +25,8 @@ from gemsbok.effects._internal import (
 )
 from gemsbok.ppl._internal import Draw, derived_log_prob, trace_program, without_names
 
-Model = Callable[[Any], Any]
+Model = Callable[[Array], PyTree]
+Values = Mapping[Any, PyTree]  # by name or by path
 
 
 class _Unplate(Handler[Draw]):
@@ -39,7 +41,7 @@ class _Unplate(Handler[Draw]):
     def sees(self, operation: Operation) -> bool:
         return isinstance(operation, Draw)
 
-    def forward(self, request: Request[Draw]) -> Sequence[Array]:
+    def forward(self, request: Request[Draw]) -> Arrays:
         draw, call = request.operation, request.call
         self.axes.add(frozenset(draw.plates) - {lanes.axis_name for lanes in call.lanes})
         return request.pass_on(operation=replace(draw, plates=()))
@@ -49,7 +51,7 @@ class _Unplate(Handler[Draw]):
         return super().apply_primitive(request)
 
 
-def plated_log_prob(program: Callable[[Array], PyTree], value: PyTree) -> Array:
+def plated_log_prob(program: Model, value: PyTree) -> Array:
     """Draws that differ in their outer plates are refused: their terms can't be told apart."""
     try:
         return derived_log_prob(program, value, may_be_fixed=True)
@@ -69,7 +71,7 @@ def plated_log_prob(program: Callable[[Array], PyTree], value: PyTree) -> Array:
 _EVERY_VARIABLE = Settings.of(RANDOM_VARIABLE, None, (), exclusive=False, reaps=True)
 
 
-def traced_log_prob(model: Model, out: PyTree, values: Mapping[Hashable, PyTree]) -> Array:
+def traced_log_prob(model: Model, out: PyTree, values: Values) -> Array:
     """The log-density of what `trace(model)` returns. With `out=None`, of the values alone."""
 
     def traced(key: Array) -> Any:
@@ -87,9 +89,7 @@ def traced_log_prob(model: Model, out: PyTree, values: Mapping[Hashable, PyTree]
         return without_variables(native.trace_log_prob(model))(out, values)
 
 
-def _with_point_masses(
-    model: Model, out: PyTree, values: Mapping[Hashable, PyTree], refusal: NoDensityError
-) -> Array:
+def _with_point_masses(model: Model, out: PyTree, values: Values, refusal: NoDensityError) -> Array:
     """Split off what the other variables fix: it has probability 1 if it matches, and 0 if not."""
     paths: list[Path] = []
     jax.eval_shape(lambda key: paths.extend(_run(model, key, {})[1]), jax.random.key(0))
@@ -110,22 +110,20 @@ def _with_point_masses(
         raise refusal
     plants = {path: given[path] for path in free if path is not None}
 
-    def score(part: list[Path | None], known: Mapping[Path, PyTree]) -> Any:
+    def score(part: list[Path | None], known: Values) -> Any:
         observed = [wanted[path] for path in part]
         return plated_log_prob(lambda key: _pick(model, key, known, part), observed)
 
     return score(free, {}) + score(fixed, plants)
 
 
-def _pick(
-    model: Model, key: Array, plants: Mapping[Path, PyTree], paths: Sequence[Path | None]
-) -> list[Array]:
+def _pick(model: Model, key: Array, plants: Values, paths: Sequence[Path | None]) -> list[Array]:
     """Some variables of a run. The path None stands for the result."""
     result, found = _run(model, key, plants)
     return [result if path is None else found[path] for path in paths]
 
 
-def _run(model: Model, key: Array, plants: Mapping[Path, PyTree]) -> tuple[Any, dict[Path, PyTree]]:
+def _run(model: Model, key: Array, plants: Values) -> tuple[Any, dict[Path, PyTree]]:
     """The result and the unplanted variables, by path."""
     result, run = run_harvest(lambda: model(key), _EVERY_VARIABLE, nested(plants))
     return result, {path: value for path, value in entries(run.reaps()) if path in run.writes}

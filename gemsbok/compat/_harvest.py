@@ -1,6 +1,6 @@
 """Gemsbok's harvest, with Oryx's rules for what it takes, drops and lets pass."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr import Params, PyTree, zeros_of
 from gemsbok.effects._internal import (
+    Arrays,
     FlatFunction,
     HandlerResult,
     Operation,
@@ -128,16 +129,14 @@ class _LenientRun(HarvestRun):
     _in_jaxpr = False
     _is_untyped = False  # nothing has been traced with the type of the sow at hand
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
+    def run(self, body: ClosedJaxpr, args: Arrays) -> list[Array]:
         outside, self._in_jaxpr = self._in_jaxpr, True
         try:
             return super().run(body, args)
         finally:
             self._in_jaxpr = outside
 
-    def step(
-        self, primitive: Primitive, args: Sequence[Array], params: Params, vmaps: int
-    ) -> Sequence[Array]:
+    def step(self, primitive: Primitive, args: Arrays, params: Params, vmaps: int) -> Arrays:
         self._is_untyped = primitive is effect_p and not self._in_jaxpr
         return super().step(primitive, args, params, vmaps)
 

@@ -26,6 +26,7 @@ from gemsbok._jaxpr import (
     run,
     union,
 )
+from gemsbok.effects._core.operation import Arrays
 
 Rule = Callable[..., Any]
 _Flags = dict[int, tuple[object, Any]]
@@ -108,7 +109,7 @@ class _Wraps:
             return function()
         return intercept(function, self._step, lambda jaxpr, args: run(jaxpr, *args))
 
-    def _step(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Any:
+    def _step(self, primitive: Primitive, args: Arrays, params: Params) -> Any:
         if not any(id(arg) in self._flags for arg in args):
             return bind(primitive, args, params)
         name = primitive.name
@@ -122,7 +123,7 @@ class _Wraps:
                 self.note(value, self._flag(name, args, params, value))
         return out
 
-    def _flag(self, name: str, args: Sequence[Array], params: Params, value: Array) -> Any:
+    def _flag(self, name: str, args: Arrays, params: Params, value: Array) -> Any:
         if name == "select_n" and not jnp.ndim(args[0]):
             return lax.select_n(args[0], *(jnp.asarray(self.any_of([x])) for x in args[1:]))
         if name not in _IN_FLOATS:
@@ -132,7 +133,7 @@ class _Wraps:
         is_far = jnp.abs(exact - value.astype(jnp.float32)) > float(jnp.iinfo(value.dtype).max)
         return self.any_of(args) | is_far.any()
 
-    def _enter(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Any:
+    def _enter(self, primitive: Primitive, args: Arrays, params: Params) -> Any:
         """The results of a call, a branch or a loop, with the flags followed through it."""
         if primitive.name == "jit":
             body = params["jaxpr"]
@@ -152,15 +153,15 @@ class _Wraps:
             self.note(value, flag | self.any_of(args))
         return out
 
-    def _flagged(self, body: ClosedJaxpr, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
+    def _flagged(self, body: ClosedJaxpr, args: Arrays) -> tuple[list[Array], PyTree]:
         inner = _Wraps(args)
         out = inner.follow(lambda: run(body, *args))
         return out, jnp.asarray(inner.any_of(out))
 
-    def _scan(self, scan: Scan, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
+    def _scan(self, scan: Scan, args: Arrays) -> tuple[list[Array], PyTree]:
         consts, init, xs = scan.split_inputs(args)
 
-        def step(carry: Sequence[Array], x: Sequence[Array]) -> tuple[Any, Any]:
+        def step(carry: Arrays, x: Arrays) -> tuple[Any, Any]:
             out, flag = self._flagged(scan.body, [*consts, *carry, *x])
             carry, ys = scan.split_outputs(out)
             return carry, (ys, flag)
@@ -168,7 +169,7 @@ class _Wraps:
         carry, (ys, flags) = scan.loop(step, init, xs)
         return [*carry, *ys], flags.any()
 
-    def _while(self, loop: While, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
+    def _while(self, loop: While, args: Arrays) -> tuple[list[Array], PyTree]:
         for_test, for_body, init = loop.split_inputs(args)
 
         def step(state: PyTree) -> Any:

@@ -1,7 +1,7 @@
 """Users' own effects."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
 
@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr import Location, Skeleton, Traced, all_eqns, holds_refs, is_array, trace
-from gemsbok.effects._core.operation import Operation, active_handlers
+from gemsbok.effects._core.operation import Arrays, Operation, active_handlers
 from gemsbok.effects._core.primitive import effect_p, perform
 
 P = ParamSpec("P")
@@ -27,7 +27,7 @@ class EffectUse(Operation):
     traced: Traced
     in_types: tuple[ShapedArray, ...]
 
-    def default(self, *operands: Array) -> Sequence[Array]:
+    def default(self, *operands: Array) -> Arrays:
         num_arrays = len(self.in_types)
         return self.traced(*operands[:num_arrays], captured=operands[num_arrays:])
 

@@ -24,7 +24,7 @@ from gemsbok._jaxpr import (
 )
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, HandlerResult, PrimitiveRequest, Request
-from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation
+from gemsbok.effects._core.operation import ActiveHandlers, Arrays, FlatFunction, Operation
 from gemsbok.effects._counters import Counting, counting, needs_counting
 from gemsbok.effects._effect import Effect, EffectUse
 from gemsbok.effects._rules.state_across_lanes import in_order
@@ -109,7 +109,7 @@ class _RuleHandler(Handler[EffectUse]):
         types = primitive.abstract_eval(*map(jax.typeof, args), **params)[0]
         types = list(types) if primitive.multiple_results else [types]
 
-        def rule(state: PyTree, args: Sequence[Array]) -> tuple[Sequence[Array], PyTree]:
+        def rule(state: PyTree, args: Arrays) -> tuple[Arrays, PyTree]:
             returned = self.rules[primitive](state, *map(_as_argument, args), **params)
             out, state = _pair(returned, what)
             results = list(out) if primitive.multiple_results else [out]
@@ -122,7 +122,7 @@ class _RuleHandler(Handler[EffectUse]):
         if any(traced.depends(lambda pair: pair[0])[: len(jax.tree.leaves(state))]):
             _refuse_derivative(operation, "its rule's result depends on the state")
 
-        def results(*operands: Array) -> Sequence[Array]:
+        def results(*operands: Array) -> Arrays:
             return traced.part(lambda pair: pair[0], state, operands[: len(operation.in_types)])
 
         if KEPT in trace(results, *operation.in_types).jaxpr.effects:
@@ -158,7 +158,7 @@ class _RuleHandler(Handler[EffectUse]):
         return trace(functools.partial(self._apply_rule, use), state, list(use.in_types))
 
     def _apply_rule(
-        self, use: EffectUse, state: PyTree, operands: Sequence[Array]
+        self, use: EffectUse, state: PyTree, operands: Arrays
     ) -> tuple[list[Array], PyTree]:
         args, kwargs = use.arguments.combine(map(_as_argument, operands))
         out, state = _pair(self.rules[use.kind](state, *args, **kwargs), use)
@@ -185,7 +185,7 @@ def _pair(returned: object, what: object) -> tuple[Any, Any]:
     return returned
 
 
-def _conformed(results: Sequence[Array], types: Sequence[ShapedArray], what: object) -> list[Array]:
+def _conformed(results: Arrays, types: Sequence[ShapedArray], what: object) -> list[Array]:
     """A rule's results, in the types that the rest of the program was traced with."""
     conformed = []
     for result, wanted in zip(results, types, strict=True):

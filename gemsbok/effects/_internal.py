@@ -15,6 +15,7 @@ from gemsbok.effects._core.handler import (
 )
 from gemsbok.effects._core.operation import (
     ActiveHandlers,
+    Arrays,
     FlatFunction,
     Operation,
     activating,

@@ -1,15 +1,13 @@
 """Run a Python function under a handler, with the table of rules for equations with bodies."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
-
-from jax import Array
 
 from gemsbok._jaxpr import PRINTS, Location, PyTree
 from gemsbok.effects._core.frame import FunctionFrame, HandledEqn, HandlerContext, Result, Rule
 from gemsbok.effects._core.handler import Handler, HandlerResult, PrimitiveRequest, Request
-from gemsbok.effects._core.operation import Operation, active_handlers
+from gemsbok.effects._core.operation import Arrays, Operation, active_handlers
 from gemsbok.effects._core.summary import Summaries
 from gemsbok.effects._rules import control_flow, custom_derivatives, shard_map
 
@@ -99,5 +97,5 @@ class _Relabeller(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return self.change(operation, self.argument) is not None
 
-    def forward(self, request: Request[Operation]) -> Sequence[Array]:
+    def forward(self, request: Request[Operation]) -> Arrays:
         return request.pass_on(operation=self.change(request.operation, self.argument))

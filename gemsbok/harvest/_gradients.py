@@ -5,7 +5,7 @@ The sows aren't known before the function runs, so the zeros can't be arguments 
 Each is made when its sow is met, by a function whose backward rule keeps the cotangent.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,6 +33,7 @@ from gemsbok._jaxpr import (
 )
 from gemsbok.effects._internal import (
     ActiveHandlers,
+    Arrays,
     ByName,
     FlatFunction,
     HandlerResult,
@@ -45,15 +46,13 @@ from gemsbok.harvest._handler import Harvester, HarvestRun, Selection
 from gemsbok.harvest._sow import Sow
 
 
-def call_and_reap_grads(
-    function: Callable[[], PyTree], selection: Selection
-) -> tuple[Any, Any, Any]:
+def call_and_reap_grads(f: Callable[[], PyTree], selection: Selection) -> tuple[Any, Any, Any]:
     """A scalar function's result, its reaps, and its gradient in each of them."""
     run = _NudgedRun(_Nudger(selection), {})
 
     def nudged(anchor: jax.Array) -> tuple[Any, Any]:
         run.anchor = anchor
-        out = run.call(function)
+        out = run.call(f)
         for use in run.done.uses.values():
             if use.layout is SlotLayout.LAST and use.count > 1:
                 raise ValueError(
@@ -79,9 +78,7 @@ class _Nudger(Harvester):
         written = super().apply(replace(request, read=None)).written
         return super().apply(request)._replace(written=written)
 
-    def replace(
-        self, values: list[Array], read: list[Array], predicate: Array | None
-    ) -> list[Array]:
+    def replace(self, values: Arrays, read: Arrays, predicate: Array | None) -> Arrays:
         nudged = [x + nudge if is_inexact(x) else x for x, nudge in zip(values, read, strict=True)]
         return super().replace(values, nudged, predicate)
 
@@ -106,9 +103,7 @@ class _NudgedRun(HarvestRun):
             for place, zeros in enumerate(cotangents)
         ]
 
-    def step(
-        self, primitive: Primitive, args: Sequence[Array], params: Params, vmaps: int
-    ) -> Sequence[Array]:
+    def step(self, primitive: Primitive, args: Arrays, params: Params, vmaps: int) -> Arrays:
         """Discharge the refs that a scan makes in its step, since grad can lose their writes."""
         if not _makes_a_ref_in_a_scan(primitive, params):
             return super().step(primitive, args, params, vmaps)

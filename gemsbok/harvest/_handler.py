@@ -23,6 +23,7 @@ from gemsbok._jaxpr import (
 )
 from gemsbok.effects._internal import (
     ActiveHandlers,
+    Arrays,
     FlatFunction,
     Handler,
     HandlerResult,
@@ -114,9 +115,7 @@ class Harvester(Handler[Sow]):
         ran = live if predicate is None else predicate if live is None else live & predicate
         return HandlerResult(written=Written(values, ran, defaults))
 
-    def replace(
-        self, values: list[Array], read: list[Array], predicate: Array | None
-    ) -> list[Array]:
+    def replace(self, values: Arrays, read: Arrays, predicate: Array | None) -> Arrays:
         """A planted sow's results: the plant, wherever the predicate of a `sow_cond` holds."""
         if predicate is None:
             return read
@@ -126,7 +125,7 @@ class Harvester(Handler[Sow]):
         if operation.path not in self.planted:
             return operation.default
 
-        def planted(*operands: Array) -> list[Array]:
+        def planted(*operands: Array) -> Arrays:
             values, _, predicate = operation.unpack(operands)
             return self.replace(values, lax.stop_gradient(values), predicate)
 

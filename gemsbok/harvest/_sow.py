@@ -1,6 +1,6 @@
 """Tag intermediate values."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from gemsbok._errors import suggest
 from gemsbok._jaxpr import Location, PyTree, Skeleton, is_in_unrolled_reverse_scan, is_key
 from gemsbok.effects._internal import (
+    Arrays,
     Operation,
     SlotLayout,
     active_handlers,
@@ -48,7 +49,7 @@ class Sow(Operation):
     is_identity = True
     is_scoped = True
 
-    def unpack(self, operands: Sequence[Array]) -> tuple[list[Array], list[Array] | None, Any]:
+    def unpack(self, operands: Arrays) -> tuple[list[Array], list[Array] | None, Any]:
         """The value's arrays, their defaults or None, and the predicate or None."""
         size = len(self.out_types)
         defaults = list(operands[size : 2 * size]) if self.has_default else None

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from gemsbok._jaxpr import PyTree, with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
-from gemsbok.ppl._handlers.intervene import NamedPlate, without_names
+from gemsbok.ppl._handlers.intervene import NamedPlate, Program, without_names
 from gemsbok.ppl._sample import random_variable
 from gemsbok.ppl._sites.handler import arrays_like
 from gemsbok.ppl._sites.operations import is_distribution
@@ -42,9 +42,7 @@ def log_prob(program: Any) -> Callable[..., Any]:
     return with_auto_axes(log_density)
 
 
-def derived_log_prob(
-    program: Callable[[Array], PyTree], value: PyTree, *, may_be_fixed: bool = False
-) -> Array:
+def derived_log_prob(program: Program, value: PyTree, *, may_be_fixed: bool = False) -> Array:
     """With `may_be_fixed`, an output that isn't random counts as a point mass."""
     traced = trace_program(lambda key: without_names(lambda: program(key)))
     values = arrays_like(value, traced.out_tree, traced.jaxpr.out_avals, "The value")

@@ -1,6 +1,6 @@
 """A simulator as the source of a site."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Literal
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import KEPT, Location, PyTree, Skeleton, Traced
-from gemsbok.effects._internal import active_handlers
+from gemsbok.effects._internal import Arrays, active_handlers
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import without_names
@@ -41,12 +41,12 @@ class SimulatorSource(Source):
             )
         return cls(traced.detached(), name), traced.captured
 
-    def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
+    def sample(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
         if Draw in active_handlers().watched:
             return replay(self.traced.with_captured(params), key)
         return jax.tree.leaves(self.traced(key, captured=params))
 
-    def density(self, params: Sequence[Array]) -> Density:
+    def density(self, params: Arrays) -> Density:
         try:
             return Density.of(self.traced.with_captured(params))
         except NoDensityError as error:
@@ -54,18 +54,16 @@ class SimulatorSource(Source):
                 f"The site {self.name!r} at {self.location} has no density. {error}"
             ) from None
 
-    def log_prob(
-        self, values: Sequence[Array], params: Sequence[Array], weight: Array | None = None
-    ) -> Array:
+    def log_prob(self, values: Arrays, params: Arrays, weight: Array | None = None) -> Array:
         logp = self.density(params).score(values, None if weight is None else weight != 0).logp
         return logp if weight is None else weighted(logp, weight)
 
-    def pointwise_log_prob(self, values: Sequence[Array], params: Sequence[Array]) -> Array:
+    def pointwise_log_prob(self, values: Arrays, params: Arrays) -> Array:
         """The finest terms that sum to the log-density, each conditional on those before."""
         terms = self.density(params).score(values).finest
         return terms if terms.shape == jnp.shape(values[0])[: terms.ndim] else terms.ravel()
 
-    def support(self, params: Sequence[Array]) -> Support:
+    def support(self, params: Arrays) -> Support:
         """The measure, and a box that holds every value whatever the params are."""
         law = self.density(params).law.support
         low, high = (None if np.isinf(bound) else bound for bound in law.bounds)

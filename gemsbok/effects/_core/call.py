@@ -16,9 +16,11 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, unmapped_aval
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.effects._core.operation import FlatFunction, Operation
+from gemsbok.effects._core.operation import Arrays, FlatFunction, Operation
 
 T = TypeVar("T")
+Dims = Sequence[int | None]  # for each array, the axis that holds a vmap's lanes
+Batched = tuple[Arrays, Dims]  # what a batching rule returns
 
 
 @dataclass(frozen=True)
@@ -137,13 +139,13 @@ class EffectCall:
         """The operation's own operands, and the mask of live lanes or None."""
         return (operands[:-1], operands[-1]) if self.masked else (operands, None)
 
-    def default(self, *operands: Array) -> Sequence[Array]:
+    def default(self, *operands: Array) -> Arrays:
         """The call's results if no handler replaces them."""
         if self.is_performed and self.operation.is_identity:
             return operands[: len(self.operation.out_types)]
         return self.evaluate(self.operation.default, operands)
 
-    def evaluate(self, function: FlatFunction, operands: Sequence[Array]) -> Sequence[Array]:
+    def evaluate(self, function: FlatFunction, operands: Arrays) -> Arrays:
         """The call's results if the operation computes that function."""
         if self.echo_of is not None:
             return []

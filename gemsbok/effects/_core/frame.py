@@ -1,7 +1,7 @@
 """Carry a handler through one body or Python function: its reads, its state and its writes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
@@ -33,7 +33,7 @@ from gemsbok.effects._core.handler import (
     SlotLayout,
     Written,
 )
-from gemsbok.effects._core.operation import activating, active_handlers
+from gemsbok.effects._core.operation import Arrays, activating, active_handlers
 from gemsbok.effects._core.primitive import effect_p
 from gemsbok.effects._core.summary import Summaries, Summary
 
@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 # Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByName = OrderedDict
-Reads = ByName[Hashable, PyTree]
+Reads = Mapping[Hashable, PyTree]
 Writes = ByName[Hashable, Written]
 Rule = Callable[["HandledEqn"], "Result"]  # carries a handler through one equation
 _Items = tuple[tuple[str, object], ...]  # an equation's parameters, made hashable
@@ -50,7 +50,7 @@ _Items = tuple[tuple[str, object], ...]  # an equation's parameters, made hashab
 class Result(NamedTuple):
     """What comes out of a body or an equation."""
 
-    out: Sequence[Array]
+    out: Arrays
     state: PyTree
     writes: Writes
 
@@ -79,13 +79,7 @@ class HandlerContext:
     def summary(self, body: ClosedJaxpr) -> Summary:
         return self.summaries.of_body(body, self.vmaps)
 
-    def run(
-        self,
-        body: ClosedJaxpr,
-        args: Sequence[Array],
-        state: PyTree,
-        reads: Mapping[Hashable, PyTree],
-    ) -> Result:
+    def run(self, body: ClosedJaxpr, args: Arrays, state: PyTree, reads: Reads) -> Result:
         """Run a body once under the handler, in a frame of its own."""
         frame = Frame(self, state, reads)
         return Result(frame.run(body, args), frame.state, frame.writes)
@@ -106,11 +100,11 @@ class HandledEqn:
     primitive: Primitive
     params: Params
     summary: Summary
-    args: Sequence[Array]
+    args: Arrays
     state: PyTree
     reads: Reads
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> Result:
+    def run(self, body: ClosedJaxpr, args: Arrays) -> Result:
         """Run one of the equation's bodies once, with the equation's state and reads."""
         return self.context.run(body, args, self.state, self.reads)
 
@@ -129,17 +123,15 @@ class Frame:
         writes: What they have written under each name.
     """
 
-    def __init__(
-        self, context: HandlerContext, state: PyTree, reads: Mapping[Hashable, PyTree]
-    ) -> None:
+    def __init__(self, context: HandlerContext, state: PyTree, reads: Reads) -> None:
         self.context, self.state, self.reads = context, state, reads
         self.done = Summary()
         self.writes: Writes = ByName()
 
-    def run(self, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
+    def run(self, body: ClosedJaxpr, args: Arrays) -> list[Array]:
         return interpret(body, args, self.equation)
 
-    def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
+    def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Arrays) -> list[Array]:
         """Run a body that stands inside that many more vmaps."""
         outside = self.context
         self.context = replace(outside, vmaps=outside.vmaps + vmaps)
@@ -148,12 +140,10 @@ class Frame:
         finally:
             self.context = outside
 
-    def equation(self, eqn: JaxprEqn, args: Sequence[Array], /) -> Sequence[Array]:
+    def equation(self, eqn: JaxprEqn, args: Arrays, /) -> Arrays:
         return self.step(eqn.primitive, args, eqn.params, count_vmaps(eqn))
 
-    def step(
-        self, primitive: Primitive, args: Sequence[Array], params: Params, vmaps: int
-    ) -> Sequence[Array]:
+    def step(self, primitive: Primitive, args: Arrays, params: Params, vmaps: int) -> Arrays:
         """Run one equation, which stands inside that many vmaps within the body."""
         vmaps += self.context.vmaps
         summary = self.context.summaries.of(primitive, params, vmaps)
@@ -235,7 +225,7 @@ def _handle_call(eqn: HandledEqn) -> Result:
     return Result(_typed(outcome.results, call), outcome.state, writes)
 
 
-def _typed(results: Sequence[Array], call: EffectCall) -> list[Array]:
+def _typed(results: Arrays, call: EffectCall) -> list[Array]:
     """Results typed as the equations that follow expect."""
     typed = []
     for result, aval in zip(results, call.out_types, strict=True):
@@ -259,13 +249,11 @@ class FunctionFrame(Frame):
         """Call the function under the handler, which itself runs as if outside that call."""
         handler, outside, vmaps = self.context.handler, active_handlers(), count_vmaps()
 
-        def on_primitive(
-            primitive: Primitive, args: Sequence[Array], params: Params
-        ) -> Sequence[Array]:
+        def on_primitive(primitive: Primitive, args: Arrays, params: Params) -> Arrays:
             with activating(outside), own_settings():
                 return self.step(primitive, args, params, max(count_vmaps() - vmaps, 0))
 
-        def on_jaxpr(jaxpr: ClosedJaxpr, args: Sequence[Array]) -> Sequence[Array]:
+        def on_jaxpr(jaxpr: ClosedJaxpr, args: Arrays) -> Arrays:
             with activating(outside), own_settings():
                 return self.run_inside(max(count_vmaps() - vmaps, 0), jaxpr, args)
 
@@ -294,7 +282,7 @@ def _compiled(
     one each time, which would be compiled again on every call without this cache.
     """
 
-    def handled(args: Sequence[Array], state: PyTree, reads: Reads) -> Result:
+    def handled(args: Arrays, state: PyTree, reads: Reads) -> Result:
         context, params = HandlerContext(Summaries(handler), enter, vmaps), dict(items)
         summary = context.summaries.of(primitive, params, vmaps)
         return carry(HandledEqn(context, primitive, params, summary, args, state, reads))

@@ -1,7 +1,7 @@
 """What the interpreter asks of a handler."""
 
 import enum
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar, cast
 
@@ -10,7 +10,13 @@ from jax.extend.core import Primitive
 
 from gemsbok._jaxpr import Params, PyTree, bind
 from gemsbok.effects._core.call import EffectCall, Lanes
-from gemsbok.effects._core.operation import ActiveHandlers, FlatFunction, Operation, active_handlers
+from gemsbok.effects._core.operation import (
+    ActiveHandlers,
+    Arrays,
+    FlatFunction,
+    Operation,
+    active_handlers,
+)
 from gemsbok.effects._core.primitive import bind_call
 
 Op = TypeVar("Op", bound=Operation)
@@ -53,7 +59,7 @@ class Written(NamedTuple):
 class HandlerResult(NamedTuple):
     """A handler's answer to one call."""
 
-    results: Sequence[Array] | None = None  # None keeps the default
+    results: Arrays | None = None  # None keeps the default
     state: PyTree = None
     written: Written | None = None
     is_default: bool = False  # the results are given, but are what the default would be
@@ -73,7 +79,7 @@ class Request(Generic[Op]):
     """One call that a handler is asked to answer, for all its lanes at once."""
 
     call: EffectCall
-    args: Sequence[Array]  # the operands, and then the mask if the call has one
+    args: Arrays  # the operands, and then the mask if the call has one
     state: PyTree
     shards: Shards | None
     read: PyTree = None  # this call's part of the value that was given under its slot's name
@@ -83,7 +89,7 @@ class Request(Generic[Op]):
         return cast(Op, self.call.operation)  # the handler's `sees` has chosen it
 
     @property
-    def operands(self) -> Sequence[Array]:
+    def operands(self) -> Arrays:
         return self.call.split(self.args)[0]
 
     @property
@@ -99,9 +105,7 @@ class Request(Generic[Op]):
         """Bind the call again for the handlers outside, with some of its fields changed."""
         return bind_call(self.call, self.args, **changes)
 
-    def perform_instead(
-        self, operation: Operation, kept: Sequence[Array], added: Sequence[Array]
-    ) -> list[Array]:
+    def perform_instead(self, operation: Operation, kept: Arrays, added: Arrays) -> list[Array]:
         """Perform another operation in this call's lanes, for the handlers outside.
 
         Its operands are `kept`, which are the first few of this call's, and then `added`, which
@@ -122,7 +126,7 @@ class PrimitiveRequest(NamedTuple):
     """One equation of a JAX primitive that a handler is asked to answer."""
 
     primitive: Primitive
-    args: Sequence[Array]
+    args: Arrays
     params: Params
     state: PyTree
     shards: Shards | None
@@ -180,7 +184,7 @@ class Handler(Generic[Op]):
         """Answer an equation of one of `primitives`. Unless overridden, it runs as usual."""
         return HandlerResult(bind(request.primitive, request.args, request.params))
 
-    def forward(self, request: Request[Op]) -> Sequence[Array]:
+    def forward(self, request: Request[Op]) -> Arrays:
         """Pass a call on to the handlers outside."""
         if request.call.derivative and not active_handlers().replaces(request.operation):
             return request.call.default(*request.args)

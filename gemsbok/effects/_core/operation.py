@@ -11,7 +11,8 @@ from jax.core import ShapedArray
 
 from gemsbok._jaxpr import Location
 
-FlatFunction = Callable[..., Sequence[Array]]
+Arrays = Sequence[Array]
+FlatFunction = Callable[..., Arrays]
 T = TypeVar("T")
 
 
@@ -60,7 +61,7 @@ class Operation:
         assert isinstance(self, cls), f"{self} is no {cls.__name__}"
         return self
 
-    def default(self, *operands: Array) -> Sequence[Array]:
+    def default(self, *operands: Array) -> Arrays:
         """The results when no handler gives any. Unless overridden, they are the first operands."""
         return operands[: len(self.out_types)]
 

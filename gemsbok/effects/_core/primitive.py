@@ -5,7 +5,7 @@ don't compute the operation. They bind it again, with a note in its `EffectCall`
 If no handler ever takes the call, it runs and compiles as the operation's default.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -27,8 +27,8 @@ from gemsbok._jaxpr import (
     is_in_custom_derivative,
     vary_only,
 )
-from gemsbok.effects._core.call import Derivative, EffectCall, Lanes
-from gemsbok.effects._core.operation import FlatFunction, Operation, active_handlers
+from gemsbok.effects._core.call import Batched, Derivative, Dims, EffectCall, Lanes
+from gemsbok.effects._core.operation import Arrays, FlatFunction, Operation, active_handlers
 
 effect_p = Primitive(EFFECT)
 effect_p.multiple_results = True
@@ -38,14 +38,14 @@ effect_p.multiple_results = True
 _binding_primal: ContextVar[bool] = ContextVar("binding_primal", default=False)
 
 
-def perform(operation: Operation, operands: Sequence[Array]) -> list[Array]:
+def perform(operation: Operation, operands: Arrays) -> list[Array]:
     """Use an effect: the nearest handler of its kind gives the results."""
     # Where JAX calls a rule in place of its function, the jaxpr keeps no sign of it.
     is_inside = active_handlers().replaces(operation) and is_in_custom_derivative()
     return bind_call(EffectCall(operation, (), in_custom_derivative=is_inside), operands)
 
 
-def bind_call(call: EffectCall, operands: Sequence[Array], **changes: Any) -> list[Array]:
+def bind_call(call: EffectCall, operands: Arrays, **changes: Any) -> list[Array]:
     """Bind a call, with some fields changed, for the handlers that enclose it now."""
     watched = active_handlers().watches(changes.get("operation", call.operation))
     call = replace(call, in_types=tuple(map(jax.typeof, operands)), watched=watched, **changes)
@@ -77,9 +77,7 @@ def _abstract_eval(
     return call.out_types, kept
 
 
-def _batch(
-    axis: VmapAxis, operands: Sequence[Array], dims: Sequence[int | None], *, call: EffectCall
-) -> tuple[list[Array], Sequence[int | None]]:
+def _batch(axis: VmapAxis, operands: Arrays, dims: Dims, *, call: EffectCall) -> Batched:
     """Record one more vmap in the call, with the batched operands' axes moved to the front.
 
     A result is batched if an operand is, or if a handler may give each lane its own.
@@ -121,7 +119,7 @@ def _batch(
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, call: EffectCall
+    primals: Arrays, tangents: Arrays, *, call: EffectCall
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
     """Perform the operation once on the primals, and leave the tangents to a `Derivative`.
 
@@ -141,7 +139,7 @@ def _jvp(
     num_primals = len(primals)
 
     def lift(function: FlatFunction) -> FlatFunction:
-        def tangent_map(*operands: Array) -> Sequence[Array]:
+        def tangent_map(*operands: Array) -> Arrays:
             point = operands[:num_primals]
             partial = vary_only(_some_results(call, function, floats), point, moving)
             return jax.jvp(partial, [point[i] for i in moving], list(operands[num_primals:]))[1]
@@ -155,9 +153,7 @@ def _jvp(
     return out, [by_index.get(i, ad.Zero(aval)) for i, aval in enumerate(types)]
 
 
-def _transpose(
-    cotangents: Sequence[Array], *operands: Array, call: EffectCall
-) -> list[Array | None]:
+def _transpose(cotangents: Arrays, *operands: Array, call: EffectCall) -> list[Array | None]:
     """Transpose a call that is linear in some operands, as another `Derivative`."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     fixed = [i for i in range(len(operands)) if i not in linear]
@@ -168,7 +164,7 @@ def _transpose(
     num_operands = len(operands)
 
     def lift(function: FlatFunction) -> FlatFunction:
-        def cotangent_map(*inputs: Array) -> Sequence[Array]:
+        def cotangent_map(*inputs: Array) -> Arrays:
             given = dict(zip(fixed, inputs, strict=False))
             point = [given.get(i) for i in range(num_operands)]
             partial = vary_only(_some_results(call, function, moving), point, linear)
@@ -184,19 +180,17 @@ def _transpose(
     return [by_index.get(i) for i in range(num_operands)]
 
 
-def _some_results(
-    call: EffectCall, function: FlatFunction, chosen: Sequence[int]
-) -> Callable[..., Any]:
+def _some_results(call: EffectCall, function: FlatFunction, chosen: Sequence[int]) -> FlatFunction:
     """The chosen results of the call, as a function of its list of operands."""
 
-    def results(operands: Sequence[Array]) -> list[Array]:
+    def results(operands: Arrays) -> list[Array]:
         out = call.evaluate(function, operands)
         return [out[i] for i in chosen]
 
     return results
 
 
-def _derive(call: EffectCall, derivative: Derivative, operands: Sequence[Array]) -> Sequence[Array]:
+def _derive(call: EffectCall, derivative: Derivative, operands: Arrays) -> Arrays:
     """Apply a derivative now, or leave it to the handler if that may replace the results."""
     if not derivative.out_types:
         return []

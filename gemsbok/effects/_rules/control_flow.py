@@ -26,17 +26,9 @@ from gemsbok._jaxpr import (
     zeros_of,
 )
 from gemsbok.effects._core import writes as _writes
-from gemsbok.effects._core.frame import (
-    ByName,
-    Frame,
-    HandledEqn,
-    HandlerContext,
-    Reads,
-    Result,
-    Rule,
-    Writes,
-)
+from gemsbok.effects._core.frame import ByName, Frame, HandledEqn, Reads, Result, Rule, Writes
 from gemsbok.effects._core.handler import SlotLayout, Written
+from gemsbok.effects._core.operation import Arrays
 from gemsbok.effects._core.summary import ARM, ARMS, Use
 from gemsbok.effects._counters import Counting
 
@@ -76,7 +68,7 @@ def jit_rule(eqn: HandledEqn) -> Result:
     return result._replace(out=_constrain(result.out, eqn.params["out_shardings"]))
 
 
-def _constrain(values: Sequence[Array], shardings: Sequence[object]) -> list[Array]:
+def _constrain(values: Arrays, shardings: Sequence[object]) -> list[Array]:
     def constrain(value: Array, sharding: object) -> Any:
         if not isinstance(sharding, jax.sharding.Sharding):
             return value
@@ -114,7 +106,7 @@ def scan_rule(eqn: HandledEqn) -> Result:
         if name not in fixed
     )
 
-    def one_step(state: PyTree, carry: Sequence[Array], x: Sequence[Array], reads: Reads) -> Result:
+    def one_step(state: PyTree, carry: Arrays, x: Arrays, reads: Reads) -> Result:
         return eqn.context.run(scan.body, [*consts, *carry, *x], state, {**fixed, **reads})
 
     blank = [*map(zeros_of, scan.split_inputs(scan.body.in_avals)[2])], jax.tree.map(_row, sliced)
@@ -174,11 +166,11 @@ def while_rule(eqn: HandledEqn) -> Result:
     test_consts, body_consts, init = loop.split_inputs(eqn.args)
     uses = eqn.summary.uses
 
-    def test(frame: Frame, carry: Sequence[Array]) -> Any:
+    def test(frame: Frame, carry: Arrays) -> Any:
         (going,) = frame.run(loop.test, [*test_consts, *carry])
         return context.handler.keeps_looping(going, frame.state)
 
-    def one_step(state: PyTree, going: Array, carry: Sequence[Array]) -> Result:
+    def one_step(state: PyTree, going: Array, carry: Arrays) -> Result:
         frame = Frame(context, state, eqn.reads)
         new = frame.run(loop.body, [*body_consts, *carry])
         if jnp.ndim(going):  # vmap has made this loop run until its last lane ends
@@ -201,12 +193,10 @@ def while_rule(eqn: HandledEqn) -> Result:
     return Result(carry, state, last)
 
 
-def settle_state(
-    one_step: Callable[..., Result], state: PyTree, *args: PyTree
-) -> tuple[Traced, Any]:
+def settle_state(step: Callable[..., Result], state: PyTree, *args: PyTree) -> tuple[Traced, Any]:
     """Trace a loop's step, with the state widened to a type that the step keeps."""
     while True:
-        traced = trace(one_step, state, *args)
+        traced = trace(step, state, *args)
         _check_state(traced.out_types.state, state, "a loop")
         wider = jax.tree.map(widen, state, traced.out_types.state)
         before, after = ([_strong(x) for x in jax.tree.leaves(s)] for s in (state, wider))
@@ -262,7 +252,7 @@ def cond_rule(eqn: HandledEqn) -> Result:
         _check_state(arm.out_types.state, arms[0].out_types.state, "one branch")
     names = list(eqn.summary.uses)
     unwritten = [_unwritten(arm, names, args, eqn.state, eqn.reads) for arm in arms]
-    blanks = _blanks(unwritten, branches, context)
+    blanks = _blanks(unwritten, branches, eqn)
 
     def complete(arm: Traced, *args: PyTree) -> Result:
         result = arm(args, eqn.state, eqn.reads)
@@ -284,7 +274,7 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
     arms: list[tuple[ClosedJaxpr, Any]] = []
 
     class Arms(Frame):
-        def equation(self, inner: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
+        def equation(self, inner: JaxprEqn, args: Arrays) -> Arrays:
             if inner.params.get("name") != ARM:
                 return super().equation(inner, args)
             body = closed(inner.params["jaxpr"])
@@ -296,7 +286,7 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
     frame = Arms(eqn.context, eqn.state, eqn.reads)
     out = frame.run(eqn.params["jaxpr"], eqn.args)
     unwritten = [ByName((name, _as_absent(w)) for name, w in each.items()) for _, each in arms]
-    blanks = _blanks(unwritten, [body for body, _ in arms], eqn.context)
+    blanks = _blanks(unwritten, [body for body, _ in arms], eqn)
     overlaid = {name: replace(eqn.summary.uses[name], layout=SlotLayout.LAST) for name in blanks}
     writes = blanks
     for _, each in arms:
@@ -308,14 +298,12 @@ def _as_absent(written: Written) -> Written:
     return _writes.absent(jax.tree.map(jax.typeof, written), written.fallback)
 
 
-def _blanks(
-    unwritten: list[Writes], arms: Sequence[ClosedJaxpr], context: HandlerContext
-) -> Writes:
+def _blanks(unwritten: list[Writes], arms: Sequence[ClosedJaxpr], eqn: HandledEqn) -> Writes:
     """For each name that some arm writes, the placeholder that the other arms return for it."""
     candidates: ByName[Hashable, list[tuple[Written, Use]]] = ByName()
     for writes, arm in zip(unwritten, arms, strict=True):
         for name, written in writes.items():
-            candidates.setdefault(name, []).append((written, context.summary(arm).uses[name]))
+            candidates.setdefault(name, []).append((written, eqn.context.summary(arm).uses[name]))
     return ByName((name, _writes.blank_for(each)) for name, each in candidates.items())
 
 

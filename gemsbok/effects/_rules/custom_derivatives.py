@@ -6,7 +6,7 @@ write or in a read, is the body's.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,14 +26,14 @@ from gemsbok._jaxpr import (
     vary_only,
 )
 from gemsbok.effects._core.frame import FunctionFrame, HandledEqn, Reads, Result
-from gemsbok.effects._core.operation import Operation
+from gemsbok.effects._core.operation import Arrays, Operation
 from gemsbok.effects._rules.control_flow import call_rule
 
 
 class _Env(NamedTuple):
     """What a handled body depends on, apart from the call's arguments."""
 
-    captured: Sequence[Array]  # the tracers that the handler closed over
+    captured: Arrays  # the tracers that the handler closed over
     state: PyTree
     reads: Reads
 
@@ -46,7 +46,7 @@ class _CustomCall:
         self.first, self.replaces = eqn.summary.first, eqn.summary.replaces
         self.location = Location.here()
 
-        def handled(state: PyTree, reads: Reads, args: Sequence[Array]) -> Result:
+        def handled(state: PyTree, reads: Reads, args: Arrays) -> Result:
             solver = solver_body(eqn.primitive, eqn.params, args)
             body, inputs = solver or (call_body(eqn.primitive, eqn.params), args)
             assert body is not None
@@ -55,14 +55,14 @@ class _CustomCall:
         self.traced = trace(handled, eqn.state, eqn.reads, list(eqn.args))
         self.env = _Env(self.traced.captured, eqn.state, eqn.reads)
 
-    def handled(self, env: _Env, args: Sequence[Array]) -> Result:
+    def handled(self, env: _Env, args: Arrays) -> Result:
         return self.traced(env.state, env.reads, args, captured=env.captured)
 
-    def part(self, select: Callable[[Result], PyTree], env: _Env, args: Sequence[Array]) -> PyTree:
+    def part(self, select: Callable[[Result], PyTree], env: _Env, args: Arrays) -> PyTree:
         """`select(self.handled(env, args))`, with no side effects and nothing else computed."""
         return self.traced.part(select, env.state, env.reads, args, captured=env.captured)
 
-    def original(self, args: Sequence[Array]) -> list[Array]:
+    def original(self, args: Arrays) -> list[Array]:
         return bind(self.primitive, args, self.params)
 
     def under_handler(self, env: _Env, function: Callable[[], PyTree]) -> PyTree:
@@ -81,9 +81,7 @@ class _CustomCall:
         )
 
 
-def _jvp_of_moving(
-    function: Callable[..., PyTree], primals: PyTree, tangents: PyTree
-) -> tuple[Any, Any]:
+def _jvp_of_moving(function: Callable[..., PyTree], primals: PyTree, tangents: PyTree) -> PyTree:
     """`jax.jvp` of a function of one pytree, in only the leaves whose tangents aren't zero."""
     tree: Any
     point, tree = jax.tree.flatten(primals)
@@ -93,7 +91,7 @@ def _jvp_of_moving(
     return jax.jvp(partial, [point[i] for i in moving], [flat[i] for i in moving])
 
 
-def _by_jvp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequence[Array]:
+def _by_jvp_rule(call: _CustomCall, env: _Env, args: Arrays) -> Arrays:
     """The handled call's results, differentiated by the user's custom_jvp rule."""
 
     def rule(primals: PyTree, tangents: PyTree) -> Any:
@@ -105,18 +103,18 @@ def _by_jvp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequenc
     return function(env, args)
 
 
-def _by_vjp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequence[Array]:
+def _by_vjp_rule(call: _CustomCall, env: _Env, args: Arrays) -> Arrays:
     """The handled call's results, differentiated by the user's custom_vjp rules."""
     moving = [i for i, x in enumerate(args) if i >= call.params["num_consts"] and is_inexact(x)]
     num_args = len(args)
 
-    def forward(env: _Env, args: Sequence[Array]) -> Any:
+    def forward(env: _Env, args: Arrays) -> Any:
         function = vary_only(call.original, args, moving)
         point = [args[i] for i in moving]
         out, pullback = call.under_handler(env, lambda: jax.vjp(function, *point))
         return out, (env, pullback)
 
-    def backward(residuals: PyTree, cotangents: Sequence[Array]) -> Any:
+    def backward(residuals: PyTree, cotangents: Arrays) -> Any:
         env, pullback = residuals
         run = FunctionFrame(call.context, env.state, env.reads)
         by_index = dict(zip(moving, run.call(lambda: pullback(list(cotangents))), strict=True))
@@ -130,7 +128,7 @@ def _by_vjp_rule(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequenc
     return function(env, args)
 
 
-def _by_linearity(call: _CustomCall, env: _Env, args: Sequence[Array]) -> Sequence[Array]:
+def _by_linearity(call: _CustomCall, env: _Env, args: Arrays) -> Arrays:
     """The results of a linear solve or call. Its rule holds only if the handler changes none."""
     if call.replaces or call.reaches_outer_handlers:
         call.refuse("differentiated", "and its rule assumes the solver's own result")
@@ -155,7 +153,7 @@ def _is_reversible(eqn: HandledEqn) -> bool:
 
 
 def _custom_derivative(
-    by_rule: Callable[[_CustomCall, _Env, Sequence[Array]], Sequence[Array]], eqn: HandledEqn
+    by_rule: Callable[[_CustomCall, _Env, Arrays], Arrays], eqn: HandledEqn
 ) -> Result:
     """The handled call as a custom_jvp, so that the user's rule is traced only if it is needed."""
     if eqn.summary.replaces and _is_reversible(eqn):
@@ -165,7 +163,7 @@ def _custom_derivative(
             eqn.context.handler.note_custom_derivative(operation)
     call = _CustomCall(eqn)
 
-    def differentiable(inputs: tuple[_Env, Sequence[Array]]) -> Result:
+    def differentiable(inputs: tuple[_Env, Arrays]) -> Result:
         env, args = inputs
         out = by_rule(call, lax.stop_gradient(env), args)
         if call.context.handler.is_relay:
@@ -191,7 +189,7 @@ def custom_vmap_rule(eqn: HandledEqn) -> Result:
     function = jax.custom_batching.custom_vmap(call.handled)
 
     @function.def_vmap
-    def rule(size: int, batched: PyTree, env: _Env, args: Sequence[Array]) -> Any:
+    def rule(size: int, batched: PyTree, env: _Env, args: Arrays) -> Any:
         env_axes, arg_axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
         out = jax.vmap(call.original, (arg_axes,), axis_size=size)(args)
         rest = partial(call.part, lambda result: result[1:])

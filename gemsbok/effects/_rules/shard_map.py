@@ -1,6 +1,6 @@
 """Carry a handler through shard_map, and so through pmap. Each shard is one row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from gemsbok._jaxpr import Location, PyTree, ShardMap, vary
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.frame import ByName, HandledEqn, Reads, Result
 from gemsbok.effects._core.handler import Shards, SlotLayout
+from gemsbok.effects._core.operation import Arrays
 from gemsbok.effects._core.summary import shard_axes
 
 
@@ -41,7 +42,7 @@ def shard_map_rule(eqn: HandledEqn) -> Result:
     def as_row(value: Array) -> Array:
         return vary(jnp.asarray(value), frozenset(axes if sharded.checked else ()))[None]
 
-    def on_shard(args: Sequence[Array], state: PyTree, reads: Reads) -> PyTree:
+    def on_shard(args: Arrays, state: PyTree, reads: Reads) -> PyTree:
         own_reads = jax.tree.map(lambda x: x[0], reads)
         out, state, writes = context.run(sharded.body, args, state, own_reads)
         for name, written in writes.items():

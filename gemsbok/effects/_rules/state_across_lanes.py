@@ -12,12 +12,13 @@ from gemsbok._jaxpr import PyTree, zeros_of
 from gemsbok.effects._core.call import Lanes
 from gemsbok.effects._core.frame import ByName, Result
 from gemsbok.effects._core.handler import HandlerResult, Shards
+from gemsbok.effects._core.operation import Arrays
 from gemsbok.effects._rules.control_flow import settle_state, widened_like
 
 # (state, operands) -> (results, state), for one lane
-Rule = Callable[[PyTree, Sequence[Array]], tuple[Sequence[Array], PyTree]]
+Rule = Callable[[PyTree, Arrays], tuple[Arrays, PyTree]]
 # The operands, and the mask of live lanes or None.
-Inputs = tuple[Sequence[Array], Array | None]
+Inputs = tuple[Arrays, Array | None]
 # A rule that has been mapped over some of the lane axes, innermost first.
 Mapped = Callable[[PyTree, Inputs], Result]
 
@@ -54,7 +55,7 @@ def in_order(
 
 
 def _if_live(rule: Rule, state: PyTree, inputs: Inputs) -> Result:
-    def apply(state: PyTree, operands: Sequence[Array]) -> Result:
+    def apply(state: PyTree, operands: Arrays) -> Result:
         return Result(*rule(state, operands), ByName())
 
     operands, live = inputs

@@ -5,7 +5,7 @@ mask of live lanes. It also leaves no sign of whether it stood outside a scan or
 that hold no effect go to JAX's own rules untouched.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,16 +24,16 @@ from gemsbok._jaxpr import (
     select,
     wrap_batching_rule,
 )
+from gemsbok.effects._core.call import Batched, Dims
 from gemsbok.effects._core.frame import HandlerContext
 from gemsbok.effects._core.handler import Handler, Request
-from gemsbok.effects._core.operation import Operation
+from gemsbok.effects._core.operation import Arrays, Operation
 from gemsbok.effects._core.primitive import bind_call
 from gemsbok.effects._core.summary import ARM, ARMS
 from gemsbok.effects._rules.control_flow import named_jit
 from gemsbok.effects._run import outermost_context
 
-Dims = Sequence[int | None]  # the axis of each array that holds the lanes
-Batched = tuple[Sequence[Array], Dims]  # what a batching rule returns
+_Rule = Callable[..., Batched]  # the batching rule that ours stands in front of
 
 
 class _Guard(Handler[Operation]):
@@ -44,7 +44,7 @@ class _Guard(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return True
 
-    def forward(self, request: Request[Operation]) -> Sequence[Array]:
+    def forward(self, request: Request[Operation]) -> Arrays:
         call, live, state = request.call, request.live, request.state
         if not call.is_performed:
             return request.pass_on()
@@ -63,7 +63,7 @@ class _CrossLoop(Handler[Operation]):
     def sees(self, operation: Operation) -> bool:
         return operation.counts_loops
 
-    def forward(self, request: Request[Operation]) -> Sequence[Array]:
+    def forward(self, request: Request[Operation]) -> Arrays:
         return request.pass_on(loops_crossed=request.call.loops_crossed + 1)
 
 
@@ -71,17 +71,11 @@ def _guarded(context: HandlerContext, body: ClosedJaxpr, live: Array, *args: Arr
     return list(context.run(body, args, live, {}).out)
 
 
-def _batch_cond(
-    original: Callable[..., Batched],
-    axis: VmapAxis,
-    args: Sequence[Array],
-    dims: Dims,
-    **params: Any,
-) -> Batched:
+def _batch_cond(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **params: Any) -> Batched:
     """Run every arm in every lane, as JAX does, with each arm's effects masked to its own lanes."""
     context, branches = outermost_context(_Guard()), params["branches"]
     if dims[0] is None or "branches_platforms" in params or not any(map(context.summary, branches)):
-        return original(axis, args, dims, **params)
+        return inner(axis, args, dims, **params)
 
     def arms(index: Array, *operands: Array) -> list[Array]:
         outs = []
@@ -95,36 +89,26 @@ def _batch_cond(
     return batch_by_vmap(named_jit(ARMS, arms), axis, args, dims)
 
 
-def _batch_while(
-    original: Callable[..., Batched],
-    axis: VmapAxis,
-    args: Sequence[Array],
-    dims: Dims,
-    **params: Any,
-) -> Batched:
+def _batch_while(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **params: Any) -> Batched:
     """Loop until the last lane ends, as JAX does, with the effects of finished lanes masked."""
     context, loop = outermost_context(_Guard()), While.of(params)
     if not (context.summary(loop.test) or context.summary(loop.body)):
-        return original(axis, args, dims, **params)
-    batched = jax.make_jaxpr(lambda *inputs: original(axis, inputs, dims, **params)[0])(*args)
+        return inner(axis, args, dims, **params)
+    batched = jax.make_jaxpr(lambda *inputs: inner(axis, inputs, dims, **params)[0])(*args)
     if While.of(batched.eqns[-1].params).test.out_avals[0].shape == loop.test.out_avals[0].shape:
-        return original(axis, args, dims, **params)  # all lanes end together
+        return inner(axis, args, dims, **params)  # all lanes end together
 
     test_consts, body_consts, init = loop.split_inputs(args)
     test_dims, body_dims, init_dims = loop.split_inputs(dims)
 
     def on_live_lanes(
-        body: ClosedJaxpr,
-        consts: Sequence[Array],
-        const_dims: Dims,
-        live: Array,
-        carry: Sequence[Array],
-    ) -> Any:
-        all_dims = [0, *const_dims, *[0] * len(carry)]
+        body: ClosedJaxpr, consts: Arrays, dims: Dims, live: Array, carry: Arrays
+    ) -> Arrays:
+        all_dims = [0, *dims, *[0] * len(carry)]
         function = partial(_guarded, context, body)
         return batch_by_vmap(function, axis, [live, *consts, *carry], all_dims)[0]
 
-    def test(live: Array, carry: Sequence[Array]) -> Any:
+    def test(live: Array, carry: Arrays) -> Array:
         return live & on_live_lanes(loop.test, test_consts, test_dims, live, carry)[0]
 
     def step(state: PyTree) -> Any:
@@ -138,19 +122,13 @@ def _batch_while(
     return lax.while_loop(lambda state: jnp.any(state[0]), step, start)[1], out_dims
 
 
-def _batch_scan(
-    original: Callable[..., Batched],
-    axis: VmapAxis,
-    args: Sequence[Array],
-    dims: Dims,
-    **params: Any,
-) -> Batched:
+def _batch_scan(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **params: Any) -> Batched:
     """Batch a scan as JAX does, after telling its effects that this vmap stands outside it."""
     context, body = outermost_context(_CrossLoop()), Scan.of(params).body
     if context.summary(body):
         marked = jax.make_jaxpr(lambda *inputs: context.run(body, inputs, None, {}).out)
         params["jaxpr"] = marked(*body.in_avals)
-    return original(axis, args, dims, **params)
+    return inner(axis, args, dims, **params)
 
 
 wrap_batching_rule(lax.cond_p, _batch_cond, "effects")

@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import Location, PyTree, is_inexact, vary, varying_axes
 from gemsbok.effects._internal import (
@@ -32,6 +31,7 @@ from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site
 P = ParamSpec("P")
 T = TypeVar("T")
 Program = Callable[..., Any]
+Values = Mapping[Any, PyTree]  # by name, in dicts by scope
 Names = Hashable | Iterable[Hashable]
 
 
@@ -51,9 +51,7 @@ class _Intervener(SiteHandler):
         return HandlerResult([vary(x.astype(aval.dtype), varying_axes(aval)) for x, aval in pairs])
 
 
-def intervene(
-    program: Program, values: Mapping[Any, PyTree] | None = None, /, **named: PyTree
-) -> Program:
+def intervene(program: Program, values: Values | None = None, /, **named: PyTree) -> Program:
     """Fix sites at values. They are no longer random, and leave the density.
 
     Give the values as keywords, or as a dict for names that aren't identifiers or are in scopes.
@@ -189,19 +187,17 @@ def mask(f: Callable[P, T], keep: PyTree) -> Callable[P, T]:
     `keep` is for every site in `f`, or a dict by name. It is a scalar, or covers the leading axes
     of the site's value. A masked value isn't scored, so it may be NaN unless a later site uses it.
     """
-    return _weighted(f, keep, lambda array: jnp.asarray(array, bool))
+    return _weighted(f, keep, bool)
 
 
 def scale(f: Callable[P, T], factor: PyTree) -> Callable[P, T]:
     """Multiply terms of the joint density, as for a minibatch. `factor` is shaped as in `mask`."""
-    return _weighted(f, factor, jnp.asarray)
+    return _weighted(f, factor)
 
 
-def _weighted(
-    f: Callable[P, T], weights: PyTree, convert: Callable[[ArrayLike], Array]
-) -> Callable[P, T]:
+def _weighted(f: Callable[P, T], weights: PyTree, dtype: type | None = None) -> Callable[P, T]:
     pairs = entries(weights) if isinstance(weights, Mapping) else [((), weights)]
-    by_path = {path: convert(weight) for path, weight in pairs if not isinstance(weight, Mapping)}
+    by_path = {path: jnp.asarray(w, dtype) for path, w in pairs if not isinstance(w, Mapping)}
     weighted = transformed(f, lambda: _WeightRun(by_path), [path for path in by_path if path])
     return functools.wraps(f, updated=())(weighted)
 

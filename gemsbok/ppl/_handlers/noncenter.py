@@ -1,16 +1,15 @@
 """Rewrite a location-scale site as a standard draw, shifted and scaled."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.effects._internal import FlatFunction, HandlerResult, Request
+from gemsbok.effects._internal import Arrays, FlatFunction, HandlerResult, Request
 from gemsbok.ppl._handlers.intervene import Names, as_paths, transformed
 from gemsbok.ppl._sites.draws import DistributionSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
@@ -86,7 +85,7 @@ def _copy(d: tfd.Distribution, **changes: object) -> tfd.Distribution:
 class _StandardRecipe(DistributionBuilder):
     original: DistributionBuilder
 
-    def make(self, arrays: Sequence[Array]) -> tfd.Distribution:
+    def make(self, arrays: Arrays) -> tfd.Distribution:
         pair = _standardise(self.original.make(arrays))
         assert pair is not None  # the handler has refused any other distribution
         return pair[0]

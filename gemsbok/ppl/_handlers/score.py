@@ -1,6 +1,6 @@
 """Substitute values for a program's sites, score them, and check that those terms are all."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from gemsbok._jaxpr import (
 )
 from gemsbok.effects._internal import (
     ActiveHandlers,
+    Arrays,
     EffectCall,
     FlatFunction,
     HandlerResult,
@@ -36,6 +37,7 @@ from gemsbok.effects._internal import (
     activating,
 )
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
+from gemsbok.ppl._handlers.intervene import Values
 from gemsbok.ppl._sites.draws import IndivisibleError, weighted
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site
@@ -81,9 +83,7 @@ class Scorer(SiteHandler):
         results = record.values if isinstance(site, RandomSite) else None
         return HandlerResult(results, written=Written(record, live, zeros._replace(values=blanks)))
 
-    def lane(
-        self, site: Site, operands: Sequence[Array], read: PyTree, live: Array | None
-    ) -> PyTree:
+    def lane(self, site: Site, operands: Arrays, read: PyTree, live: Array | None) -> PyTree:
         """What one lane of a site writes. A subclass may return any named tuple with `values`.
 
         Where the site doesn't run, `apply` makes those NaN, and the other fields 0.
@@ -107,9 +107,7 @@ class Scorer(SiteHandler):
             return record._replace(log_prob=lax.psum(record.log_prob, plates))
         return record
 
-    def score(
-        self, site: RandomSite, params: Sequence[Array], read: PyTree, weight: Array | None
-    ) -> Record:
+    def score(self, site: RandomSite, params: Arrays, read: PyTree, weight: Array | None) -> Record:
         """One lane's value and terms, given what it read."""
         if read is None:  # the run goes on, so that a misspelt name is the error that is shown
             return Record([jnp.zeros(t.shape, t.dtype) for t in site.out_types], jnp.zeros(()))
@@ -120,7 +118,7 @@ class Scorer(SiteHandler):
         return super().stand_in(operation, state) if is_given else operation.default
 
 
-def weight_of(site: Site, operands: Sequence[Array], live: Array | None) -> Array | None:
+def weight_of(site: Site, operands: Arrays, live: Array | None) -> Array | None:
     """A site's mask or scale, which is 0 in a lane that isn't live. None if there is neither."""
     weight = operands[-1] if site.weighted else None
     if live is None:
@@ -199,15 +197,11 @@ class _KeyMarker(Scorer):
             request.perform_instead(use, request.operands[:1], [])
         return super().apply(request)
 
-    def score(
-        self, site: RandomSite, params: Sequence[Array], read: PyTree, weight: Array | None
-    ) -> Record:
+    def score(self, site: RandomSite, params: Arrays, read: PyTree, weight: Array | None) -> Record:
         return Record(read, jnp.zeros(()))
 
 
-def has_hidden_draws(
-    model: Callable[[Array], PyTree], values: Mapping[Hashable, PyTree], scored: ScoringRun
-) -> bool:
+def has_hidden_draws(model: Callable[[Array], PyTree], values: Values, scored: ScoringRun) -> bool:
     """Whether draws without a name bear on the sites' terms. A key used twice is refused."""
     key = default_key_type()
     unnamed = [each for each in scored.done.seen if not isinstance(each, Site)]

@@ -1,6 +1,6 @@
 """Draws from distributions, as operations that a derived density can find in a jaxpr."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from jax.core import ShapedArray
 from gemsbok._jaxpr import NEEDS_VALUES, Location, PyTree, Skeleton, is_key, own_settings, select
 from gemsbok.effects._internal import (
     ActiveHandlers,
+    Arrays,
     Operation,
     activating,
     active_handlers,
@@ -63,12 +64,10 @@ class Source:
     skeleton: Skeleton
     out_types: tuple[ShapedArray, ...]
 
-    def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
+    def sample(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
         raise NotImplementedError
 
-    def log_prob(
-        self, values: Sequence[Array], params: Sequence[Array], weight: Array | None = None
-    ) -> Array:
+    def log_prob(self, values: Arrays, params: Arrays, weight: Array | None = None) -> Array:
         """One term for each independent part of the value, on its leading axes.
 
         A weight covers some of those axes. Where it is zero the term is too, whatever the value.
@@ -90,17 +89,17 @@ class DistributionSource(Source):
         recipe, params = Template.of(distribution)
         return cls(recipe, type(distribution).__name__.lstrip("_"), _types(distribution)), params
 
-    def distribution(self, params: Sequence[Array]) -> tfd.Distribution:
+    def distribution(self, params: Arrays) -> tfd.Distribution:
         return self.recipe.make(params)
 
-    def compact(self, params: Sequence[Array]) -> tfd.Distribution:
+    def compact(self, params: Arrays) -> tfd.Distribution:
         """The distribution, with a batch shape that may only broadcast to the draw's."""
         return self.distribution(params)
 
-    def draw(self, key: Array, params: Sequence[Array]) -> Any:
+    def draw(self, key: Array, params: Arrays) -> Any:
         return self.distribution(params).sample(seed=key)
 
-    def sample(self, key: Array, params: Sequence[Array], name: Hashable = None) -> list[Array]:
+    def sample(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
         draw = Draw(
             location=Location.here(), kind=Draw, name=name, out_types=self.out_types, source=self
         )
@@ -108,9 +107,7 @@ class DistributionSource(Source):
         return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
 
     @own_settings()
-    def log_prob(
-        self, values: Sequence[Array], params: Sequence[Array], weight: Array | None = None
-    ) -> Array:
+    def log_prob(self, values: Arrays, params: Arrays, weight: Array | None = None) -> Array:
         value = self.skeleton.combine(values)
         if weight is None and (plain := self.recipe.plain(params)):
             with suppress(*NEEDS_VALUES, TypeError):  # a few classes read a parameter's value

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.tree_util import PyTreeDef
 
 from gemsbok._jaxpr import PyTree, is_inexact
 from gemsbok.effects._internal import (
@@ -113,9 +114,7 @@ def site_types(use: Use) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((*use.axes, *t.shape), t.dtype) for t in use.operation.out_types]
 
 
-def arrays_like(
-    value: PyTree, tree: jax.tree_util.PyTreeDef, types: Types, what: str
-) -> list[Array]:
+def arrays_like(value: PyTree, tree: PyTreeDef, types: Types, what: str) -> list[Array]:
     """A user's value as a list of arrays, checked against a structure and types.
 
     A value for a float is cast. One for an integer isn't, so that 1.5 is scored as impossible and

@@ -1,12 +1,12 @@
 """Named sites: random variables, recorded values and extra terms of the density."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from jax import Array
 
 from gemsbok._jaxpr import Skeleton
-from gemsbok.effects._internal import Operation, show
+from gemsbok.effects._internal import Arrays, Operation, show
 from gemsbok.ppl._sites.draws import Source, is_deriving
 
 
@@ -37,10 +37,10 @@ class RandomSite(Site):
     source: Source
     seeded: bool  # its key came from `seed`, so nothing else uses it
 
-    def params(self, operands: Sequence[Array]) -> Sequence[Array]:
+    def params(self, operands: Arrays) -> Arrays:
         return operands[1 : len(operands) - self.weighted]
 
-    def default(self, *operands: Array) -> Sequence[Array]:
+    def default(self, *operands: Array) -> Arrays:
         return self.source.sample(operands[0], self.params(operands), self.name)
 
     def describe(self) -> str:
@@ -62,7 +62,7 @@ class FactorSite(Site):
 
     shape: tuple[int, ...]
 
-    def default(self, *operands: Array) -> Sequence[Array]:
+    def default(self, *operands: Array) -> Arrays:
         if is_deriving():
             raise NotImplementedError(
                 f"{self} reweights the program, so the density of what it returns is no longer "

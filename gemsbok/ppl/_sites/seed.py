@@ -13,6 +13,7 @@ from jax import Array, lax
 from gemsbok._jaxpr import Location, per_shard
 from gemsbok.effects._internal import (
     ActiveHandlers,
+    Arrays,
     Handler,
     HandlerResult,
     HandlerRun,
@@ -32,7 +33,7 @@ class NextKey(Operation):
 
     is_fresh = True
 
-    def default(self, *operands: Array) -> Sequence[Array]:
+    def default(self, *operands: Array) -> Arrays:
         raise _unseeded(self.name, self.location)
 
     def describe(self) -> str:

@@ -31,13 +31,5 @@ __all__ = [
 ]
 __all__ += interpreters.harvest.__all__
 
-__getattr__ = explain_missing(
-    __name__,
-    "HigherOrderPrimitive",
-    "call_bind",
-    "ildj_registry",
-    "kwargs_util",
-    "log_prob_registry",
-    "serialize",
-    "state",
-)
+_PRIMITIVES = "HigherOrderPrimitive", "call_bind", "ildj_registry", "log_prob_registry"
+__getattr__ = explain_missing(__name__, *_PRIMITIVES, "kwargs_util", "serialize", "state")

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gemsbok._jaxpr import PyTree, VmapAxis, batch_by_vmap
 from gemsbok.compat._absent import explain_missing
+from gemsbok.effects._internal import Arrays
 
 __all__ = ["FlatPrimitive", "tie_all", "tie_in"]
 
@@ -35,18 +35,14 @@ class FlatPrimitive(Primitive):
     def _with(self, params: dict[str, object]) -> Callable[..., list[Any]]:
         return lambda *operands: list(self.impl(*operands, **params))
 
-    def _types(self, *avals: ShapedArray, **params: object) -> Sequence[Array]:
+    def _types(self, *avals: ShapedArray, **params: object) -> Arrays:
         return jax.make_jaxpr(self._with(params))(*avals).out_avals
 
-    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Array], **params: object) -> Any:
+    def _jvp(self, primals: Arrays, tangents: Arrays, **params: object) -> Any:
         return jax.jvp(self._with(params), list(primals), list(map(ad.instantiate_zeros, tangents)))
 
     def _batch(
-        self,
-        axis: VmapAxis,
-        operands: Sequence[Array],
-        dims: Sequence[int | None],
-        **params: object,
+        self, axis: VmapAxis, operands: Arrays, dims: Sequence[int | None], **params: object
     ) -> Any:
         if any(dim is not None for dim in dims):
             return batch_by_vmap(self._with(params), axis, operands, dims)
