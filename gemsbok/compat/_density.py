@@ -126,4 +126,5 @@ def _pick(model: Model, key: Array, plants: Values, paths: Sequence[Path | None]
 def _run(model: Model, key: Array, plants: Values) -> tuple[Any, dict[Path, PyTree]]:
     """The result and the unplanted variables, by path."""
     result, run = run_harvest(lambda: model(key), _EVERY_VARIABLE, nested(plants))
-    return result, {path: value for path, value in entries(run.reaps()) if path in run.writes}
+    reaped = entries(run.reaps())
+    return result, {path: value for path, value in reaped if path in run.writes}

@@ -151,8 +151,7 @@ class _LenientRun(HarvestRun):
 
     def reaps(self) -> dict[Hashable, PyTree]:
         for path, written in self.writes.items():
-            use = self.done.uses[path]
-            if written.fallback is None and (use.call.masked or not use.certain):
+            if written.fallback is None and not self.done.uses[path].runs_in_every_lane:
                 zeros = [zeros_of(jax.typeof(x)) for x in written.value]
                 self.writes[path] = written._replace(fallback=zeros)
         return super().reaps()

@@ -176,4 +176,5 @@ class _Wraps:
             carry, flag = self._flagged(loop.body, [*for_body, *state[0]])
             return carry, flag | state[1]
 
-        return lax.while_loop(lambda s: run(loop.test, *for_test, *s[0])[0], step, (init, False))
+        start = init, False
+        return lax.while_loop(lambda s: run(loop.test, *for_test, *s[0])[0], step, start)

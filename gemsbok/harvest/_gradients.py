@@ -72,7 +72,8 @@ class _Nudger(Harvester):
 
     @cached_property
     def interest(self) -> ActiveHandlers:
-        return ActiveHandlers(frozenset([self.selection.tag]), choices=frozenset([self.selection]))
+        watched = frozenset([self.selection.tag])
+        return ActiveHandlers(watched, choices=frozenset([self.selection]))
 
     def apply(self, request: Request[Sow]) -> HandlerResult:
         written = super().apply(replace(request, read=None)).written
@@ -137,8 +138,8 @@ class _NudgedRun(HarvestRun):
 
 
 def _makes_a_ref_in_a_scan(primitive: Primitive, params: Params) -> bool:
-    inner = [eqn for body in filter(holds_refs, bodies(params)) for eqn in all_eqns(body)]
-    names = {primitive.name, *(eqn.primitive.name for eqn in inner)}
+    inner = map(all_eqns, filter(holds_refs, bodies(params)))
+    names = {primitive.name, *(eqn.primitive.name for eqns in inner for eqn in eqns)}
     return names >= {"scan", "new_ref"} and "shard_map" not in names
 
 

@@ -97,7 +97,8 @@ class Harvester(Handler[Sow]):
     @cached_property
     def interest(self) -> ActiveHandlers:
         tag = self.selection.tag
-        return ActiveHandlers(frozenset([tag]), frozenset((tag, path[-1]) for path in self.planted))
+        replaced = frozenset((tag, path[-1]) for path in self.planted)
+        return ActiveHandlers(frozenset([tag]), replaced)
 
     def takes(self, operation: Sow) -> bool:
         wanted = self.reaps or operation.path in self.planted
@@ -199,14 +200,14 @@ class HarvestRun(HandlerRun):
                     f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
                     "a float. Give the sow a default=."
                 )
-            arrays = written.value if use.certain and not use.call.masked else finished(written)
+            arrays = written.value if use.runs_in_every_lane else finished(written)
             values[path] = list(map(jnp.asarray, arrays))  # a traced constant is a Python number
         return values
 
     def nested(self, values: Mapping[Hashable, list[Array]]) -> dict[Hashable, PyTree]:
         """Each path's arrays as its sow's pytree, in dicts by scope."""
         sows = {path: self.done.uses[path].operation.as_a(Sow) for path in values}
-        return by_scope({sow: sow.skeleton.combine(values[path]) for path, sow in sows.items()})
+        return by_scope({s: s.skeleton.combine(values[path]) for path, s in sows.items()})
 
 
 def plant_arrays(plant: PyTree, use: Use) -> list[Array]:

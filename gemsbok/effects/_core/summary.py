@@ -59,6 +59,10 @@ class Use:
         return self.call.operation
 
     @property
+    def runs_in_every_lane(self) -> bool:
+        return self.certain and not self.call.masked
+
+    @property
     def scan_axis(self) -> int:
         """Where the axis of the next scan out goes: behind the vmaps that are outside it."""
         return sum(lanes.loops_inside > self.loops for lanes in self.call.lanes)

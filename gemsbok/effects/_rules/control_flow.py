@@ -109,7 +109,8 @@ def scan_rule(eqn: HandledEqn) -> Result:
     def one_step(state: PyTree, carry: Arrays, x: Arrays, reads: Reads) -> Result:
         return eqn.context.run(scan.body, [*consts, *carry, *x], state, {**fixed, **reads})
 
-    blank = [*map(zeros_of, scan.split_inputs(scan.body.in_avals)[2])], jax.tree.map(_row, sliced)
+    x_types = scan.split_inputs(scan.body.in_avals)[2]
+    blank = [*map(zeros_of, x_types)], jax.tree.map(_row, sliced)
     traced, state = settle_state(one_step, eqn.state, init, *blank)
     overwritten = [name for name, use in uses.items() if use.layout is SlotLayout.LAST]
     last = _unwritten(traced, overwritten, state, init, *blank)

@@ -25,13 +25,12 @@ from gemsbok.effects._internal import (
     suggest_path,
 )
 from gemsbok.ppl._sites.draws import Draw, typed_key
-from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Values, paths_of
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Program = Callable[..., Any]
-Values = Mapping[Any, PyTree]  # by name, in dicts by scope
 Names = Hashable | Iterable[Hashable]
 
 
@@ -135,7 +134,8 @@ class NamedPlate:
 
     def __call__(self, key: Array, /, *args: object, **kwargs: object) -> Any:
         own = jax.random.fold_in(typed_key(key), lax.axis_index(self.axis_name))
-        return relabel(lambda: self.program(own, *args, **kwargs), _in_plate, self.axis_name)
+        draw = functools.partial(self.program, own, *args, **kwargs)
+        return relabel(draw, _in_plate, self.axis_name)
 
 
 def plate(program: Program, name: Hashable = None, *, size: int | None = None) -> Program:

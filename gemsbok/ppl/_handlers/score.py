@@ -37,9 +37,8 @@ from gemsbok.effects._internal import (
     activating,
 )
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
-from gemsbok.ppl._handlers.intervene import Values
 from gemsbok.ppl._sites.draws import IndivisibleError, weighted
-from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, paths_of
+from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Values, paths_of
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site
 
 
@@ -81,7 +80,8 @@ class Scorer(SiteHandler):
         blanks = [_filled(x, np.nan if is_inexact(x) else 0) for x in record.values]
         zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
         results = record.values if isinstance(site, RandomSite) else None
-        return HandlerResult(results, written=Written(record, live, zeros._replace(values=blanks)))
+        written = Written(record, live, zeros._replace(values=blanks))
+        return HandlerResult(results, written=written)
 
     def lane(self, site: Site, operands: Arrays, read: PyTree, live: Array | None) -> PyTree:
         """What one lane of a site writes. A subclass may return any named tuple with `values`.

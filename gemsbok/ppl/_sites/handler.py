@@ -31,6 +31,7 @@ from gemsbok.effects._internal import (
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
 T = TypeVar("T")
+Values = Mapping[Any, PyTree]  # by name, in dicts by scope
 Types = Sequence[ShapedArray | jax.ShapeDtypeStruct]
 
 _ADVICE = {
@@ -65,7 +66,7 @@ class SiteHandler(Handler[Site]):
         return _ADVICE[problem]
 
 
-def paths_of(values: Mapping[Any, PyTree]) -> frozenset[Path]:
+def paths_of(values: Values) -> frozenset[Path]:
     if not isinstance(values, Mapping):
         raise TypeError(f"Sites' values come as a dict by name, but got {type(values).__name__}.")
     return frozenset(path for path, _ in entries(values))
@@ -74,7 +75,7 @@ def paths_of(values: Mapping[Any, PyTree]) -> frozenset[Path]:
 class SiteRun(HandlerRun):
     """One run of a program, which reads sites' values from dicts by scope."""
 
-    def __init__(self, handler: Handler, values: Mapping[Any, PyTree] | None = None) -> None:
+    def __init__(self, handler: Handler, values: Values | None = None) -> None:
         super().__init__(handler)
         self.values = dict(entries(values or {}))
 

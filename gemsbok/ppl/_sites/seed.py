@@ -90,7 +90,8 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
         def body() -> T:
             inside = active_handlers()
             others = {kind for kind in inside.watched if not isinstance(kind, _KeyType)}
-            with activating(replace(inside, watched=frozenset([*others, _KeyType(key.dtype)]))):
+            watched = frozenset([*others, _KeyType(key.dtype)])
+            with activating(replace(inside, watched=watched)):
                 return f(*args, **kwargs)
 
         try:
