@@ -2,7 +2,7 @@
 
 - `primitives/` is the table of what each primitive does. Start there.
 - `normalise.py` turns a jaxpr into the flat graph that the other analyses expect.
-- `static_info.py` finds constants, zeros and bounds, the last with `intervals.py`.
+- `static_info.py` finds constants, zeros and bounds.
 - `elements/` follows sets of elements through operations that move data.
 - `monotone/` proves that an elementwise function is monotone, and `root_finding.py` solves it.
 - `passes/` takes out of a scan the work that needs no loop.
@@ -12,11 +12,10 @@ Other packages import only the names below.
 """
 
 # ruff: noqa: F401
-from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place, spans
+from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place
 from gemsbok._analysis.elements.movement import Move, outgrows_a_table
-from gemsbok._analysis.elements.ndslice import NDSlice, within
+from gemsbok._analysis.elements.ndslice import NDSlice, spans, within
 from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.limits import (
     LONGEST_UNROLLED,
     MOST_CASES,
@@ -67,6 +66,7 @@ from gemsbok._analysis.numerics import (
 from gemsbok._analysis.passes.scan_fission import fission_scans
 from gemsbok._analysis.primitives.curves import LOGADDEXP, POWER, REALS, Curve, power
 from gemsbok._analysis.primitives.graphs import acts_elementwise, is_affine
+from gemsbok._analysis.primitives.intervals import Interval
 from gemsbok._analysis.primitives.labels import move
 from gemsbok._analysis.primitives.promised import MonotonePromise, UndoRule
 from gemsbok._analysis.primitives.table import (

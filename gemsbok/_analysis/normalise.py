@@ -12,9 +12,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis.elements.movement import writes_once
-from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.nodes import MARKER, InlinedNode
 from gemsbok._analysis.primitives.curves import LIBRARY
+from gemsbok._analysis.primitives.intervals import Interval
 from gemsbok._analysis.primitives.table import is_elementwise
 from gemsbok._analysis.static_info import StaticInfo
 from gemsbok._errors import NonInvertibleError

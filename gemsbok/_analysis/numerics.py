@@ -1,6 +1,5 @@
 """One spelling for arithmetic that runs in NumPy while planning and in JAX on real data."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 # A NumPy array or scalar if its value is known while planning, and a JAX array if it is traced.
 Numbers = jax.Array | np.ndarray | float
+Pair = tuple[Any, Any]
 
 
 def is_static(*arrays: object) -> bool:
@@ -82,24 +82,3 @@ def interior(low: Numbers, high: Numbers) -> Any:
     low, high = pick(has_low, low, 0.0), pick(has_high, high, 0.0)
     above = pick(has_high, low + 0.6 * (high - low), low + 1 + 1e-3 * abs(low))
     return pick(has_low, above, pick(has_high, high - 1 - 1e-3 * abs(high), 0.5))
-
-
-def product_bounds(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Bounds on a product. An infinite bound is never reached, so zero times it is zero."""
-    left, right = ([pair[0]] if pair[0] is pair[1] else pair for pair in (first, second))
-    products = [_bound_product(p, q) for p in left for q in right]
-    return functools.reduce(xp.minimum, products), functools.reduce(xp.maximum, products)
-
-
-def _bound_product(p: Numbers, q: Numbers) -> Any:
-    if is_number(p, 0) or is_number(q, 0):
-        return np.float64(0)
-    if is_number(p, 1) or is_number(q, 1):
-        return q if is_number(p, 1) else p
-    if any(is_static(v) and np.all(np.isfinite(v) & (v != 0)) for v in (p, q)):
-        return p * q
-    return pick(logical_or(p == 0, q == 0), 0.0, p * q)
-
-
-def ordered(a: ArrayLike, b: ArrayLike) -> tuple[Any, Any]:
-    return xp.minimum(a, b), xp.maximum(a, b)

@@ -7,20 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gemsbok._analysis.elements.movement import Move, moves_of
 from gemsbok._analysis.elements.sets import Elements
-from gemsbok._analysis.intervals import Interval, bounds_of, has_bounds
 from gemsbok._analysis.limits import MOST_STEP_ENTRIES
 from gemsbok._analysis.nodes import InlinedNode
 from gemsbok._analysis.primitives.curves import REALS
-from gemsbok._analysis.primitives.table import constant_rule, is_elementwise
+from gemsbok._analysis.primitives.intervals import Interval
+from gemsbok._analysis.primitives.table import bounds_rule, constant_rule, primitive_info
 from gemsbok._jaxpr import EFFECT, Node, Value, all_eqns, ancestors, bodies, evaluate
-
-_KEEP_ZERO = {"abs", "convert_element_type", "neg", "sqrt", "square", "tanh"}
-_NEVER_ZERO = {"cosh", "exp", "exp2", "logistic"}
 
 
 class StaticInfo:
@@ -41,11 +37,8 @@ class StaticInfo:
         self._length = 0
         self._moves: dict[Node, list[Move] | None] = {}
 
-    def assume(
-        self, value: Value, bounds: Interval | None = None, zeros: Elements | None = None
-    ) -> None:
-        if bounds is not None:
-            self._ranges[value] = bounds
+    def assume(self, value: Value, bounds: Interval, zeros: Elements | None = None) -> None:
+        self._ranges[value] = bounds
         if zeros is not None:
             self._zeros[value] = zeros
 
@@ -72,11 +65,8 @@ class StaticInfo:
         largest = max(x.size for x in (*stepped, *(y for node in nodes for y in node.outputs)))
         if self._length * largest > MOST_STEP_ENTRIES:
             return None
-        fixed = {
-            x: np.broadcast_to(self.static(x), x.shape)
-            for x in leaves
-            if x.const is None and x not in stepped
-        }
+        inherited = [x for x in leaves if x.const is None and x not in stepped]
+        fixed = {x: np.broadcast_to(self.static(x), x.shape) for x in inherited}
 
         def one_step(*arrays: Any) -> Any:
             return evaluate([value], fixed | dict(zip(stepped, arrays, strict=True)))[0]
@@ -128,20 +118,20 @@ class StaticInfo:
             return Elements.none(value.shape)
         return Elements.where(value.shape, number == 0)
 
-    def _zero_sources(self, node: Node) -> list[Value]:
+    def _sources(self, node: Node, by_rule: Callable[[Node], list[Value]]) -> list[Value]:
+        """The operands from which a fact about a node's results follows."""
         if not node.outputs or self.is_static(node.outputs[0]) or _may_be_replaced(node):
             return []
         if (moves := self.moves(node)) is not None:
             return [move.source for move in moves]
-        if node.name in ("mul", "add", "add_any", "sub"):
-            return node.inputs
-        if node.name == "select_n":
-            return node.inputs[1:]
-        return node.inputs[:1] if node.name in _KEEP_ZERO or node.name == "div" else []
+        return by_rule(node)
+
+    def _zero_sources(self, node: Node) -> list[Value]:
+        return self._sources(node, lambda node: [x for xs in _zero_groups(node) for x in xs])
 
     def _zeros_after(self, node: Node) -> Iterable[Elements]:
         sources = self._zero_sources(node)
-        if not sources and node.name not in _NEVER_ZERO:
+        if not sources and primitive_info(node).zeros != "never":
             return map(self._static_zeros, node.outputs)
         found = {y: Elements.none(y.shape) for y in node.outputs}
         if not any(map(self.zeros, sources)):
@@ -149,15 +139,18 @@ class StaticInfo:
         if (moves := self.moves(node)) is not None:
             for x, y, link in moves:
                 found[y] |= link.image(self.zeros(x))
-            return found.values()
-        sets = [broadcast(self.zeros(x), node.outputs[0].shape) for x in sources]
-        return [functools.reduce(operator.or_ if node.name == "mul" else operator.and_, sets)]
+        else:
+            (y,) = node.outputs
+            for group in _zero_groups(node):
+                sets = [broadcast(self.zeros(x), y.shape) for x in group]
+                found[y] |= functools.reduce(operator.and_, sets)
+        return found.values()
 
     def never_zero(self, value: Value) -> bool:
         """Whether no element can be zero, other than its static zeros."""
         while value.node is not None and len(moves := self.moves(value.node) or []) == 1:
             value = moves[0].source
-        if self.is_static(value) or (value.node is not None and value.node.name in _NEVER_ZERO):
+        if self.is_static(value) or (value.node and primitive_info(value.node).zeros == "never"):
             return True
         low, high = self.range(value)
         return low > 0 or high < 0
@@ -178,22 +171,27 @@ class StaticInfo:
         return (0.0, 1.0) if getattr(value.aval, "dtype", None) == np.bool_ else REALS
 
     def _range_sources(self, node: Node) -> list[Value]:
-        if not node.outputs or self.is_static(node.outputs[0]) or _may_be_replaced(node):
-            return []
-        if (moves := self.moves(node)) is not None:
-            return [move.source for move in moves]
-        return node.inputs if has_bounds(node) else []
+        return self._sources(node, lambda node: node.inputs if bounds_rule(node) else [])
 
     def _ranges_after(self, node: Node) -> Iterable[Interval]:
         if not self._range_sources(node):
             return map(self._plain_range, node.outputs)
-        if (moves := self.moves(node)) is None:
-            return [bounds_of(node, [self.range(x) for x in node.inputs])]
+        if (moves := self.moves(node)) is None and (rule := bounds_rule(node)):
+            with np.errstate(all="ignore"):
+                low, high = rule(node, *map(self.range, node.inputs))
+            return [(float(np.fmax(low, -math.inf)), float(np.fmin(high, math.inf)))]  # no NaN
         hulls: dict[Value, Interval] = {}
-        for x, y, _ in moves:
+        for x, y, _ in moves or ():
             (low, high), (least, most) = self.range(x), hulls.get(y, (math.inf, -math.inf))
             hulls[y] = min(low, least), max(high, most)
         return [hulls.get(y, REALS) for y in node.outputs]
+
+
+def _zero_groups(node: Node) -> list[list[Value]]:
+    """Groups of operands. The result is zero wherever all of one group are."""
+    info = primitive_info(node)
+    groups = [node.inputs[group] for group in info.linear] or [node.inputs]
+    return groups if info.zeros == "kept" else []
 
 
 def broadcast(elements: Elements, shape: tuple[int, ...]) -> Elements:
@@ -218,9 +216,8 @@ def is_pure(node: Node) -> bool:
 
 
 def _to_numpy(array: Any, value: Value) -> Any:
-    if jnp.issubdtype(value.dtype, jax.dtypes.extended):
-        return array
-    return np.asarray(array, value.dtype)
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+    return array if is_key else np.asarray(array, value.dtype)
 
 
 def _fold(node: Node, args: list[Any]) -> list[Any]:
@@ -240,7 +237,7 @@ def _fold(node: Node, args: list[Any]) -> list[Any]:
         if (rule := constant_rule(node)) is not None:
             return [np.asarray(rule(*args), y.dtype)]
     shapes = [x.shape for x in node.inputs]
-    if is_elementwise(node):
+    if primitive_info(node).elementwise:
         shapes = [np.broadcast_shapes(*(arg.shape for arg in args))] * len(args)
     args = [a if a.shape == s else np.broadcast_to(a, s) for a, s in zip(args, shapes, strict=True)]
     with jax.core.eval_context():

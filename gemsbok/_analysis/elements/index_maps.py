@@ -15,6 +15,8 @@ from jax import Array, lax
 from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions, within
 from gemsbok._analysis.elements.sets import Elements, Shape
 
+Ranges = Sequence[range] | None
+Axes = Sequence[int | None] | None
 Reader = Callable[[NDSlice], Any]
 
 
@@ -91,17 +93,14 @@ class BlockLink(Link):
         cls,
         source: Shape,
         target: Shape,
-        take: Sequence[range] | None = None,
-        put: Sequence[range] | None = None,
-        axes: Sequence[int | None] | None = None,
+        take: Ranges = None,
+        put: Ranges = None,
+        axes: Axes = None,
     ) -> "BlockLink":
-        return cls(
-            source,
-            target,
-            tuple(map(range, source) if take is None else take),
-            tuple(map(range, target) if put is None else put),
-            tuple(range(len(target)) if axes is None else axes),
-        )
+        """What is left out is whole, and in order."""
+        take = tuple(map(range, source) if take is None else take)
+        put = tuple(map(range, target) if put is None else put)
+        return cls(source, target, take, put, tuple(range(len(target)) if axes is None else axes))
 
     @functools.cached_property
     def _reversed(self) -> "BlockLink":
@@ -130,10 +129,9 @@ class BlockLink(Link):
 
     def image(self, elements: Elements) -> Elements:
         if elements.irregular is None:
-            result = Elements.none(self.target)
-            for block in filter(None, map(self._block_image, elements.blocks)):
-                result |= Elements.of(self.target, [block])
-            return result
+            blocks = filter(None, map(self._block_image, elements.blocks))
+            images = (Elements.of(self.target, [block]) for block in blocks)
+            return functools.reduce(Elements.__or__, images, Elements.none(self.target))
         mask = elements.irregular
         for axis, take in enumerate(self.take):
             if mask.shape[axis] > 1:
@@ -167,15 +165,12 @@ class BlockLink(Link):
     def back(self, elements: Elements) -> Link:
         if all(a is not None or len(put) == 1 for a, put in zip(self.axes, self.put, strict=True)):
             return self._reversed
-        first = (
-            [span.start for span in elements.blocks[0].ranges]
-            if elements.irregular is None
-            else np.argwhere(elements.irregular)[0].tolist()
-        )
-        put = [
-            range(i, i + 1) if axis is None else span
-            for i, span, axis in zip(first, self.put, self.axes, strict=True)
-        ]
+        if elements.irregular is None:
+            first = [span.start for span in elements.blocks[0].ranges]
+        else:
+            first = np.argwhere(elements.irregular)[0].tolist()
+        layout = zip(first, self.put, self.axes, strict=True)
+        put = [range(i, i + 1) if axis is None else span for i, span, axis in layout]
         return BlockLink.of(self.source, self.target, self.take, put, self.axes)._reversed
 
     def passes(self, axis: int) -> int | None:
@@ -209,10 +204,6 @@ class MaskLink(Link):
 @dataclass(frozen=True, eq=False)
 class ReshapeLink(Link):
     """Copies every element, in row-major order."""
-
-    @functools.cached_property
-    def _reversed(self) -> "ReshapeLink":
-        return ReshapeLink(self.target, self.source)
 
     def image(self, elements: Elements) -> Elements:
         if elements.is_whole or not elements:
@@ -260,15 +251,15 @@ class ReshapeLink(Link):
         return NDSlice(*ranges)
 
     def preimage(self, elements: Elements) -> Elements:
-        return self._reversed.image(elements)
+        return ReshapeLink(self.target, self.source).image(elements)
 
     def fetch(self, read: Reader, frame: NDSlice) -> Any:
-        if (block := self._reversed._block_image(frame)) is not None:
+        if (block := ReshapeLink(self.target, self.source)._block_image(frame)) is not None:
             return jnp.reshape(read(block), frame.shape)
         return cut(jnp.reshape(read(NDSlice.whole(self.source)), self.target), frame)
 
     def back(self, elements: Elements) -> Link:
-        return self._reversed
+        return ReshapeLink(self.target, self.source)
 
     def passes(self, axis: int) -> int | None:
         found = [b[0] for a, b in self._groups() if a == [axis] and len(b) == 1]
@@ -333,9 +324,8 @@ class TableLink(Link):
             if self.source[:rank] == self.target[:rank]:
                 rows = self.table.reshape(math.prod(self.source[:rank]), -1)
                 length = math.prod(self.source[rank:])
-                expected = np.where(
-                    rows[0] < 0, -1, rows[0] + length * np.arange(len(rows))[:, None]
-                )
+                shifts = length * np.arange(len(rows))[:, None]
+                expected = np.where(rows[0] < 0, -1, rows[0] + shifts)
                 if rows[0].max() < length and (rows == expected).all():
                     return rank
         return 0
@@ -373,8 +363,3 @@ class TableLink(Link):
 
     def passes(self, axis: int) -> int | None:
         return None if self.axis in (None, axis) else axis
-
-
-def spans(shape: Shape, axis: int, span: range) -> list[range]:
-    """Whole ranges on every axis but one."""
-    return [span if i == axis else range(n) for i, n in enumerate(shape)]

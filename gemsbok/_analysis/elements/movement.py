@@ -1,7 +1,7 @@
 """Describe each primitive that only moves data as links from its operands to its results."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,24 +9,18 @@ import jax
 import numpy as np
 from jax import lax
 
-from gemsbok._analysis.elements.index_maps import (
-    BlockLink,
-    Link,
-    MaskLink,
-    ReshapeLink,
-    TableLink,
-    spans,
-)
-from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions
+from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, ReshapeLink, TableLink
+from gemsbok._analysis.elements.ndslice import NDSlice, intersect, positions, spans
 from gemsbok._analysis.elements.sets import Elements, as_range
 from gemsbok._analysis.limits import MOST_TABLE_ENTRIES
 from gemsbok._analysis.nodes import MARKER, InlinedNode
-from gemsbok._analysis.primitives.labels import move
+from gemsbok._analysis.primitives.labels import move, numbered
 from gemsbok._analysis.primitives.table import IDENTITIES, moved_operands
 from gemsbok._jaxpr import Node, Value
 
 # A value as a NumPy array, or None if it isn't static.
 Static = Callable[[Value], Any]
+Ints = Sequence[int]
 
 
 class Move(NamedTuple):
@@ -39,47 +33,61 @@ class Move(NamedTuple):
 
 def moves_of(node: Node, static: Static) -> list[Move] | None:
     """None if the node does more than move data, or its indices aren't static."""
+    moves: list[Move] | None
     if isinstance(node, InlinedNode):
-        moves = _copies(node.results, node.outputs)
-    elif node.name in IDENTITIES or node.name == MARKER or _is_relabel(node):
-        moves = _copies(node.inputs, node.outputs)
+        moves = list(map(_block, node.results, node.outputs))
+    elif node.name in IDENTITIES or node.name == MARKER or is_relabel(node):
+        moves = list(map(_block, node.inputs, node.outputs))
     else:
-        moves = _RULES.get(node.name, _tabulate)(node, static) if moved_operands(node) else None
+        moves = _RULES.get(node.name, _blocks)(node, static) if moved_operands(node) else None
     return None if moves is None else [m for m in moves if m.source.size and m.target.size]
 
 
-def _is_relabel(node: Node) -> bool:
+def is_relabel(node: Node) -> bool:
     return node.name == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype
-
-
-def _copies(sources: Sequence[Value], targets: Sequence[Value]) -> list[Move] | None:
-    return [_block(*pair) for pair in zip(sources, targets, strict=False)]
 
 
 def _block(source: Value, target: Value, **layout: Sequence) -> Move:
     return Move(source, target, BlockLink.of(source.shape, target.shape, **layout))
 
 
-def _slice(node: Node, static: Static) -> list[Move]:
-    starts, limits = node.params["start_indices"], node.params["limit_indices"]
-    take = list(map(range, starts, limits, node.params["strides"] or [1] * len(starts)))
-    return [_block(*node.inputs, *node.outputs, take=take)]
+def _blocks(node: Node, static: Static) -> list[Move] | None:
+    """The moves of a primitive whose parameters name whole blocks. Any other is tabulated."""
+    params, xs, ys = node.params, node.inputs, node.outputs
+    x, y, axis = xs[0], ys[0], params.get("axis", 0)
+    match node.name:
+        case "slice":
+            strides = params["strides"] or [1] * len(x.shape)
+            take = list(map(range, params["start_indices"], params["limit_indices"], strides))
+            return [_block(x, y, take=take)]
+        case "rev":
+            steps = [-1 if a in params["dimensions"] else 1 for a in range(len(x.shape))]
+            return [_block(x, y, take=[range(n)[:: steps[a]] for a, n in enumerate(x.shape)])]
+        case "transpose":
+            return [_block(x, y, axes=params["permutation"])]
+        case "broadcast_in_dim":
+            kept = enumerate(params["broadcast_dimensions"])
+            origin = {new: old for old, new in kept if x.shape[old] == y.shape[new]}
+            return [_block(x, y, axes=[origin.get(a) for a in range(len(y.shape))])]
+        case "concatenate":
+            return [_block(x, y, put=run) for x, run in _runs(xs, y, params["dimension"])]
+        case "split":
+            return [_block(x, y, take=run) for y, run in _runs(ys, x, axis)]
+        case "stack":
+            axes = [*range(axis), None, *range(axis, len(x.shape))]
+            return [_block(x, y, put=run, axes=axes) for x, run in _runs(xs, y, axis)]
+        case "unstack":
+            axes = [other for other in range(len(x.shape)) if other != axis]
+            return [_block(x, y, take=run, axes=axes) for y, run in _runs(ys, x, axis)]
+    return _tabulate(node, static)
 
 
-def _rev(node: Node, static: Static) -> list[Move]:
-    (x,), flipped = node.inputs, node.params["dimensions"]
-    take = [range(n)[:: -1 if axis in flipped else 1] for axis, n in enumerate(x.shape)]
-    return [_block(x, *node.outputs, take=take)]
-
-
-def _transpose(node: Node, static: Static) -> list[Move]:
-    return [_block(*node.inputs, *node.outputs, axes=node.params["permutation"])]
-
-
-def _broadcast(node: Node, static: Static) -> list[Move]:
-    (x,), (y,), kept = node.inputs, node.outputs, node.params["broadcast_dimensions"]
-    origin = {new: old for old, new in enumerate(kept) if x.shape[old] == y.shape[new]}
-    return [_block(x, y, axes=[origin.get(axis) for axis in range(len(y.shape))])]
+def _runs(parts: list[Value], whole: Value, axis: int) -> Iterator[tuple[Value, list[range]]]:
+    """Each part with its block of the whole. A part that lacks the axis is one row."""
+    end = 0
+    for part in parts:
+        start, end = end, end + (part.shape[axis] if len(part.shape) == len(whole.shape) else 1)
+        yield part, spans(whole.shape, axis, range(start, end))
 
 
 def _reshape(node: Node, static: Static) -> list[Move] | None:
@@ -92,47 +100,11 @@ def _reshape(node: Node, static: Static) -> list[Move] | None:
     return [_block(x, y, axes=[None if n == 1 else next(long) for n in y.shape])]
 
 
-def _runs(parts: Sequence[Value], whole: Value, axis: int) -> list[list[range]]:
-    ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    return [spans(whole.shape, axis, range(*pair)) for pair in itertools.pairwise(ends)]
-
-
-def _concatenate(node: Node, static: Static) -> list[Move]:
-    (y,) = node.outputs
-    runs = _runs(node.inputs, y, node.params["dimension"])
-    return [_block(x, y, put=put) for x, put in zip(node.inputs, runs, strict=True)]
-
-
-def _split(node: Node, static: Static) -> list[Move]:
-    (x,) = node.inputs
-    runs = _runs(node.outputs, x, node.params["axis"])
-    return [_block(x, y, take=take) for y, take in zip(node.outputs, runs, strict=True)]
-
-
-def _stack(node: Node, static: Static) -> list[Move]:
-    (y,), axis = node.outputs, node.params["axis"]
-    axes = [*range(axis), None, *range(axis, len(y.shape) - 1)]
-    return [
-        _block(x, y, put=spans(y.shape, axis, range(i, i + 1)), axes=axes)
-        for i, x in enumerate(node.inputs)
-    ]
-
-
-def _unstack(node: Node, static: Static) -> list[Move]:
-    (x,), axis = node.inputs, node.params["axis"]
-    axes = [other for other in range(len(x.shape)) if other != axis]
-    return [
-        _block(x, y, take=spans(x.shape, axis, range(i, i + 1)), axes=axes)
-        for i, y in enumerate(node.outputs)
-    ]
-
-
 def _pad(node: Node, static: Static) -> list[Move]:
     (x, filler), (y,) = node.inputs, node.outputs
     take, put = [], []
-    for n, length, (low, _, gap) in zip(
-        x.shape, y.shape, node.params["padding_config"], strict=True
-    ):
+    padding = node.params["padding_config"]
+    for n, length, (low, _, gap) in zip(x.shape, y.shape, padding, strict=True):
         landing = range(low, low + n * (gap + 1), gap + 1)
         put.append(intersect(landing, range(length)))
         take.append(range(n)[positions(put[-1], landing)] if put[-1] else range(0))
@@ -144,21 +116,6 @@ def _pad(node: Node, static: Static) -> list[Move]:
     return moves + [_block(filler, y, put=b.ranges, axes=[None] * len(put)) for b in rest.blocks]
 
 
-def _window(starts: Sequence[Value], sizes: Sequence[int], x: Value, static: Static) -> list[range]:
-    firsts = [
-        int(np.clip(static(start), 0, n - size))
-        for start, size, n in zip(starts, sizes, x.shape, strict=True)
-    ]
-    return [range(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
-
-
-def _dynamic_slice(node: Node, static: Static) -> list[Move] | None:
-    (x, *starts), (y,) = node.inputs, node.outputs
-    if any(static(start) is None for start in starts):
-        return None
-    return [_block(x, y, take=_window(starts, y.shape, x, static))]
-
-
 def _around(x: Value, y: Value, window: Sequence[range]) -> list[Move]:
     rest = ~Elements.of(y.shape, [NDSlice(*window)])
     if rest.irregular is not None:
@@ -166,12 +123,19 @@ def _around(x: Value, y: Value, window: Sequence[range]) -> list[Move]:
     return [_block(x, y, take=block.ranges, put=block.ranges) for block in rest.blocks]
 
 
-def _dynamic_update_slice(node: Node, static: Static) -> list[Move] | None:
-    (x, update, *starts), (y,) = node.inputs, node.outputs
-    if any(static(start) is None for start in starts):
-        return None
-    window = _window(starts, update.shape, x, static)
-    return [*_around(x, y, window), _block(update, y, put=window)]
+def _dynamic(node: Node, static: Static) -> list[Move] | None:
+    """A dynamic_slice, or a dynamic_update_slice, whose window is pushed inside the array."""
+    x, (y,), is_update = node.inputs[0], node.outputs, node.name == "dynamic_update_slice"
+    part = node.inputs[1] if is_update else y
+    window = []
+    for start, size, n in zip(node.inputs[1 + is_update :], part.shape, x.shape, strict=True):
+        if static(start) is None:
+            return None
+        first = int(np.clip(static(start), 0, n - size))
+        window.append(range(first, first + size))
+    if is_update:
+        return [*_around(x, y, window), _block(part, y, put=window)]
+    return [_block(x, y, take=window)]
 
 
 def _select(node: Node, static: Static) -> list[Move] | None:
@@ -188,9 +152,7 @@ def _indices(node: Node, static: Static) -> Any:
     return None if indices is None else np.broadcast_to(indices, node.inputs[1].shape)
 
 
-def _one_window(
-    x: Value, start: np.ndarray, indexed: Sequence[int], sizes: Sequence[int]
-) -> list[range] | None:
+def _one_window(x: Value, start: np.ndarray, indexed: Ints, sizes: Ints) -> list[range] | None:
     first = dict(zip(indexed, start.tolist(), strict=True))
     window = [range(first.get(a, 0), first.get(a, 0) + size) for a, size in enumerate(sizes)]
     fits = all(span.start >= 0 and span.stop <= n for span, n in zip(window, x.shape, strict=True))
@@ -241,12 +203,11 @@ def writes_once(node: Node, static: Static) -> bool:
         return False
     zeros, ones = np.zeros(x.shape, np.int32), np.ones(updates.shape, np.int32)
     with jax.core.eval_context():
-        return bool(
-            lax.scatter_add(zeros, table, ones, numbers, mode=node.params["mode"]).max() <= 1
-        )
+        counts = lax.scatter_add(zeros, table, ones, numbers, mode=node.params["mode"])
+        return bool(counts.max() <= 1)
 
 
-def _column(node: Node, part: Value, axes: Sequence[Sequence[int]], static: Static) -> Any:
+def _column(node: Node, part: Value, axes: Sequence[Ints], static: Static) -> Any:
     """The indices, as a range or an array, if `part` is `take(operand, indices, axis)` in bounds.
 
     `axes` holds the operand's indexed axes, its collapsed ones, and the window axes of `part`.
@@ -313,11 +274,8 @@ def _scatter(node: Node, static: Static) -> list[Move] | None:
 
 
 def outgrows_a_table(node: Node) -> bool:
-    sizes = (value.size for value in (*node.inputs, *node.outputs))
-    return (
-        node.name.startswith(("gather", "reshape", "scatter", "tile"))
-        and max(sizes) > MOST_TABLE_ENTRIES
-    )
+    is_large = any(value.size > MOST_TABLE_ENTRIES for value in (*node.inputs, *node.outputs))
+    return is_large and node.name.startswith(("gather", "reshape", "scatter", "tile"))
 
 
 def _tabulate(node: Node, static: Static) -> list[Move] | None:
@@ -330,9 +288,7 @@ def _tabulate(node: Node, static: Static) -> list[Move] | None:
     sources = [node.inputs[i] for i in data]
     firsts = list(itertools.accumulate((x.size for x in sources), initial=0))
     args = [
-        np.arange(x.size, dtype=np.int32).reshape(x.shape) + firsts[data.index(i)]
-        if i in data
-        else np.broadcast_to(static(x), x.shape)
+        numbered(x, firsts[data.index(i)]) if i in data else np.broadcast_to(static(x), x.shape)
         for i, x in enumerate(node.inputs)
     ]
     params = {**node.params, "fill_value": -1} if node.name == "gather" else node.params
@@ -345,22 +301,14 @@ def _tabulate(node: Node, static: Static) -> list[Move] | None:
     return moves
 
 
-# Links that need no table of positions. Any other primitive that moves data is tabulated.
+# Primitives whose links take more than `_blocks` to find.
 _RULES: dict[str, Callable[[Node, Static], list[Move] | None]] = {
-    "broadcast_in_dim": _broadcast,
-    "concatenate": _concatenate,
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
+    "dynamic_slice": _dynamic,
+    "dynamic_update_slice": _dynamic,
     "gather": _gather,
     "pad": _pad,
     "reshape": _reshape,
-    "rev": _rev,
     "scatter": _scatter,
     "select_n": _select,
-    "slice": _slice,
-    "split": _split,
     "squeeze": _reshape,
-    "stack": _stack,
-    "transpose": _transpose,
-    "unstack": _unstack,
 }

@@ -115,9 +115,8 @@ def _without(whole: range, part: range) -> Iterator[range]:
     if span.step < len(part):
         yield from (whole[span.start + k : span.stop : span.step] for k in range(1, span.step))
     else:
-        yield from (
-            whole[i + 1 : i + span.step] for i in range(span.start, span.stop - 1, span.step)
-        )
+        for i in range(span.start, span.stop - 1, span.step):
+            yield whole[i + 1 : i + span.step]
     yield whole[span.stop :]
 
 
@@ -136,3 +135,8 @@ def merge(a: NDSlice, b: NDSlice) -> NDSlice | None:
     if intersect(both, p) != p or intersect(both, q) != q:
         return None
     return NDSlice(*a.ranges[:axis], both, *a.ranges[axis + 1 :])
+
+
+def spans(shape: Sequence[int], axis: int, span: range) -> list[range]:
+    """Whole ranges on every axis but one."""
+    return [span if i == axis else range(n) for i, n in enumerate(shape)]

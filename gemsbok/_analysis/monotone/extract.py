@@ -17,6 +17,7 @@ from gemsbok._jaxpr import Node, Value
 # For each axis of a value: the result's axis that it runs along, -1 for an axis that is summed
 # over, or None if its length is 1.
 Axes = tuple[int | None, ...]
+Operands = list[tuple[Value, Axes]]
 
 
 @dataclass(eq=False)
@@ -42,7 +43,7 @@ class Group:
     root: Expression
     unknown: Value
     unknown_axes: Axes
-    operands: list[tuple[Value, Axes]]
+    operands: Operands
     rank: int
     size: int
     # Whether all arrays have the result's own axes, so that part of it can be solved alone.
@@ -65,9 +66,8 @@ class Group:
         array = array.reshape((1,) * (self.rank - array.ndim) + array.shape)
         order = [label for label in self.unknown_axes if label is not None]
         lengths = [1 if label is None else array.shape[label] for label in self.unknown_axes]
-        return array.transpose(order + [a for a in range(self.rank) if a not in order]).reshape(
-            lengths
-        )
+        order += [a for a in range(self.rank) if a not in order]
+        return array.transpose(order).reshape(lengths)
 
 
 def _labelled(value: Value, labels: Iterable[int | None]) -> Axes:
@@ -120,9 +120,7 @@ def find_group(
     return None
 
 
-def _parts(
-    node: Node, value: Value, axes: Axes, facts: StaticInfo
-) -> tuple[str, list[tuple[Value, Axes]]] | None:
+def _parts(node: Node, value: Value, axes: Axes, facts: StaticInfo) -> tuple[str, Operands] | None:
     """A node as an operation of the tree, with the axes of its arguments. None if it mixes."""
     if is_elementwise(node):
         return node.name, [(x, _labelled(x, axes)) for x in node.inputs]
@@ -137,9 +135,8 @@ def _parts(
             return None
         x = moves[0].source
         passed = [link.passes(a) if n > 1 else None for a, n in enumerate(x.shape)]
-        if not link.reach.is_whole or any(
-            b is None and n > 1 for b, n in zip(passed, x.shape, strict=True)
-        ):
+        is_cut = any(b is None and n > 1 for b, n in zip(passed, x.shape, strict=True))
+        if is_cut or not link.reach.is_whole:
             return None
         return "copy", [(x, tuple(None if b is None else axes[b] for b in passed))]
     is_reduction = node.name in ("argmax", "reduce_sum")

@@ -3,27 +3,21 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gemsbok._analysis.intervals import Interval
 from gemsbok._analysis.limits import MOST_PIECES
 from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Group
 from gemsbok._analysis.monotone.split_interval import Piece, TooManyPieces, Unsupported
 from gemsbok._analysis.monotone.symbolic import ZERO, Expr
 from gemsbok._analysis.monotone.to_symbolic import Expansion
-from gemsbok._analysis.numerics import (
-    Numbers,
-    is_static,
-    logical_and,
-    logical_or,
-    pick,
-    xp,
-)
+from gemsbok._analysis.numerics import Numbers, is_static, logical_and, logical_or, pick, xp
+from gemsbok._analysis.primitives.intervals import Interval
 
 
 class End(NamedTuple):
@@ -82,10 +76,7 @@ class Injectivity(Expansion):
         rising = last > first
         self.require(piece.alive, logical_or(rising, last < first), "flat")
         ends = self.end(first, piece.low, piece.has_low), self.end(last, piece.high, piece.has_high)
-        least, most = (
-            End(*(pick(rising, *pair) for pair in zip(*order, strict=True)))
-            for order in (ends, ends[::-1])
-        )
+        least, most = (End(*map(partial(pick, rising), a, b)) for a, b in (ends, ends[::-1]))
         self.branches.append(Branch(piece, term, rising, least, most))
 
     def end(self, value: Numbers, x: Numbers, closed: ArrayLike) -> End:
@@ -107,9 +98,8 @@ def analyse(
     A `trial` has made-up numbers for traced operands, and uses only the proofs that can be traced.
     Raises `Unsupported` if the function holds an operation that can't be analysed.
     """
-    start = Piece(
-        np.float64(bounds[0]), np.float64(bounds[1]), np.bool_(closed), np.bool_(closed), used
-    )
+    low, high = map(np.float64, bounds)
+    start = Piece(low, high, np.bool_(closed), np.bool_(closed), used)
     refine = is_static(*operands) and not trial
     try:
         return Injectivity(group, operands, start, refine)

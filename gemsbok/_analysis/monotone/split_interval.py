@@ -11,22 +11,12 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
+from gemsbok._analysis import numerics
 from gemsbok._analysis.limits import MOST_SLOPE_BOUNDS
 from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
-from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Expr
-from gemsbok._analysis.numerics import (
-    Numbers,
-    always,
-    interior,
-    is_static,
-    logical_and,
-    logical_or,
-    never,
-    ordered,
-    pick,
-    xp,
-)
+from gemsbok._analysis.monotone.symbolic import FAR, ZERO, Expr, Term, ordered
+from gemsbok._analysis.numerics import always, logical_and, logical_or, never, pick, xp
 from gemsbok._jaxpr import Node
 
 _MAGNITUDES = np.concatenate([np.geomspace(1e-6, 0.1, 30), np.geomspace(0.1, 100, 500)[1:-1]])
@@ -60,6 +50,10 @@ class Piece:
     alive: Any = np.True_
     memo: dict[Expression, Any] = field(default_factory=dict)
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return self.low, self.high
+
 
 Cases = Iterator[tuple[Piece, Any]]
 
@@ -75,30 +69,30 @@ class IntervalSplitter:
 
     def require(self, where: ArrayLike, condition: ArrayLike, fault: str) -> None:
         holds = logical_or(xp.logical_not(where), condition)
-        if is_static(holds) and not np.all(holds):
+        if numerics.is_static(holds) and not np.all(holds):
             self.faults.append(fault)
         self.valid = logical_and(self.valid, holds)
 
     def is_monotone(self, term: Expr, piece: Piece) -> Any:
         if term.is_chain:
             return np.True_
-        least, most = map(symbolic.frozen, term.bounds(piece.low, piece.high).slope)
+        least, most = map(symbolic.frozen, term.bounds(*piece.ends).slope)
         sloped = logical_or(least != 0, most != 0)
         monotone = logical_and(logical_or(least >= 0, most <= 0), sloped)
-        if always(monotone) or not self.refine:
-            return monotone
-        if np.size(monotone) * len(_GRID) > MOST_SLOPE_BOUNDS:
+        if (
+            always(monotone)
+            or not self.refine
+            or np.size(monotone) * len(_GRID) > MOST_SLOPE_BOUNDS
+        ):
             return monotone
         # Bounds over short intervals are tighter, since less is lost to a variable used twice.
-        grid = np.clip(_GRID.reshape(-1, *[1] * (self.rank + 1)), piece.low, piece.high)
+        grid = np.clip(_GRID.reshape(-1, *[1] * (self.rank + 1)), *piece.ends)
         least, most = term.bounds(grid[:-1], grid[1:]).slope
         empty = grid[:-1] == grid[1:]
         one_way = ((least >= 0) | empty).all((0, 1)) | ((most <= 0) | empty).all((0, 1))
         return monotone | (one_way & sloped)
 
-    def split(
-        self, piece: Piece, term: Expr | Numbers, ties: bool | None, node: Node | None
-    ) -> Cases:
+    def split(self, piece: Piece, term: Term, ties: bool | None, node: Node | None) -> Cases:
         """The parts of a piece on which a term is positive (True) and negative (False).
 
         The point at which it is zero goes to the side `ties`.
@@ -109,28 +103,23 @@ class IntervalSplitter:
             return
         dead = xp.logical_not(piece.alive)
         first, last = term.limit(piece.low), term.limit(piece.high)
-        least, most = (
-            ordered(first, last) if term.is_chain else term.bounds(piece.low, piece.high).value
-        )
+        least, most = ordered(first, last) if term.is_chain else term.bounds(*piece.ends).value
         for holds, side in ((least >= 0, True), (most <= 0, False)):
             if always(logical_or(dead, holds)):
                 yield piece, side
                 return
         monotone = self.is_monotone(term, piece)
-        monotone = (
-            monotone
-            if always(monotone)
-            else logical_or(logical_or(least >= 0, most <= 0), monotone)
-        )
+        if not always(monotone):
+            monotone = logical_or(logical_or(least >= 0, most <= 0), monotone)
         if never(monotone) or np.ndim(least) > self.rank:
             raise Unsupported(node)
         self.require(piece.alive, monotone, "turns")
         rising, crosses = last > first, xp.sign(first) * xp.sign(last) < 0
-        level = pick(crosses, ZERO, term.at(interior(piece.low, piece.high), edge=True))
-        root = term.invert(level, piece.low, piece.high)[0] + 0.0
+        level = pick(crosses, ZERO, term.at(numerics.interior(*piece.ends), edge=True))
+        root = term.invert(level, *piece.ends)[0] + 0.0
         all_positive = xp.minimum(first, last) >= 0
         elsewhere = pick(all_positive == rising, piece.low, piece.high)
-        root = symbolic.frozen(pick(crosses, xp.clip(root, piece.low, piece.high), elsewhere))
+        root = symbolic.frozen(pick(crosses, xp.clip(root, *piece.ends), elsewhere))
         for side in (False, True):
             after, keeps = rising == side, np.bool_(ties == side)
             low, high = pick(after, root, piece.low), pick(after, piece.high, root)

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -15,23 +16,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis.numerics import (
-    Numbers,
-    always,
-    is_number,
-    is_static,
-    like,
-    logical_and,
-    ordered,
-    pick,
-    product_bounds,
-    xp,
-)
+from gemsbok._analysis import numerics
+from gemsbok._analysis.numerics import Numbers, Pair, always, is_number, is_static, like, pick, xp
 from gemsbok._analysis.primitives.curves import Curve, power
+from gemsbok._analysis.primitives.intervals import product_bounds
 from gemsbok._analysis.root_finding import find_root, value_and_slope
 
 T = TypeVar("T")
-Pair = tuple[Any, Any]
 ZERO, ONE = np.float64(0), np.float64(1)
 # Past every float32, and far from overflow in a float64.
 FAR = 1e38
@@ -96,6 +87,10 @@ class Expr(abc.ABC):
         return jnp.where(found, x, jnp.nan), jnp.where(found, log_slope, jnp.nan)
 
 
+# What an operation gives: an expression, or numbers if it does not depend on the unknown.
+Term = Expr | Numbers
+
+
 def _bottom_up(root: Expr, start: T, combine: Callable[[Expr, list[T]], T]) -> T:
     """Work up from `start` at the unknown. A shared part is worked out once, and then let go."""
     uses, stack = Counter[Expr](), [root]
@@ -124,10 +119,8 @@ def _bisect(term: Expr, y: Numbers, low: Numbers, high: Numbers, rising: ArrayLi
         middle = (low + high) / 2
         value = term.at(np.sinh(middle), edge=True)
         above = (value > y) == rising
-        low, high = (
-            np.where(above & (value != y), low, middle),
-            np.where(above | (value == y), middle, high),
-        )
+        low = np.where(above & (value != y), low, middle)
+        high = np.where(above | (value == y), middle, high)
     return np.sinh((low + high) / 2)
 
 
@@ -223,21 +216,19 @@ class Fraction(_InvertibleUnary):
     c: Any
     d: Any
 
-    def _of(self, t: Numbers, edge: bool) -> Any:
+    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
+        (t,) = values
         top = like(self.b, t) if always(self.a == 0) else _line(self.a, t, self.b)
         bottom = _line(self.c, t, self.d)
         if not edge:
             return top / bottom
         return xp.where(xp.isinf(t), self.a / self.c, top / xp.where(bottom > 0, bottom, 0.0))
 
-    def value_from(self, values: Sequence[Any], edge: bool) -> Any:
-        return self._of(values[0], edge)
-
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         inner, scale = parts[0], self.a * self.d - self.b * self.c
         bottoms = [xp.maximum(self.c * t + self.d, 0.0) for t in inner.value]
         own = product_bounds(ordered(*(1 / t**2 for t in bottoms)), (scale, scale))
-        value = ordered(*(self._of(t, True) for t in inner.value))
+        value = ordered(*(self.value_from([t], True) for t in inner.value))
         return Bounds(value, product_bounds(own, inner.slope))
 
     def invert(self, y: Numbers, low: Numbers, high: Numbers) -> Pair:
@@ -253,29 +244,25 @@ class ApplyCurve(_InvertibleUnary):
     curve: Curve
     others: tuple[Any, ...] = ()
 
-    def _of(self, t: Numbers, edge: bool) -> Any:
-        t = xp.clip(t, *self.curve.domain) + 0.0 if edge else t
-        return self.curve.forward(t, *(like(other, t) for other in self.others))
-
     def value_from(self, values: Sequence[Any], edge: bool) -> Any:
-        return self._of(values[0], edge)
+        t = xp.clip(values[0], *self.curve.domain) + 0.0 if edge else values[0]
+        return self.curve.forward(t, *(like(other, t) for other in self.others))
 
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         curve, inner = self.curve, parts[0]
         ends = [xp.clip(t, *curve.domain) + 0.0 for t in inner.value]
-        values = [self._of(t, False) for t in ends]
-        least, most = (
-            (ZERO, ONE * math.inf) if curve.turn is None else self._steepness(ends, values)
-        )
+        values = [self.value_from([t], False) for t in ends]
+        least, most = self._steepness(ends, values)
         rising = curve.rising_for(*self.others)
         own = pick(rising, least, -most), pick(rising, most, -least)
         return Bounds(ordered(*values), product_bounds(own, inner.slope))
 
     def _steepness(self, ends: Sequence[Any], values: Sequence[Any]) -> Pair:
         """Bounds on the curve's |slope|, which is extreme at the ends or at its turning point."""
-        curve = self.curve
+        if (curve := self.curve).turn is None:
+            return ZERO, ONE * math.inf
         turn = xp.clip(curve.turn(*self.others) if callable(curve.turn) else curve.turn, *ends)
-        points = [*zip(ends, values, strict=True), (turn, self._of(turn, False))]
+        points = [*zip(ends, values, strict=True), (turn, self.value_from([turn], False))]
         a, b, c = (xp.exp(curve.log_slope(*point, *self.others)) for point in points)
         least, most = xp.minimum(xp.minimum(a, b), c), xp.maximum(xp.maximum(a, b), c)
         return xp.fmax(least, 0.0), xp.fmin(most, math.inf)
@@ -329,7 +316,7 @@ class Add(_Binary):
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         value, (least, most) = map(_sum_bounds, *parts)
         rounding = 4 * self.eps * abs(parts[0].slope[0])
-        flat = logical_and(abs(least) < rounding, abs(most) < rounding)
+        flat = numerics.logical_and(abs(least) < rounding, abs(most) < rounding)
         return Bounds(value, (pick(flat, ZERO, least), pick(flat, ZERO, most)))
 
 
@@ -343,9 +330,8 @@ class LogAdd(_Binary):
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         p, q = parts
         value = xp.logaddexp(p.value[0], q.value[0]), xp.logaddexp(p.value[1], q.value[1])
-        return Bounds(
-            value, (xp.minimum(p.slope[0], q.slope[0]), xp.maximum(p.slope[1], q.slope[1]))
-        )
+        slope = xp.minimum(p.slope[0], q.slope[0]), xp.maximum(p.slope[1], q.slope[1])
+        return Bounds(value, slope)
 
 
 @dataclass(eq=False)
@@ -366,17 +352,13 @@ class Total(_Unary):
     count: int
     axis: int
 
-    def _sum(self, array: Numbers, keepdims: bool) -> Any:
-        return total(array, self.count, self.axis, keepdims)
-
     def value_from(self, values: Sequence[Any], edge: bool) -> Any:
-        return self._sum(values[0], False)
+        return total(values[0], self.count, self.axis)
 
     def bounds_from(self, parts: Sequence[Bounds], ndim: int) -> Bounds:
         # The axis is kept only where one for parts of the interval comes before it.
-        keep = ndim > -self.axis
-        value, slope = parts[0]
-        return Bounds(*((self._sum(a, keep), self._sum(b, keep)) for a, b in (value, slope)))
+        summed = partial(total, count=self.count, axis=self.axis, keepdims=ndim > -self.axis)
+        return Bounds(*((summed(least), summed(most)) for least, most in parts[0]))
 
 
 def total(array: Numbers, count: int, axis: int, keepdims: bool = False) -> Any:
@@ -391,7 +373,7 @@ def _as_line(term: Expr) -> Line:
     return term if isinstance(term, Line) else Line(term, ONE, ZERO)
 
 
-def scaled(term: Expr | Numbers, a: Numbers, b: Numbers = ZERO) -> Any:
+def scaled(term: Term, a: Numbers, b: Numbers = ZERO) -> Any:
     """a * term + b, for a term or a constant."""
     if not isinstance(term, Expr):
         return a * term + b
@@ -407,7 +389,7 @@ def _summed_line(base: Expr, a: Numbers, b: Numbers, size: Numbers, eps: float) 
     return b if is_number(a, 0) else Line(base, a, b, size + abs(a))
 
 
-def add(left: Expr | Numbers, right: Expr | Numbers, eps: float = 0.0) -> Any:
+def add(left: Term, right: Term, eps: float = 0.0) -> Any:
     """The sum, in arithmetic of relative precision `eps`."""
     if not isinstance(right, Expr):
         return scaled(left, ONE, right)
@@ -419,7 +401,11 @@ def add(left: Expr | Numbers, right: Expr | Numbers, eps: float = 0.0) -> Any:
     return _summed_line(p.base, p.a + q.a, p.b + q.b, p.magnitude + q.magnitude, eps)
 
 
-def sum_over(term: Expr | Numbers, count: int, axis: int, eps: float) -> Any:
+def subtract(left: Term, right: Term, eps: float = 0.0) -> Any:
+    return add(left, scaled(right, -ONE), eps)
+
+
+def sum_over(term: Term, count: int, axis: int, eps: float) -> Any:
     """The sum of a term's or a constant's components."""
     if not isinstance(term, Expr):
         return total(term, count, axis)
@@ -430,7 +416,7 @@ def sum_over(term: Expr | Numbers, count: int, axis: int, eps: float) -> Any:
     return _summed_line(line.base, a, b, 2 * size, eps)
 
 
-def multiply(left: Expr | Numbers, right: Expr | Numbers) -> Any:
+def multiply(left: Term, right: Term) -> Any:
     if not isinstance(right, Expr):
         return scaled(left, right)
     return Multiply(left, right) if isinstance(left, Expr) else scaled(right, left)
@@ -439,12 +425,11 @@ def multiply(left: Expr | Numbers, right: Expr | Numbers) -> Any:
 def common_factor(left: Expr, right: Expr) -> tuple[Expr, Any] | None:
     """(t, c), if the product of the two terms is c * t ** 2."""
     p, q = _as_line(left), _as_line(right)
-    return (
-        (p.base, p.a * q.a) if p.base is q.base and always(p.b == 0) and always(q.b == 0) else None
-    )
+    is_square = p.base is q.base and always(p.b == 0) and always(q.b == 0)
+    return (p.base, p.a * q.a) if is_square else None
 
 
-def divide(top: Expr | Numbers, bottom: Expr, eps: float) -> Any:
+def divide(top: Term, bottom: Expr, eps: float) -> Any:
     """For a positive `bottom`."""
     q = _as_line(bottom)
     if not isinstance(top, Expr):
@@ -460,3 +445,7 @@ def divide(top: Expr | Numbers, bottom: Expr, eps: float) -> Any:
 
 def frozen(array: Numbers) -> Any:
     return array if is_static(array) else lax.stop_gradient(array)
+
+
+def ordered(a: ArrayLike, b: ArrayLike) -> Pair:
+    return xp.minimum(a, b), xp.maximum(a, b)

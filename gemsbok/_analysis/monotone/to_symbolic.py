@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
 from gemsbok._analysis.monotone.split_interval import Cases, IntervalSplitter, Piece, Unsupported
-from gemsbok._analysis.monotone.symbolic import ONE, ApplyCurve, Expr, scaled
+from gemsbok._analysis.monotone.symbolic import ONE, ApplyCurve, Expr, Term, scaled, subtract
 from gemsbok._analysis.nodes import is_real_float
-from gemsbok._analysis.numerics import Numbers, always, is_static, logical_or, xp
+from gemsbok._analysis.numerics import always, is_static, logical_or, xp
 from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, power
 from gemsbok._analysis.primitives.table import COMPARISONS, constant_rule, curve_of
 from gemsbok._jaxpr import Node
@@ -41,9 +41,8 @@ class Expansion(IntervalSplitter):
         self.variable = NAN
         try:
             with np.errstate(all="ignore"):
-                return not all(
-                    _is_nan(result) for _, result in self.expand(root, replace(self.start, memo={}))
-                )
+                cases = self.expand(root, replace(self.start, memo={}))
+                return not all(_is_nan(result) for _, result in cases)
         except Unsupported:
             return False
 
@@ -93,10 +92,7 @@ class Expansion(IntervalSplitter):
         elif name == "sum":
             yield piece, symbolic.sum_over(first, expression.lengths[0], -self.rank - 1, _eps(node))
         elif name in ("add", "add_any", "sub"):
-            yield (
-                piece,
-                symbolic.add(first, scaled(last, -ONE) if name == "sub" else last, _eps(node)),
-            )
+            yield piece, (subtract if name == "sub" else symbolic.add)(first, last, _eps(node))
         elif name in ("argmax", "concatenate", "cumsum", "stack"):
             if unknown:
                 raise Unsupported(node)
@@ -124,14 +120,13 @@ class Expansion(IntervalSplitter):
             yield from self.extreme(piece, name, first, last, node)
         elif name in ("eq", "ne", "is_finite"):
             # A smooth term that isn't constant takes any one value almost nowhere.
-            gap = first if name == "is_finite" else symbolic.add(first, scaled(last, -ONE))
+            gap = first if name == "is_finite" else subtract(first, last)
             equal = np.False_ if isinstance(gap, Expr) else gap == 0
             equal = np.True_ if first is last and name != "is_finite" else equal
             yield piece, equal if name == "eq" else xp.logical_not(equal)
         elif name in COMPARISONS:
             above, below = (first, last) if name[0] == "g" else (last, first)
-            gap = symbolic.add(above, scaled(below, -ONE))
-            for part, side in self.split(piece, gap, name[1] == "e", node):
+            for part, side in self.split(piece, subtract(above, below), name[1] == "e", node):
                 yield part, np.bool_(side)
         elif name in ("abs", "sign"):
             for part, side in self.split(piece, first, True, node):
@@ -152,24 +147,17 @@ class Expansion(IntervalSplitter):
         """Operations along a list of conditions, as jnp.select and jnp.piecewise make."""
         shapes = [np.shape(arg)[max(np.ndim(arg) - self.rank, 0) :] for arg in args]
         shape = np.broadcast_shapes((1,) * self.rank, *shapes)
-        rows = [
-            xp.broadcast_to(a, (n, *shape)) for a, n in zip(args, expression.lengths, strict=True)
-        ]
+        lengths = expression.lengths
+        rows = [xp.broadcast_to(a, (n, *shape)) for a, n in zip(args, lengths, strict=True)]
         if expression.name in ("concatenate", "stack"):
             return (np if is_static(*rows) else jnp).concatenate(rows)
         return getattr(xp, expression.name)(rows[0], axis=0) * ONE
 
-    def extreme(
-        self, piece: Piece, name: str, first: Expr | Numbers, second: Expr | Numbers, node: Node
-    ) -> Cases:
-        for part, side in self.split(
-            piece, symbolic.add(first, scaled(second, -ONE)), name == "min", node
-        ):
+    def extreme(self, piece: Piece, name: str, first: Term, second: Term, node: Node) -> Cases:
+        for part, side in self.split(piece, subtract(first, second), name == "min", node):
             yield part, first if side == (name == "max") else second
 
-    def divide(
-        self, piece: Piece, top: Expr | Numbers, bottom: Expr | Numbers, node: Node
-    ) -> Cases:
+    def divide(self, piece: Piece, top: Term, bottom: Term, node: Node) -> Cases:
         if not isinstance(bottom, Expr):
             yield piece, scaled(top, 1 / bottom)
             return
@@ -211,9 +199,8 @@ class Expansion(IntervalSplitter):
                         for part, inside in parts
                         for new, side in self.split(part, gap, ties, node)
                     ]
-            yield from (
-                (part, ApplyCurve(base, curve, others) if inside else NAN) for part, inside in parts
-            )
+            for part, inside in parts:
+                yield part, ApplyCurve(base, curve, others) if inside else NAN
 
     def each(self, flag: ArrayLike) -> Any:
         """Whether a flag holds for every component of a sum."""
@@ -224,11 +211,11 @@ def _eps(node: Node) -> float:
     return float(jnp.finfo(node.outputs[0].dtype).eps) if is_real_float(node.outputs[0]) else 0.0
 
 
-def _is_nan(term: Expr | Numbers) -> bool:
+def _is_nan(term: Term) -> bool:
     return not isinstance(term, Expr) and is_static(term) and bool(np.all(np.isnan(term)))
 
 
-def _cast(node: Node, arg: Expr | Numbers) -> Any:
+def _cast(node: Node, arg: Term) -> Any:
     (x,), (y,) = node.inputs, node.outputs
     if not is_real_float(x) and y.dtype != np.bool_ and not isinstance(arg, Expr):
         return arg * ONE

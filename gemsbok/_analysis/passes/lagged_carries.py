@@ -1,7 +1,7 @@
 """Recognise a carry that only holds the last few of some values, and build it without a loop."""
 
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis.elements.movement import is_relabel
 from gemsbok._analysis.limits import MOST_LAG_SLICES, MOST_LAGGED_ELEMENTS
-from gemsbok._analysis.primitives.labels import move
+from gemsbok._analysis.primitives.labels import move, numbered
 from gemsbok._analysis.primitives.table import moved_operands, primitive_info
 from gemsbok._analysis.static_info import StaticInfo
-from gemsbok._jaxpr import Node, Value, ancestors
+from gemsbok._jaxpr import Value, ancestors
 
 
 @dataclass(frozen=True)
@@ -67,39 +68,25 @@ class Lags:
 def _sources(
     old: Value, new: Value, recurrent: Container[Value], fresh: list[Value]
 ) -> np.ndarray | None:
-    """Where each new element is copied from, counting through `old` and then `fresh`."""
-    labels = {old: np.arange(old.size, dtype=np.int32).reshape(old.shape)}
-
-    facts = StaticInfo()
+    """Where each new element is copied from, counting through `old` and then `fresh`, or None."""
+    labels, facts = {old: numbered(old)}, StaticInfo()
 
     def label(value: Value) -> np.ndarray | None:
         if value not in labels and value not in recurrent and value.size <= MOST_LAGGED_ELEMENTS:
-            first = old.size + sum(each.size for each in fresh)
+            labels[value] = numbered(value, old.size + sum(each.size for each in fresh))
             fresh.append(value)
-            labels[value] = first + np.arange(value.size, dtype=np.int32).reshape(value.shape)
         return labels.get(value)
 
     for node in ancestors([new], through=lambda n: filter(recurrent.__contains__, n.inputs)):
-        if node.name == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype:
-            results = [label(node.inputs[0])]
-        elif (arrays := _operands(node, label, facts)) is not None:
-            results = list(move(node, arrays))
-        else:
+        moved = range(1) if is_relabel(node) else moved_operands(node)
+        is_barrier = primitive_info(node).moves == "barrier"
+        if not moved or is_barrier or node.params.get("fill_value") is not None:
             return None
-        labels.update((v, x) for v, x in zip(node.outputs, results, strict=True) if x is not None)
+        arrays = []
+        for i, x in enumerate(node.inputs):
+            if (array := label(x) if i in moved else facts.static(x)) is None:
+                return None
+            arrays.append(np.broadcast_to(array, x.shape))
+        results = arrays if is_relabel(node) else move(node, arrays)
+        labels.update(zip(node.outputs, results, strict=True))
     return labels[new].ravel() if new in labels else None
-
-
-def _operands(
-    node: Node, label: Callable[[Value], np.ndarray | None], facts: StaticInfo
-) -> list[np.ndarray] | None:
-    """Labels for the operands that a node moves, and the values of its indices."""
-    moved, is_barrier = moved_operands(node), primitive_info(node).moves == "barrier"
-    if not moved or is_barrier or node.params.get("fill_value") is not None:
-        return None
-    arrays = []
-    for i, x in enumerate(node.inputs):
-        if (array := label(x) if i in moved else facts.static(x)) is None:
-            return None
-        arrays.append(np.broadcast_to(array, x.shape))
-    return arrays

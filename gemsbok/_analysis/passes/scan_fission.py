@@ -68,19 +68,13 @@ def _fits(scan: Scan, graph: Graph) -> bool:
     """Whether the values for all steps are small, or not much larger than the scan's own."""
     _, carry, xs = scan.split_inputs(graph.inputs)
     changing = graph.downstream([*carry, *xs])
-    inner = [
-        getattr(var.aval, "size", 0)
-        for node in graph.nodes
-        if not changing.isdisjoint(node.inputs)
-        for body in bodies(node.params)
-        for eqn in body.eqns
-        for var in eqn.outvars
-    ]
+    nodes = [node for node in graph.nodes if not changing.isdisjoint(node.inputs)]
+    eqns = [eqn for node in nodes for body in bodies(node.params) for eqn in body.eqns]
+    inner = [getattr(var.aval, "size", 0) for eqn in eqns for var in eqn.outvars]
     largest = max([*(value.size for value in changing), *inner], default=0)
     own = sum(value.size for value in [*xs, *scan.split_outputs(graph.outputs)[1]])
-    return scan.length > 1 and (
-        scan.length * largest <= MOST_STACKED_ELEMENTS or largest <= 16 * own
-    )
+    is_small = scan.length * largest <= MOST_STACKED_ELEMENTS
+    return scan.length > 1 and (is_small or largest <= 16 * own)
 
 
 class _Steps:
@@ -100,9 +94,7 @@ class _Steps:
             pending.remove(known)
         finals = self._loop(pending) if pending else {}
         last = self.fixed | {value: rows[-1] for value, rows in self.rows.items()}
-        finals |= {
-            old: evaluate([new], last)[0] for old, new in self.next.items() if old not in finals
-        }
+        finals |= {x: evaluate([new], last)[0] for x, new in self.next.items() if x not in finals}
         return [*map(finals.get, self.next), *map(self._in_order, self._each_step(self.ys))]
 
     def _in_order(self, rows: Array) -> Any:

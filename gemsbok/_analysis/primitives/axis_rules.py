@@ -56,6 +56,18 @@ def reshape(node: Node, operand: int, axis: int) -> int | None:
     return next((i for i, n in enumerate(result) if (math.prod(result[:i]), n) == wanted), None)
 
 
+def transpose(node: Node, operand: int, axis: int) -> int:
+    return node.params["permutation"].index(axis)
+
+
+def stack(node: Node, operand: int, axis: int) -> int:
+    return axis + (axis >= node.params["axis"])
+
+
+def pad(node: Node, operand: int, axis: int) -> int | None:
+    return None if any(node.params["padding_config"][axis]) else axis
+
+
 def of_matrices(node: Node, operand: int, axis: int) -> int | None:
     """All axes but the last two count separate matrices."""
     return axis if axis < len(node.inputs[operand].shape) - 2 else None

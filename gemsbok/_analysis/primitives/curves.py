@@ -7,6 +7,7 @@ has to be told.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -21,6 +22,7 @@ Bounds = tuple[Any, Any]
 INF = math.inf
 REALS, POSITIVE, UNIT, SIGNED_UNIT = (-INF, INF), (0.0, INF), (0.0, 1.0), (-1.0, 1.0)
 _LOG_2, _LOG_PI, _HALF_PI = math.log(2), math.log(math.pi), math.pi / 2
+_HALF_TURN = (-_HALF_PI, _HALF_PI)
 _LOG_ERF_SLOPE = _LOG_2 - _LOG_PI / 2
 _LOG_NORMAL_PEAK = -(_LOG_2 + _LOG_PI) / 2
 
@@ -98,9 +100,12 @@ def _erfcx_slope(x: Numbers, y: Numbers) -> Any:
     far = x > 12
     near, t = xp.where(far, 0.0, x), 1 / (2 * xp.where(far, x, 12.0) ** 2)
     series = t * (1 - 3 * t * (1 - 5 * t * (1 - 7 * t * (1 - 9 * t * (1 - 11 * t)))))
-    return _LOG_ERF_SLOPE + xp.log(
-        xp.where(far, series, 1 - math.sqrt(math.pi) * near * xp.erfcx(near))
-    )
+    exact = 1 - math.sqrt(math.pi) * near * xp.erfcx(near)
+    return _LOG_ERF_SLOPE + xp.log(xp.where(far, series, exact))
+
+
+def _erfcinv(y: Numbers) -> Any:
+    return -xp.ndtri(y / 2) / math.sqrt(2)
 
 
 def _beta_turn(a: Numbers, b: Numbers) -> Any:
@@ -111,11 +116,8 @@ def _flipped(curve: Curve, **changes: Any) -> Curve:
     """The curve's inverse, as a curve."""
     assert curve.inverse is not None
     assert not callable(curve.image)
-    slope = curve.log_slope
-    flipped = Curve(
-        curve.inverse, curve.forward, lambda x, y: -slope(y, x), curve.image, curve.domain
-    )
-    return replace(flipped, rising=curve.rising, **changes)
+    flipped = Curve(curve.inverse, curve.forward, lambda x, y, *cs: -curve.log_slope(y, x, *cs))
+    return replace(flipped, domain=curve.image, image=curve.domain, rising=curve.rising, **changes)
 
 
 def _in_half_turns(curve: Curve) -> Curve:
@@ -142,34 +144,33 @@ def _power_slope(x: Numbers, y: Numbers, p: Numbers) -> Any:
     return xp.log(abs(p)) + (p - 1) * xp.log(abs(x))
 
 
-POWER = Curve(
-    xp.power, _root, _power_slope, POSITIVE, POSITIVE, lambda p: p > 0, valid=lambda p: p != 0
-)
+# For the many curves that map the positive numbers onto themselves.
+_positive = partial(Curve, domain=POSITIVE, image=POSITIVE)
+# For curves whose inverse and log-slope give NaN outside the image.
+_checking = partial(Curve, self_checking=True)
+
+POWER = _positive(xp.power, _root, _power_slope, rising=lambda p: p > 0, valid=lambda p: p != 0)
 
 
 def power(p: float) -> Curve:
     """x ** p for a static p, which is defined for negative x if p is an integer."""
-    curve = Curve(
+    curve = _positive(
         lambda x: x ** (int(p) if p % 1 == 0 else p),
         lambda y: _root(y, p),
         lambda x, y: _power_slope(x, y, p) if p != 1 else 0.0,
-        POSITIVE,
-        POSITIVE,
-        p > 0,
+        rising=p > 0,
         beyond="even" if p % 2 == 0 else "odd" if p % 2 == 1 else "undefined",
     )
     if p > 0 and p % 2 == 1:
         inverse = {1: lambda y: y, 3: xp.cbrt}.get(int(p), lambda y: xp.sign(y) * _root(abs(y), p))
-        return replace(
-            curve, inverse=inverse, domain=REALS, image=REALS, beyond="undefined", singular=p != 1
-        )
+        return Curve(curve.forward, inverse, curve.log_slope, singular=p != 1)
     return curve
 
 
-ABS = Curve(lambda x: x, lambda y: y, lambda x, y: 0 * y, POSITIVE, POSITIVE, beyond="even")
-EXP = Curve(xp.exp, xp.log, lambda x, y: x, image=POSITIVE, self_checking=True)
+ABS = _positive(lambda x: x, lambda y: y, lambda x, y: 0 * y, beyond="even")
+EXP = _checking(xp.exp, xp.log, lambda x, y: x, image=POSITIVE)
 LOG = _flipped(EXP)
-_EXPM1 = Curve(xp.expm1, xp.log1p, lambda x, y: x, image=(-1.0, INF), self_checking=True)
+_EXPM1 = _checking(xp.expm1, xp.log1p, lambda x, y: x, image=(-1.0, INF))
 _EXP2 = Curve(xp.exp2, xp.log2, lambda x, y: x * _LOG_2 + math.log(_LOG_2), image=POSITIVE)
 _EXP2M1 = replace(
     _EXP2,
@@ -177,40 +178,23 @@ _EXP2M1 = replace(
     inverse=lambda y: xp.log1p(y) / _LOG_2,
     image=(-1.0, INF),
 )
-_SIGMOID = Curve(
-    xp.expit,
-    xp.logit,
-    lambda x, y: -2 * xp.logaddexp(x / 2, -x / 2),
-    image=UNIT,
-    self_checking=True,
-)
-_TANH = Curve(
-    xp.tanh, xp.arctanh, lambda x, y: -2 * _log_cosh(x), image=SIGNED_UNIT, self_checking=True
-)
+_SIGMOID = _checking(xp.expit, xp.logit, lambda x, y: -2 * xp.logaddexp(x / 2, -x / 2), image=UNIT)
+_TANH = _checking(xp.tanh, xp.arctanh, lambda x, y: -2 * _log_cosh(x), image=SIGNED_UNIT)
 _SINH = Curve(xp.sinh, xp.arcsinh, lambda x, y: _log_cosh(x))
 _COSH = Curve(xp.cosh, xp.arccosh, lambda x, y: x + _log1mexp(2 * x) - _LOG_2, POSITIVE, (1.0, INF))
-_SIN = Curve(
-    xp.sin, xp.arcsin, lambda x, y: _log_one_minus_square(y) / 2, (-_HALF_PI, _HALF_PI), SIGNED_UNIT
+_SIN = Curve(xp.sin, xp.arcsin, lambda x, y: _log_one_minus_square(y) / 2, _HALF_TURN, SIGNED_UNIT)
+_COS = Curve(
+    xp.cos, xp.arccos, _SIN.log_slope, (0.0, math.pi), SIGNED_UNIT, rising=False, turn=_HALF_PI
 )
-_COS = replace(
-    _SIN, forward=xp.cos, inverse=xp.arccos, domain=(0.0, math.pi), rising=False, turn=_HALF_PI
-)
-_TAN = Curve(xp.tan, xp.arctan, lambda x, y: 2 * xp.log(xp.hypot(1.0, y)), (-_HALF_PI, _HALF_PI))
+_TAN = Curve(xp.tan, xp.arctan, lambda x, y: 2 * xp.log(xp.hypot(1.0, y)), _HALF_TURN)
 _ERF = Curve(xp.erf, xp.erfinv, lambda x, y: _LOG_ERF_SLOPE - x * x, image=SIGNED_UNIT)
-_ERFC = replace(
-    _ERF,
-    forward=xp.erfc,
-    inverse=lambda y: -xp.ndtri(y / 2) / math.sqrt(2),
-    image=(0.0, 2.0),
-    rising=False,
-)
+_ERFC = Curve(xp.erfc, _erfcinv, _ERF.log_slope, image=(0.0, 2.0), rising=False)
 _NDTR = Curve(xp.ndtr, xp.ndtri, lambda x, y: _LOG_NORMAL_PEAK - x * x / 2, image=UNIT)
-LOGADDEXP = Curve(
+LOGADDEXP = _checking(
     xp.logaddexp,
     lambda y, c: y + _log1mexp(y - c),
     lambda x, y, c: -xp.logaddexp(0.0, c - x),
     image=lambda c: (c, INF),
-    self_checking=True,
 )
 _LOGADDEXP2 = Curve(
     xp.logaddexp2,
@@ -234,6 +218,16 @@ _GAMMA_CDF = Curve(
     UNIT,
     turn=lambda a: a - 1,
 )
+_GAMMA_TAIL = replace(_GAMMA_CDF, forward=lambda x, a: xp.gammaincc(a, x), rising=False)
+_BETA_CDF = Curve(lambda x, a, b: xp.betainc(a, b, x), None, _log_beta_density, UNIT, UNIT)
+_DIGAMMA = Curve(xp.digamma, None, lambda x, y: xp.log(xp.polygamma(1, x)), POSITIVE)
+
+
+def _gamma_quantile(curve: Curve, inverse: Callable[..., Any]) -> Curve:
+    """The inverse of a gamma CDF or tail. Its slope turns at the image of the mode."""
+    solved = replace(curve, inverse=lambda y, a: inverse(a, y))
+    return _flipped(solved, turn=lambda a: curve.forward(xp.maximum(a - 1, 0), a))
+
 
 _UNARY = {
     "acos": _flipped(_COS),
@@ -249,14 +243,7 @@ _UNARY = {
     "cos": replace(_COS, beyond="folds"),
     "cosh": replace(_COSH, beyond="even"),
     "cospi": replace(_in_half_turns(_COS), beyond="folds"),
-    "digamma": Curve(
-        xp.digamma,
-        None,
-        lambda x, y: xp.log(xp.polygamma(1, x)),
-        POSITIVE,
-        beyond="folds",
-        singular=False,
-    ),
+    "digamma": replace(_DIGAMMA, beyond="folds", singular=False),
     "erf": _ERF,
     "erf_inv": _flipped(_ERF),
     "erfc": _ERFC,
@@ -268,11 +255,7 @@ _UNARY = {
     "expm1": _EXPM1,
     "log": LOG,
     "log1mexp": Curve(
-        _log1mexp,
-        lambda y: -_log1mexp(-y),
-        lambda x, y: -x - y,
-        POSITIVE,
-        (-INF, 0.0),
+        _log1mexp, lambda y: -_log1mexp(-y), lambda x, y: -x - y, POSITIVE, (-INF, 0.0)
     ),
     "log1p": _flipped(_EXPM1),
     "log2": _flipped(_EXP2),
@@ -309,7 +292,7 @@ _UNARY = {
         lambda x, y: -2 * xp.log1p(abs(x)),
         image=SIGNED_UNIT,
     ),
-    "sqrt": Curve(xp.sqrt, xp.square, lambda x, y: -xp.log(2 * y), POSITIVE, POSITIVE),
+    "sqrt": _positive(xp.sqrt, xp.square, lambda x, y: -xp.log(2 * y)),
     "square": power(2),
     "tan": replace(_TAN, beyond="folds", singular=False),
     "tanh": _TANH,
@@ -323,7 +306,7 @@ MONOTONE = {name: {0: curve} for name, curve in _UNARY.items()} | {
             xp.arctan2,
             lambda y, c: c * xp.tan(y),
             lambda x, y, c: xp.log(c) - 2 * xp.log(xp.hypot(x, c)),
-            image=(-_HALF_PI, _HALF_PI),
+            image=_HALF_TURN,
             valid=lambda c: c > 0,
         ),
         1: Curve(
@@ -335,30 +318,11 @@ MONOTONE = {name: {0: curve} for name, curve in _UNARY.items()} | {
             valid=lambda c: c != 0,
         ),
     },
-    "gammaincinv": {
-        1: Curve(
-            lambda x, a: xp.gammaincinv(a, x),
-            _GAMMA_CDF.forward,
-            lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
-            UNIT,
-            POSITIVE,
-            turn=lambda a: xp.gammainc(a, xp.maximum(a - 1, 0)),
-        )
-    },
-    "gammainccinv": {
-        1: Curve(
-            lambda x, a: xp.gammainccinv(a, x),
-            lambda y, a: xp.gammaincc(a, y),
-            lambda x, y, a: -_GAMMA_CDF.log_slope(y, x, a),
-            UNIT,
-            POSITIVE,
-            rising=False,
-            turn=lambda a: xp.gammaincc(a, xp.maximum(a - 1, 0)),
-        )
-    },
+    "gammaincinv": {1: _gamma_quantile(_GAMMA_CDF, xp.gammaincinv)},
+    "gammainccinv": {1: _gamma_quantile(_GAMMA_TAIL, xp.gammainccinv)},
     "hypot": {0: _HYPOT, 1: _HYPOT},
     "igamma": {1: _GAMMA_CDF},
-    "igammac": {1: replace(_GAMMA_CDF, forward=lambda x, a: xp.gammaincc(a, x), rising=False)},
+    "igammac": {1: _GAMMA_TAIL},
     "logaddexp": {0: LOGADDEXP, 1: LOGADDEXP},
     "logaddexp2": {0: _LOGADDEXP2, 1: _LOGADDEXP2},
     "pow": {
@@ -372,16 +336,7 @@ MONOTONE = {name: {0: curve} for name, curve in _UNARY.items()} | {
             valid=lambda base: (base > 0) & (base != 1),
         ),
     },
-    "regularized_incomplete_beta": {
-        2: Curve(
-            lambda x, a, b: xp.betainc(a, b, x),
-            None,
-            _log_beta_density,
-            UNIT,
-            UNIT,
-            turn=_beta_turn,
-        )
-    },
+    "regularized_incomplete_beta": {2: replace(_BETA_CDF, turn=_beta_turn)},
     "squareplus": {
         0: Curve(
             lambda x, b: xp.sqrt(b) / 2 * xp.exp(xp.arcsinh(x / xp.sqrt(b))),

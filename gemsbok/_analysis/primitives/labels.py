@@ -7,7 +7,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gemsbok._analysis.primitives.table import COPIES
-from gemsbok._jaxpr import Node
+from gemsbok._jaxpr import Node, Value
+
+
+def numbered(value: Value, first: int = 0) -> np.ndarray:
+    """A label for each element, counting from `first`."""
+    return np.arange(first, first + value.size, dtype=np.int32).reshape(value.shape)
 
 
 def move(node: Node, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
@@ -20,9 +25,7 @@ def move(node: Node, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
     match node.name:
         case name if name in COPIES:
             return list(map(np.asarray, arrays))
-        case "squeeze":
-            return [x.reshape(shape)]
-        case "reshape" if params["dimensions"] is None:
+        case "reshape" | "squeeze" if node.name == "squeeze" or params["dimensions"] is None:
             return [x.reshape(shape)]
         case "broadcast_in_dim":
             kept = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))

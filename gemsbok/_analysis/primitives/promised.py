@@ -64,18 +64,9 @@ class _PromisedCurve:
         self.eps = float(jnp.finfo(self.y.dtype).eps)
 
     def curve(self) -> Curve:
-        curve = Curve(
-            self.forward,
-            self.inverse,
-            lambda x, y, *others: -self._undo(y, others)[1],
-            self.promise.domain,
-            self.image,
-            self.rising,
-            turn=None,
-            valid=self.is_monotone,
-        )
+        curve = Curve(self.forward, self.inverse, self.log_slope, self.promise.domain, turn=None)
         if self.others:
-            return curve
+            return replace(curve, image=self.image, rising=self.rising, valid=self.is_monotone)
         if not self.is_monotone():
             raise ValueError(
                 f"`{self.node.name}` at {self.node.location} was registered as monotone on "
@@ -84,7 +75,7 @@ class _PromisedCurve:
                 "defined, or leave out monotone=True."
             )
         low, high = map(float, self.image())
-        return replace(curve, image=(low, high), rising=bool(self.rising()), valid=None)
+        return replace(curve, image=(low, high), rising=bool(self.rising()))
 
     def _call(self, f: Callable[..., Sequence[Array]], *args: Numbers) -> list[Numbers]:
         """Call f on operands of one shape, which have the types of the node's own."""
@@ -96,10 +87,8 @@ class _PromisedCurve:
             return [np.asarray(result, np.float64) for result in f(*map(jnp.asarray, arrays))]
 
     def _apply(self, x: Numbers, others: Sequence[Numbers]) -> Numbers:
-        slot = self.promise.operand
-        return self._call(
-            lambda x, *rest: self.node.apply([*rest[:slot], x, *rest[slot:]]), x, *others
-        )[0]
+        i, apply = self.promise.operand, self.node.apply
+        return self._call(lambda x, *rest: apply([*rest[:i], x, *rest[i:]]), x, *others)[0]
 
     def _undo(self, y: Numbers, others: Sequence[Numbers]) -> list[Numbers]:
         def undo(y: Array, *rest: Array) -> list[Array]:
@@ -132,10 +121,8 @@ class _PromisedCurve:
                 (after - before, 16 * self.eps * xp.minimum(abs(before), abs(after)))
                 for before, after in itertools.pairwise(samples)
             ]
-        return [
-            functools.reduce(xp.logical_or, [sign * step > noise for step, noise in steps])
-            for sign in (1, -1)
-        ]
+        rises = functools.reduce(xp.logical_or, [step > noise for step, noise in steps])
+        return [rises, functools.reduce(xp.logical_or, [-step > noise for step, noise in steps])]
 
     def rising(self, *others: Numbers) -> Numbers:
         return self._trend(self._samples(*others))[0]
@@ -166,6 +153,9 @@ class _PromisedCurve:
         for end, limit in zip(self.promise.domain, self._limits(*others), strict=True):
             y = pick(x == end, like(limit, y), y)
         return y
+
+    def log_slope(self, x: Numbers, y: Numbers, *others: Numbers) -> Numbers:
+        return -self._undo(y, others)[1]
 
     def inverse(self, y: Numbers, *others: Numbers) -> Numbers:
         x = self._undo(y, others)[0]

@@ -3,10 +3,11 @@
 A primitive with no entry is opaque: it can be run forward, and nothing else is assumed of it.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from operator import add
+from typing import Any, Literal
 
 import numpy as np
 from jax.extend.core import Primitive
@@ -15,7 +16,9 @@ from jax.typing import ArrayLike
 from gemsbok._analysis.nodes import MARKER, has_tangent, is_real_float
 from gemsbok._analysis.numerics import xp
 from gemsbok._analysis.primitives import axis_rules as axes
-from gemsbok._analysis.primitives.curves import ABS, MONOTONE, Curve, power
+from gemsbok._analysis.primitives import intervals
+from gemsbok._analysis.primitives.curves import ABS, MONOTONE, POSITIVE, UNIT, Curve, power
+from gemsbok._analysis.primitives.intervals import BoundsRule, increasing
 from gemsbok._jaxpr import Function, LinearSolve, Node
 
 # How a primitive moves data, where each element of its result is a copy of an operand's:
@@ -49,6 +52,10 @@ class PrimitiveInfo:
     rounding: Literal["none", "arithmetic", "sum", "function"] = "function"
     # The same operation in NumPy, since JAX would compile it anew for each constant.
     on_constants: Callable[..., ArrayLike] | None = None
+    # Bounds on its result, from those of its operands. A unary curve needs no such rule.
+    bounds: BoundsRule | None = None
+    # "kept": an element is zero if it is in all operands, or in all of one group in `linear`.
+    zeros: Literal["kept", "never", "unknown"] = "unknown"
 
 
 _ALL, _FIRST, _REST = (slice(None),), (slice(1),), (slice(1, None),)
@@ -56,13 +63,21 @@ _EITHER = (*_FIRST, *_REST)  # a product is linear in each factor, but not in bo
 _TARGET_AND_UPDATES = (slice(0, 3, 2),)
 
 _elementwise = partial(PrimitiveInfo, elementwise=True, axis=axes.in_place)
-_arithmetic = partial(_elementwise, rounding="arithmetic")
+_arithmetic = partial(_elementwise, rounding="arithmetic", zeros="kept")
 _piecewise = partial(_elementwise, singular=True)
+_exact = partial(_elementwise, rounding="none", zeros="kept")
+_sum = partial(PrimitiveInfo, linear=_ALL, rounding="sum")
+_reduction = partial(PrimitiveInfo, axis=axes.removing("axes"))
 _move = partial(PrimitiveInfo, linear=_FIRST, rounding="none")
+_COPY = _move(moves="copy", linear=_ALL, axis=axes.in_place)
 
 
-def _each(names: str | Collection[str], info: PrimitiveInfo) -> dict[str, PrimitiveInfo]:
-    return dict.fromkeys(names.split() if isinstance(names, str) else names, info)
+def _each(names: str, info: PrimitiveInfo) -> dict[str, PrimitiveInfo]:
+    return dict.fromkeys(names.split(), info)
+
+
+def _monotone(names: str, **facts: Any) -> dict[str, PrimitiveInfo]:
+    return {name: replace(_MONOTONE[name], **facts) for name in names.split()}
 
 
 def _integer_power(node: Node) -> Curve | None:
@@ -73,90 +88,87 @@ COMPARISONS = {"eq", "ge", "gt", "le", "lt", "ne"}
 CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 REDUCTIONS = {f"reduce_{kind}" for kind in ("and", "max", "min", "or", "prod", "sum")}
 
+_MONOTONE = {
+    name: _elementwise(curves=curves, singular=any(c.is_singular for c in curves.values()))
+    for name, curves in MONOTONE.items()
+}
 TABLE: dict[str, PrimitiveInfo] = {
-    # Elementwise and strictly monotone. Their entries are in `curves.py`.
-    **{
-        name: _elementwise(curves=curves, singular=any(c.is_singular for c in curves.values()))
-        for name, curves in MONOTONE.items()
-    },
-    "abs": _piecewise(curves={0: ABS}, rounding="none"),
+    # Elementwise and strictly monotone. All are in `curves.py`, and of some we know more.
+    **_MONOTONE,
+    **_monotone("cosh exp exp2 logistic", zeros="never"),
+    **_monotone("sqrt square tanh", zeros="kept"),
+    **_monotone("hypot squareplus", bounds=lambda *_: POSITIVE),
+    **_monotone("igamma igammac regularized_incomplete_beta", bounds=lambda *_: UNIT),
+    **_monotone("logaddexp", bounds=increasing(np.logaddexp)),
+    **_monotone("pow", bounds=intervals.raised),
+    "abs": _exact(curves={0: ABS}, singular=True),
     "integer_pow": _piecewise(curves={0: _integer_power}),
     # Elementwise and linear.
-    **_each("add add_any", _arithmetic(linear=_ALL, on_constants=xp.add)),
+    **_each("add add_any", _arithmetic(linear=_ALL, on_constants=xp.add, bounds=increasing(add))),
     **_each("complex conj imag real", _elementwise(linear=_ALL)),
-    "convert_element_type": _arithmetic(linear=_ALL),
-    "div": _arithmetic(linear=_FIRST, on_constants=xp.divide),
-    "mul": _arithmetic(linear=_EITHER, on_constants=xp.multiply),
-    "neg": _elementwise(linear=_ALL, rounding="none", on_constants=xp.negative),
-    "select_n": _elementwise(linear=_REST, moves="other", rounding="none"),
-    "sub": _arithmetic(linear=_ALL, on_constants=xp.subtract),
+    "convert_element_type": _arithmetic(linear=_ALL, bounds=lambda _, x: x),
+    "div": _arithmetic(linear=_FIRST, on_constants=xp.divide, bounds=intervals.divide),
+    "mul": _arithmetic(linear=_EITHER, on_constants=xp.multiply, bounds=intervals.multiply),
+    "neg": _exact(linear=_ALL, on_constants=xp.negative, bounds=lambda _, x: intervals.negated(x)),
+    "select_n": _exact(linear=_REST, moves="other", bounds=intervals.hull),
+    "sub": _arithmetic(linear=_ALL, on_constants=xp.subtract, bounds=intervals.subtract),
     # Elementwise, and neither.
     "and": _elementwise(on_constants=xp.logical_and),
+    "ceil": _elementwise(bounds=increasing(np.ceil)),
+    "clamp": _elementwise(bounds=increasing(lambda low, x, high: min(max(low, x), high))),
+    "floor": _elementwise(bounds=increasing(np.floor)),
     "eq": _piecewise(on_constants=xp.equal),
     "ge": _piecewise(on_constants=xp.greater_equal),
     "gt": _piecewise(on_constants=xp.greater),
     "is_finite": _elementwise(on_constants=xp.isfinite),
     "le": _piecewise(on_constants=xp.less_equal),
     "lt": _piecewise(on_constants=xp.less),
-    "max": _piecewise(rounding="none", on_constants=xp.maximum),
-    "min": _piecewise(rounding="none", on_constants=xp.minimum),
+    "max": _piecewise(rounding="none", on_constants=xp.maximum, bounds=increasing(max)),
+    "min": _piecewise(rounding="none", on_constants=xp.minimum, bounds=increasing(min)),
     "ne": _piecewise(on_constants=xp.not_equal),
     "not": _elementwise(on_constants=xp.logical_not),
     "or": _elementwise(on_constants=xp.logical_or),
-    "sign": _piecewise(on_constants=xp.sign),
+    "sign": _piecewise(on_constants=xp.sign, bounds=increasing(np.sign)),
     "xor": _elementwise(on_constants=xp.logical_xor),
-    **_each(
-        """
-        atan2pi bessel_i0e bessel_i1e ceil clamp floor fma fmuladd lgamma nextafter polygamma
-        polynomial reduce_precision rem round shift_left shift_right_arithmetic
-        shift_right_logical zeta
-        """,
-        _elementwise(),
-    ),
+    **_each("atan2pi bessel_i0e bessel_i1e lgamma polygamma polynomial zeta", _elementwise()),
+    **_each("fma fmuladd nextafter reduce_precision rem round", _elementwise()),
+    **_each("shift_left shift_right_arithmetic shift_right_logical", _elementwise()),
     # Moving data.
-    **_each(
-        "copy device_put name pvary random_clone reshard sharding_constraint stage",
-        _move(moves="copy", linear=_ALL, axis=axes.in_place),
-    ),
+    **_each("copy device_put name random_clone stage", _COPY),
+    **_each("pvary reshard sharding_constraint", _COPY),
     "optimization_barrier": _move(moves="barrier", linear=_ALL),
     "stop_gradient": _move(moves="barrier", linear=_ALL, axis=axes.in_place),
     "broadcast_in_dim": _move(moves="rearrangement", axis=axes.broadcast),
     "reshape": _move(moves="rearrangement", axis=axes.reshape),
     "rev": _move(moves="rearrangement", axis=axes.except_along("dimensions")),
     "squeeze": _move(moves="rearrangement", axis=axes.removing("dimensions")),
-    "transpose": _move(
-        moves="rearrangement", axis=lambda node, _, axis: node.params["permutation"].index(axis)
-    ),
+    "transpose": _move(moves="rearrangement", axis=axes.transpose),
     **_each("dynamic_slice slice", _move(moves="selection", axis=axes.in_place)),
     "gather": _move(moves="selection", axis=axes.gather),
     "split": _move(moves="selection", axis=axes.except_along("axis")),
     "unstack": _move(moves="selection", axis=axes.removing("axis")),
     "concatenate": _move(moves="join", linear=_ALL, axis=axes.except_along("dimension")),
-    "stack": _move(
-        moves="join", linear=_ALL, axis=lambda node, _, axis: axis + (axis >= node.params["axis"])
-    ),
+    "stack": _move(moves="join", linear=_ALL, axis=axes.stack),
     "dynamic_update_slice": _move(moves="other", linear=(slice(2),)),
-    "pad": _move(
-        moves="other",
-        linear=_ALL,
-        axis=lambda node, _, axis: None if any(node.params["padding_config"][axis]) else axis,
-    ),
+    "pad": _move(moves="other", linear=_ALL, axis=axes.pad),
     "scatter": _move(moves="other", linear=_TARGET_AND_UPDATES),
     "tile": _move(moves="other"),
     # Linear, and mixing elements.
     "conv_general_dilated": PrimitiveInfo(linear=_EITHER, axis=axes.convolution),
-    "cumsum": PrimitiveInfo(linear=_ALL, axis=axes.except_along("axis"), rounding="sum"),
+    "cumsum": _sum(axis=axes.except_along("axis"), bounds=intervals.running_sum),
     "dot_general": PrimitiveInfo(linear=_EITHER, axis=axes.dot, rounding="sum"),
     "fft": PrimitiveInfo(linear=_ALL, axis=axes.fft),
-    "reduce_sum": PrimitiveInfo(linear=_ALL, axis=axes.removing("axes"), rounding="sum"),
+    "reduce_sum": _sum(axis=axes.removing("axes"), bounds=intervals.total),
     "reduce_window_sum": PrimitiveInfo(linear=_ALL),
     **_each("scatter-add scatter-sub", PrimitiveInfo(linear=_TARGET_AND_UPDATES)),
     "triangular_solve": PrimitiveInfo(linear=_REST, axis=axes.of_matrices),
     MARKER: PrimitiveInfo(linear=_ALL),  # it passes on the results of a function with a rule
     # Nonlinear, but along some axes only.
-    **_each(CUMULATIVE - {"cumsum"}, PrimitiveInfo(axis=axes.except_along("axis"))),
-    **_each(REDUCTIONS - {"reduce_sum"}, PrimitiveInfo(axis=axes.removing("axes"))),
-    **_each("argmax argmin reduce_xor", PrimitiveInfo(axis=axes.removing("axes"))),
+    **_each("cumlogsumexp cummax cummin", PrimitiveInfo(axis=axes.except_along("axis"))),
+    "cumprod": PrimitiveInfo(axis=axes.except_along("axis"), bounds=intervals.product),
+    **_each("argmax argmin reduce_and reduce_or reduce_xor", _reduction()),
+    **_each("reduce_max reduce_min", _reduction(bounds=lambda _, x: x)),
+    "reduce_prod": _reduction(bounds=intervals.product),
     "cholesky": PrimitiveInfo(axis=axes.of_matrices),
     "sort": PrimitiveInfo(axis=axes.except_along("dimension")),
 }
@@ -203,6 +215,18 @@ def curve_of(node: Node, operand: int) -> Curve | None:
     """How a node's result depends on one operand, if it does so monotonically."""
     curve = primitive_info(node).curves.get(operand)
     return curve(node) if callable(curve) else curve
+
+
+def bounds_rule(node: Node) -> BoundsRule | None:
+    """The rule that bounds a node's result. Integers wrap around, so their arithmetic has none."""
+    if not all(hasattr(y.aval, "dtype") and is_real_float(y) for y in node.outputs):
+        return None
+    if any(has_tangent(x) and not is_real_float(x) for x in node.inputs):  # complex
+        return None
+    rule = primitive_info(node).bounds
+    if rule is None and len(node.inputs) == 1 and (curve := curve_of(node, 0)) is not None:
+        return lambda _, x: intervals.through(curve, x)
+    return rule
 
 
 def linear_operands(node: Node) -> list[range]:
