@@ -13,7 +13,7 @@ Other packages import only the names below.
 
 # ruff: noqa: F401
 from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place
-from gemsbok._analysis.elements.movement import Move, outgrows_a_table
+from gemsbok._analysis.elements.movement import Move, move, outgrows_a_table
 from gemsbok._analysis.elements.ndslice import NDSlice, spans, within
 from gemsbok._analysis.elements.sets import Elements
 from gemsbok._analysis.limits import (
@@ -29,10 +29,17 @@ from gemsbok._analysis.limits import (
     MOST_UNROLLED,
 )
 from gemsbok._analysis.monotone.extract import Group, find_group
-from gemsbok._analysis.monotone.injectivity import Branch, End, Injectivity, analyse
-from gemsbok._analysis.monotone.monotonicity import Monotonicity, monotonicity, output_range
-from gemsbok._analysis.monotone.split_interval import TooManyPieces, Unsupported
+from gemsbok._analysis.monotone.monotonicity import (
+    Branch,
+    End,
+    Injectivity,
+    Monotonicity,
+    analyse,
+    monotonicity,
+    output_range,
+)
 from gemsbok._analysis.monotone.symbolic import Line, Variable
+from gemsbok._analysis.monotone.to_symbolic import TooManyPieces, Unsupported
 from gemsbok._analysis.nodes import (
     MARKER,
     InlinedNode,
@@ -65,9 +72,7 @@ from gemsbok._analysis.numerics import (
 )
 from gemsbok._analysis.passes.scan_fission import fission_scans
 from gemsbok._analysis.primitives.curves import LOGADDEXP, POWER, REALS, Curve, power
-from gemsbok._analysis.primitives.graphs import acts_elementwise, is_affine
 from gemsbok._analysis.primitives.intervals import Interval
-from gemsbok._analysis.primitives.labels import move
 from gemsbok._analysis.primitives.promised import MonotonePromise, UndoRule
 from gemsbok._analysis.primitives.table import (
     COMPARISONS,
@@ -79,9 +84,11 @@ from gemsbok._analysis.primitives.table import (
     REARRANGEMENTS,
     REDUCTIONS,
     SELECTIONS,
+    acts_elementwise,
     batch_axes,
     curve_of,
     is_additive,
+    is_affine,
     is_elementwise,
     linear_operands,
     primitive_info,

@@ -12,6 +12,7 @@ from gemsbok._analysis.numerics import Pair, interior
 from gemsbok._jaxpr import beside
 
 Fn = Callable[[Any], Any]
+Flag = ArrayLike | None
 
 _MOST_STEPS = 200
 # After this many steps the root is taken to be very small or very large.
@@ -22,9 +23,7 @@ def value_and_slope(g: Fn, x: Array) -> Pair:
     return jax.jvp(g, (x,), (jnp.ones_like(x),))
 
 
-def find_root(
-    g: Fn, y: Array, low: ArrayLike, high: ArrayLike, rising: ArrayLike | None = None
-) -> Pair:
+def find_root(g: Fn, y: Array, low: ArrayLike, high: ArrayLike, rising: Flag = None) -> Pair:
     """The root, differentiated implicitly, and where one was found. Elsewhere x is harmless."""
     low, high, y = (jnp.broadcast_to(jnp.asarray(v, y.dtype), y.shape) for v in (low, high, y))
     low, high = lax.stop_gradient((low, high))
@@ -57,9 +56,7 @@ class _State(NamedTuple):
     done: Any
 
 
-def _search(
-    f: Fn, start: Array, low: Array, high: Array, rising: ArrayLike | None, size: Array
-) -> Pair:
+def _search(f: Fn, start: Array, low: Array, high: Array, rising: Flag, size: Array) -> Pair:
     info = jnp.finfo(start.dtype)
     if rising is None:
         start, rising = _explore(f, start, low, high)

@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gemsbok._analysis.primitives.graphs import acts_elementwise, is_affine
-from gemsbok._analysis.primitives.table import batch_axes, is_elementwise, linear_operands
+from gemsbok._analysis.normalise import normalise, range_seed
+from gemsbok._analysis.primitives.table import (
+    acts_elementwise,
+    batch_axes,
+    is_affine,
+    is_elementwise,
+    linear_operands,
+)
 from gemsbok._jaxpr import Graph
 
 X, Y = np.random.default_rng(0).uniform(0.5, 2, (2, 2, 3, 3)).astype(np.float32)
@@ -75,3 +81,56 @@ def test_whole_functions(f, affine, elementwise):
     graph = graph_of(f)
     assert is_affine(graph, graph.inputs[:1]) == affine
     assert acts_elementwise(graph, graph.inputs[:1]) == elementwise
+
+
+def facts_of(f):
+    """What is known of a function's result, given the range from which X and Y were drawn."""
+    program = normalise(jax.make_jaxpr(f)(X, Y), [0, 1], range_seed([(0.5, 2), (0.5, 2)]))
+    return program.facts, *program.graph.outputs
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x, y: x + y, (1, 4)),
+        (lambda x, y: x - y, (-1.5, 1.5)),
+        (lambda x, y: -x * y, (-4, -0.25)),
+        (lambda x, y: x / y, (0.25, 4)),
+        (lambda x, y: x**y, (0.25, 4)),
+        (lambda x, y: jnp.floor(x) + jnp.ceil(y), (1, 4)),
+        (lambda x, y: jnp.maximum(x, 1) + jnp.minimum(y, 1), (1.5, 3)),
+        (lambda x, y: lax.clamp(np.float32(1), x, np.float32(1.5)), (1, 1.5)),
+        (lambda x, y: jnp.where(x > y, x, -y), (-2, 2)),
+        (lambda x, y: jnp.logaddexp(x, y), (0.5 + np.log(2), 2 + np.log(2))),
+        (lambda x, y: jnp.hypot(x, y), (0, np.inf)),
+        (lambda x, y: lax.igamma(x, y), (0, 1)),
+        (lambda x, y: x.sum(1), (1.5, 6)),
+        (lambda x, y: x.cumsum(1), (0.5, 6)),
+        (lambda x, y: x.max(0), (0.5, 2)),
+        (lambda x, y: (x / 2).prod(0), (0, 1)),
+        (lambda x, y: jnp.sqrt(x), (0.5**0.5, 2**0.5)),
+    ],
+)
+def test_bounds_follow_from_the_table(f, expected):
+    facts, result = facts_of(f)
+    np.testing.assert_allclose(facts.range(result), expected)
+
+
+MASK = np.tri(3, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, y: (MASK * x) * (MASK.T * y),
+        lambda x, y: MASK * x - np.eye(3, dtype=np.float32) * y,
+        lambda x, y: MASK * x + y,
+        lambda x, y: jnp.tanh(jnp.sqrt(abs(-(MASK * x)))) / y,
+        lambda x, y: jnp.where(x > y, MASK * x, MASK * y),
+        lambda x, y: jnp.exp(MASK * x),
+    ],
+)
+def test_static_zeros_are_those_of_a_random_input(f):
+    facts, result = facts_of(f)
+    zeros = np.broadcast_to(facts.zeros(result).mask, result.shape)
+    np.testing.assert_array_equal(zeros, f(X, Y) == 0)

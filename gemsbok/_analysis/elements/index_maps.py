@@ -88,19 +88,15 @@ class BlockLink(Link):
     put: tuple[range, ...]
     axes: tuple[int | None, ...]
 
-    @classmethod
+    @staticmethod
     def of(
-        cls,
-        source: Shape,
-        target: Shape,
-        take: Ranges = None,
-        put: Ranges = None,
-        axes: Axes = None,
+        source: Shape, target: Shape, take: Ranges = None, put: Ranges = None, axes: Axes = None
     ) -> "BlockLink":
         """What is left out is whole, and in order."""
         take = tuple(map(range, source) if take is None else take)
         put = tuple(map(range, target) if put is None else put)
-        return cls(source, target, take, put, tuple(range(len(target)) if axes is None else axes))
+        axes = tuple(range(len(target)) if axes is None else axes)
+        return BlockLink(source, target, take, put, axes)
 
     @functools.cached_property
     def _reversed(self) -> "BlockLink":

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -41,9 +41,9 @@ class Expr(abc.ABC):
     A subclass says how its value and its bounds follow from those of its parts.
     """
 
-    @property
-    def parts(self) -> Sequence["Expr"]:
-        return ()
+    @cached_property
+    def parts(self) -> list["Expr"]:
+        return [field for field in vars(self).values() if isinstance(field, Expr)]
 
     @property
     def is_chain(self) -> bool:
@@ -143,19 +143,11 @@ class Variable(Expr):
 class _Unary(Expr):
     base: Expr
 
-    @property
-    def parts(self) -> Sequence[Expr]:
-        return (self.base,)
-
 
 @dataclass(eq=False)
 class _Binary(Expr):
     left: Expr
     right: Expr
-
-    @property
-    def parts(self) -> Sequence[Expr]:
-        return self.left, self.right
 
 
 class _InvertibleUnary(_Unary):
@@ -320,7 +312,6 @@ class Add(_Binary):
         return Bounds(value, (pick(flat, ZERO, least), pick(flat, ZERO, most)))
 
 
-@dataclass(eq=False)
 class LogAdd(_Binary):
     """logaddexp(left, right), whose slope lies between theirs."""
 
@@ -334,7 +325,6 @@ class LogAdd(_Binary):
         return Bounds(value, slope)
 
 
-@dataclass(eq=False)
 class Multiply(_Binary):
     def value_from(self, values: Sequence[Any], edge: bool) -> Any:
         return values[0] * values[1]

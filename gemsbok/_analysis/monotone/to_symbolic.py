@@ -1,23 +1,146 @@
-"""Expand an elementwise expression into a smooth term for each piece of its unknown's interval."""
+"""Cut the unknown's interval into pieces, and expand an expression into a smooth term on each.
+
+Where the operands are static this is a proof made while planning. Where they are traced the same
+arithmetic runs with the program, and `valid` says for which elements it came out right.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from gemsbok._analysis import numerics
+from gemsbok._analysis.limits import MOST_SLOPE_BOUNDS
 from gemsbok._analysis.monotone import symbolic
 from gemsbok._analysis.monotone.extract import Expression
-from gemsbok._analysis.monotone.split_interval import Cases, IntervalSplitter, Piece, Unsupported
-from gemsbok._analysis.monotone.symbolic import ONE, ApplyCurve, Expr, Term, scaled, subtract
+from gemsbok._analysis.monotone.symbolic import FAR, ONE, ZERO, ApplyCurve, Expr, Term, scaled
 from gemsbok._analysis.nodes import is_real_float
-from gemsbok._analysis.numerics import always, is_static, logical_or, xp
+from gemsbok._analysis.numerics import always, logical_and, logical_or, never, pick, xp
 from gemsbok._analysis.primitives.curves import EXP, LOG, POWER, Curve, power
 from gemsbok._analysis.primitives.table import COMPARISONS, constant_rule, curve_of
 from gemsbok._jaxpr import Node
+
+_MAGNITUDES = np.concatenate([np.geomspace(1e-6, 0.1, 30), np.geomspace(0.1, 100, 500)[1:-1]])
+_MAGNITUDES = np.concatenate([_MAGNITUDES, np.geomspace(100, FAR, 500)])
+_GRID = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
+
+
+class Unsupported(Exception):
+    """The analysis can't see through this node."""
+
+    def __init__(self, node: Node | None) -> None:
+        self.node = node
+
+
+class TooManyPieces(Unsupported):
+    """The function has more than `MOST_PIECES`."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An interval of the unknown, for the elements that are `alive`.
+
+    Each field is an array, since each element of the unknown has its own interval. `has_low` and
+    `has_high` say whether the ends belong to it, and `memo` holds what was already expanded on it.
+    """
+
+    low: Any
+    high: Any
+    has_low: Any
+    has_high: Any
+    alive: Any = np.True_
+    memo: dict[Expression, Any] = field(default_factory=dict)
+
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return self.low, self.high
+
+
+Cases = Iterator[tuple[Piece, Any]]
+
+
+class IntervalSplitter:
+    """Splits pieces, and records in `valid` the conditions that the splits relied on."""
+
+    def __init__(self, rank: int, refine: bool) -> None:
+        """`refine` allows a slower, finer proof."""
+        self.rank, self.refine = rank, refine
+        self.valid: Any = np.True_
+        self.faults: list[str] = []
+
+    def require(self, where: ArrayLike, condition: ArrayLike, fault: str) -> None:
+        holds = logical_or(xp.logical_not(where), condition)
+        if numerics.is_static(holds) and not np.all(holds):
+            self.faults.append(fault)
+        self.valid = logical_and(self.valid, holds)
+
+    def is_monotone(self, term: Expr, piece: Piece) -> Any:
+        if term.is_chain:
+            return np.True_
+        least, most = map(symbolic.frozen, term.bounds(*piece.ends).slope)
+        sloped = logical_or(least != 0, most != 0)
+        monotone = logical_and(logical_or(least >= 0, most <= 0), sloped)
+        if (
+            always(monotone)
+            or not self.refine
+            or np.size(monotone) * len(_GRID) > MOST_SLOPE_BOUNDS
+        ):
+            return monotone
+        # Bounds over short intervals are tighter, since less is lost to a variable used twice.
+        grid = np.clip(_GRID.reshape(-1, *[1] * (self.rank + 1)), *piece.ends)
+        least, most = term.bounds(grid[:-1], grid[1:]).slope
+        empty = grid[:-1] == grid[1:]
+        one_way = ((least >= 0) | empty).all((0, 1)) | ((most <= 0) | empty).all((0, 1))
+        return monotone | (one_way & sloped)
+
+    def split(self, piece: Piece, term: Term, ties: bool | None, node: Node | None) -> Cases:
+        """The parts of a piece on which a term is positive (True) and negative (False).
+
+        The point at which it is zero goes to the side `ties`.
+        """
+        if not isinstance(term, Expr):
+            positive = (term >= 0) if ties else (term > 0)
+            yield from self.choose(piece, [(xp.logical_not(positive), False), (positive, True)])
+            return
+        dead = xp.logical_not(piece.alive)
+        first, last = term.limit(piece.low), term.limit(piece.high)
+        ends = symbolic.ordered(first, last) if term.is_chain else term.bounds(*piece.ends).value
+        least, most = ends
+        for holds, side in ((least >= 0, True), (most <= 0, False)):
+            if always(logical_or(dead, holds)):
+                yield piece, side
+                return
+        monotone = self.is_monotone(term, piece)
+        if not always(monotone):
+            monotone = logical_or(logical_or(least >= 0, most <= 0), monotone)
+        if never(monotone) or np.ndim(least) > self.rank:
+            raise Unsupported(node)
+        self.require(piece.alive, monotone, "turns")
+        rising, crosses = last > first, xp.sign(first) * xp.sign(last) < 0
+        level = pick(crosses, ZERO, term.at(numerics.interior(*piece.ends), edge=True))
+        root = term.invert(level, *piece.ends)[0] + 0.0
+        all_positive = xp.minimum(first, last) >= 0
+        elsewhere = pick(all_positive == rising, piece.low, piece.high)
+        root = symbolic.frozen(pick(crosses, xp.clip(root, *piece.ends), elsewhere))
+        for side in (False, True):
+            after, keeps = rising == side, np.bool_(ties == side)
+            low, high = pick(after, root, piece.low), pick(after, piece.high, root)
+            has_low = pick(logical_and(crosses, after), keeps, piece.has_low)
+            has_high = pick(logical_and(crosses, xp.logical_not(after)), keeps, piece.has_high)
+            if not never(alive := logical_and(piece.alive, low < high)):
+                yield Piece(low, high, has_low, has_high, alive, dict(piece.memo)), side
+
+    def choose(self, piece: Piece, options: Sequence[tuple[Any, Any]]) -> Cases:
+        for where, result in options:
+            if np.ndim(where) > self.rank:
+                raise Unsupported(None)
+            if not never(alive := logical_and(piece.alive, where)):
+                yield replace(piece, alive=alive, memo=dict(piece.memo)), result
+
 
 NAN = np.float64(np.nan)
 
@@ -92,7 +215,8 @@ class Expansion(IntervalSplitter):
         elif name == "sum":
             yield piece, symbolic.sum_over(first, expression.lengths[0], -self.rank - 1, _eps(node))
         elif name in ("add", "add_any", "sub"):
-            yield piece, (subtract if name == "sub" else symbolic.add)(first, last, _eps(node))
+            combine = symbolic.subtract if name == "sub" else symbolic.add
+            yield piece, combine(first, last, _eps(node))
         elif name in ("argmax", "concatenate", "cumsum", "stack"):
             if unknown:
                 raise Unsupported(node)
@@ -120,13 +244,15 @@ class Expansion(IntervalSplitter):
             yield from self.extreme(piece, name, first, last, node)
         elif name in ("eq", "ne", "is_finite"):
             # A smooth term that isn't constant takes any one value almost nowhere.
-            gap = first if name == "is_finite" else subtract(first, last)
+            gap = first if name == "is_finite" else symbolic.subtract(first, last)
             equal = np.False_ if isinstance(gap, Expr) else gap == 0
             equal = np.True_ if first is last and name != "is_finite" else equal
             yield piece, equal if name == "eq" else xp.logical_not(equal)
         elif name in COMPARISONS:
             above, below = (first, last) if name[0] == "g" else (last, first)
-            for part, side in self.split(piece, subtract(above, below), name[1] == "e", node):
+            for part, side in self.split(
+                piece, symbolic.subtract(above, below), name[1] == "e", node
+            ):
                 yield part, np.bool_(side)
         elif name in ("abs", "sign"):
             for part, side in self.split(piece, first, True, node):
@@ -150,11 +276,11 @@ class Expansion(IntervalSplitter):
         lengths = expression.lengths
         rows = [xp.broadcast_to(a, (n, *shape)) for a, n in zip(args, lengths, strict=True)]
         if expression.name in ("concatenate", "stack"):
-            return (np if is_static(*rows) else jnp).concatenate(rows)
+            return (np if numerics.is_static(*rows) else jnp).concatenate(rows)
         return getattr(xp, expression.name)(rows[0], axis=0) * ONE
 
     def extreme(self, piece: Piece, name: str, first: Term, second: Term, node: Node) -> Cases:
-        for part, side in self.split(piece, subtract(first, second), name == "min", node):
+        for part, side in self.split(piece, symbolic.subtract(first, second), name == "min", node):
             yield part, first if side == (name == "max") else second
 
     def divide(self, piece: Piece, top: Term, bottom: Term, node: Node) -> Cases:
@@ -168,7 +294,7 @@ class Expansion(IntervalSplitter):
     def bend(self, piece: Piece, curve: Curve, base: Expr, others: tuple, node: Node) -> Cases:
         if curve is POWER:
             (p,) = others
-            if is_static(p) and np.min(p) == np.max(p) != 0:
+            if numerics.is_static(p) and np.min(p) == np.max(p) != 0:
                 curve, others = power(float(np.min(p))), ()
             else:
                 # An integer power is defined for a negative base too, which this curve leaves out.
@@ -212,7 +338,7 @@ def _eps(node: Node) -> float:
 
 
 def _is_nan(term: Term) -> bool:
-    return not isinstance(term, Expr) and is_static(term) and bool(np.all(np.isnan(term)))
+    return not isinstance(term, Expr) and numerics.is_static(term) and bool(np.all(np.isnan(term)))
 
 
 def _cast(node: Node, arg: Term) -> Any:

@@ -8,6 +8,4 @@ Start at `table.py`, which has one entry for each primitive, and the functions t
 - `promised.py` makes such an entry from a rule that a user registered.
 - `axis_rules.py` has the rules that entries name for following an axis.
 - `intervals.py` has the rules that entries name for bounding a result.
-- `graphs.py` asks the same questions of a whole function.
-- `labels.py` runs a primitive that moves data on labels, to see where elements go.
 """

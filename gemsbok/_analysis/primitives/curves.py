@@ -22,7 +22,7 @@ Bounds = tuple[Any, Any]
 INF = math.inf
 REALS, POSITIVE, UNIT, SIGNED_UNIT = (-INF, INF), (0.0, INF), (0.0, 1.0), (-1.0, 1.0)
 _LOG_2, _LOG_PI, _HALF_PI = math.log(2), math.log(math.pi), math.pi / 2
-_HALF_TURN = (-_HALF_PI, _HALF_PI)
+_HALF_TURN, _NEGATIVE = (-_HALF_PI, _HALF_PI), (-INF, 0.0)
 _LOG_ERF_SLOPE = _LOG_2 - _LOG_PI / 2
 _LOG_NORMAL_PEAK = -(_LOG_2 + _LOG_PI) / 2
 
@@ -255,7 +255,7 @@ _UNARY = {
     "expm1": _EXPM1,
     "log": LOG,
     "log1mexp": Curve(
-        _log1mexp, lambda y: -_log1mexp(-y), lambda x, y: -x - y, POSITIVE, (-INF, 0.0)
+        _log1mexp, lambda y: -_log1mexp(-y), lambda x, y: -x - y, POSITIVE, _NEGATIVE
     ),
     "log1p": _flipped(_EXPM1),
     "log2": _flipped(_EXP2),
@@ -264,14 +264,14 @@ _UNARY = {
         xp.log_ndtr,
         None,
         lambda x, y: xp.where(x == -INF, INF, _LOG_NORMAL_PEAK - x * x / 2 - y),
-        image=(-INF, 0.0),
+        image=_NEGATIVE,
     ),
     "logistic": _SIGMOID,
     "logit": _flipped(_SIGMOID, turn=0.5),
     "ndtr": _NDTR,
     "ndtri": _flipped(_NDTR, turn=0.5),
     "ndtri_exp": Curve(
-        xp.ndtri_exp, xp.log_ndtr, lambda x, y: x + y * y / 2 - _LOG_NORMAL_PEAK, (-INF, 0.0)
+        xp.ndtri_exp, xp.log_ndtr, lambda x, y: x + y * y / 2 - _LOG_NORMAL_PEAK, _NEGATIVE
     ),
     "one_minus_square": Curve(
         lambda x: (1 - x) * (1 + x),

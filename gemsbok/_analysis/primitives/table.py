@@ -1,11 +1,12 @@
-"""The table of primitives, and the questions that it answers.
+"""The table of primitives, and the questions that it answers, of one node or of a whole graph.
 
 A primitive with no entry is opaque: it can be run forward, and nothing else is assumed of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from operator import add
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from gemsbok._analysis.primitives import axis_rules as axes
 from gemsbok._analysis.primitives import intervals
 from gemsbok._analysis.primitives.curves import ABS, MONOTONE, POSITIVE, UNIT, Curve, power
 from gemsbok._analysis.primitives.intervals import BoundsRule, increasing
-from gemsbok._jaxpr import Function, LinearSolve, Node
+from gemsbok._jaxpr import Function, Graph, LinearSolve, Node, Scan, Value, carry_fixpoint
 
 # How a primitive moves data, where each element of its result is a copy of an operand's:
 #   copy           the result is the operand, and the operation can be left out
@@ -269,3 +270,40 @@ def constant_rule(node: Node) -> Callable[..., ArrayLike] | None:
     # On integers, division truncates and `and` works bit by bit, unlike the table's functions.
     is_ring_operation = node.name in ("add", "mul", "neg", "sub")
     return rule if rule and (is_ring_operation or is_real_float(y) or y.dtype == np.bool_) else None
+
+
+def acts_elementwise(graph: Graph, inputs: Collection[Value]) -> bool:
+    """Whether element i of each of these inputs reaches only element i of the graph's results."""
+    reached, shapes = graph.downstream(inputs), {x.shape for x in inputs}
+    return all(
+        (is_elementwise(node) or node.name in COPIES) and {node.outputs[0].shape} == shapes
+        for node in graph.pruned().nodes
+        if not reached.isdisjoint(node.inputs)
+    )
+
+
+def is_affine(graph: Graph, inputs: Collection[Value]) -> bool:
+    """Whether a graph, whose calls are inlined, is affine in all of these inputs together."""
+    reached = graph.downstream(inputs)
+    return all(
+        _is_affine_in(node, operands)
+        for node in graph.nodes
+        if (operands := {i for i, value in enumerate(node.inputs) if value in reached})
+    )
+
+
+def _is_affine_in(node: Node, operands: set[int]) -> bool:
+    if node.name != "scan":
+        return any(operands.issubset(group) for group in linear_operands(node))
+    scan = Scan.of(node.params)
+    body = Graph.of(scan.body, lambda _: True)
+    consts, carry, xs = scan.split_inputs([i in operands for i in range(len(node.inputs))])
+
+    def marked(carry: list[bool]) -> list[Value]:
+        return list(compress(body.inputs, [*consts, *carry, *xs]))
+
+    def step(carry: list[bool]) -> list[bool]:
+        reached = body.downstream(marked(carry))
+        return [value in reached for value in scan.split_outputs(body.outputs)[0]]
+
+    return is_affine(body, marked(carry_fixpoint(step, carry)))
