@@ -12,16 +12,15 @@ from jax import Array
 
 from gemsbok._analysis import snapshot
 from gemsbok._jaxpr import PyTree, own_settings, under_users_settings
+from gemsbok.inverse._custom.traced_call import UserFunction
 from gemsbok.inverse._execution.run import LogDet
-from gemsbok.inverse._planning.plan import Plan, PlanSettings, describe
+from gemsbok.inverse._planning.plan import Plan, describe
 from gemsbok.inverse._solve import conform, execute, plan_inverse
 
 Branch = Literal["principal"] | None
 
 
-def inverse(
-    f: Callable[..., PyTree], *example_args: PyTree, branch: Branch = None
-) -> Callable[..., PyTree]:
+def inverse(f: UserFunction, *example_args: PyTree, branch: Branch = None) -> UserFunction:
     """The function that maps `f`'s output back to its argument, or to the tuple of several.
 
     `example_args` give the arguments' structure, shapes and dtypes, and default to those of the
@@ -31,13 +30,13 @@ def inverse(
     >>> inverse(lambda x: 2 * jnp.exp(x))(2.0).item()
     0.0
     """
-    settings = _settings(branch)
-    return lambda *y: _invert(f, example_args, y, settings, None)[0]
+    principal = _is_principal(branch)
+    return lambda *y: _invert(f, example_args, y, principal, None)[0]
 
 
 def ildj(
-    f: Callable[..., PyTree], *example_args: PyTree, reduce_ildj: bool = True, branch: Branch = None
-) -> Callable[..., PyTree]:
+    f: UserFunction, *example_args: PyTree, reduce_ildj: bool = True, branch: Branch = None
+) -> UserFunction:
     """The function that maps y to log|det d inverse(f)(y) / dy|.
 
     With `reduce_ildj=False` it gives terms, shaped like `f`'s argument, that sum to that.
@@ -47,11 +46,11 @@ def ildj(
 
 
 def inverse_and_ildj(
-    f: Callable[..., PyTree], *example_args: PyTree, reduce_ildj: bool = True, branch: Branch = None
+    f: UserFunction, *example_args: PyTree, reduce_ildj: bool = True, branch: Branch = None
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     """`inverse` and `ildj` together, in one pass."""
-    settings = _settings(branch)
-    return lambda *y: _invert(f, example_args, y, settings, "total" if reduce_ildj else "elements")
+    principal = _is_principal(branch)
+    return lambda *y: _invert(f, example_args, y, principal, "total" if reduce_ildj else "elements")
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,16 +63,16 @@ class Explanation:
         return "\n".join(self.lines) or "The function returns its argument."
 
 
-def explain(f: Callable[..., PyTree], *example_args: PyTree, branch: Branch = None) -> Explanation:
+def explain(f: UserFunction, *example_args: PyTree, branch: Branch = None) -> Explanation:
     """The plan by which `f` is inverted, to print. Without example arguments, for a scalar."""
-    plan, _ = _plan(f, example_args or (0.0,), _settings(branch))
+    plan, _ = _plan(f, example_args or (0.0,), _is_principal(branch))
     return Explanation(tuple(describe(plan.steps)))
 
 
-def _settings(branch: Branch) -> PlanSettings:
+def _is_principal(branch: Branch) -> bool:
     if branch not in (None, "principal"):
         raise ValueError(f'branch must be None or "principal", not {branch!r}.')
-    return PlanSettings(principal=branch == "principal")
+    return branch == "principal"
 
 
 def leaf_names(tree: PyTree, root: str) -> list[str]:
@@ -82,11 +81,11 @@ def leaf_names(tree: PyTree, root: str) -> list[str]:
 
 @own_settings()
 def _plan(
-    f: Callable[..., PyTree], args: Sequence[PyTree], settings: PlanSettings, ys: PyTree = None
+    f: UserFunction, args: Sequence[PyTree], principal: bool, ys: PyTree = None
 ) -> tuple[Plan, list[Array]]:
     jaxpr, shapes = snapshot(under_users_settings(f), *args)
     names = [name for i, arg in enumerate(args) for name in leaf_names(arg, f"argument {i}")]
-    plan = plan_inverse(jaxpr, names, settings)
+    plan = plan_inverse(jaxpr, names, principal, None)
     if ys is None:
         return plan, []
     structure: Any = jax.tree.structure(shapes)
@@ -102,21 +101,15 @@ def _plan(
 
 @own_settings()
 def _invert(
-    f: Callable[..., PyTree],
-    examples: Sequence[PyTree],
-    ys: Sequence[PyTree],
-    settings: PlanSettings,
-    log_det: LogDet,
+    f: UserFunction, examples: PyTree, ys: Sequence[PyTree], principal: bool, log_det: LogDet
 ) -> tuple[PyTree, PyTree]:
     if not ys:
         raise TypeError("Pass the value to invert.")
     args = examples or _like(f, ys)
-    plan, leaves = _plan(f, args, settings, ys[0] if len(ys) == 1 else ys)
+    plan, leaves = _plan(f, args, principal, ys[0] if len(ys) == 1 else ys)
     result = execute(plan, leaves, log_det, safe=False)
     structure: Any = jax.tree.structure(args[0] if len(args) == 1 else tuple(args))
-    terms = result.total
-    if log_det == "elements":
-        terms = structure.unflatten(result.log_dets)
+    terms = structure.unflatten(result.log_dets) if log_det == "elements" else result.total
     return structure.unflatten(result.unknowns), terms
 
 
@@ -125,7 +118,7 @@ def _is_real(y: object) -> bool:
     return type(y) is int and int(jnp.result_type(float).type(y)) == y
 
 
-def _like(f: Callable[..., PyTree], ys: Sequence[PyTree]) -> tuple[PyTree, ...]:
+def _like(f: UserFunction, ys: Sequence[PyTree]) -> tuple[PyTree, ...]:
     """Example arguments like the value. A tuple is spread if `f` needs that many."""
     as_floats = jax.tree.map(lambda y: float(y) if _is_real(y) else y, tuple(ys))
     args = jax.tree.map(jnp.asarray, tuple(ys))

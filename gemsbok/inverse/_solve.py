@@ -25,7 +25,7 @@ from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.integers import run_on_integers
 from gemsbok.inverse._execution.run import ExecutionMode, LogDet
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Plan, PlanResult, PlanSettings, Problem, walk
+from gemsbok.inverse._planning.plan import Plan, PlanResult, PlanSettings, Problem, fresh, walk
 from gemsbok.inverse._planning.planner import make_plan
 from gemsbok.inverse._planning.state import Failure, PlanningError
 
@@ -64,7 +64,7 @@ def solve(
     jaxpr, _ = snapshot(lambda *xs: list(f(list(xs))), *specs)
     names = [f"unknown {i}" for i in range(len(specs))]
     ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
-    plan = plan_inverse(jaxpr, names, PlanSettings(principal), ranges)
+    plan = plan_inverse(jaxpr, names, principal, ranges)
     result = execute(plan, ys, "elements" if per_element else "total", safe=True)
     unknowns, inside = result.unknowns, [jnp.asarray(info.inside) for info in result.infos]
     for i, bounds in enumerate(ranges or ()):
@@ -76,12 +76,12 @@ def solve(
     return Solution(unknowns, log_det, inside, plan.spreads)
 
 
-def plan_inverse(
-    jaxpr: ClosedJaxpr, names: Sequence[str], settings: PlanSettings, ranges: Ranges = None
-) -> Plan:
-    problem = Problem(range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)))
+def plan_inverse(jaxpr: ClosedJaxpr, names: list[str], principal: bool, ranges: Ranges) -> Plan:
+    problem = Problem(
+        range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)), seed=range_seed(ranges)
+    )
     try:
-        plan = make_plan(jaxpr, problem, settings, range_seed(ranges), Location.here())
+        plan = make_plan(jaxpr, problem, PlanSettings(principal), Location.here())
         if _has_discrete(plan):
             _check_measures(plan)
     except PlanningError as stuck:
@@ -116,12 +116,10 @@ def execute(plan: Plan, ys: Sequence[Array], log_det: LogDet, *, safe: bool) -> 
     cast = [y.astype(output.dtype) for y, output in zip(ys, graph.outputs, strict=True)]
     if _has_discrete(plan):
         return run_on_integers(plan, mode, ys, cast)
-    return run_undoably(plan, mode, {}, cast)
+    return run_undoably(plan, mode, {}, fresh(cast))
 
 
-def conform(
-    values: Sequence[ArrayLike], avals: Sequence[ShapedArray | Array], names: Sequence[str]
-) -> list[Array]:
+def conform(values: Sequence[ArrayLike], avals: list[ShapedArray], names: list[str]) -> list[Array]:
     """The values as arrays, once their shapes are checked. Real ones get the outputs' dtypes."""
     if len(values) != len(avals):
         raise ValueError(f"The function has {len(avals)} outputs, but {len(values)} were given.")

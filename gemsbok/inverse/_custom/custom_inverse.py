@@ -1,6 +1,6 @@
 """Functions whose inverse the user supplies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ from gemsbok.inverse._custom.registry import fit_term, guarded
 from gemsbok.inverse._custom.slopes import Differentiable
 from gemsbok.inverse._custom.traced_call import (
     Ruled,
+    UserFunction,
     checked_leaves,
     name_of,
-    replaced,
     traced_call,
 )
 
@@ -32,17 +32,13 @@ class custom_inverse(Ruled):
     0.0
     """
 
-    def __init__(self, f: Callable[..., PyTree]) -> None:
-        super().__init__(f)
-        self._inverse: Callable[..., PyTree] | None = None
-        self._ildj: Callable[..., PyTree] | None = None
-        self._both: Callable[..., PyTree] | None = None
+    _inverse: UserFunction | None = None
+    _ildj: UserFunction | None = None
+    _both: UserFunction | None = None
 
     def def_inverse_unary(
-        self,
-        f_inv: Callable[..., PyTree] | None = None,
-        f_ildj: Callable[..., PyTree] | None = None,
-    ) -> Callable[..., PyTree] | None:
+        self, f_inv: UserFunction | None = None, f_ildj: UserFunction | None = None
+    ) -> UserFunction | None:
         """Give `f_inv(y, *other_args)`, `f_ildj(y, *other_args)` or both. One left out is derived.
 
         `f_ildj` returns a scalar for the whole input, or one term for each element or each row.
@@ -52,7 +48,7 @@ class custom_inverse(Ruled):
         self._inverse, self._ildj, self._both = f_inv, f_ildj, None
         return f_inv
 
-    def def_inverse_and_ildj(self, rule: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    def def_inverse_and_ildj(self, rule: UserFunction) -> UserFunction:
         """Give one `rule(y, *other_args) -> (x, ildj)`, for when the two share work."""
         self._inverse, self._ildj, self._both = None, None, rule
         return rule
@@ -80,7 +76,7 @@ class custom_inverse(Ruled):
         def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
             def forward(xs: list[Array]) -> list[Array]:
                 xs = [jnp.asarray(x, aval.dtype) for x, aval in zip(xs, avals, strict=True)]
-                return forward_part([], replaced(operands, first, xs))
+                return forward_part.at(operands, first, xs)
 
             def recover(ys: list[Array]) -> list[Array]:
                 return part(ys, operands, range(count)) if gives_x else inverse(forward, avals)(ys)
@@ -96,9 +92,8 @@ class custom_inverse(Ruled):
 
             return guarded(with_terms, forward, results, request.mode)
 
-        return call.finish(
-            InverseRule(name, len(call.out_avals), first.__eq__, undo, resizes=gives_terms)
-        )
+        rule = InverseRule(name, len(call.out_avals), first.__eq__, undo, resizes=gives_terms)
+        return call.finish(rule)
 
 
 def _terms(term: PyTree, avals: Sequence[ShapedArray | Array], name: str) -> list[Array]:
@@ -110,10 +105,7 @@ def _terms(term: PyTree, avals: Sequence[ShapedArray | Array], name: str) -> lis
 
 
 def autodiff_terms(
-    recover: Callable[[list[Array]], list[Array]],
-    ys: list[Array],
-    avals: Sequence[ShapedArray | Array],
-    name: str,
+    recover: UserFunction, ys: list[Array], avals: Sequence[ShapedArray | Array], name: str
 ) -> list[Array]:
     """The log-det of an inverse, from its slopes if it is elementwise, or else its Jacobian."""
     if len(ys) == len(avals) == 1 and acts_elementwise(

@@ -1,7 +1,6 @@
 """Functions that the user promises are monotone, so that their inverse can be searched for."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,10 @@ from gemsbok._analysis import find_root, value_and_slope
 from gemsbok._jaxpr import PyTree
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.slopes import Differentiable
-from gemsbok.inverse._custom.traced_call import Part, name_of, traced_call
+from gemsbok.inverse._custom.traced_call import Part, UserFunction, name_of, traced_call
 
 
-def monotone(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def monotone(f: UserFunction) -> UserFunction:
     """Promise that `f` is elementwise and strictly monotone in its first argument, an array.
 
     Its inverse is then found by a safeguarded search, and differentiated implicitly. Other
@@ -26,14 +25,12 @@ def monotone(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def marked(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if (call := traced_call(marked, f, args, kwargs)) is None:
             return f(*args, **kwargs)
-        shapes = (
-            [jnp.shape(call.operands[i]) for i in call.first],
-            [y.shape for y in call.out_avals],
-        )
-        if len(call.first) != 1 or shapes[0] != shapes[1]:
+        taken = [jnp.shape(call.operands[i]) for i in call.first]
+        returned = [y.shape for y in call.out_avals]
+        if len(taken) != 1 or taken != returned:
             raise ValueError(
                 f"monotone takes an elementwise function of one array, but `{name_of(f)}` maps "
-                f"shapes {shapes[0]} to {shapes[1]}."
+                f"shapes {taken} to {returned}."
             )
         undo = functools.partial(_search, call.forward, jax.typeof(call.operands[0]).dtype)
         return call.finish(InverseRule(name_of(f), 1, call.first.__eq__, undo))

@@ -5,6 +5,7 @@ operations stay in the jaxpr, so every other transformation treats it as an ordi
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from jax.interpreters import ad, batching, mlir
 from gemsbok._analysis import MARKER, Interval
 from gemsbok._jaxpr import PyTree
 from gemsbok.inverse._execution.run import ExecutionMode
+
+_Arrays = Sequence[Array]
+_Axes = Sequence[int | None]
 
 
 class Request(NamedTuple):
@@ -58,30 +62,20 @@ marker_p = Primitive(MARKER)
 marker_p.multiple_results = True
 
 
-def mark(rule: InverseRule, results: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
-    return marker_p.bind(*results, *operands, rule=rule)
-
-
 def _results(*args: Array, rule: InverseRule) -> Sequence[Array]:
     return args[: rule.num_results]
 
 
-def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, rule: InverseRule
-) -> tuple[list[Array], list[Array]]:
+def _jvp(primals: _Arrays, tangents: _Arrays, *, rule: InverseRule) -> tuple[_Arrays, _Arrays]:
     return marker_p.bind(*primals, rule=rule), list(tangents[: rule.num_results])
 
 
 def _transpose(cotangents: Sequence[Array], *args: object, rule: InverseRule) -> list[Array | None]:
-    padded = [*cotangents, *[None] * (len(args) - len(cotangents))]
-    return [
-        ct if ad.is_undefined_primal(arg) else None for ct, arg in zip(padded, args, strict=True)
-    ]
+    pairs = itertools.zip_longest(cotangents, args)
+    return [ct if ad.is_undefined_primal(arg) else None for ct, arg in pairs]
 
 
-def _batch(
-    args: Sequence[Array], dims: Sequence[int | None], *, rule: InverseRule
-) -> tuple[Sequence[Array], Sequence[int | None]]:
+def _batch(args: _Arrays, dims: _Axes, *, rule: InverseRule) -> tuple[_Arrays, _Axes]:
     count = rule.num_results
     size = next(arg.shape[dim] for arg, dim in zip(args, dims, strict=True) if dim is not None)
     if all(dim is None for dim in dims[:count]):

@@ -14,12 +14,14 @@ from gemsbok._analysis import (
     REALS,
     MonotonePromise,
     UndoRule,
+    has_tangent,
     is_real_float,
     logical_and,
     register_curves,
 )
-from gemsbok._jaxpr import Node, Value
+from gemsbok._jaxpr import Node, Value, select
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
+from gemsbok.inverse._custom.traced_call import UserFunction
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.state import PlannerState
 
@@ -106,9 +108,7 @@ def _rule_for_primitive(node: Node) -> InverseRule:
 
         return guarded(inverse, forward, results, request.mode)
 
-    return InverseRule(
-        node.name, 0, lambda unknown: len(unknown) == 1 and unknown[0] in rules, undo
-    )
+    return InverseRule(node.name, 0, lambda slots: len(slots) == 1 and slots[0] in rules, undo)
 
 
 def fit_term(term: Any, shape: tuple[int, ...], name: str) -> Any:
@@ -123,10 +123,7 @@ def fit_term(term: Any, shape: tuple[int, ...], name: str) -> Any:
 
 
 def guarded(
-    inverse: Callable[[list[Any]], Recovered],
-    forward: Callable[[list[Any]], list[Any]],
-    ys: list[Any],
-    mode: ExecutionMode,
+    inverse: Callable[..., Recovered], forward: UserFunction, ys: list[Any], mode: ExecutionMode
 ) -> Recovered:
     """Run a rule whose range we don't know. In safe mode, a dry run finds what lies outside."""
     if not mode.safe:
@@ -136,19 +133,12 @@ def guarded(
     rank = _shared_rank([*xs, *ys], terms)
     checks = [jnp.isfinite(array) for array in (*xs, *terms)]
     for y, again in zip(ys, forward(xs), strict=True):
-        inexact = jnp.issubdtype(y.dtype, jnp.inexact)
-        checks.append(
-            jnp.isclose(again, y, *[jnp.finfo(y.dtype).eps ** (1 / 3)] * 2)
-            if inexact
-            else again == y
-        )
-    inside: Any = True
-    for check in checks:
-        inside = logical_and(inside, jnp.all(check, tuple(range(rank, check.ndim))))
+        tolerance = jnp.finfo(y.dtype).eps ** (1 / 3) if has_tangent(y) else 0
+        checks.append(jnp.isclose(again, y, tolerance, tolerance) if tolerance else again == y)
+    rows = [jnp.all(check, tuple(range(rank, check.ndim))) for check in checks]
+    inside = functools.reduce(logical_and, rows)
     stand_ins = lax.stop_gradient(forward([jnp.full_like(x, 0.5) for x in xs]))
-    ys = [
-        jnp.where(_trail(inside, y.ndim), y, other) for y, other in zip(ys, stand_ins, strict=True)
-    ]
+    ys = [select(inside, y, other) for y, other in zip(ys, stand_ins, strict=True)]
     return inverse(ys)._replace(inside=[inside] * len(xs))
 
 
@@ -175,7 +165,7 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
     rule, operands = parts_of(node)
     unknown = tuple(i for i, x in enumerate(operands) if not state.is_known(x))
     xs = [operands[i] for i in unknown]
-    if not xs or not all(map(state.is_unknown, xs)) or len(set(xs)) < len(xs):
+    if not xs or not state.can_undo(node.outputs, xs, []):
         return
     if not rule.can_recover(unknown):
         why = "its rule needs arguments that are unknown"
@@ -187,9 +177,8 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
 
     def action(run: Execution) -> None:
         known = [None if i in unknown else jnp.asarray(run.read(x)) for i, x in enumerate(operands)]
-        found = rule.undo(
-            Request(unknown, bounds, run.mode), [run.read(y) for y in node.outputs], known
-        )
+        results = [run.read(y) for y in node.outputs]
+        found = rule.undo(Request(unknown, bounds, run.mode), results, known)
         if found.terms is None:
             for i, x in enumerate(xs):
                 inside = True if found.inside is None else _trail(found.inside[i], len(x.shape))
@@ -210,15 +199,12 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
             term = _trail(term if shared == 1 else term / shared, trail)
             run.record_full(x, InverseResult(found.xs[i], term, inside), info)
 
-    reads = [x for x in operands if state.is_known(x)]
-    step = state.add(
-        node, "undo by its own rule", action, writes=xs, consumes=node.outputs, reads=reads
-    )
+    reads, text = filter(state.is_known, operands), "undo by its own rule"
+    step = state.add(node, text, action, writes=xs, consumes=node.outputs, reads=reads)
 
 
 def _gathered(infos: Sequence[ElementInfo], rank: int) -> ElementInfo:
     terms = [jnp.sum(t, tuple(range(rank, t.ndim))) for t, _ in infos if t is not None]
     flags = [jnp.all(f, tuple(range(rank, f.ndim))) for _, f in infos if f is not None]
-    return ElementInfo(
-        sum(terms[1:], terms[0]) if terms else None, jnp.all(jnp.stack(flags), 0) if flags else None
-    )
+    total = sum(terms[1:], terms[0]) if terms else None
+    return ElementInfo(total, jnp.all(jnp.stack(flags), 0) if flags else None)

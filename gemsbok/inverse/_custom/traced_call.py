@@ -22,7 +22,10 @@ from gemsbok._jaxpr import (
     is_ref,
     write_refs,
 )
-from gemsbok.inverse._custom.primitive import InverseRule, mark
+from gemsbok.inverse._custom.primitive import InverseRule, marker_p
+
+# A function that a user wrote, which takes and returns pytrees.
+UserFunction = Callable[..., PyTree]
 
 _TRACING_RULES_OF = contextvars.ContextVar[tuple[object, ...]]("tracing_rules_of", default=())
 
@@ -73,6 +76,10 @@ class Part:
         env = dict(zip(graph.inputs, [*own, *(operands[i] for i in self.slots)], strict=True))
         return evaluate(graph.outputs if only is None else [graph.outputs[i] for i in only], env)
 
+    def at(self, operands: list[Array], places: Sequence[int], xs: list[Array]) -> list[Array]:
+        """The outputs, with `xs` as the operands at `places`."""
+        return self([], replaced(operands, places, xs))
+
     def of_first(self, operands: Sequence[Array]) -> Callable[[Array], Array]:
         """The one output as a function of the first operand. What the others give is run once."""
         graph = self.graph
@@ -83,10 +90,8 @@ class Part:
 
     def reads(self, operands: Sequence[int], only: Sequence[int]) -> bool:
         """Whether any of these outputs depends on any of these operands."""
-        inputs = self.graph.inputs[self.own :]
-        reached = self.graph.downstream(
-            x for x, i in zip(inputs, self.slots, strict=True) if i in operands
-        )
+        inputs = zip(self.graph.inputs[self.own :], self.slots, strict=True)
+        reached = self.graph.downstream(x for x, i in inputs if i in operands)
         return any(self.graph.outputs[i] in reached for i in only)
 
 
@@ -99,17 +104,14 @@ class TracedCall:
     tracers. `places` says which leaves those are, and `first` which operands make up argument 0.
     """
 
-    def __init__(self, owner: object, f: Callable[..., PyTree], args: tuple[PyTree, ...]) -> None:
+    def __init__(self, owner: object, f: UserFunction, args: tuple[PyTree, ...]) -> None:
         self.owner = owner
         self.structure: Any
         self.out_structure: Any
         self.leaves, self.structure = jax.tree.flatten(args)
         first = len(jax.tree.leaves(args[0]))
-        self.places = [
-            i
-            for i, leaf in enumerate(self.leaves)
-            if is_tracer(leaf) or (i < first and is_dynamic(leaf))
-        ]
+        first_arrays = {i for i, leaf in enumerate(self.leaves[:first]) if is_dynamic(leaf)}
+        self.places = [i for i, x in enumerate(self.leaves) if is_tracer(x) or i in first_arrays]
         self.operands = [self.leaves[i] for i in self.places]
         self.first = tuple(n for n, i in enumerate(self.places) if i < first)
 
@@ -120,16 +122,11 @@ class TracedCall:
         self.forward = self._trace(flat, [], is_forward=True)
         self.out_avals = [y.aval for y in self.forward.graph.outputs]
 
-    def _trace(
-        self, f: Callable[..., list[Array]], own: Sequence[object], is_forward: bool = False
-    ) -> Part:
+    def _trace(self, f: UserFunction, own: Sequence[object], is_forward: bool = False) -> Part:
         count = len(self.places)
 
         def flat(*arrays: Array) -> list[Array]:
-            given = dict(zip(self.places, arrays[len(own) :], strict=True))
-            args = self.structure.unflatten(
-                given.get(i, leaf) for i, leaf in enumerate(self.leaves)
-            )
+            args = self.structure.unflatten(replaced(self.leaves, self.places, arrays[len(own) :]))
             return f(list(arrays[: len(own)]), args)
 
         arrays: list[PyTree] = [*own, *self.operands[:count]]
@@ -158,16 +155,14 @@ class TracedCall:
     def finish(self, rule: InverseRule) -> PyTree:
         """Call the function, and return its result with the rule attached."""
         results = self.forward.graph(*(self.operands[i] for i in self.forward.slots))
-        return self.out_structure.unflatten(mark(rule, results, self.operands))
+        return self.out_structure.unflatten(marker_p.bind(*results, *self.operands, rule=rule))
 
 
-def name_of(f: Callable[..., PyTree]) -> str:
+def name_of(f: UserFunction) -> str:
     return getattr(f, "__name__", type(f).__name__)
 
 
-def traced_call(
-    owner: object, f: Callable[..., PyTree], args: tuple[object, ...], kwargs: dict[str, object]
-) -> TracedCall | None:
+def traced_call(owner: object, f: UserFunction, args: PyTree, kwargs: PyTree) -> TracedCall | None:
     """None if the call should simply run."""
     if not args or not needs_rule(owner, args):
         return None
@@ -181,7 +176,7 @@ def traced_call(
 class Ruled:
     """A function, or a method, to which a user attaches rules."""
 
-    def __init__(self, f: Callable[..., PyTree]) -> None:
+    def __init__(self, f: UserFunction) -> None:
         functools.update_wrapper(self, f, updated=())  # type: ignore[arg-type]
         self._f = f
 
@@ -189,9 +184,7 @@ class Ruled:
         return self if instance is None else functools.partial(self, instance)
 
 
-def replaced(
-    operands: Sequence[Array], places: Sequence[int], arrays: Sequence[Array]
-) -> list[Array]:
+def replaced(operands: list[Array], places: Sequence[int], arrays: Sequence[Array]) -> list[Array]:
     new = dict(zip(places, arrays, strict=True))
     return [new.get(i, operand) for i, operand in enumerate(operands)]
 

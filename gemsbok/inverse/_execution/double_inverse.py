@@ -5,7 +5,8 @@ inverse needs it inverted again for its density. The planner can't go back throu
 needn't: the loop's results carry a custom rule, which is the original forward pass.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -15,32 +16,29 @@ from gemsbok._analysis import is_real_float
 from gemsbok._jaxpr import PyTree, Value
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
-from gemsbok.inverse._custom.traced_call import TracedCall, needs_rule, replaced
+from gemsbok.inverse._custom.traced_call import TracedCall, needs_rule
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode
-from gemsbok.inverse._planning.plan import Plan, PlanResult
+from gemsbok.inverse._planning.plan import Found, Plan, PlanResult, fresh
 
 
 def run_undoably(
-    plan: Plan,
-    mode: ExecutionMode,
-    given: Mapping[int, Array],
-    ys: Sequence[Array],
-    infos: Sequence[ElementInfo] = (),
+    plan: Plan, mode: ExecutionMode, given: Mapping[int, Array], ys: Found
 ) -> PlanResult:
     """`plan.run`, with a rule attached to the results if the plan has a loop over elements."""
     graph, problem = plan.program.graph, plan.problem
     xs = [graph.inputs[i] for i in problem.unknown]
     outputs = [graph.outputs[i] for i in problem.observed]
+    arrays = [y for y, _ in ys]
     if (
         any((mode.log_det, mode.safe, problem.ignored, problem.wanted, plan.settings.rebuilding))
         # On a principal branch, the forward pass also takes values that the inverse never gives.
         or plan.settings.principal
         or not any(step.account for step in plan.steps)
         or not all(map(is_real_float, xs + outputs))
-        or not needs_rule(plan, ys)
+        or not needs_rule(plan, arrays)
     ):
-        return plan.run(mode, given, ys, infos)
-    call = TracedCall(plan, lambda ys: plan.run(mode, given, ys).unknowns, (list(ys),))
+        return plan.run(mode, given, ys)
+    call = TracedCall(plan, lambda ys: plan.run(mode, given, fresh(ys)).unknowns, (arrays,))
 
     def flat(arrays: list[Array], args: PyTree) -> list[Array]:
         env = {graph.inputs[i]: array for i, array in given.items()}
@@ -54,9 +52,7 @@ def run_undoably(
             *found, total = part(arrays, operands)
             return Recovered(found, [total * s for s in shares] if request.mode.log_det else None)
 
-        def again(found: list[Array]) -> list[Array]:
-            return backward([], replaced(operands, first, found))
-
+        again = functools.partial(backward.at, operands, first)
         return guarded(with_terms, again, results, request.mode)
 
     unknowns = call.finish(InverseRule("inverse", len(xs), first.__eq__, undo))

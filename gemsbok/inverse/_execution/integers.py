@@ -3,7 +3,7 @@
 An integer can't be NaN, so each element carries its own log-det term, which is zero if all went
 well and NaN if not. An integer that passed through floats comes back with a rounding error, and is
 rounded to the nearest. `_rules/rounding.py` judges that on the spot, if only a few elementwise
-steps lie between the cast and an output. For any other function, `_checked_by_round_trips` does.
+steps lie between the cast and an output. For any other function, `_by_round_trips` does.
 """
 
 import functools
@@ -19,7 +19,7 @@ from gemsbok._analysis import MARKER, Interval, fits, is_elementwise, is_real_fl
 from gemsbok._jaxpr import Node, ancestors, evaluate
 from gemsbok.effects._internal import quietly
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, blanked
-from gemsbok.inverse._planning.plan import Plan, PlanResult, walk
+from gemsbok.inverse._planning.plan import Plan, PlanResult, fresh, walk
 from gemsbok.inverse._rules.rounding import least_slack, limits_of
 
 _ROUND_TRIPS = 16
@@ -31,18 +31,17 @@ def run_on_integers(
     """`ys` holds the `given` outputs, cast to the dtypes that the function returns."""
     measures = any(step.needs_round_trip for step in walk(plan.steps))
     mode = replace(mode, log_det="elements", measures_rounding=measures)
-    infos = [_overflowed(*pair, mode) for pair in zip(given, ys, strict=True)]
-    result = plan.run(mode, {}, ys, infos)
+    result = plan.run(
+        mode, {}, [(y, _overflowed(x, y, mode)) for x, y in zip(given, ys, strict=True)]
+    )
     if measures:
-        result = result._replace(infos=_checked_by_round_trips(plan, mode, result))
+        result = result._replace(infos=_by_round_trips(plan, mode, result))
     total = functools.reduce(operator.add, map(jnp.sum, result.log_dets))
     unknowns = result.unknowns if mode.safe else _with_faults_shown(plan, result)
     return result._replace(unknowns=unknowns, total=total)
 
 
-def _checked_by_round_trips(
-    plan: Plan, mode: ExecutionMode, result: PlanResult
-) -> list[ElementInfo]:
+def _by_round_trips(plan: Plan, mode: ExecutionMode, result: PlanResult) -> list[ElementInfo]:
     """Judge the integers by sending them, and their neighbours, through the function and back.
 
     In this mode an integer's term is its residual: how far it had to be rounded. The round trips
@@ -61,7 +60,7 @@ def _checked_by_round_trips(
         for i in discrete:
             xs[i] = _neighbours(found[i], facts.range(inputs[i]), number, i)
         ys = quietly(lambda: _forward(plan, xs))
-        back = plan.run(replace(mode, safe=False), {}, ys)
+        back = plan.run(replace(mode, safe=False), {}, fresh(ys))
         # A neighbour outside the function's domain says nothing about rounding.
         in_domain = functools.reduce(operator.and_, [jnp.isfinite(y).all() for y in ys])
         errors = {}

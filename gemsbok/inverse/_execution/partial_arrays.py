@@ -70,9 +70,9 @@ class Store:
             if (shared := piece.frame & frame).size:
                 local = within(shared, piece.frame)
                 pattern = None if piece.pattern is None else cut(piece.pattern, local)
-                if isinstance(pattern, np.ndarray) and (pattern.all() or not pattern.any()):
-                    if not pattern.any():
-                        continue
+                if isinstance(pattern, np.ndarray) and not pattern.any():
+                    continue
+                if isinstance(pattern, np.ndarray) and pattern.all():
                     pattern = None
                 pieces.append(_Piece(within(shared, frame), pattern, cut(piece.array, local)))
         if not pieces:
@@ -88,10 +88,9 @@ class Store:
         return jnp.full(shape, np.asarray(self.filler).astype(dtype))
 
     def _assemble(self, pieces: list[_Piece], shape: tuple[int, ...]) -> Array:
-        if all(piece.pattern is None for piece in pieces):
-            tiled = self._tile(pieces, NDSlice.whole(shape))
-            if tiled is not None:
-                return tiled
+        are_blocks = all(piece.pattern is None for piece in pieces)
+        if are_blocks and (tiled := self._tile(pieces, NDSlice.whole(shape))) is not None:
+            return tiled
         array = None
         for frame, pattern, part in pieces:
             if pattern is None and frame.shape == shape:
@@ -126,15 +125,12 @@ class Store:
             if end < full.stop:
                 runs.append((range(end, full.stop), []))
             if len(runs) > 1:
-                parts = []
+                tiles, like = [], jax.typeof(pieces[0].array)
                 for span, members in runs:
                     block = NDSlice(*frame.ranges[:axis], span, *frame.ranges[axis + 1 :])
-                    like = jax.typeof(pieces[0].array)
-                    parts.append(
-                        self._tile(members, block)
-                        if members
-                        else typed_like(self.fill(block.shape, like.dtype), like)
-                    )
-                tiles = [part for part in parts if part is not None]
-                return lax.concatenate(tiles, axis) if len(tiles) == len(parts) else None
+                    if not members:
+                        tiles.append(typed_like(self.fill(block.shape, like.dtype), like))
+                    elif (tile := self._tile(members, block)) is not None:
+                        tiles.append(tile)
+                return lax.concatenate(tiles, axis) if len(tiles) == len(runs) else None
         return None

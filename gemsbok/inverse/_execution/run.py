@@ -111,10 +111,8 @@ class Execution:
 
     def read(self, value: Value, region: ElementRegion | None = None) -> Array:
         """Elements outside the region are cut off, so that a NaN there reaches no gradient."""
-        if region is None:
-            return self.block(value, NDSlice.whole(value.shape))
-        array = self.block(value, region.frame)
-        if region.pattern is None:
+        array = self.block(value, NDSlice.whole(value.shape) if region is None else region.frame)
+        if region is None or region.pattern is None:
             return array
         return jnp.where(region.pattern, array, self.values.fill((), value.dtype))
 
@@ -128,14 +126,14 @@ class Execution:
         frame = NDSlice.whole(value.shape) if region is None else region.frame
         return ElementInfo(self.log_dets.read(value, frame), self.flags.read(value, frame))
 
-    def full_info(self, info: ElementInfo, shape: tuple[int, ...]) -> ElementInfo:
+    def full_info(self, value: Value) -> ElementInfo:
         """The info with its defaults as arrays, since a loop's carry needs one structure."""
-        terms, inside = info
+        terms, inside = self.info(value)
         if terms is None and self.mode.log_det == "elements":
-            terms = jnp.zeros(shape, self.mode.dtype)
-        return ElementInfo(
-            terms, jnp.ones(shape, bool) if inside is None and self.mode.safe else inside
-        )
+            terms = jnp.zeros(value.shape, self.mode.dtype)
+        if inside is None and self.mode.safe:
+            inside = jnp.ones(value.shape, bool)
+        return ElementInfo(terms, inside)
 
     def record(
         self, value: Value, region: ElementRegion, undone: InverseResult, info: ElementInfo
@@ -143,12 +141,10 @@ class Execution:
         """Record recovered elements, with the info of the elements that they came from."""
         x, term, inside, valid = undone
         terms, flags = info
-        if self.mode.safe:
-            flags = (
-                flags if always(inside) else logical_and(inside, True if flags is None else flags)
-            )
-        else:
+        if not self.mode.safe:
             valid = logical_and(valid, inside)
+        elif not always(inside):
+            flags = logical_and(inside, True if flags is None else flags)
         if not always(valid):
             x = blanked(x, valid, value.dtype)
             term = jnp.where(valid, 0.0 if term is None else term, jnp.nan)
@@ -179,9 +175,8 @@ class Execution:
     ) -> tuple[Array, ArrayLike]:
         """Replace the elements of `y` that lie outside the bounds, and say which lay inside."""
         # The slope at a bound is zero or infinite, so in safe mode a bound counts as outside.
-        below, above = (
-            (xp.less_equal, xp.greater_equal) if self.mode.safe else (xp.less, xp.greater)
-        )
+        below = xp.less_equal if self.mode.safe else xp.less
+        above = xp.greater_equal if self.mode.safe else xp.greater
         tests = [
             compare(y, bound)
             for compare, bound, end in ((below, low, -math.inf), (above, high, math.inf))

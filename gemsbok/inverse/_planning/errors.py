@@ -48,9 +48,8 @@ def diagnose(
     if waiting:
         node = min(waiting, key=lambda node: _count_unknown(state, node) > 1)
         return PlanningError(_default(state, node), missing, loops)
-    return PlanningError(
-        _dropped(state, graph, [inputs[i] for i in missing], stuck), missing, loops
-    )
+    lost = [inputs[i] for i in missing]
+    return PlanningError(_dropped(state, graph, lost, stuck), missing, loops)
 
 
 def _hides(state: PlannerState, node: Node) -> bool:
@@ -80,9 +79,7 @@ def _default(state: PlannerState, node: Node) -> Failure:
     return Failure(node, "no rule recovers its input from the part of its result given", remedy)
 
 
-def _dropped(
-    state: PlannerState, graph: Graph, lost: Sequence[Value], stuck: Sequence[Node]
-) -> Failure:
+def _dropped(state: PlannerState, graph: Graph, lost: list[Value], stuck: list[Node]) -> Failure:
     """Follow the unknown elements forward, to the operation after which none is left."""
     unknown, culprit = set(lost), None
     for node in graph.nodes:

@@ -1,21 +1,24 @@
 """A plan: the steps that recover a function's unknown inputs, and how to run them."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax import Array
 
-from gemsbok._analysis import Elements, NormalisedGraph, title
+from gemsbok._analysis import Elements, NormalisedGraph, Seed, title
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.run import ElementInfo, Execution, ExecutionMode, InverseResult
 
+# Some elements of each of several values.
+Parts = dict[Value, Elements]
 Uses = list[tuple[Value, Elements]]
 # Arrays, each with what its elements carry.
 Found = list[tuple[Array, ElementInfo]]
+Cases = list[Value] | None
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False)
 class PlanStep:
     """One step of a plan: `action(run, *regions)` computes the elements `writes` from `reads`.
 
@@ -52,9 +55,14 @@ class PlanStep:
         self.action(run, *self.regions)
 
 
-def merged(uses: Uses) -> dict[Value, Elements]:
+def fresh(ys: Sequence[Array]) -> Found:
+    """Outputs as a caller gives them, whose elements carry nothing yet."""
+    return [(y, ElementInfo()) for y in ys]
+
+
+def merged(uses: Iterable[tuple[Value, Elements]]) -> Parts:
     """All the elements that are used of each value."""
-    parts: dict[Value, Elements] = {}
+    parts: Parts = {}
     for value, part in uses:
         parts[value] = parts[value] | part if value in parts else part
     return parts
@@ -62,16 +70,18 @@ def merged(uses: Uses) -> dict[Value, Elements]:
 
 @dataclass(frozen=True)
 class Problem:
-    """Find the `unknown` inputs from the `observed` outputs. All four fields hold positions.
+    """Find the `unknown` inputs from the `observed` outputs. The sequences hold positions.
 
     An `ignored` input is neither given nor asked for, and every other input is given. A `wanted`
-    output is to be computed forward as well, as a scan needs its next carry.
+    output is to be computed forward as well, as a scan needs its next carry. `seed` adds static
+    knowledge of the inputs, such as their bounds.
     """
 
     unknown: Sequence[int]
     observed: Sequence[int]
     ignored: Sequence[int] = ()
     wanted: Sequence[int] = ()
+    seed: Seed | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class PlanSettings:
     # The nodes whose bodies have had no plan so far, once for each attempt.
     failed_bodies: list[Node] = field(default_factory=list)
     # Inside a case of a `where`: the cases planned so far for the outermost one.
-    cases: list[Value] | None = None
+    cases: Cases = None
 
 
 class PlanResult(NamedTuple):
@@ -129,46 +139,30 @@ class Plan:
     def spreads(self) -> bool:
         return any(step.spreads for step in walk(self.steps))
 
-    def start(
-        self,
-        mode: ExecutionMode,
-        given: Mapping[int, Array],
-        ys: Sequence[Array],
-        infos: Sequence[ElementInfo] = (),
-    ) -> Execution:
+    def start(self, mode: ExecutionMode, given: Mapping[int, Array], ys: Found) -> Execution:
         """An execution that holds the given inputs and the observed outputs, before any step."""
         graph = self.program.graph
         run = Execution(self.program, mode, {graph.inputs[i]: array for i, array in given.items()})
-        for i, y, info in zip(
-            self.problem.observed, ys, infos or [ElementInfo()] * len(ys), strict=True
-        ):
+        for i, (y, info) in zip(self.problem.observed, ys, strict=True):
             if graph.outputs[i] in self.program.varying:
                 run.record_full(graph.outputs[i], InverseResult(y), info)
         return run
 
-    def run(
-        self,
-        mode: ExecutionMode,
-        given: Mapping[int, Array],
-        ys: Sequence[Array],
-        infos: Sequence[ElementInfo] = (),
-    ) -> PlanResult:
-        """Solve for the unknowns. `infos` says what the outputs' elements carry already.
+    def run(self, mode: ExecutionMode, given: Mapping[int, Array], ys: Found) -> PlanResult:
+        """Solve for the unknowns. `ys` holds the observed outputs, with what they carry already.
 
         The result's structure depends only on `mode`, so that it can be a loop's carry.
         """
-        run, graph = self.start(mode, given, ys, infos), self.program.graph
+        run, graph = self.start(mode, given, ys), self.program.graph
         for step in self.steps:
             step.run(run)
         unknown = [graph.inputs[i] for i in self.problem.unknown]
         if run.total is None and mode.log_det == "total":
             run.add_log_det(0.0)
-        return PlanResult(
-            [run.read(x) for x in unknown],
-            [run.full_info(run.info(x), x.shape) for x in unknown],
-            run.total,
-            [run.read(graph.outputs[i]) for i in self.problem.wanted],
-        )
+        unknowns = [run.read(x) for x in unknown]
+        infos = [run.full_info(x) for x in unknown]
+        wanted = [run.read(graph.outputs[i]) for i in self.problem.wanted]
+        return PlanResult(unknowns, infos, run.total, wanted)
 
 
 class ScanPlan(NamedTuple):

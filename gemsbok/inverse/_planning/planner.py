@@ -14,7 +14,7 @@ reads are then dropped, and steps that repeat are rolled into a loop.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +29,6 @@ from gemsbok._analysis import (
     InlinedNode,
     Move,
     NormalisedGraph,
-    Seed,
     normalise,
 )
 from gemsbok._jaxpr import Graph, Location, Node, Scan, Value
@@ -45,34 +44,18 @@ _LAP = 128
 
 
 def make_plan(
-    jaxpr: ClosedJaxpr,
-    problem: Problem,
-    settings: PlanSettings,
-    seed: Seed | None = None,
-    caller: Location | None = None,
+    jaxpr: ClosedJaxpr, problem: Problem, settings: PlanSettings, caller: Location
 ) -> Plan:
     """Plan how to solve `problem` for a jaxpr, or raise `PlanningError`.
 
-    `seed` adds static knowledge of the inputs, such as their bounds. `caller` is the user's line
-    to report for operations that have none of their own.
+    If a scan, a cond or a custom rule is in the way, it is inlined and planning starts again.
+    `caller` is the user's line to report for operations that have none of their own.
     """
-    return _plan_or_unroll(
-        jaxpr, problem, replace(settings, unrolled=[], failed_bodies=[]), seed, caller
-    )
-
-
-def _plan_or_unroll(
-    jaxpr: ClosedJaxpr,
-    problem: Problem,
-    settings: PlanSettings,
-    seed: Seed | None,
-    caller: Location | None,
-) -> Plan:
-    """Plan, and if a scan, a cond or a custom rule is in the way, inline it and plan again."""
+    varying = [*problem.unknown, *problem.ignored]
     spell_out: set[int] = set()
     first: PlanningError | None = None
     while True:
-        program = normalise(jaxpr, [*problem.unknown, *problem.ignored], seed, caller, spell_out)
+        program = normalise(jaxpr, varying, problem.seed, caller, spell_out)
         try:
             return _Planner(program, problem, settings).plan()
         except PlanningError as stuck:
@@ -128,7 +111,7 @@ class _Planner:
 
     def __init__(self, program: NormalisedGraph, problem: Problem, settings: PlanSettings) -> None:
         self.program, self.problem = program, problem
-        self.state = PlannerState(program, settings, _plan_or_unroll)
+        self.state = PlannerState(program, settings, make_plan)
         self.full_first, self.then_parts = _Queue(), _Queue()
         # A task is a node, or one link of a node that moves data. Lower numbers go first.
         self.tasks: list[tuple[Node, Move | None]] = []
@@ -151,6 +134,11 @@ class _Planner:
             self.on_overlap[move.source].append(len(self.tasks))
             self.on_any[move.target].append(len(self.tasks))
             self.tasks.append((node, move))
+
+    def wake(self, tasks: Iterable[int]) -> None:
+        for task in tasks:
+            self.full_first.push(task)
+            self.then_parts.push(task)
 
     def woken(self, value: Value, new: Elements) -> Iterator[int]:
         yield from self.on_any.get(value, ())
@@ -180,15 +168,12 @@ class _Planner:
                 spare += [y] if y.size else []
             else:
                 state.learn(y, Elements.whole(y.shape), backward=True)
-        for task in range(len(self.tasks)):
-            self.full_first.push(task)
-            self.then_parts.push(task)
+        self.wake(range(len(self.tasks)))
         goals = [graph.inputs[i] for i in problem.unknown]
         goals += [graph.outputs[i] for i in problem.wanted]
         self.propagate(list(goals))
-        if not all(map(state.is_known, goals)) or (
-            (state.pending or spare) and not state.settings.rebuilding
-        ):
+        is_left_over = (state.pending or spare) and not state.settings.rebuilding
+        if is_left_over or not all(map(state.is_known, goals)):
             raise diagnose(state, graph, problem, spare)
         steps = state.steps if state.settings.rebuilding else _needed(state.steps, as_uses(goals))
         lost = {value for value in self.program.varying if not state.is_known(value)}
@@ -198,9 +183,7 @@ class _Planner:
         state = self.state
         while True:
             while state.worklist:
-                for task in self.woken(*state.worklist.pop()):
-                    self.full_first.push(task)
-                    self.then_parts.push(task)
+                self.wake(self.woken(*state.worklist.pop()))
             while goals and state.is_known(goals[-1]):
                 goals.pop()
             if not goals and not state.settings.rebuilding:
@@ -226,10 +209,8 @@ class _Planner:
             rounds += _LAP * left[-1] / lately if 0 < lately <= earlier else 0
         if rounds > MOST_ROUNDS:
             why = f"each round recovers only a few elements, and the limit is {MOST_ROUNDS} rounds"
-            missing = dict.fromkeys(self.problem.unknown, Elements.whole(()))
-            raise PlanningError(
-                Failure(node, why, "Write the recurrence with jax.lax.scan."), missing
-            )
+            failure = Failure(node, why, "Write the recurrence with jax.lax.scan.")
+            raise PlanningError(failure, dict.fromkeys(self.problem.unknown, Elements.whole(())))
 
     def attempt(self, node: Node, move: Move | None, *, partial: bool) -> None:
         state = self.state

@@ -4,22 +4,23 @@ An autoregressive map is undone an element at a time: compute the shift of eleme
 go on to i + 1. One pass through those kinds of step is a *round*, and an element is *due* in the
 round whose steps write it. The loop runs each round on full arrays, and keeps only the elements
 that are due. It carries only the values that one round hands to the next. The others, and the
-log-det, come from one more pass at the end.
+log-det, come from one more pass at the end. The loop is differentiated implicitly, so that none of
+its rounds is stored.
 """
 
 import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from gemsbok._analysis import Elements, NDSlice, NormalisedGraph
-from gemsbok._jaxpr import Value, typed_like
-from gemsbok.inverse._execution.fixed_point import fixed_point
+from gemsbok._jaxpr import PyTree, Value, hoist_tracers, typed_like
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Mask, Store
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import PlanStep, merged
@@ -29,6 +30,7 @@ _NEVER = np.int32(2**31 - 1)
 
 # Which elements a step computes, from the rounds in which they are due. None stands for all.
 _Pattern = Callable[[PlanStep, np.ndarray], Mask]
+_Pass = Callable[..., list[Array]]
 
 
 class _Due(NamedTuple):
@@ -98,10 +100,8 @@ def _loop(steps: list[PlanStep], program: NormalisedGraph) -> PlanStep | None:
         return None
     body = [models[kind] for kind in _slots(steps)]
     # A round may start at any of its steps, so it starts where the least is carried.
-    body = min(
-        (body[i:] + body[:i] for i in range(len(body))),
-        key=lambda turned: sum(x.size for x in _carried(turned)),
-    )
+    rotations = (body[i:] + body[:i] for i in range(len(body)))
+    body = min(rotations, key=lambda turned: sum(x.size for x in _carried(turned)))
     slots = {step.kind: i for i, step in enumerate(body)}
     # For each region of each kind of step, the round in which each element is due.
     due = [[np.full((1,) * len(r.shape), _NEVER) for r in step.regions] for step in body]
@@ -110,41 +110,30 @@ def _loop(steps: list[PlanStep], program: NormalisedGraph) -> PlanStep | None:
         rounds, slot = rounds + (slots[step.kind] <= slot), slots[step.kind]
         pairs = zip(step.regions, due[slot], strict=True)
         due[slot] = [np.where(region.mask, np.int32(rounds - 1), table) for region, table in pairs]
-    writes = merged([use for step in steps for use in step.writes])
-    reads = merged([use for step in steps for use in step.reads])
-    loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, writes, reads)
-    return PlanStep(
-        node=steps[0].node,
-        text=f"loop over the elements, {rounds} rounds of steps like",
-        action=loop.run,
-        writes=list(writes.items()),
-        reads=list(reads.items()),
-        consumes=list(merged([use for step in steps for use in step.consumes]).items()),
-        inner=[body],
-        account=loop.account,
-    )
+    writes = merged(use for step in steps for use in step.writes)
+    reads = merged(use for step in steps for use in step.reads)
+    consumes = merged(use for step in steps for use in step.consumes)
+    loop = _Loop(program, dict(zip(body, due, strict=True)), rounds, writes, reads, _carried(body))
+    text = f"loop over the elements, {rounds} rounds of steps like"
+    uses = list(writes.items()), list(reads.items()), list(consumes.items())
+    return PlanStep(steps[0].node, text, loop.run, *uses, inner=[body], account=loop.account)
 
 
+@dataclass(eq=False)
 class _Loop:
     """`due` has one step of each kind, with tables of the round in which each element is due."""
 
-    def __init__(
-        self,
-        program: NormalisedGraph,
-        due: dict[PlanStep, list[np.ndarray]],
-        rounds: int,
-        writes: dict[Value, Elements],
-        reads: dict[Value, Elements],
-    ) -> None:
-        self.program, self.due, self.rounds = program, due, rounds
-        self.writes, self.reads, self.carried = writes, reads, _carried(list(due))
+    program: NormalisedGraph
+    due: dict[PlanStep, list[np.ndarray]]
+    rounds: int
+    writes: dict[Value, Elements]
+    reads: dict[Value, Elements]
+    carried: list[Value]
 
     def run(self, run: Execution) -> None:
         before = {x: run.read(x) for x in self.reads | self.writes}
 
-        def sweep(
-            arrays: Sequence[Array], pattern: _Pattern, final: Collection[Value] = ()
-        ) -> Execution:
+        def sweep(arrays: list[Array], pattern: _Pattern, final: Sequence[Value] = ()) -> Execution:
             inner = Execution(self.program, replace(run.mode, log_det=None), dict(run.given))
             inner.values = _FullStore(before | dict(zip(self.carried, arrays, strict=True)), final)
             for step in self.due:
@@ -170,7 +159,7 @@ class _Loop:
             return list(map(sweep(own, _ever).read, self.carried))
 
         start = [before[x] for x in self.carried]
-        last = sweep(fixed_point(find, again, start, self.rounds), _ever, self.carried)
+        last = sweep(_fixed_point(find, again, start, self.rounds), _ever, self.carried)
         for x in self.writes:
             run.values.replace(x, last.read(x))
         if run.mode.log_det or run.mode.safe:
@@ -193,3 +182,43 @@ class _Loop:
 
 def _ever(step: PlanStep, table: np.ndarray) -> np.ndarray | None:
     return None if (table < _NEVER).all() else table < _NEVER
+
+
+def _fixed_point(find: _Pass, sweep: _Pass, like: list[Array], rounds: int) -> list[Array]:
+    """Return `find()`, and differentiate it as the fixed point of `x = sweep(*x)`.
+
+    From any start, `rounds` sweeps must reach that point exactly, as they do if each element
+    depends only on earlier ones. The tangent then solves `dx = J @ dx + direct`, where `J` is the
+    sweep's Jacobian, and as many rounds of that equation find it.
+    """
+    # The rule outlives this trace, so it mustn't hold its tracers.
+    finder, find_consts = hoist_tracers(find)
+    sweeper, sweep_consts = hoist_tracers(sweep, *like)
+    floats = [i for i, x in enumerate(like) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    @jax.custom_jvp
+    def solved(find_consts: list[Array], sweep_consts: list[Array]) -> list[Array]:
+        return finder(*find_consts)
+
+    @solved.defjvp
+    def solved_jvp(primals: PyTree, tangents: PyTree) -> tuple[list[Array], PyTree]:
+        xs = solved(*primals)
+
+        def again(moving: dict[int, Array], consts: list[Array]) -> dict[int, Array]:
+            results = sweeper(*(moving.get(i, x) for i, x in enumerate(xs)), *consts)
+            return {i: results[i] for i in floats}
+
+        point = {i: xs[i] for i in floats}
+        _, direct = jax.jvp(lambda consts: again(point, consts), primals[1:], tangents[1:])
+        _, onward = jax.linearize(lambda moving: again(moving, primals[1]), point)
+
+        def one_round(so_far: dict[int, Array], _: None) -> tuple[dict[int, Array], None]:
+            return jax.tree.map(jnp.add, direct, onward(so_far)), None
+
+        total, _ = lax.scan(one_round, direct, length=rounds - 1)
+        still = {
+            i: np.zeros(x.shape, jax.dtypes.float0) for i, x in enumerate(xs) if i not in total
+        }
+        return xs, [(total | still)[i] for i in range(len(xs))]
+
+    return solved(find_consts, sweep_consts)

@@ -104,6 +104,11 @@ class PlannerState:
         """Whether every element of the value is pending."""
         return value in self.pending and self.pending[value].is_whole
 
+    def can_undo(self, ys: Sequence[Value], xs: Sequence[Value], known: Sequence[Value]) -> bool:
+        """Whether a step on full arrays may consume `ys`, write each of `xs` and read `known`."""
+        are_free = all(map(self.is_unknown, xs)) and len(set(xs)) == len(xs)
+        return are_free and all(map(self.is_pending, ys)) and all(map(self.is_known, known))
+
     def stuck_nodes(self) -> list[Node]:
         """The nodes whose results have pending elements, in the order of the graph."""
         return sorted({y.node for y in self.pending if y.node}, key=self.order.__getitem__)
@@ -132,16 +137,8 @@ class PlannerState:
     ) -> PlanStep:
         """Append a `PlanStep`, and learn what it writes. `reads` needn't repeat `consumes`."""
         consumed = as_uses(consumes)
-        step = PlanStep(
-            node=node,
-            text=text,
-            action=action,
-            writes=as_uses(writes),
-            reads=consumed + as_uses(reads),
-            consumes=consumed,
-            kind=kind,
-            spreads=spreads,
-        )
+        read = consumed + as_uses(reads)
+        step = PlanStep(node, text, action, as_uses(writes), read, consumed, kind, spreads)
         self.steps.append(step)
         for value, elements in consumed:
             if elements and (left := self.pending.pop(value) - elements):
@@ -164,6 +161,9 @@ class PlannerState:
         fresh = key not in self._tried
         self._tried.add(key)
         return fresh
+
+
+PlanningRule = Callable[[PlannerState, Node, bool], None]
 
 
 def as_uses(uses: Iterable[Use]) -> Uses:

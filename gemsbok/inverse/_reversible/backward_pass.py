@@ -32,11 +32,12 @@ from gemsbok._jaxpr import (
     typed_like,
 )
 from gemsbok.inverse._custom.registry import parts_of
+from gemsbok.inverse._custom.traced_call import replaced
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
 from gemsbok.inverse._planning.errors import refusal
-from gemsbok.inverse._planning.plan import Plan, PlanStep, ScanPlan
+from gemsbok.inverse._planning.plan import Plan, PlanStep, ScanPlan, fresh
 from gemsbok.inverse._planning.state import Failure, PlanningError
-from gemsbok.inverse._rules.scan import known_inputs
+from gemsbok.inverse._rules.loops import known_inputs
 
 _MODE = ExecutionMode(None, False, jnp.dtype("float32"))
 
@@ -137,11 +138,11 @@ class Backprop:
         plan: Plan,
         given: Mapping[int, Array],
         ys: Sequence[Array],
-        kept: Kept | None = None,
+        kept: Kept,
         every: int = 1,
     ) -> None:
-        self.plan, self.kept, self.every = plan, kept or {}, every
-        self.run = plan.start(_MODE, given, ys)
+        self.plan, self.kept, self.every = plan, kept, every
+        self.run = plan.start(_MODE, given, fresh(ys))
         self.done, self.drift = 0, jnp.zeros(())
         self.ready = {x: i + 1 for i, step in enumerate(plan.steps) for x, _ in step.writes}
         self.cotangents: dict[Value, Array] = {}
@@ -156,11 +157,8 @@ class Backprop:
         for i, cotangent in cotangents.items():
             self.accumulate(graph.outputs[i], cotangent)
         for node in reversed(graph.nodes):
-            cts = {
-                i: self.cotangents.pop(y)
-                for i, y in enumerate(node.outputs)
-                if y in self.cotangents
-            }
+            outputs = enumerate(node.outputs)
+            cts = {i: self.cotangents.pop(y) for i, y in outputs if y in self.cotangents}
             if node in fused:
                 self.layer(fused[node], position[fused[node]], cts)
             elif cts and (sources := _stand_ins(node)) is not None:
@@ -169,11 +167,9 @@ class Backprop:
             elif cts:
                 self.differentiate(node, cts)
         pulled = {i: self.cotangents.get(graph.inputs[i]) for i in wanted}
-        return Pulled(
-            [self.read(graph.inputs[i]) for i in self.plan.problem.unknown],
-            {i: _zeros(graph.inputs[i]) if ct is None else ct for i, ct in pulled.items()},
-            self.drift,
-        )
+        unknowns = [self.read(graph.inputs[i]) for i in self.plan.problem.unknown]
+        full = {i: _zeros(graph.inputs[i]) if ct is None else ct for i, ct in pulled.items()}
+        return Pulled(unknowns, full, self.drift)
 
     def accumulate(self, value: Value, cotangent: Array | None) -> None:
         """Add to a value's cotangent."""
@@ -192,19 +188,16 @@ class Backprop:
 
     def differentiate(self, node: Node, cts: dict[int, Array]) -> None:
         """Pull back through one node by `jax.vjp`. A linear one needs no operand's value."""
-        linear = is_additive(node) or (
-            not isinstance(node, InlinedNode) and self.plan.program.facts.moves(node) is not None
-        )
+        moves = None if isinstance(node, InlinedNode) else self.plan.program.facts.moves(node)
         lost = self.plan.lost.intersection(node.inputs)
-        if lost and not linear:
+        if lost and moves is None and not is_additive(node):
             why = "its derivative needs a value that can't be rebuilt from the outputs"
             raise refusal(PlanningError(Failure(node, why, "Return that value too.")), [])
         args = [_zeros(x) if x in lost else self.read(x) for x in node.inputs]
         slots = [i for i, x in enumerate(node.inputs) if x in self.active]
 
         def apply(*active: Array) -> dict[int, Array]:
-            new = dict(zip(slots, active, strict=True))
-            results = node.apply([new.get(i, arg) for i, arg in enumerate(args)])
+            results = node.apply(replaced(args, slots, active))
             return {i: results[i] for i in cts}
 
         _, vjp = jax.vjp(apply, *(args[i] for i in slots))
@@ -231,11 +224,10 @@ class Backprop:
         (rule, operands), outputs = parts_of(step.node), step.node.outputs
         unknown = tuple(operands.index(x) for x, _ in step.writes)
         assert rule.pull_back is not None
-        known = [
-            None if i in unknown else jnp.asarray(self.run.read(x)) for i, x in enumerate(operands)
-        ]
+        read = self.run.read
+        known = [None if i in unknown else jnp.asarray(read(x)) for i, x in enumerate(operands)]
         full = [cts[i] if i in cts else _zeros(y) for i, y in enumerate(outputs)]
-        xs, pulled = rule.pull_back(unknown, [self.run.read(y) for y in outputs], full, known)
+        xs, pulled = rule.pull_back(unknown, [read(y) for y in outputs], full, known)
         for x, cotangent in zip(operands, pulled, strict=True):
             self.accumulate(x, cotangent)
         return {operands[i]: x for i, x in zip(unknown, xs, strict=True)}
@@ -254,7 +246,8 @@ class Backprop:
 
         def one_step(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
             (carry, carry_cts, sums, drift), (given, ys, y_cts, t) = state, x
-            out = Backprop(loop.body, consts | given, [*carry, *ys]).pull(carry_cts | y_cts, wanted)
+            body = Backprop(loop.body, consts | given, [*carry, *ys], {})
+            out = body.pull(carry_cts | y_cts, wanted)
             carry = out.unknowns
             if kept is not None:
                 exact = [
@@ -277,9 +270,8 @@ class Backprop:
         ys = [read(node.outputs[i]) for i in loop.body.problem.observed[len(loop.carries) :]]
         y_cts = {i: ct for i, ct in cts.items() if i >= count}
         per_step = stacked, ys, y_cts, None if kept is None else _positions(scan)
-        (carry, carry_cts, sums, drift), x_cts = scan.loop(
-            one_step, start, per_step, backwards=True
-        )
+        end, x_cts = scan.loop(one_step, start, per_step, backwards=True)
+        carry, carry_cts, sums, drift = end
         self.drift = self.drift if kept is None else drift
         for i, cotangent in (sums | x_cts | {first + i: ct for i, ct in carry_cts.items()}).items():
             self.accumulate(node.inputs[i], cotangent)

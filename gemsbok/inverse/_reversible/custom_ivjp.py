@@ -1,6 +1,7 @@
 """Functions with a user's rule that rebuilds their inputs while it pulls a cotangent back."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,9 @@ from gemsbok.inverse._custom.registry import guarded
 from gemsbok.inverse._custom.traced_call import (
     Ruled,
     TracedCall,
+    UserFunction,
     checked_leaves,
     name_of,
-    replaced,
     traced_call,
 )
 
@@ -31,11 +32,9 @@ class custom_ivjp(Ruled):
     >>> _ = double.defivjp(lambda inputs, y, cotangent: ((y / 2,), (2 * cotangent,)))
     """
 
-    def __init__(self, f: Callable[..., PyTree]) -> None:
-        super().__init__(f)
-        self._rule: Callable[..., PyTree] | None = None
+    _rule: UserFunction | None = None
 
-    def defivjp(self, rule: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    def defivjp(self, rule: UserFunction) -> UserFunction:
         """Give `rule(inputs, output, cotangent) -> (inputs, input_cotangents)`.
 
         `inputs` is the tuple of arguments, with placeholders for those to rebuild. Both results
@@ -53,12 +52,9 @@ class custom_ivjp(Ruled):
 def _per_leaf(returned: PyTree, args: tuple[PyTree, ...], what: str, name: str) -> list[PyTree]:
     """One entry for each leaf of the arguments, which is None where the rule gave none."""
     if isinstance(returned, tuple | list) and len(returned) == len(args):
-        gaps = [
-            given is None or not _has_arrays(arg) for given, arg in zip(returned, args, strict=True)
-        ]
-        filled = tuple(
-            arg if gap else given for given, arg, gap in zip(returned, args, gaps, strict=True)
-        )
+        pairs = list(zip(returned, args, strict=True))
+        gaps = [given is None or not _has_arrays(arg) for given, arg in pairs]
+        filled = tuple(arg if gap else given for (given, arg), gap in zip(pairs, gaps, strict=True))
         absent = [gap for gap, arg in zip(gaps, args, strict=True) for _ in jax.tree.leaves(arg)]
         leaves = checked_leaves(filled, args, what, name)
         return [None if gap else leaf for leaf, gap in zip(leaves, absent, strict=True)]
@@ -69,7 +65,7 @@ def _has_arrays(arg: PyTree) -> bool:
     return any(hasattr(leaf, "shape") or isinstance(leaf, float) for leaf in jax.tree.leaves(arg))
 
 
-def _rule_for(call: TracedCall, rule: Callable[..., PyTree], name: str) -> InverseRule:
+def _rule_for(call: TracedCall, rule: UserFunction, name: str) -> InverseRule:
     avals, places, forward = call.out_avals, call.places, call.forward
     count, results_end = len(places), len(avals)
     in_avals = [jax.typeof(x) for x in call.operands[:count]]
@@ -111,8 +107,7 @@ def _rule_for(call: TracedCall, rule: Callable[..., PyTree], name: str) -> Inver
         def recover(ys: list[Array]) -> list[Array]:
             return typed(unknown, part([*ys, *map(jnp.zeros_like, ys)], operands, unknown))
 
-        def apply(xs: list[Array]) -> list[Array]:
-            return forward([], replaced(operands, unknown, xs))
+        apply = functools.partial(forward.at, operands, unknown)
 
         def with_terms(ys: list[Array]) -> Recovered:
             xs = recover(ys)
@@ -134,8 +129,8 @@ def _rule_for(call: TracedCall, rule: Callable[..., PyTree], name: str) -> Inver
         if closed_over:
             # The rule can't speak for parameters that the function closes over.
             def apply(*parameters: Array) -> list[Array]:
-                full = replaced(operands, [*unknown, *closed_over], [*xs, *parameters])
-                return list(filter(has_tangent, forward([], full)))
+                ys = forward.at(operands, [*unknown, *closed_over], [*xs, *parameters])
+                return list(filter(has_tangent, ys))
 
             _, vjp = jax.vjp(apply, *(operands[i] for i in closed_over))
             pulled.update(zip(closed_over, vjp(list(filter(has_tangent, cts))), strict=True))

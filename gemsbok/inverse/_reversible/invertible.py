@@ -38,23 +38,18 @@ from gemsbok.effects._internal import (
     quietly,
 )
 from gemsbok.inverse._api import leaf_names
+from gemsbok.inverse._custom.traced_call import UserFunction
 from gemsbok.inverse._planning.errors import refusal
 from gemsbok.inverse._planning.plan import PlanSettings, Problem
 from gemsbok.inverse._planning.planner import make_plan
 from gemsbok.inverse._planning.state import PlanningError
-from gemsbok.inverse._reversible.backward_pass import (
-    Backprop,
-    Kept,
-    Pulled,
-    forward_keeping,
-    largest_error,
-    layers,
-)
+from gemsbok.inverse._reversible import backward_pass
+from gemsbok.inverse._reversible.backward_pass import Backprop, Kept, Pulled, largest_error
 
 
 def invertible(
-    f: Callable[..., PyTree], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
-) -> Callable[..., PyTree]:
+    f: UserFunction, argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
+) -> UserFunction:
     """`f`, with a backward pass that rebuilds the activations, and the arguments at `argnums`.
 
     Only the output, the other arguments and what `f` closes over are kept. Rebuilding adds
@@ -78,8 +73,8 @@ def invertible(
 
 
 def reconstruction_error(
-    f: Callable[..., PyTree], argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
-) -> Callable[..., PyTree]:
+    f: UserFunction, argnums: int | Sequence[int] = 0, *, keep_every: int | None = None
+) -> UserFunction:
     """A function of `f`'s arguments: how far off the activations that `invertible` rebuilds are.
 
     It gives the largest absolute error where a rebuilt value can be compared with an exact one:
@@ -100,7 +95,7 @@ def reconstruction_error(
 
 
 def _check_layers(call: "_Reversible") -> None:
-    if call.keep_every is not None and not layers(call.plan):
+    if call.keep_every is not None and not backward_pass.layers(call.plan):
         raise ValueError(
             "keep_every counts the steps of a scan and the calls of custom_ivjp functions, and "
             "this function has neither. Apply invertible to each group of layers instead, "
@@ -114,11 +109,7 @@ def _check_interval(keep_every: int | None) -> None:
 
 
 def _prepared(
-    f: Callable[..., PyTree],
-    argnums: int | Sequence[int],
-    keep_every: int | None,
-    args: tuple[PyTree, ...],
-    kwargs: dict[str, object],
+    f: UserFunction, argnums: int | Sequence[int], every: int | None, args: PyTree, kwargs: PyTree
 ) -> tuple["_Reversible", tuple[list[Array], list[Array]], Callable[[list[Array]], PyTree]]:
     """One call's plan, its inputs, and the function that makes `f`'s result from its outputs."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -138,7 +129,7 @@ def _prepared(
     graph, kept = hoist_tracers(lambda *leaves: run(jaxpr, *values, *leaves), *xs)
     kept = [beside(array, xs[0]) for array in kept] if xs else kept
     try:
-        call = _Reversible(graph, xs, kept, keep_every)
+        call = _Reversible(graph, xs, kept, every)
     except PlanningError as stuck:
         names = [name for i in sorted(rebuilt) for name in leaf_names(args[i], f"argument {i}")]
         raise refusal(stuck, names) from None
@@ -157,15 +148,13 @@ class _Reversible:
     The rules that use it outlive the trace that made it, so it holds no tracer.
     """
 
-    def __init__(
-        self, graph: Graph, xs: list[Array], kept: list[Array], keep_every: int | None
-    ) -> None:
-        self.graph, self.count, self.keep_every = graph, len(xs), keep_every
+    def __init__(self, graph: Graph, xs: list[Array], kept: list[Array], every: int | None) -> None:
+        self.graph, self.count, self.keep_every = graph, len(xs), every
         self.jaxpr = quiet = jax.make_jaxpr(lambda *inputs: graph(*inputs))(*xs, *kept)
         if self.jaxpr.effects:  # the backward pass runs the function again, but not its effects
             quiet = jax.make_jaxpr(lambda *inputs: quietly(lambda: graph(*inputs)))(*xs, *kept)
         problem = Problem(range(len(xs)), range(len(graph.outputs)))
-        self.plan = make_plan(quiet, problem, PlanSettings(rebuilding=True), caller=Location.here())
+        self.plan = make_plan(quiet, problem, PlanSettings(rebuilding=True), Location.here())
 
     def apply(self, xs: list[Array], kept: list[Array]) -> list[Array]:
         """The graph's outputs, with the backward pass that suits it."""
@@ -207,7 +196,7 @@ class _Reversible:
     def forward(self, xs: list[Array], kept: list[Array]) -> tuple[list[Array], Kept]:
         if self.keep_every is None:
             return self.graph(*xs, *kept), {}
-        ys, exact = forward_keeping(self.plan, [*xs, *kept], self.keep_every)
+        ys, exact = backward_pass.forward_keeping(self.plan, [*xs, *kept], self.keep_every)
         return self.graph(*xs, *kept) if self.jaxpr.effects else ys, exact
 
     def check_backward(self, xs: list[Array], kept: list[Array]) -> None:
@@ -219,19 +208,14 @@ class _Reversible:
 
         jax.eval_shape(both_ways, xs, kept)
 
-    def backward(
-        self,
-        ys: list[Array],
-        kept: list[Array],
-        exact: Kept,
-        cotangents: Sequence[Array | None] | None,
-    ) -> Pulled:
+    def backward(self, ys: list[Array], kept: list[Array], exact: Kept, cts: PyTree) -> Pulled:
+        """Without cotangents `cts`, this only rebuilds the inputs."""
         given = dict(enumerate(kept, self.count))
         backprop = Backprop(self.plan, given, ys, exact, self.keep_every or 1)
-        if cotangents is None:
+        if cts is None:
             return backprop.pull({}, [])
         wanted = [i for i, x in enumerate(self.graph.inputs) if has_tangent(x.aval)]
-        return backprop.pull(dict(enumerate(cotangents)), wanted)
+        return backprop.pull(dict(enumerate(cts)), wanted)
 
 
 def _may_be_replaced(eqn: JaxprEqn) -> bool:
@@ -240,9 +224,7 @@ def _may_be_replaced(eqn: JaxprEqn) -> bool:
     return eqn.primitive in active_handlers().replaced
 
 
-def _changed(
-    count: int, inputs: int, outputs: int, keep_every: int | None, step: HandledEqn
-) -> Result:
+def _changed(count: int, inputs: int, outputs: int, every: int | None, step: HandledEqn) -> Result:
     """Carry a handler through an `invertible` function, and make what comes of it invertible.
 
     The activations are stored if the changed function loses information, as after most plants,
@@ -257,7 +239,7 @@ def _changed(
     changed = trace(handled, xs)  # once only, since a handler's rules are the user's Python
     if (len(body.in_avals), len(body.out_avals)) == (inputs, outputs):
         with contextlib.suppress(NonInvertibleError):
-            call, arrays, finish = _prepared(changed, 0, keep_every, (xs,), {})
+            call, arrays, finish = _prepared(changed, 0, every, (xs,), {})
             call.check_backward(*arrays)
             return finish(call.apply(*arrays))
     return changed(xs)

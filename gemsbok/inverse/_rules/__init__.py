@@ -33,30 +33,23 @@ The order is this:
 3. When none of those makes progress, `undo_together` looks at several operations at once.
 """
 
-from collections.abc import Callable
-
 from gemsbok._analysis import is_elementwise
 from gemsbok._jaxpr import Node
 from gemsbok.inverse._custom import registry
-from gemsbok.inverse._planning.state import PlannerState
-from gemsbok.inverse._rules import elementwise, linear, linear_systems, piecewise, select
-from gemsbok.inverse._rules.cond_while import undo_cond, undo_while
-from gemsbok.inverse._rules.linear_solve import undo_linear_solve
-from gemsbok.inverse._rules.scan import undo_scan
+from gemsbok.inverse._planning.state import PlannerState, PlanningRule
+from gemsbok.inverse._rules import branches, elementwise, linear, linear_systems, loops, piecewise
+from gemsbok.inverse._rules.data_movement import undo_permutation
 from gemsbok.inverse._rules.shard_map import undo_shard_map
-from gemsbok.inverse._rules.traced_indices import undo_permutation
-
-PlanningRule = Callable[[PlannerState, Node, bool], None]
 
 BY_PRIMITIVE: dict[str, PlanningRule] = {
     "dot_general": linear.undo_product,
     "triangular_solve": linear.undo_triangular_solve,
-    "custom_linear_solve": undo_linear_solve,
+    "custom_linear_solve": linear.undo_linear_solve,
     **dict.fromkeys(("cumsum", "cumprod", "cumlogsumexp"), linear.undo_running_total),
     **dict.fromkeys(("gather", "scatter"), undo_permutation),
-    "scan": undo_scan,
-    "cond": undo_cond,
-    "while": undo_while,
+    "scan": loops.undo_scan,
+    "cond": branches.undo_cond,
+    "while": loops.undo_while,
     "shard_map": undo_shard_map,
 }
 
@@ -75,7 +68,7 @@ def undo_together(state: PlannerState) -> bool:
     stuck = state.stuck_nodes()
     for node in reversed(stuck):
         piecewise.backward(state, node)
-        select.backward(state, node)
+        branches.undo_select(state, node)
     if not state.worklist:
         linear_systems.backward(state, stuck)
     return bool(state.worklist)

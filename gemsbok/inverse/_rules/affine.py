@@ -1,6 +1,6 @@
 """How the operations that can be linear connect the elements and axes of their operands."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from gemsbok._analysis import (
     linear_operands,
 )
 from gemsbok._jaxpr import Node, Value
+from gemsbok.inverse._planning.plan import Parts, merged
 from gemsbok.inverse._planning.state import PlannerState
 
 # Without static links these can't be used: one of two writes to a place may win, and the others
@@ -26,13 +27,11 @@ _NEED_LINKS = ("reshape", "scatter", "tile")
 class AffineDependence(NamedTuple):
     """The unknown elements that a node is linear in, and the operands that set its coefficients."""
 
-    needs: dict[Value, Elements]
+    needs: Parts
     coefficients: list[Value]
 
 
-def linear_in(
-    state: PlannerState, node: Node, wanted: Mapping[Value, Elements]
-) -> AffineDependence | None:
+def linear_in(state: PlannerState, node: Node, wanted: Parts) -> AffineDependence | None:
     """What the `wanted` elements of a node's results are an affine function of, if they are."""
     if node.name == MARKER or node in state.singular:
         return None
@@ -58,10 +57,7 @@ def linear_in(
             return None
         linear = groups[0] if len(groups) == 1 else ()
         coefficients = [x for i, x in enumerate(node.inputs) if i not in linear]
-    needs: dict[Value, Elements] = {}
-    for x, part in (uses[i] for i in unknown):
-        needs[x] = needs[x] | part if x in needs else part
-    return AffineDependence(needs, coefficients)
+    return AffineDependence(merged(uses[i] for i in unknown), coefficients)
 
 
 def apply_squared(node: Node, term: AffineDependence, args: Sequence[Array]) -> list[Array]:

@@ -27,10 +27,13 @@ from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
 from gemsbok.inverse._planning.state import PlannerState
-from gemsbok.inverse._rules.rounding import Chain, limits_of, with_residual
+from gemsbok.inverse._rules.rounding import Chain, limits_of, other_operands, with_residual
 
 # (run, result, *other operands) -> the operand
 Undo = Callable[..., InverseResult]
+
+# The function that recovers an operand, and the other values that it reads.
+_Recipe = tuple[Undo, list[Value]]
 
 _BRANCH = 'Keep its input to one side, or pass branch="principal" to get the principal solution.'
 
@@ -41,8 +44,7 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
     for slot, x in enumerate(node.inputs):
         if y not in state.pending or state.is_known(x):
             continue
-        others = node.inputs[:slot] + node.inputs[slot + 1 :]
-        region = state.pending[y] - state.known(x)
+        region, others = state.pending[y] - state.known(x), other_operands(node, slot)
         for other in state.varying.intersection(others):
             region &= state.known(other)
         if node.name in ("mul", "div") and region:
@@ -51,7 +53,7 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
                 state.fail(node, "it divides by zero", singular=True)
         if not (region.is_whole or (partial and region)):
             continue
-        if rule := _rule(state, node, slot, others, region):
+        if rule := _rule(state, node, slot, region):
             _add_steps(state, node, slot, region, *rule)
             if region.is_whole and is_real_float(x):
                 state.undone[x] = node, slot
@@ -83,35 +85,27 @@ def _add_steps(
         step.needs_round_trip = is_cast and not state.rounded.isdisjoint(others)
 
 
-def _rule(
-    state: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
-) -> tuple[Undo, list[Value]] | None:
+def _rule(state: PlannerState, node: Node, slot: int, region: Elements) -> _Recipe | None:
     """The function that recovers the operand at `slot`, and the other values that it reads."""
-    x, (y,) = node.inputs[slot], node.outputs
+    x, (y,), others = node.inputs[slot], node.outputs, other_operands(node, slot)
     if any(jnp.issubdtype(value.dtype, jnp.complexfloating) for value in (x, y)):
         state.fail(node, "complex numbers aren't supported here")
         return None
-    undo: Undo | None
-    if node.name == "convert_element_type" and is_real_float(y) and not is_real_float(x):
-        return _nearest_integer(state, node)
     if node.name == "convert_element_type":
-        undo = _cast(state, node)
-    elif node.name in ("add", "add_any", "sub", "mul", "div") and not _finite(
-        state, others, region
-    ):
+        from_integer = is_real_float(y) and not is_real_float(x)
+        return _nearest_integer(state, node) if from_integer else _cast(state, node)
+    shifts, scales = node.name in ("add", "add_any", "sub"), node.name in ("mul", "div")
+    if (shifts or scales) and not _finite(state, others, region):
         state.fail(node, "its other operand is infinite or NaN", singular=True)
-        undo = None
-    elif node.name in ("add", "add_any", "sub"):
-        undo = _shift(node, slot, region <= broadcast(state.facts.zeros(others[0]), y.shape))
-    elif node.name in ("neg", "not", "xor"):
+        return None
+    if shifts:
+        by_zero = region <= broadcast(state.facts.zeros(others[0]), y.shape)
+        return _shift(node, slot, by_zero), others
+    if node.name in ("neg", "not", "xor"):
         return lambda run, y, *rest: InverseResult(node.apply([y, *rest])[0]), others
-    elif not is_real_float(x):
-        undo = _multiple if node.name == "mul" else None
-    elif node.name in ("mul", "div"):
-        return _scale(state, node, slot, others[0], region)
-    else:
-        return _curve(state, node, slot, others, region)
-    return None if undo is None else (undo, others)
+    if not is_real_float(x):
+        return (_multiple, others) if node.name == "mul" else None
+    return _scale(state, node, slot, region) if scales else _curve(state, node, slot, region)
 
 
 def _finite(state: PlannerState, others: list[Value], region: Elements) -> bool:
@@ -141,9 +135,8 @@ def _multiple(run: Execution, y: Array, factor: Array) -> InverseResult:
     return InverseResult(y // factor, inside=y % factor == 0, valid=factor != 0)
 
 
-def _scale(
-    state: PlannerState, node: Node, slot: int, other: Value, region: Elements
-) -> tuple[Undo, list[Value]] | None:
+def _scale(state: PlannerState, node: Node, slot: int, region: Elements) -> _Recipe | None:
+    other = node.inputs[1 - slot]
     certain = state.facts.never_zero(other)
     if not certain and (steps := state.facts.at_each_step(other)) is not None:
         certain = _holds(steps.all(0), region)
@@ -191,11 +184,11 @@ def _exponent(state: PlannerState, scale: Value, region: Elements) -> Value | No
     return h if state.is_known(h) or region <= state.known(h) else None
 
 
-def _cast(state: PlannerState, node: Node) -> Undo | None:
+def _cast(state: PlannerState, node: Node) -> _Recipe | None:
     (x,), (y,) = node.inputs, node.outputs
     if is_real_float(x):
         if is_real_float(y) and (y.dtype.itemsize >= 4 or y.dtype.itemsize > x.dtype.itemsize):
-            return _same
+            return _same, []
         state.fail(node, f"the cast to {y.dtype} rounds its input", "Leave the cast out.")
         return None
     (low, high), (least, most) = limits_of(x.dtype), state.facts.range(x)
@@ -203,10 +196,10 @@ def _cast(state: PlannerState, node: Node) -> Undo | None:
     if max(low, least) < floor or min(high, most) > ceiling:
         state.fail(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
         return None
-    return lambda run, y: InverseResult(y, inside=fits(y, x.dtype))
+    return lambda run, y: InverseResult(y, inside=fits(y, x.dtype)), []
 
 
-def _nearest_integer(state: PlannerState, node: Node) -> tuple[Undo, list[Value]]:
+def _nearest_integer(state: PlannerState, node: Node) -> _Recipe:
     chain, limits = Chain.after(state, *node.outputs), limits_of(node.inputs[0].dtype)
 
     def undo(run: Execution, y: Array, *reads: Array) -> InverseResult:
@@ -217,18 +210,16 @@ def _nearest_integer(state: PlannerState, node: Node) -> tuple[Undo, list[Value]
     return undo, chain.reads
 
 
-def _curve(
-    state: PlannerState, node: Node, slot: int, others: list[Value], region: Elements
-) -> tuple[Undo, list[Value]] | None:
+def _curve(state: PlannerState, node: Node, slot: int, region: Elements) -> _Recipe | None:
     """Undo a nonlinear function, if its input stays where the function is monotone."""
-    curve, facts = curve_of(node, slot), state.facts
+    curve, facts, others = curve_of(node, slot), state.facts, other_operands(node, slot)
     if curve is None:
         return None
     low, high = facts.range(node.inputs[slot])
     if curve is POWER:
         least, most = facts.range(others[0])
         if least != most or least == 0:
-            return _any_power(state, node, others, region, low >= 0 or state.settings.principal)
+            return _any_power(state, node, region, low >= 0 or state.settings.principal)
         curve, others = power(least), []
     static = all(map(facts.is_static, others))
     if curve.valid and static and not _holds(curve.valid(*map(facts.static, others)), region):
@@ -242,10 +233,9 @@ def _curve(
     fits_domain = curve.beyond == "undefined" or curve.domain[0] <= low <= high <= curve.domain[1]
     if curve.beyond == "odd" and not fits_domain:
         return functools.partial(_undo_odd, undo), others
-    if ends := curve.closed_ends():
+    if curve.closed_ends():
         chain = Chain.after(state, *node.outputs)
-        undo = functools.partial(_undo_with_ends, curve, ends, chain, len(others))
-        others = [*others, *chain.reads]
+        undo, others = functools.partial(_undo_with_ends, curve, chain), [*others, *chain.reads]
     if fits_domain:
         return undo, others
     if curve.beyond == "even" and high <= 0:
@@ -256,14 +246,10 @@ def _curve(
     return None
 
 
-def _any_power(
-    state: PlannerState, node: Node, others: list[Value], region: Elements, positive: bool
-) -> tuple[Undo, list[Value]] | None:
+def _any_power(state: PlannerState, node: Node, region: Elements, positive: bool) -> _Recipe | None:
     """x ** p, where p varies or is traced. A negative x is possible wherever p is an integer."""
-    exponents = state.facts.static(others[0])
-    if exponents is not None and not _holds(
-        exponents != 0 if positive else exponents % 2 != 0, region
-    ):
+    p = state.facts.static(node.inputs[1])
+    if p is not None and not _holds(p != 0 if positive else p % 2 != 0, region):
         state.fail(node, "an even power gives the same result for more than one input", _BRANCH)
         return None
 
@@ -273,21 +259,15 @@ def _any_power(
         x, term, inside, valid = undo_curve(POWER, run, sign * y, p)
         return InverseResult(sign * x, term, inside, logical_and(valid, positive or p % 2 != 0))
 
-    return undo, others
+    return undo, node.inputs[1:]
 
 
 def _undo_with_ends(
-    curve: Curve,
-    ends: list[int],
-    chain: Chain,
-    count: int,
-    run: Execution,
-    y: Array,
-    *arrays: Array,
+    curve: Curve, chain: Chain, run: Execution, y: Array, *arrays: Array
 ) -> InverseResult:
     """A result at an end of the curve's image may have been rounded to just beyond it."""
-    others, reads = arrays[:count], arrays[count:]
-    for side in [] if run.mode.safe else ends:
+    others, reads = arrays[: -len(chain.reads)], arrays[-len(chain.reads) :]
+    for side in [] if run.mode.safe else curve.closed_ends():
         end = jnp.zeros_like(y) + curve.image_for(*others)[side]
         y = jnp.where((y > end if side else y < end) & chain.gives(end, reads), end, y)
     return undo_curve(curve, run, y, *others)

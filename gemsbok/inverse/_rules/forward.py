@@ -46,9 +46,8 @@ def evaluate_part(state: PlannerState, node: Node, parts: dict[Value, Elements])
     parts = {y: part for y, part in parts.items() if part}
 
     def action(run: Execution, *regions: ElementRegion) -> None:
-        results = dict(
-            zip(node.outputs, node.apply([run.read(x) for x in node.inputs]), strict=True)
-        )
+        arrays = node.apply([run.read(x) for x in node.inputs])
+        results = dict(zip(node.outputs, arrays, strict=True))
         for y, region in zip(parts, regions, strict=True):
             run.write(y, region, cut(results[y], region.frame))
 

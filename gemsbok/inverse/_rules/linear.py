@@ -1,4 +1,4 @@
-"""Undo one linear operation: a square product, a triangular solve, or a running total."""
+"""Undo one linear operation: a square product, a solve, or a running total."""
 
 import functools
 import math
@@ -11,12 +11,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok._analysis import LOGADDEXP, MOST_ROWS, BlockLink, NDSlice, cut, is_real_float, spans
-from gemsbok._jaxpr import Node
+from gemsbok._jaxpr import LinearSolve, Node
+from gemsbok._jaxpr import run as run_jaxpr
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
-from gemsbok.inverse._execution.run import Execution, InverseResult
+from gemsbok.inverse._execution.run import Execution, ExecutionMode, InverseResult
+from gemsbok.inverse._planning.plan import Problem, fresh
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules import matrices
 from gemsbok.inverse._rules.elementwise import Undo, undo_curve
+from gemsbok.inverse._rules.subplans import inheriting, subplan
 
 SINGULAR = "the matrix is singular", "Use a matrix of full rank."
 
@@ -45,13 +48,7 @@ class _Layout:
 def undo_product(state: PlannerState, node: Node, partial: bool) -> None:
     (y,), side = node.outputs, int(state.is_known(node.inputs[0]))
     x, matrix = node.inputs[side], node.inputs[1 - side]
-    if not (
-        state.is_pending(y)
-        and state.is_unknown(x)
-        and state.is_known(matrix)
-        and is_real_float(x)
-        and is_real_float(y)
-    ):
+    if not (state.can_undo([y], [x], [matrix]) and is_real_float(x) and is_real_float(y)):
         return
     summed, batch = node.params["dimension_numbers"]
     free = [
@@ -112,7 +109,7 @@ def singular(stack: np.ndarray, lower: bool | None, dtype: np.dtype) -> bool:
 
 def undo_triangular_solve(state: PlannerState, node: Node, partial: bool) -> None:
     (a, b), (y,), params = node.inputs, node.outputs, node.params
-    if not (state.is_pending(y) and state.is_known(a) and state.is_unknown(b) and is_real_float(b)):
+    if not (state.can_undo([y], [b], [a]) and is_real_float(b)):
         return
     unit, factored = params["unit_diagonal"], a.node is not None and a.node.name == "lu"
 
@@ -135,28 +132,19 @@ def undo_triangular_solve(state: PlannerState, node: Node, partial: bool) -> Non
         if not unit:
             term = jnp.log(jnp.abs(given.diagonal(0, -2, -1)))
             valid = static is not None or regular(given)[..., None, None]
-            undone = InverseResult(
-                product, jnp.expand_dims(term, -1 if params["left_side"] else -2), True, valid
-            )
+            term = jnp.expand_dims(term, -1 if params["left_side"] else -2)
+            undone = InverseResult(product, term, valid=valid)
         run.record_full(b, undone, run.info(y))
 
-    state.add(
-        node,
-        "multiply by the triangle",
-        action,
-        writes=[b],
-        consumes=[y],
-        reads=[a],
-        spreads=factored,
-    )
+    text = "multiply by the triangle"
+    state.add(node, text, action, writes=[b], consumes=[y], reads=[a], spreads=factored)
 
 
 def _undo_running_product(run: Execution, y: Array, previous: Array) -> InverseResult:
     nonzero = previous != 0
     previous = jnp.where(nonzero, previous, 1)
-    return InverseResult(
-        y / previous, -jnp.log(jnp.abs(previous)) if run.mode.log_det else None, nonzero
-    )
+    term = -jnp.log(jnp.abs(previous)) if run.mode.log_det else None
+    return InverseResult(y / previous, term, nonzero)
 
 
 _RUNNING: dict[str, tuple[float, Undo]] = {
@@ -176,10 +164,8 @@ def undo_running_total(state: PlannerState, node: Node, partial: bool) -> None:
     take, put = (late, early) if node.params["reverse"] else (early, late)
     shift = BlockLink.of(y.shape, y.shape, take, put)
     ready = (state.pending[y] - state.known(x)) - shift.image(~state.known(y))
-    widths = [
-        (span.start, n - span.stop, 0)
-        for span, n in zip(NDSlice(*put).ranges, y.shape, strict=True)
-    ]
+    padded = zip(NDSlice(*put).ranges, y.shape, strict=True)
+    widths = [(span.start, n - span.stop, 0) for span, n in padded]
 
     def action(run: Execution, region: ElementRegion) -> None:
         first = jnp.asarray(neutral, y.dtype)
@@ -193,14 +179,37 @@ def undo_running_total(state: PlannerState, node: Node, partial: bool) -> None:
         run.record(x, region, undo(run, run.read(y, region), previous), run.info(y, region))
 
     for part in ready.parts():
-        reads = [(y, part | shift.preimage(part))]
-        text = "compare each total with the one before"
-        state.add(
-            node,
-            text,
-            action,
-            writes=[(x, part)],
-            consumes=[(y, part)],
-            reads=reads,
-            kind=("undo", node),
-        )
+        text, kind = "compare each total with the one before", ("undo", node)
+        writes, consumes, reads = [(x, part)], [(y, part)], [(y, part | shift.preimage(part))]
+        state.add(node, text, action, writes=writes, consumes=consumes, reads=reads, kind=kind)
+
+
+def undo_linear_solve(state: PlannerState, node: Node, partial: bool) -> None:
+    """Undo `x = solve(A, b)` by `b = A @ x`, with the log-det from the plan that undoes that.
+
+    JAX stops the gradients of the factors inside a solve, so those can't be used.
+    """
+    solve = LinearSolve.of(node)
+    bs, ys, first = solve.right_sides, node.outputs[: len(solve.right_sides)], len(solve.consts)
+    if not (state.can_undo(ys, bs, solve.consts) and state.first_try(node)):
+        return
+    seed = inheriting(state, solve.consts)
+    problem = Problem(range(first, first + len(bs)), range(len(bs)), seed=seed)
+    if (plan := subplan(state, node, solve.product, problem)) is None:
+        state.singular.add(node)
+        return
+
+    def action(run: Execution) -> None:
+        consts = [run.read(x) for x in solve.consts]
+        products = run_jaxpr(solve.product, *consts, *map(run.read, ys))
+        terms: Sequence[Array | None] = [None] * len(bs)
+        if run.mode.log_det:
+            mode = ExecutionMode(run.mode.log_det, False, run.mode.dtype)
+            out = plan.run(mode, dict(enumerate(consts)), fresh(products))
+            run.add_log_det(None if out.total is None else -out.total)
+            terms = [None if info.log_det is None else -info.log_det for info in out.infos]
+        for b, y, product, term in zip(bs, ys, products, terms, strict=True):
+            run.record_full(b, InverseResult(product, term), run.info(y))
+
+    text = "multiply by the matrix"
+    state.add(node, text, action, writes=bs, consumes=ys, reads=solve.consts, spreads=plan.spreads)

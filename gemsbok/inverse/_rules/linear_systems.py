@@ -21,13 +21,13 @@ from gemsbok._analysis import (
     IDENTITIES,
     MOST_MATRIX_ENTRIES,
     MOST_UNKNOWNS,
-    Elements,
     InlinedNode,
     is_real_float,
     sources_of,
 )
 from gemsbok._jaxpr import Node, Value, is_on_mesh, typed_like
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
+from gemsbok.inverse._planning.plan import Parts
 from gemsbok.inverse._planning.state import PlannerState
 from gemsbok.inverse._rules import matrices
 from gemsbok.inverse._rules.affine import AffineDependence, apply_squared, linear_in, passages
@@ -39,8 +39,8 @@ class _System:
     """Linear nodes that together map the unknown elements `sources` to the pending `targets`."""
 
     terms: dict[Node, AffineDependence] = field(default_factory=dict)
-    targets: dict[Value, Elements] = field(default_factory=dict)
-    sources: dict[Value, Elements] = field(default_factory=dict)
+    targets: Parts = field(default_factory=dict)
+    sources: Parts = field(default_factory=dict)
 
 
 def backward(state: PlannerState, stuck: Sequence[Node]) -> None:
@@ -56,12 +56,8 @@ def _square_systems(state: PlannerState, seeds: Sequence[Node]) -> Iterator[_Sys
     queued, owner = set(seeds), dict[Value, _System]()
     while heap:
         _, node = heapq.heappop(heap)
-        targets = {
-            y: state.pending[y] - state.facts.zeros(y)
-            for y in node.outputs
-            if y in state.pending and node in seeds
-        }
-        targets = {y: part for y, part in targets.items() if part}
+        pending = [y for y in node.outputs if y in state.pending and node in seeds]
+        targets = {y: part for y in pending if (part := state.pending[y] - state.facts.zeros(y))}
         wanted = {y: owner[y].sources[y] for y in node.outputs if y in owner}
         wanted |= {y: part | wanted.get(y, part) for y, part in targets.items()}
         if not wanted or (term := linear_in(state, node, wanted)) is None or not term.needs:
@@ -80,9 +76,8 @@ def _square_systems(state: PlannerState, seeds: Sequence[Node]) -> Iterator[_Sys
                 queued.add(x.node)
                 heapq.heappush(heap, (-state.order[x.node], x.node))
         owner.update(dict.fromkeys(system.sources, system))
-        sizes = [
-            sum(part.size for part in side.values()) for side in (system.targets, system.sources)
-        ]
+        sides = system.targets, system.sources
+        sizes = [sum(part.size for part in side.values()) for side in sides]
         if sizes[0] == sizes[1] and all(map(is_real_float, (*system.targets, *system.sources))):
             yield system
 
@@ -119,9 +114,7 @@ def _batch_axes(state: PlannerState, system: _System) -> list[tuple[dict[Value, 
 class _Vector:
     """Packs chosen elements of several arrays as (*batch, n, columns), and unpacks them."""
 
-    def __init__(
-        self, parts: dict[Value, Elements], axes: list[tuple[dict[Value, int], bool]]
-    ) -> None:
+    def __init__(self, parts: Parts, axes: list[tuple[dict[Value, int], bool]]) -> None:
         self.parts, self.orders, self.picks = parts, {}, {}
         for value, part in parts.items():
             own, shared = ([w[value] for w, flag in axes if flag is kind] for kind in (False, True))
@@ -137,9 +130,8 @@ class _Vector:
     def pack(self, arrays: Sequence[Array]) -> Array:
         rows = []
         for (value, pick), array in zip(self.picks.items(), arrays, strict=True):
-            array = array.transpose(self.orders[value]).reshape(
-                *self.batch, len(pick), self.columns
-            )
+            array = array.transpose(self.orders[value])
+            array = array.reshape(*self.batch, len(pick), self.columns)
             rows.append(array if pick.all() else array[..., np.flatnonzero(pick), :])
         return jnp.concatenate(rows, -2)
 
@@ -162,10 +154,8 @@ def _add(state: PlannerState, system: _System) -> bool:
     now, and otherwise in the step's action.
     """
     nodes = sorted(system.terms, key=state.order.__getitem__)
-    sizes = [
-        (value, part.size, state.known(value).size)
-        for value, part in (*system.targets.items(), *system.sources.items())
-    ]
+    ends = *system.targets.items(), *system.sources.items()
+    sizes = [(value, part.size, state.known(value).size) for value, part in ends]
     if not state.first_try(frozenset(nodes), frozenset(sizes)):
         return False
     axes = _batch_axes(state, system)
@@ -197,9 +187,8 @@ def _add(state: PlannerState, system: _System) -> bool:
             inputs = node.results if isinstance(node, InlinedNode) else node.inputs
             args = [env[x] if x in env else jnp.asarray(read(x)) for x in inputs]
             if not (isinstance(node, InlinedNode) or node.name in IDENTITIES):
-                args = (
-                    apply_squared(node, system.terms[node], args) if squared else node.apply(args)
-                )
+                term = system.terms[node]
+                args = apply_squared(node, term, args) if squared else node.apply(args)
             for y, array in zip(node.outputs, args, strict=True):
                 results[y] = array
                 define(y, array)
@@ -225,9 +214,8 @@ def _add(state: PlannerState, system: _System) -> bool:
 
     static, lower = None, None
     coefficients = {x for term in system.terms.values() for x in term.coefficients}
-    if all(map(state.facts.is_static, coefficients)) and not any(
-        is_on_mesh(x.aval) for x in xs.parts
-    ):
+    on_mesh = any(is_on_mesh(x.aval) for x in xs.parts)
+    if all(map(state.facts.is_static, coefficients)) and not on_mesh:
 
         def constant(x: Value) -> np.ndarray:
             number = state.facts.static(x) if state.facts.is_static(x) else np.zeros((), x.dtype)
@@ -243,16 +231,13 @@ def _add(state: PlannerState, system: _System) -> bool:
             return False
 
     def action(run: Execution) -> None:
-        rhs = ys.pack([run.read(y) for y in ys.parts]) - affine(
-            run.read, jnp.zeros(xs.shape, dtype)
-        )
+        results = ys.pack([run.read(y) for y in ys.parts])
+        rhs = results - affine(run.read, jnp.zeros(xs.shape, dtype))
         matrix, magnitudes = with_magnitudes(run.read) if static is None else (static, None)
-        given = [run.full_info(run.info(y), y.shape) for y in ys.parts]
-        info = jax.tree.map(lambda *arrays: ys.pack(arrays), *given)
+        info = jax.tree.map(lambda *arrays: ys.pack(arrays), *map(run.full_info, ys.parts))
         if lower is None:
-            undone = matrices.solve_dense(
-                matrix, rhs, certain=static is not None, magnitudes=magnitudes
-            )
+            certain = static is not None
+            undone = matrices.solve_dense(matrix, rhs, certain=certain, magnitudes=magnitudes)
             info = matrices.mixed(info)
         else:
             undone = matrices.solve_triangular(matrix, rhs, lower=lower, certain=True)
@@ -265,13 +250,7 @@ def _add(state: PlannerState, system: _System) -> bool:
             run.record(x, part, InverseResult(*own[:4]), ElementInfo(*own[4:]))
 
     text = f"solve {len(nodes)} linear operations as a {n} by {n} system"
-    state.add(
-        nodes[-1],
-        text,
-        action,
-        writes=list(system.sources.items()),
-        consumes=list(system.targets.items()),
-        reads=list(known.items()),
-        spreads=lower is None,
-    )
+    writes, consumes, reads = system.sources.items(), system.targets.items(), known.items()
+    step = state.add(nodes[-1], text, action, writes=writes, consumes=consumes, reads=reads)
+    step.spreads = lower is None
     return True

@@ -121,9 +121,8 @@ def solve_dense(
 
 def solve_triangular(matrix: Matrix, rhs: Array, *, lower: bool, certain: bool) -> InverseResult:
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)[..., None]
-    x = _solve(
-        lambda b: lax.linalg.triangular_solve(matrix, b, left_side=True, lower=lower), matrix, rhs
-    )
+    solver = functools.partial(lax.linalg.triangular_solve, matrix, left_side=True, lower=lower)
+    x = _solve(solver, matrix, rhs)
     valid = certain or jnp.all(diagonal != 0, -2, keepdims=True)
     return InverseResult(x, -jnp.log(jnp.abs(diagonal)), valid=valid)
 
@@ -131,7 +130,5 @@ def solve_triangular(matrix: Matrix, rhs: Array, *, lower: bool, certain: bool) 
 def mixed(info: ElementInfo) -> ElementInfo:
     """Share the info evenly along the last axis but one."""
     terms, inside = info
-    return ElementInfo(
-        None if terms is None else jnp.mean(terms, -2, keepdims=True),
-        None if inside is None else jnp.all(inside, -2, keepdims=True),
-    )
+    terms = None if terms is None else jnp.mean(terms, -2, keepdims=True)
+    return ElementInfo(terms, None if inside is None else jnp.all(inside, -2, keepdims=True))

@@ -101,7 +101,7 @@ def backward(state: PlannerState, node: Node) -> None:
             raise refusal(PlanningError(_failure(error, node)), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
         info = run.info(y, part).map(group.restore)
-        run.record(x, own, InverseResult(*map(group.restore, undone)), info)
+        run.record(x, own, InverseResult._make(map(group.restore, undone)), info)
 
     for part in region.parts():
         reads = [(v, part) if v.shape == y.shape else v for v, _ in group.operands]
@@ -153,14 +153,11 @@ def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) ->
             continue
         if always(analysis.valid):
             if analysis.hides_nan(group.root) and _may_be_nan(facts, group.unknown):
-                return Failure(
-                    node, "it gives a number for every input at which an earlier step is NaN"
-                )
+                why = "it gives a number for every input at which an earlier step is NaN"
+                return Failure(node, why)
             return None
-        fault = analysis.faults[0]
-        failure = failure or Failure(
-            node, _FAULTS[fault], PROMISE if fault == "turns" else OWN_RULE
-        )
+        remedy = PROMISE if analysis.faults[0] == "turns" else OWN_RULE
+        failure = failure or Failure(node, _FAULTS[analysis.faults[0]], remedy)
     return failure
 
 
@@ -184,10 +181,8 @@ def _may_be_nan(facts: StaticInfo, value: Value) -> bool:
 
 def _between(least: End, most: End, y: Array) -> ArrayLike:
     holds: ArrayLike = np.True_
-    for end, sign, outside, inside in (
-        (least, -1, xp.less, xp.greater),
-        (most, 1, xp.greater, xp.less),
-    ):
+    sides = (least, -1, xp.less, xp.greater), (most, 1, xp.greater, xp.less)
+    for end, sign, outside, inside in sides:
         if not is_number(end.value, sign * np.inf):
             # The forward pass may have rounded a closed end's result to just outside.
             loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
@@ -203,10 +198,8 @@ def _hull(branches: list[Branch]) -> tuple[End, End] | None:
     ranked = sorted(branches, key=lambda branch: np.min(branch.least.value))
     for below, above in itertools.pairwise(ranked):
         most, least = below.most, above.least
-        meet = (
-            abs(least.value - most.value) <= least.slack * least.closed + most.slack * most.closed
-        )
-        if not np.all(meet & (least.closed | most.closed)):
+        slack = least.slack * least.closed + most.slack * most.closed
+        if not np.all((abs(least.value - most.value) <= slack) & (least.closed | most.closed)):
             return None
     return ranked[0].least, ranked[-1].most
 
@@ -223,27 +216,23 @@ def invert(analysis: Injectivity, y: Array, safe: bool) -> InverseResult:
             if not isinstance(line, Variable):
                 stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
                 stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
-                for bound, beyond in (
-                    (branch.least.value, xp.less),
-                    (branch.most.value, xp.greater),
-                ):
+                ends = (branch.least.value, xp.less), (branch.most.value, xp.greater)
+                for bound, beyond in ends:
                     if not always(xp.isinf(bound)):
                         own = jnp.where(beyond(own, like(bound, y)), like(bound, y), own)
                 own = pick(holds, own, lax.stop_gradient(jnp.asarray(stand_in, y.dtype)))
-            found, log_slope = branch.term.invert(
-                jnp.broadcast_to(own, y.shape), piece.low, piece.high
-            )
+            own = jnp.broadcast_to(own, y.shape)
+            found, log_slope = branch.term.invert(own, piece.low, piece.high)
             log_slope = like(log_slope, y)
             if x is None or term is None:
                 x, term = found, -log_slope
             else:
                 x, term = pick(holds, found, x), pick(holds, -log_slope, term)
             inside = logical_or(inside, holds)
-    if x is None:
-        return InverseResult(y, valid=jnp.zeros((), bool))
-    valid = analysis.valid
-    with np.errstate(all="ignore"):
+        if x is None:
+            return InverseResult(y, valid=jnp.zeros((), bool))
         inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
+    valid = analysis.valid
     if safe and not always(inside):
         # Where the function isn't one-to-one, the result must be NaN, and not a density of zero.
         inside = logical_or(inside, logical_or(xp.logical_not(valid), jnp.isnan(y)))

@@ -18,6 +18,9 @@ from gemsbok.inverse._planning.state import PlannerState
 # Each check repeats the chain, so its length is bounded to keep the inverse linear in size.
 _LONGEST = 8
 
+# The least and the greatest number of an integer type.
+Limits = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -37,7 +40,7 @@ class Chain:
         while value in state.undone and len(links) < _LONGEST and not state.settings.rebuilding:
             node, slot = state.undone[value]
             links.append((node, slot))
-            operands += node.inputs[:slot] + node.inputs[slot + 1 :]
+            operands += other_operands(node, slot)
             (value,) = node.outputs
         return cls(links, [value, *operands])
 
@@ -54,20 +57,13 @@ class Chain:
         result, given = self.values(start, reads)[-1], reads[0]
         return jnp.abs(result - given) <= 2 * _eps(given) * jnp.abs(given)
 
-    def nearest_integer(
-        self, y: Array, reads: Sequence[Array], limits: tuple[int, int]
-    ) -> InverseResult:
+    def nearest_integer(self, y: Array, reads: Sequence[Array], limits: Limits) -> InverseResult:
         """The integer within limits that `y` is. It is valid if no neighbour gives its result."""
         y = lax.stop_gradient(y)
         nearest, (low, high) = jnp.round(y), map(float, limits)
-        here, below, above = (
-            self.values(start, reads)
-            for start in (
-                nearest,
-                jnp.where(nearest > low, nearest - 1, jnp.nan),
-                jnp.where(nearest < high, nearest + 1, jnp.nan),
-            )
-        )
+        here = self.values(nearest, reads)
+        below = self.values(jnp.where(nearest > low, nearest - 1, jnp.nan), reads)
+        above = self.values(jnp.where(nearest < high, nearest + 1, jnp.nan), reads)
         # Each value's rounding, as a share of the step to its nearer neighbour.
         blurs = []
         for value, before, after in zip(here, below, above, strict=True):
@@ -85,14 +81,17 @@ class Chain:
         return InverseResult(jnp.where(inside, nearest, 0), inside=inside, valid=valid | ~inside)
 
 
-def with_residual(y: Array, limits: tuple[int, int]) -> InverseResult:
+def with_residual(y: Array, limits: Limits) -> InverseResult:
     """The integer nearest to `y`, with its distance from `y` in place of a log-det."""
     y = lax.stop_gradient(y)
     nearest, (low, high) = jnp.round(y), map(float, limits)
     inside = (nearest >= low) & (nearest <= high)
-    return InverseResult(
-        jnp.where(inside, nearest, 0), jnp.where(inside, abs(y - nearest), 0), inside
-    )
+    residual = jnp.where(inside, abs(y - nearest), 0)
+    return InverseResult(jnp.where(inside, nearest, 0), residual, inside)
+
+
+def other_operands(node: Node, slot: int) -> list[Value]:
+    return node.inputs[:slot] + node.inputs[slot + 1 :]
 
 
 def least_slack(y: Array) -> Array:
@@ -100,7 +99,7 @@ def least_slack(y: Array) -> Array:
     return jnp.minimum(32 * _eps(y) * (1 + jnp.abs(y)), 0.05)
 
 
-def limits_of(dtype: np.dtype) -> tuple[int, int]:
+def limits_of(dtype: np.dtype) -> Limits:
     return (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
 
 

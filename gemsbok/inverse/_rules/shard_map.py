@@ -16,9 +16,8 @@ from gemsbok.inverse._rules.subplans import add_step, body_rule, observed, subpl
 
 
 def _split_axes(spec: jax.sharding.PartitionSpec) -> set[Hashable]:
-    return {
-        axis for entry in spec if entry for axis in (entry if isinstance(entry, tuple) else [entry])
-    }
+    groups = (entry if isinstance(entry, tuple) else [entry] for entry in spec if entry)
+    return set().union(*groups)
 
 
 @body_rule
@@ -40,7 +39,7 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
 
     # The body's types only make sense inside a shard_map, so it is planned inside one.
     def plan_body() -> None:
-        plans.append(subplan(state, node, mapped.body, Problem(unknown, offered), seed))
+        plans.append(subplan(state, node, mapped.body, Problem(unknown, offered, seed=seed)))
 
     jax.eval_shape(mapped.wrap(plan_body, (), None))
     if (plan := plans[0]) is None:
@@ -48,18 +47,12 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
 
     def action(run: Execution) -> Found:
         def shard(given: dict[int, Array], ys: Found) -> tuple[Found, Array | None]:
-            out = plan.run(run.mode, given, *zip(*ys, strict=True))
-            found = vary(
-                out.found,
-                varying_axes(*(mapped.body.in_avals[i] for i in unknown)),
-            )
-            total = out.total
-            if total is not None and axes:
-                total = jax.lax.psum(
-                    vary(jnp.asarray(total), frozenset(axes if mapped.checked else ())),
-                    tuple(axes),
-                )
-            return found, total
+            out = plan.run(run.mode, given, ys)
+            found = vary(out.found, varying_axes(*(mapped.body.in_avals[i] for i in unknown)))
+            if out.total is None or not axes:
+                return found, out.total
+            total = vary(jnp.asarray(out.total), frozenset(axes if mapped.checked else ()))
+            return found, jax.lax.psum(total, tuple(axes))
 
         specs = ({i: mapped.in_specs[i] for i in known}, y_specs), (x_specs, jax.P())
         given = {i: run.read(node.inputs[i]) for i in known}

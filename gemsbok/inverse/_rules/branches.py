@@ -1,24 +1,53 @@
-"""Undo a `where` whose condition is known and whose cases mix elements, as a vmapped cond's do.
+"""Undo a cond, or a `where` whose cases mix elements, if it is known which case was chosen.
 
-A *lane* is a slice of the array over which the condition is constant: under vmap, one example of
-the batch. If no operation mixes lanes, each case is inverted as a function of its own, and each
-lane then takes the result of its case.
+A cond is inverted as a cond. Under vmap it becomes a `where`. A *lane* is a slice of the array over
+which the condition is constant: one example of the batch. If no operation mixes lanes, each case is
+inverted as a function of its own, and each lane then takes the result of its case.
 """
 
+import functools
 import heapq
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gemsbok._analysis import MOST_CASES, is_real_float, sources_of
 from gemsbok._jaxpr import Node, Value, evaluate
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
-from gemsbok.inverse._planning.plan import Problem
+from gemsbok.inverse._planning.plan import Found, Problem
 from gemsbok.inverse._planning.state import PlannerState
+from gemsbok.inverse._rules import subplans
 from gemsbok.inverse._rules.affine import AffineDependence, passages
-from gemsbok.inverse._rules.subplans import inheriting, subplan
+from gemsbok.inverse._rules.subplans import add_step, body_rule, inheriting, observed, subplan
+
+
+@body_rule
+def undo_cond(state: PlannerState, node: Node, unknown: list[int], offered: list[int]) -> None:
+    if unknown[0] == 0:
+        return state.fail(node, "which branch ran can't be told from the outputs")
+
+    branches = node.params["branches"]
+    problem = Problem([i - 1 for i in unknown], offered, seed=inheriting(state, node.inputs[1:]))
+    if (index := state.facts.static(node.inputs[0])) is not None:
+        branches = [branches[int(np.clip(index, 0, len(branches) - 1))]]
+    plans = []
+    for branch in branches:
+        if (plan := subplan(state, node, branch, problem)) is None:
+            return
+        plans.append(plan)
+
+    def action(run: Execution) -> Found:
+        known = {i - 1: run.read(x) for i, x in enumerate(node.inputs) if i not in unknown}
+        index, ys = known.pop(-1), observed(run, [node.outputs[i] for i in offered])
+        arms = [subplans.steady(functools.partial(plan.run, run.mode), node) for plan in plans]
+        out = lax.switch(index, arms, known, ys)
+        run.add_log_det(out.total)
+        return out.found
+
+    add_step(state, node, "undo the branch that ran, one of", action, plans, unknown)
 
 
 def _lane_axes(which: Value) -> list[int]:
@@ -64,15 +93,13 @@ def _common_source(state: PlannerState, node: Node) -> tuple[Value, list[int], l
     return None
 
 
-def backward(state: PlannerState, node: Node) -> None:
+def undo_select(state: PlannerState, node: Node) -> None:
     if node.name != "select_n" or state.facts.moves(node) is not None:
         return
     (which, *cases), (y,) = node.inputs, node.outputs
-    if not (state.is_pending(y) and state.is_known(which) and is_real_float(y)) or any(
-        map(state.is_known, cases)
-    ):
+    if not state.can_undo([y], [], [which]) or not is_real_float(y):
         return
-    if (found := _common_source(state, node)) is None:
+    if any(map(state.is_known, cases)) or (found := _common_source(state, node)) is None:
         return
     x, x_lanes, known = found
     if not (state.is_unknown(x) and is_real_float(x) and state.first_try(node, x, "choice")):
@@ -81,9 +108,8 @@ def backward(state: PlannerState, node: Node) -> None:
     def compute(case: Value, *arrays: Array) -> Array:
         return evaluate([case], dict(zip([*known, x], arrays, strict=True)))[0]
 
-    plans, problem = [], Problem([len(known)], [0])
+    plans, problem = [], Problem([len(known)], [0], seed=inheriting(state, known))
     planned = state.settings.cases or []
-    settings = replace(state.settings, cases=planned)
     for case in cases:
         # Cases that share an earlier `where` each plan it again, which can take exponential time.
         if len(planned) >= MOST_CASES:
@@ -91,8 +117,7 @@ def backward(state: PlannerState, node: Node) -> None:
             return state.fail(node, why, "Write the steps as a jax.lax.scan.")
         planned.append(case)
         jaxpr = jax.make_jaxpr(compute, static_argnums=0)(case, *(v.aval for v in (*known, x)))
-        plan = subplan(state, node, jaxpr, problem, inheriting(state, known), settings)
-        if plan is None:
+        if (plan := subplan(state, node, jaxpr, problem, planned)) is None:
             return
         plans.append(plan)
     y_lanes = _lane_axes(which)
@@ -108,7 +133,7 @@ def backward(state: PlannerState, node: Node) -> None:
         for i, (case, plan) in enumerate(zip(cases, plans, strict=True)):
             stand_in = lax.stop_gradient(compute(case, *given, run.values.fill(x.shape, x.dtype)))
             own = jnp.where(choice == i, run.read(y), stand_in)
-            out = plan.run(mode, dict(enumerate(given)), [own], [run.info(y)])
+            out = plan.run(mode, dict(enumerate(given)), [(own, run.info(y))])
             results.append(out.found[0])
         array, info = jax.tree.map(lambda *options: lax.select_n(by_lane, *options), *results)
         run.record_full(x, InverseResult(array, info.log_det), ElementInfo(None, info.inside))
