@@ -14,13 +14,7 @@ from gemsbok.inverse._api import inverse
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import fit_term, guarded
 from gemsbok.inverse._custom.slopes import Differentiable
-from gemsbok.inverse._custom.traced_call import (
-    Ruled,
-    UserFunction,
-    checked_leaves,
-    name_of,
-    traced_call,
-)
+from gemsbok.inverse._custom.traced_call import Ruled, UserFunction, checked_leaves
 
 
 class custom_inverse(Ruled):
@@ -55,9 +49,9 @@ class custom_inverse(Ruled):
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         has_rule = self._inverse or self._ildj or self._both
-        if not has_rule or (call := traced_call(self, self._f, args, kwargs)) is None:
+        if not has_rule or (call := self._traced(args, kwargs)) is None:
             return self._f(*args, **kwargs)
-        name, first, count = name_of(self._f), call.first, len(call.first)
+        name, first, count = self._name, call.first, len(call.first)
         gives_x, gives_terms = bool(self._inverse or self._both), bool(self._ildj or self._both)
         avals = [jax.typeof(call.operands[i]) for i in first]
 

@@ -178,7 +178,10 @@ class Ruled:
 
     def __init__(self, f: UserFunction) -> None:
         functools.update_wrapper(self, f, updated=())  # type: ignore[arg-type]
-        self._f = f
+        self._f, self._name = f, name_of(f)
+
+    def _traced(self, args: PyTree, kwargs: PyTree) -> TracedCall | None:
+        return traced_call(self, self._f, args, kwargs)
 
     def __get__(self: Any, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

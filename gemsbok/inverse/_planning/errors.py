@@ -19,6 +19,7 @@ from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 
 _FEWER = "Return only as many numbers as the function takes."
 _MORE = "Return those elements too, or close over them in place of taking them as arguments."
+_DROPS, _ZEROES = "it drops some elements", "it multiplies some elements by zero"
 _MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUCTIONS | COMPARISONS
 
 
@@ -64,12 +65,12 @@ def _default(state: PlannerState, node: Node) -> Failure:
     if node.name in _MANY_TO_ONE:
         return Failure(node, "it maps many inputs to the same result")
     if state.facts.moves(node) is not None:
-        return Failure(node, "it drops some elements", _MORE)
+        return Failure(node, _DROPS, _MORE)
     if outgrows_a_table(node) and all(map(state.facts.is_static, node.inputs[1:2])):
         why = f"it needs a table of every element's position, and the limit is {MOST_TABLE_ENTRIES}"
         return Failure(node, why, "Write the function for one row, and jax.vmap its inverse.")
     if node.name == "mul" and any(map(state.facts.zeros, node.inputs)):
-        return Failure(node, "it multiplies some elements by zero", _MORE)
+        return Failure(node, _ZEROES, _MORE)
     if _count_unknown(state, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:
         return Failure(node, "it mixes unknown elements, and the other outputs don't separate them")
     remedy = (
@@ -92,9 +93,7 @@ def _dropped(state: PlannerState, graph: Graph, lost: list[Value], stuck: list[N
                 break
     if culprit is None:
         return Failure(None, "no output depends on them", _MORE)
-    if culprit.name in ("mul", "div"):
-        return Failure(culprit, "it multiplies some elements by zero", _MORE)
-    return Failure(culprit, "it drops some elements", _MORE)
+    return Failure(culprit, _ZEROES if culprit.name in ("mul", "div") else _DROPS, _MORE)
 
 
 def refusal(stuck: PlanningError, names: Sequence[str]) -> NonInvertibleError:

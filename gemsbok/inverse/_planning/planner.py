@@ -231,8 +231,7 @@ def _extent(elements: Elements) -> np.ndarray:
 
 def _needed(steps: Sequence[PlanStep], goals: Uses) -> list[PlanStep]:
     """Leave out the forward steps whose results nothing reads."""
-    read: dict[Value, Elements] = dict(goals)
-    kept = []
+    read, kept = dict(goals), []
     for step in reversed(steps):
         if step.consumes or any(y in read and read[y] & part for y, part in step.writes):
             kept.append(step)

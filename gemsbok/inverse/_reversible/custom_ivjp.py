@@ -15,14 +15,7 @@ from gemsbok.inverse._api import ildj
 from gemsbok.inverse._custom.custom_inverse import autodiff_terms
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.registry import guarded
-from gemsbok.inverse._custom.traced_call import (
-    Ruled,
-    TracedCall,
-    UserFunction,
-    checked_leaves,
-    name_of,
-    traced_call,
-)
+from gemsbok.inverse._custom.traced_call import Ruled, TracedCall, UserFunction, checked_leaves
 
 
 class custom_ivjp(Ruled):
@@ -44,9 +37,9 @@ class custom_ivjp(Ruled):
         return rule
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        if self._rule is None or (call := traced_call(self, self._f, args, kwargs)) is None:
+        if self._rule is None or (call := self._traced(args, kwargs)) is None:
             return self._f(*args, **kwargs)
-        return call.finish(_rule_for(call, self._rule, name_of(self._f)))
+        return call.finish(_rule_for(call, self._rule, self._name))
 
 
 def _per_leaf(returned: PyTree, args: tuple[PyTree, ...], what: str, name: str) -> list[PyTree]:
@@ -71,11 +64,9 @@ def _rule_for(call: TracedCall, rule: UserFunction, name: str) -> InverseRule:
     in_avals = [jax.typeof(x) for x in call.operands[:count]]
 
     def flat(own: list[Array], args: tuple[PyTree, ...]) -> list[Array]:
-        cts = [
-            ct if has_tangent(ct) else np.zeros(ct.shape, jax.dtypes.float0)
-            for ct in own[results_end:]
-        ]
-        returned = rule(args, *map(call.out_structure.unflatten, (own[:results_end], cts)))
+        ys, seeds = own[:results_end], own[results_end:]
+        cts = [ct if has_tangent(ct) else np.zeros(ct.shape, jax.dtypes.float0) for ct in seeds]
+        returned = rule(args, *map(call.out_structure.unflatten, (ys, cts)))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ValueError(
                 f"The rule for `{name}` must return a pair (inputs, input_cotangents), each with "
