@@ -11,15 +11,8 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
-from gemsbok._analysis import (
-    Elements,
-    Ranges,
-    has_tangent,
-    interior,
-    is_real_float,
-    range_seed,
-    snapshot,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import Elements, Ranges, has_tangent, is_real_float
 from gemsbok._jaxpr import Location, PyTree, own_settings
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.integers import run_on_integers
@@ -61,7 +54,7 @@ def solve(
     nothing to the log-det. A function that has no inverse raises `NonInvertibleError`.
     """
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in unknown_avals]
-    jaxpr, _ = snapshot(lambda *xs: list(f(list(xs))), *specs)
+    jaxpr, _ = _analysis.snapshot(lambda *xs: list(f(list(xs))), *specs)
     names = [f"unknown {i}" for i in range(len(specs))]
     ys = conform(outputs, jaxpr.out_avals, [f"output {i}" for i in range(len(outputs))])
     plan = plan_inverse(jaxpr, names, principal, ranges)
@@ -70,7 +63,7 @@ def solve(
     for i, bounds in enumerate(ranges or ()):
         if bounds is not None and bounds != (-math.inf, math.inf):
             outside = (unknowns[i] < bounds[0]) | (unknowns[i] > bounds[1])
-            stand_in = jnp.asarray(interior(*bounds)).astype(unknowns[i].dtype)
+            stand_in = jnp.asarray(_analysis.interior(*bounds)).astype(unknowns[i].dtype)
             unknowns[i], inside[i] = jnp.where(outside, stand_in, unknowns[i]), inside[i] & ~outside
     log_det = result.log_dets if per_element else result.total
     return Solution(unknowns, log_det, inside, plan.spreads)
@@ -78,7 +71,7 @@ def solve(
 
 def plan_inverse(jaxpr: ClosedJaxpr, names: list[str], principal: bool, ranges: Ranges) -> Plan:
     problem = Problem(
-        range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)), seed=range_seed(ranges)
+        range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)), seed=_analysis.range_seed(ranges)
     )
     try:
         plan = make_plan(jaxpr, problem, PlanSettings(principal), Location.here())

@@ -9,16 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from gemsbok._analysis import (
-    MARKER,
-    REALS,
-    MonotonePromise,
-    UndoRule,
-    has_tangent,
-    is_real_float,
-    logical_and,
-    register_curves,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import MARKER, MonotonePromise, UndoRule, is_real_float, logical_and
 from gemsbok._jaxpr import Node, Value, select
 from gemsbok.inverse._custom.primitive import InverseRule, Recovered, Request
 from gemsbok.inverse._custom.traced_call import UserFunction
@@ -62,13 +54,13 @@ def register_inverse(
     if monotone and primitive.multiple_results:
         raise ValueError(f"`{primitive.name}` has several results, so it can't be monotone.")
     reach = _interval("image", image) if image else None
-    promise = MonotonePromise(rule, operand, _interval("domain", domain or REALS), reach)
+    promise = MonotonePromise(rule, operand, _interval("domain", domain or _analysis.REALS), reach)
     _RULES.setdefault(primitive, {})[operand] = rule
     promises = _PROMISES.setdefault(primitive, {})
     promises.pop(operand, None)
     if monotone:
         promises[operand] = promise
-    register_curves(primitive, promises)
+    _analysis.register_curves(primitive, promises)
 
 
 def _interval(name: str, ends: tuple[float, float]) -> tuple[float, float]:
@@ -133,7 +125,7 @@ def guarded(
     rank = _shared_rank([*xs, *ys], terms)
     checks = [jnp.isfinite(array) for array in (*xs, *terms)]
     for y, again in zip(ys, forward(xs), strict=True):
-        tolerance = jnp.finfo(y.dtype).eps ** (1 / 3) if has_tangent(y) else 0
+        tolerance = jnp.finfo(y.dtype).eps ** (1 / 3) if _analysis.has_tangent(y) else 0
         checks.append(jnp.isclose(again, y, tolerance, tolerance) if tolerance else again == y)
     rows = [jnp.all(check, tuple(range(rank, check.ndim))) for check in checks]
     inside = functools.reduce(logical_and, rows)

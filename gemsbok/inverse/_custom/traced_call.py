@@ -9,19 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from gemsbok import _jaxpr
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr import (
-    Discharged,
-    Graph,
-    PyTree,
-    ancestors,
-    bodies,
-    evaluate,
-    hoist_tracers,
-    holds_refs,
-    is_ref,
-    write_refs,
-)
+from gemsbok._jaxpr import Discharged, Graph, PyTree, evaluate, hoist_tracers
 from gemsbok.inverse._custom.primitive import InverseRule, marker_p
 
 # A function that a user wrote, which takes and returns pytrees.
@@ -50,7 +40,8 @@ class _Unfollowed(NonInvertibleError):
 
 def _uses_refs(graph: Graph) -> bool:
     return any(
-        any(is_ref(x.aval) for x in node.inputs) or any(map(holds_refs, bodies(node.params)))
+        any(_jaxpr.is_ref(x.aval) for x in node.inputs)
+        or any(map(_jaxpr.holds_refs, _jaxpr.bodies(node.params)))
         for node in graph.nodes
     )
 
@@ -85,7 +76,9 @@ class Part:
         graph = self.graph
         env = dict(zip(graph.inputs[1:], (operands[i] for i in self.slots[1:]), strict=True))
         moving = graph.downstream(graph.inputs[:1])
-        evaluate([x for n in ancestors(graph.outputs) for x in n.inputs if x not in moving], env)
+        evaluate(
+            [x for n in _jaxpr.ancestors(graph.outputs) for x in n.inputs if x not in moving], env
+        )
         return lambda x: evaluate(graph.outputs, env | {graph.inputs[0]: x})[0]
 
     def reads(self, operands: Sequence[int], only: Sequence[int]) -> bool:
@@ -137,7 +130,7 @@ class TracedCall:
             values = pure.read_refs()
             graph, tracers = hoist_tracers(lambda *xs: pure(values, xs)[0], *arrays)
             if is_forward and pure.writes:
-                write_refs(pure, pure(values, arrays)[1], values, arrays)
+                _jaxpr.write_refs(pure, pure(values, arrays)[1], values, arrays)
         slots = [*range(count), *range(len(self.operands), len(self.operands) + len(tracers))]
         self.operands += tracers
         return Part(graph, len(own), slots)

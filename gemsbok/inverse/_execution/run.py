@@ -11,16 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gemsbok._analysis import (
-    Elements,
-    NDSlice,
-    NormalisedGraph,
-    always,
-    cut,
-    logical_and,
-    never,
-    xp,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import Elements, NDSlice, NormalisedGraph, always, logical_and, xp
 from gemsbok._jaxpr import Value, evaluate, typed_like
 from gemsbok.inverse._execution.partial_arrays import ElementRegion, Store
 
@@ -98,7 +90,7 @@ class Execution:
     def block(self, value: Value, frame: NDSlice) -> Array:
         """A block of a value, with a harmless number for each element that isn't known yet."""
         if value not in self.program.varying:
-            return cut(evaluate([value], self.given)[0], frame)
+            return _analysis.cut(evaluate([value], self.given)[0], frame)
         self._start(value)
         array = self.values.read(value, frame)
         array = self.values.fill(frame.shape, value.dtype) if array is None else array
@@ -183,7 +175,7 @@ class Execution:
             if not (isinstance(bound, float) and bound == end)
         ]
         outside = functools.reduce(xp.logical_or, tests) if tests else False
-        if never(outside):
+        if _analysis.never(outside):
             return y, True
         if self.mode.safe:
             return jnp.where(outside, jnp.asarray(stand_in(), y.dtype), y), ~outside

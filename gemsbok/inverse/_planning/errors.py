@@ -2,16 +2,8 @@
 
 from collections.abc import Sequence
 
-from gemsbok._analysis import (
-    COMPARISONS,
-    CUMULATIVE,
-    MARKER,
-    MOST_TABLE_ENTRIES,
-    REDUCTIONS,
-    outgrows_a_table,
-    sources_of,
-    title,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import MARKER, MOST_TABLE_ENTRIES, sources_of, title
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr import Graph, Node, Value, ancestors, enclosing_calls
 from gemsbok.inverse._planning.plan import Problem
@@ -20,7 +12,11 @@ from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 _FEWER = "Return only as many numbers as the function takes."
 _MORE = "Return those elements too, or close over them in place of taking them as arguments."
 _DROPS, _ZEROES = "it drops some elements", "it multiplies some elements by zero"
-_MANY_TO_ONE = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"} | REDUCTIONS | COMPARISONS
+_MANY_TO_ONE = (
+    {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"}
+    | _analysis.REDUCTIONS
+    | _analysis.COMPARISONS
+)
 
 
 def diagnose(
@@ -66,12 +62,12 @@ def _default(state: PlannerState, node: Node) -> Failure:
         return Failure(node, "it maps many inputs to the same result")
     if state.facts.moves(node) is not None:
         return Failure(node, _DROPS, _MORE)
-    if outgrows_a_table(node) and all(map(state.facts.is_static, node.inputs[1:2])):
+    if _analysis.outgrows_a_table(node) and all(map(state.facts.is_static, node.inputs[1:2])):
         why = f"it needs a table of every element's position, and the limit is {MOST_TABLE_ENTRIES}"
         return Failure(node, why, "Write the function for one row, and jax.vmap its inverse.")
     if node.name == "mul" and any(map(state.facts.zeros, node.inputs)):
         return Failure(node, _ZEROES, _MORE)
-    if _count_unknown(state, node) > 1 or node.name in CUMULATIVE | {"dot_general"}:
+    if _count_unknown(state, node) > 1 or node.name in _analysis.CUMULATIVE | {"dot_general"}:
         return Failure(node, "it mixes unknown elements, and the other outputs don't separate them")
     remedy = (
         "If it is one-to-one, supply an inverse with gemsbok.inverse.custom_inverse, or a rule "

@@ -20,17 +20,8 @@ from dataclasses import replace
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis import (
-    LONGEST_UNROLLED,
-    MARKER,
-    MOST_ROUNDS,
-    MOST_UNROLLED,
-    Elements,
-    InlinedNode,
-    Move,
-    NormalisedGraph,
-    normalise,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import MARKER, Elements, InlinedNode, Move, NormalisedGraph, normalise
 from gemsbok._jaxpr import Graph, Location, Node, Scan, Value
 from gemsbok.inverse._planning.errors import diagnose
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses
@@ -66,8 +57,8 @@ def make_plan(
                 raise (first if isinstance(stuck.failure.node, InlinedNode) else stuck) from None
             scans = [n for n in program.graph.nodes if n.name == "scan" and id(n.eqn) in more]
             settings.unrolled.extend(map(_unrolled_size, scans))
-            if scans and sum(settings.unrolled) > MOST_UNROLLED:
-                note = f"Writing its loops out would pass the limit of {MOST_UNROLLED} operations."
+            if scans and sum(settings.unrolled) > _analysis.MOST_UNROLLED:
+                note = f"Writing its loops out would pass the limit of {_analysis.MOST_UNROLLED} operations."
                 if note not in first.failure.remedy:
                     first.failure = replace(first.failure, remedy=f"{first.failure.remedy} {note}")
                 raise first from None
@@ -81,7 +72,7 @@ def _unrolled_size(node: Node) -> int:
 
 def _can_spell_out(node: Node) -> bool:
     if node.name == "scan":
-        return 0 < Scan.of(node.params).length <= LONGEST_UNROLLED
+        return 0 < Scan.of(node.params).length <= _analysis.LONGEST_UNROLLED
     return node.name in ("cond", MARKER)
 
 
@@ -207,8 +198,8 @@ class _Planner:
         if len(left) % _LAP == 1 and len(left) > 2 * _LAP:
             earlier, lately = (left[-1 - n * _LAP] - left[-1 - (n - 1) * _LAP] for n in (2, 1))
             rounds += _LAP * left[-1] / lately if 0 < lately <= earlier else 0
-        if rounds > MOST_ROUNDS:
-            why = f"each round recovers only a few elements, and the limit is {MOST_ROUNDS} rounds"
+        if rounds > _analysis.MOST_ROUNDS:
+            why = f"each round recovers only a few elements, and the limit is {_analysis.MOST_ROUNDS} rounds"
             failure = Failure(node, why, "Write the recurrence with jax.lax.scan.")
             raise PlanningError(failure, dict.fromkeys(self.problem.unknown, Elements.whole(())))
 

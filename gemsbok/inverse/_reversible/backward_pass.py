@@ -17,20 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gemsbok import _jaxpr
 from gemsbok._analysis import MARKER, InlinedNode, has_tangent, is_additive
-from gemsbok._jaxpr import (
-    Graph,
-    Node,
-    PyTree,
-    Scan,
-    Value,
-    ancestors,
-    beside,
-    carry_fixpoint,
-    lookup,
-    run,
-    typed_like,
-)
+from gemsbok._jaxpr import Graph, Node, PyTree, Scan, Value, ancestors, lookup
 from gemsbok.inverse._custom.registry import parts_of
 from gemsbok.inverse._custom.traced_call import replaced
 from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseResult
@@ -112,7 +101,7 @@ def _scan_keeping(
             )
             for i, stack in zip(loop.carries, kept, strict=True)
         ]
-        carry, ys = scan.split_outputs(run(scan.body, *consts, *carry, *rows))
+        carry, ys = scan.split_outputs(_jaxpr.run(scan.body, *consts, *carry, *rows))
         return (carry, kept), ys
 
     empty = [jnp.broadcast_to(start[i], (count, *jnp.shape(start[i]))) for i in loop.carries]
@@ -266,7 +255,7 @@ class Backprop:
             {i: _zeros(node.inputs[i]) for i in of_consts},
             None if kept is None else self.drift,
         )
-        start = jax.tree.map(lambda array: beside(array, last[0]), start)
+        start = jax.tree.map(lambda array: _jaxpr.beside(array, last[0]), start)
         ys = [read(node.outputs[i]) for i in loop.body.problem.observed[len(loop.carries) :]]
         y_cts = {i: ct for i, ct in cts.items() if i >= count}
         per_step = stacked, ys, y_cts, None if kept is None else _positions(scan)
@@ -279,7 +268,7 @@ class Backprop:
 
 
 def _zeros(value: Value) -> Array:
-    return typed_like(jnp.zeros(value.shape, value.dtype), value.aval)
+    return _jaxpr.typed_like(jnp.zeros(value.shape, value.dtype), value.aval)
 
 
 def _live_carries(scan: Scan, outputs: Collection[int]) -> list[int]:
@@ -292,5 +281,5 @@ def _live_carries(scan: Scan, outputs: Collection[int]) -> list[int]:
         used = set(results).union(*(node.inputs for node in ancestors(results)))
         return [x in used and has_tangent(x.aval) for x in carries]
 
-    live = carry_fixpoint(step_back, [i in outputs for i in places])
+    live = _jaxpr.carry_fixpoint(step_back, [i in outputs for i in places])
     return [i for i in places if live[i]]

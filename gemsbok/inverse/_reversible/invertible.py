@@ -10,25 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from gemsbok import _jaxpr
 from gemsbok._analysis import has_tangent
 from gemsbok._errors import NonInvertibleError
-from gemsbok._jaxpr import (
-    Discharged,
-    Graph,
-    Location,
-    PyTree,
-    all_eqns,
-    beside,
-    closed,
-    hoist_tracers,
-    holds_refs,
-    own_settings,
-    run,
-    trace,
-    under_users_settings,
-    user_stack_level,
-    write_refs,
-)
+from gemsbok._jaxpr import Discharged, Graph, Location, PyTree, all_eqns, own_settings, trace
 from gemsbok.effects._internal import (
     HandledEqn,
     Result,
@@ -119,15 +104,17 @@ def _prepared(
     xs = jax.tree.leaves(rebuilt)
 
     def of_rebuilt(new: dict[int, PyTree]) -> PyTree:
-        return under_users_settings(f)(*(new.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        return _jaxpr.under_users_settings(f)(
+            *(new.get(i, arg) for i, arg in enumerate(args)), **kwargs
+        )
 
     traced = trace(of_rebuilt, rebuilt)
     # What a ref holds has to be rebuilt too. One from outside is read first, and written last.
-    pure = Discharged.of(traced.jaxpr) if holds_refs(traced.jaxpr) else None
+    pure = Discharged.of(traced.jaxpr) if _jaxpr.holds_refs(traced.jaxpr) else None
     values, count = pure.read_refs() if pure else [], len(traced.jaxpr.out_avals)
     jaxpr = pure.jaxpr if pure else traced.jaxpr
-    graph, kept = hoist_tracers(lambda *leaves: run(jaxpr, *values, *leaves), *xs)
-    kept = [beside(array, xs[0]) for array in kept] if xs else kept
+    graph, kept = _jaxpr.hoist_tracers(lambda *leaves: _jaxpr.run(jaxpr, *values, *leaves), *xs)
+    kept = [_jaxpr.beside(array, xs[0]) for array in kept] if xs else kept
     try:
         call = _Reversible(graph, xs, kept, every)
     except PlanningError as stuck:
@@ -136,7 +123,7 @@ def _prepared(
 
     def finish(ys: list[Array]) -> PyTree:
         if pure:
-            write_refs(pure, ys[count:], values, xs)
+            _jaxpr.write_refs(pure, ys[count:], values, xs)
         return traced.out_tree.unflatten(ys[:count])
 
     return call, ([jnp.asarray(x) for x in xs], kept), finish
@@ -164,7 +151,7 @@ class _Reversible:
             warnings.warn(
                 "invertible can't run an io_callback again, so this function's activations are "
                 "stored. Move the callback outside it, or use jax.debug.callback.",
-                stacklevel=user_stack_level(),
+                stacklevel=_jaxpr.user_stack_level(),
             )
             return self.graph(*xs, *kept)
 
@@ -230,7 +217,7 @@ def _changed(count: int, inputs: int, outputs: int, every: int | None, step: Han
     The activations are stored if the changed function loses information, as after most plants,
     or if a grad inside the handler has already taken the function apart.
     """
-    body = closed(step.params["jaxpr"])
+    body = _jaxpr.closed(step.params["jaxpr"])
 
     def handled(xs: Sequence[Array]) -> Result:
         return step.run(body, [*xs, *step.args[count:]])

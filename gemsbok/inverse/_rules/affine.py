@@ -6,15 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from gemsbok._analysis import (
-    MARKER,
-    Elements,
-    MaskLink,
-    batch_axes,
-    dot_labels,
-    is_elementwise,
-    linear_operands,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import MARKER, Elements, MaskLink, is_elementwise, linear_operands
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._planning.plan import Parts, merged
 from gemsbok.inverse._planning.state import PlannerState
@@ -88,7 +81,7 @@ def _reached(state: PlannerState, node: Node, slot: int, part: Elements) -> Elem
     if node.name == "reduce_sum":
         return Elements.where(x.shape, np.expand_dims(part.mask, node.params["axes"]))
     if node.name == "dot_general":
-        labels = dot_labels(node)
+        labels = _analysis.dot_labels(node)
         nonzero = ~state.facts.zeros(node.inputs[1 - slot]).mask
         filler = np.ones((1,) * len(x.shape), bool)
         operands = part.mask, labels[2], nonzero, labels[1 - slot], filler, labels[slot]
@@ -125,5 +118,5 @@ def passages(state: PlannerState, node: Node, term: AffineDependence) -> Iterato
     # For any other node with coefficients, it isn't known along which axes they change.
     is_known = is_elementwise(node) or node.name in ("dot_general", "conv_general_dilated")
     for slot, x in enumerate(node.inputs):
-        axes = batch_axes(node, slot) if is_known or not term.coefficients else {}
+        axes = _analysis.batch_axes(node, slot) if is_known or not term.coefficients else {}
         yield Passage(x, node.outputs[0], axes, set(uneven))

@@ -10,19 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis import (
-    POWER,
-    Curve,
-    Elements,
-    broadcast,
-    curve_of,
-    find_root,
-    fits,
-    interior,
-    is_real_float,
-    logical_and,
-    power,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import POWER, Curve, Elements, is_real_float, logical_and
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
@@ -48,7 +37,7 @@ def backward(state: PlannerState, node: Node, partial: bool) -> None:
         for other in state.varying.intersection(others):
             region &= state.known(other)
         if node.name in ("mul", "div") and region:
-            region -= broadcast(state.facts.zeros(others[0]), y.shape)
+            region -= _analysis.broadcast(state.facts.zeros(others[0]), y.shape)
             if node.name == "div" and state.facts.zeros(node.inputs[1]):
                 state.fail(node, "it divides by zero", singular=True)
         if not (region.is_whole or (partial and region)):
@@ -99,7 +88,7 @@ def _rule(state: PlannerState, node: Node, slot: int, region: Elements) -> _Reci
         state.fail(node, "its other operand is infinite or NaN", singular=True)
         return None
     if shifts:
-        by_zero = region <= broadcast(state.facts.zeros(others[0]), y.shape)
+        by_zero = region <= _analysis.broadcast(state.facts.zeros(others[0]), y.shape)
         return _shift(node, slot, by_zero), others
     if node.name in ("neg", "not", "xor"):
         return lambda run, y, *rest: InverseResult(node.apply([y, *rest])[0]), others
@@ -196,7 +185,7 @@ def _cast(state: PlannerState, node: Node) -> _Recipe | None:
     if max(low, least) < floor or min(high, most) > ceiling:
         state.fail(node, f"{y.dtype} can't hold every {x.dtype}", "Cast to a wider type.")
         return None
-    return lambda run, y: InverseResult(y, inside=fits(y, x.dtype)), []
+    return lambda run, y: InverseResult(y, inside=_analysis.fits(y, x.dtype)), []
 
 
 def _nearest_integer(state: PlannerState, node: Node) -> _Recipe:
@@ -212,7 +201,7 @@ def _nearest_integer(state: PlannerState, node: Node) -> _Recipe:
 
 def _curve(state: PlannerState, node: Node, slot: int, region: Elements) -> _Recipe | None:
     """Undo a nonlinear function, if its input stays where the function is monotone."""
-    curve, facts, others = curve_of(node, slot), state.facts, other_operands(node, slot)
+    curve, facts, others = _analysis.curve_of(node, slot), state.facts, other_operands(node, slot)
     if curve is None:
         return None
     low, high = facts.range(node.inputs[slot])
@@ -220,7 +209,7 @@ def _curve(state: PlannerState, node: Node, slot: int, region: Elements) -> _Rec
         least, most = facts.range(others[0])
         if least != most or least == 0:
             return _any_power(state, node, region, low >= 0 or state.settings.principal)
-        curve, others = power(least), []
+        curve, others = _analysis.power(least), []
     static = all(map(facts.is_static, others))
     if curve.valid and static and not _holds(curve.valid(*map(facts.static, others)), region):
         state.fail(node, "it isn't strictly monotone for this value of its other operand")
@@ -289,12 +278,14 @@ def undo_curve(curve: Curve, run: Execution, y: Array, *others: Array) -> Invers
     valid = True if curve.valid is None else curve.valid(*others)
     if run.mode.safe or not curve.self_checking:
         low, high = curve.image_for(*others)
-        y, inside = run.guard(y, low, high, lambda: interior(low, high))
+        y, inside = run.guard(y, low, high, lambda: _analysis.interior(low, high))
     if curve.inverse is not None:
         x = curve.inverse(y, *others)
     else:
         rising = curve.rising_for(*others)
-        x, converged = find_root(lambda x: curve.forward(x, *others), y, *curve.domain, rising)
+        x, converged = _analysis.find_root(
+            lambda x: curve.forward(x, *others), y, *curve.domain, rising
+        )
         valid = logical_and(valid, converged)
     term = -curve.log_slope(x, y, *others) if run.mode.log_det else None
     return InverseResult(x, term, inside, valid)

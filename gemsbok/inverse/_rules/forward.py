@@ -8,16 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._analysis import (
-    CUMULATIVE,
-    MARKER,
-    REDUCTIONS,
-    BlockLink,
-    Elements,
-    cut,
-    dot_labels,
-    is_elementwise,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import MARKER, BlockLink, Elements, cut, is_elementwise
 from gemsbok._jaxpr import Node, Value, vary, varying_axes
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution
@@ -75,9 +67,9 @@ def _elementwise(state: PlannerState, node: Node) -> None:
 def _tainted(state: PlannerState, node: Node) -> np.ndarray | None:
     """A mask of the result's elements that depend on unknown ones. None if there's no telling."""
     x = node.inputs[0]
-    if node.name in REDUCTIONS | {"argmax", "argmin"} and state.known(x):
+    if node.name in _analysis.REDUCTIONS | {"argmax", "argmin"} and state.known(x):
         return (~state.known(x).mask).any(tuple(node.params["axes"]))
-    if node.name in CUMULATIVE and state.known(x):
+    if node.name in _analysis.CUMULATIVE and state.known(x):
         axis = node.params["axis"]
         flip = (lambda mask: np.flip(mask, axis)) if node.params["reverse"] else np.asarray
         return flip(np.logical_or.accumulate(flip(~state.known(x).mask), axis))
@@ -100,7 +92,7 @@ def _tainted(state: PlannerState, node: Node) -> np.ndarray | None:
 def _apply_to_masks(node: Node, masks: Sequence[np.ndarray]) -> np.ndarray:
     """A product or a convolution of masks, whose constant axes may have length 1."""
     if node.name == "dot_general":
-        left, right, result = dot_labels(node)
+        left, right, result = _analysis.dot_labels(node)
         return np.einsum(masks[0], left, masks[1], right, result, optimize=True)
     pairs = zip(masks, node.inputs, strict=True)
     args = [np.broadcast_to(mask, x.shape).astype(x.dtype) for mask, x in pairs]

@@ -17,14 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gemsbok._analysis import (
-    IDENTITIES,
-    MOST_MATRIX_ENTRIES,
-    MOST_UNKNOWNS,
-    InlinedNode,
-    is_real_float,
-    sources_of,
-)
+from gemsbok import _analysis
+from gemsbok._analysis import MOST_MATRIX_ENTRIES, MOST_UNKNOWNS, InlinedNode, is_real_float
 from gemsbok._jaxpr import Node, Value, is_on_mesh, typed_like
 from gemsbok.inverse._execution.run import ElementInfo, Execution, InverseResult
 from gemsbok.inverse._planning.plan import Parts
@@ -171,7 +165,9 @@ def _add(state: PlannerState, system: _System) -> bool:
         state.fail(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
         return False
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
-    known = {v: state.known(v) for node in nodes for v in (*sources_of(node), *node.outputs)}
+    known = {
+        v: state.known(v) for node in nodes for v in (*_analysis.sources_of(node), *node.outputs)
+    }
 
     def affine(read: Callable[[Value], ArrayLike], vector: Array, squared: bool = False) -> Array:
         env: dict[Value, Array] = {}
@@ -186,7 +182,7 @@ def _add(state: PlannerState, system: _System) -> bool:
         for node in nodes:
             inputs = node.results if isinstance(node, InlinedNode) else node.inputs
             args = [env[x] if x in env else jnp.asarray(read(x)) for x in inputs]
-            if not (isinstance(node, InlinedNode) or node.name in IDENTITIES):
+            if not (isinstance(node, InlinedNode) or node.name in _analysis.IDENTITIES):
                 term = system.terms[node]
                 args = apply_squared(node, term, args) if squared else node.apply(args)
             for y, array in zip(node.outputs, args, strict=True):

@@ -16,18 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from gemsbok import _jaxpr
 from gemsbok._analysis import Elements, Seed, StaticInfo
-from gemsbok._jaxpr import (
-    Graph,
-    Node,
-    PyTree,
-    Scan,
-    Value,
-    While,
-    beside,
-    carry_fixpoint,
-    evaluate,
-)
+from gemsbok._jaxpr import Graph, Node, PyTree, Scan, Value, While, evaluate
 from gemsbok.inverse._execution.double_inverse import run_undoably
 from gemsbok.inverse._execution.run import Execution
 from gemsbok.inverse._planning.plan import Found, Problem, ScanPlan
@@ -213,7 +204,7 @@ def undo_while(state: PlannerState, node: Node, unknown: list[int], offered: lis
 def _no_total(run: Execution, y: Value) -> Array | None:
     """The log-det with which a loop starts: zero if a total is asked for, and otherwise None."""
     zero = jnp.zeros((), run.mode.dtype)
-    return beside(zero, run.read(y)) if run.mode.log_det == "total" else None
+    return _jaxpr.beside(zero, run.read(y)) if run.mode.log_det == "total" else None
 
 
 def _plus(total: Array | None, term: Array | None) -> Array | None:
@@ -228,7 +219,7 @@ def _autonomous(body: Graph, first: int, count: int, unknown: Collection[int]) -
         reached = body.downstream(body.inputs[i] for i in sources)
         return [output in reached for output in body.outputs[:count]]
 
-    tainted = carry_fixpoint(step, [first + i in unknown for i in range(count)])
+    tainted = _jaxpr.carry_fixpoint(step, [first + i in unknown for i in range(count)])
     return [i for i in range(count) if not tainted[i]]
 
 

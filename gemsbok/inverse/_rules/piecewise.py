@@ -14,34 +14,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from gemsbok import _analysis
 from gemsbok._analysis import (
-    MOST_PIECES,
-    Branch,
     Elements,
     End,
     Group,
-    Injectivity,
-    Line,
     StaticInfo,
-    TooManyPieces,
-    Unsupported,
-    Variable,
     always,
-    analyse,
-    curve_of,
-    cut,
-    find_group,
-    interior,
-    is_elementwise,
-    is_number,
     is_real_float,
-    is_static,
     like,
-    logical_and,
-    logical_or,
-    never,
     pick,
-    sources_of,
     xp,
 )
 from gemsbok._jaxpr import Node, Value, ancestors
@@ -71,7 +53,7 @@ def backward(state: PlannerState, node: Node) -> None:
             return True
         return state.is_known(x)
 
-    group = find_group(y, state.facts, state.order, is_known)
+    group = _analysis.find_group(y, state.facts, state.order, is_known)
     if group is None or not (group.aligned or region.is_whole):
         return
     x = group.unknown
@@ -82,7 +64,7 @@ def backward(state: PlannerState, node: Node) -> None:
     if not state.first_try(node, x, region.size, state.known(x).size):
         return
     if (failure := _objection(state.facts, group, node, region)) is not None:
-        if is_elementwise(node) or group.size > 1:
+        if _analysis.is_elementwise(node) or group.size > 1:
             state.failures[node] = failure
         return
     bounds = state.facts.range(x)
@@ -96,8 +78,12 @@ def backward(state: PlannerState, node: Node) -> None:
             for i, (value, axes) in enumerate(group.operands)
         ]
         try:
-            analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
-        except Unsupported as error:  # Traced operands leave more pieces possible than a trial did.
+            analysis = _analysis.analyse(
+                group, operands, bounds, _used(part), closed=not run.mode.safe
+            )
+        except (
+            _analysis.Unsupported
+        ) as error:  # Traced operands leave more pieces possible than a trial did.
             raise refusal(PlanningError(_failure(error, node)), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
         info = run.info(y, part).map(group.restore)
@@ -118,7 +104,7 @@ def _used(region: ElementRegion) -> np.ndarray | np.bool_:
 def _static(facts: StaticInfo, group: Group, index: int, region: ElementRegion) -> np.ndarray:
     value, axes = group.operands[index]
     number = np.asarray(facts.static(value))
-    number = cut(number, region.frame) if group.aligned else group.arrange(number, axes)
+    number = _analysis.cut(number, region.frame) if group.aligned else group.arrange(number, axes)
     return number if number.dtype == np.bool_ else number.astype(np.float64)
 
 
@@ -134,7 +120,7 @@ def _trials(facts: StaticInfo, group: Group, region: ElementRegion) -> Iterator[
                 continue
             number = numbers[attempt] if attempt < len(numbers) else random.choice(numbers)
             low, high = facts.range(value)
-            number = number if low <= number <= high else interior(low, high)
+            number = number if low <= number <= high else _analysis.interior(low, high)
             operands.append(np.float64(number if is_real_float(value) else number > 0))
         yield operands
 
@@ -145,9 +131,11 @@ def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) ->
     trial = not all(facts.is_static(value) for value, _ in group.operands)
     for operands in _trials(facts, group, region):
         try:
-            analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
-        except Unsupported as error:
-            if isinstance(error, TooManyPieces) or (error.node or node).name in _STEPWISE:
+            analysis = _analysis.analyse(
+                group, operands, bounds, _used(region), closed=True, trial=trial
+            )
+        except _analysis.Unsupported as error:
+            if isinstance(error, _analysis.TooManyPieces) or (error.node or node).name in _STEPWISE:
                 return _failure(error, node)
             failure = failure or _failure(error, node)
             continue
@@ -161,18 +149,22 @@ def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) ->
     return failure
 
 
-def _failure(error: Unsupported, node: Node) -> Failure:
-    if isinstance(error, TooManyPieces):
-        return Failure(node, f"it has too many pieces, and the limit is {MOST_PIECES}", PROMISE)
+def _failure(error: _analysis.Unsupported, node: Node) -> Failure:
+    if isinstance(error, _analysis.TooManyPieces):
+        return Failure(
+            node, f"it has too many pieces, and the limit is {_analysis.MOST_PIECES}", PROMISE
+        )
     if (culprit := error.node or node).name in _STEPWISE:
         return Failure(culprit, "it maps many inputs to the same result")
     return Failure(culprit, _FAULTS["turns"], PROMISE)
 
 
 def _may_be_nan(facts: StaticInfo, value: Value) -> bool:
-    for node in ancestors([value], through=sources_of):
+    for node in ancestors([value], through=_analysis.sources_of):
         for slot, x in enumerate(node.inputs):
-            if (curve := curve_of(node, slot)) is not None and curve.beyond == "undefined":
+            if (
+                curve := _analysis.curve_of(node, slot)
+            ) is not None and curve.beyond == "undefined":
                 low, high = facts.range(x)
                 if low < curve.domain[0] or high > curve.domain[1]:
                     return True
@@ -183,17 +175,19 @@ def _between(least: End, most: End, y: Array) -> ArrayLike:
     holds: ArrayLike = np.True_
     sides = (least, -1, xp.less, xp.greater), (most, 1, xp.greater, xp.less)
     for end, sign, outside, inside in sides:
-        if not is_number(end.value, sign * np.inf):
+        if not _analysis.is_number(end.value, sign * np.inf):
             # The forward pass may have rounded a closed end's result to just outside.
-            loose = never(end.closed) or ~outside(y, like(end.value + sign * end.slack, y))
+            loose = _analysis.never(end.closed) or ~outside(
+                y, like(end.value + sign * end.slack, y)
+            )
             strict = always(end.closed) or inside(y, like(end.value, y))
-            holds = logical_and(holds, pick(end.closed, loose, strict))
+            holds = _analysis.logical_and(holds, pick(end.closed, loose, strict))
     return holds
 
 
-def _hull(branches: list[Branch]) -> tuple[End, End] | None:
+def _hull(branches: list[_analysis.Branch]) -> tuple[End, End] | None:
     """The ends of the whole image, if the branches' images are known to leave no gap."""
-    if not all(always(b.piece.alive) and is_static(*b.least, *b.most) for b in branches):
+    if not all(always(b.piece.alive) and _analysis.is_static(*b.least, *b.most) for b in branches):
         return None
     ranked = sorted(branches, key=lambda branch: np.min(branch.least.value))
     for below, above in itertools.pairwise(ranked):
@@ -204,17 +198,17 @@ def _hull(branches: list[Branch]) -> tuple[End, End] | None:
     return ranked[0].least, ranked[-1].most
 
 
-def invert(analysis: Injectivity, y: Array, safe: bool) -> InverseResult:
+def invert(analysis: _analysis.Injectivity, y: Array, safe: bool) -> InverseResult:
     """Invert every monotone piece, and keep for each element the piece whose image holds it."""
     x = term = None
     inside: ArrayLike = np.False_
     with np.errstate(all="ignore"):
         for branch in analysis.branches:
             piece, own = branch.piece, y
-            holds = logical_and(piece.alive, _between(branch.least, branch.most, y))
-            line = branch.term.base if isinstance(branch.term, Line) else branch.term
-            if not isinstance(line, Variable):
-                stand_in = branch.term.at(interior(piece.low, piece.high), edge=True)
+            holds = _analysis.logical_and(piece.alive, _between(branch.least, branch.most, y))
+            line = branch.term.base if isinstance(branch.term, _analysis.Line) else branch.term
+            if not isinstance(line, _analysis.Variable):
+                stand_in = branch.term.at(_analysis.interior(piece.low, piece.high), edge=True)
                 stand_in = pick(xp.isfinite(stand_in), stand_in, 0.5)
                 ends = (branch.least.value, xp.less), (branch.most.value, xp.greater)
                 for bound, beyond in ends:
@@ -228,12 +222,14 @@ def invert(analysis: Injectivity, y: Array, safe: bool) -> InverseResult:
                 x, term = found, -log_slope
             else:
                 x, term = pick(holds, found, x), pick(holds, -log_slope, term)
-            inside = logical_or(inside, holds)
+            inside = _analysis.logical_or(inside, holds)
         if x is None:
             return InverseResult(y, valid=jnp.zeros((), bool))
         inside = inside if (hull := _hull(analysis.branches)) is None else _between(*hull, y)
     valid = analysis.valid
     if safe and not always(inside):
         # Where the function isn't one-to-one, the result must be NaN, and not a density of zero.
-        inside = logical_or(inside, logical_or(xp.logical_not(valid), jnp.isnan(y)))
+        inside = _analysis.logical_or(
+            inside, _analysis.logical_or(xp.logical_not(valid), jnp.isnan(y))
+        )
     return InverseResult(x, term, inside, valid)
