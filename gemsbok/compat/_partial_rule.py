@@ -19,7 +19,6 @@ from gemsbok.inverse._internal import (
     TracedCall,
     guarded,
     is_dynamic,
-    replaced,
 )
 
 
@@ -56,7 +55,7 @@ def partial_rule(rule: Callable[..., PyTree], call: TracedCall, name: str) -> In
 
     def undo(request: Request, results: list[Array], operands: list[Array]) -> Recovered:
         def forward(xs: list[Array]) -> list[Array]:
-            return forward_part([], replaced(operands, request.unknown, xs))
+            return forward_part.at(operands, request.unknown, xs)
 
         def inverse(ys: list[Array]) -> Recovered:
             return recover(request.unknown, ys, operands)

@@ -70,9 +70,8 @@ def solve(
 
 
 def plan_inverse(jaxpr: ClosedJaxpr, names: list[str], principal: bool, ranges: Ranges) -> Plan:
-    problem = Problem(
-        range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals)), seed=_analysis.range_seed(ranges)
-    )
+    inputs, outputs = range(len(jaxpr.in_avals)), range(len(jaxpr.out_avals))
+    problem = Problem(inputs, outputs, seed=_analysis.range_seed(ranges))
     try:
         plan = make_plan(jaxpr, problem, PlanSettings(principal), Location.here())
         if _has_discrete(plan):

@@ -39,11 +39,9 @@ class _Unfollowed(NonInvertibleError):
 
 
 def _uses_refs(graph: Graph) -> bool:
-    return any(
-        any(_jaxpr.is_ref(x.aval) for x in node.inputs)
-        or any(map(_jaxpr.holds_refs, _jaxpr.bodies(node.params)))
-        for node in graph.nodes
-    )
+    inner = (body for node in graph.nodes for body in _jaxpr.bodies(node.params))
+    operands = (x for node in graph.nodes for x in node.inputs)
+    return any(_jaxpr.is_ref(x.aval) for x in operands) or any(map(_jaxpr.holds_refs, inner))
 
 
 class Part:
@@ -76,9 +74,8 @@ class Part:
         graph = self.graph
         env = dict(zip(graph.inputs[1:], (operands[i] for i in self.slots[1:]), strict=True))
         moving = graph.downstream(graph.inputs[:1])
-        evaluate(
-            [x for n in _jaxpr.ancestors(graph.outputs) for x in n.inputs if x not in moving], env
-        )
+        nodes = _jaxpr.ancestors(graph.outputs)
+        evaluate([x for node in nodes for x in node.inputs if x not in moving], env)
         return lambda x: evaluate(graph.outputs, env | {graph.inputs[0]: x})[0]
 
     def reads(self, operands: Sequence[int], only: Sequence[int]) -> bool:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +61,11 @@ class InverseResult(NamedTuple):
     log_det: ArrayLike | None = None
     inside: ArrayLike = True
     valid: ArrayLike = True
+
+    def map(self, f: Callable[..., Any]) -> "InverseResult":
+        """Lay each field out anew. One that is None or True stays so."""
+        rest: list[Any] = [v if v is None or v is True else f(v) for v in self[1:]]
+        return InverseResult(f(self.x), *rest)
 
 
 def blanked(x: Array, valid: ArrayLike, dtype: np.dtype) -> Array:

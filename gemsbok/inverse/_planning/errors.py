@@ -12,11 +12,8 @@ from gemsbok.inverse._planning.state import Failure, PlannerState, PlanningError
 _FEWER = "Return only as many numbers as the function takes."
 _MORE = "Return those elements too, or close over them in place of taking them as arguments."
 _DROPS, _ZEROES = "it drops some elements", "it multiplies some elements by zero"
-_MANY_TO_ONE = (
-    {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"}
-    | _analysis.REDUCTIONS
-    | _analysis.COMPARISONS
-)
+_RANKINGS = {"argmax", "argmin", "cummax", "cummin", "sort", "top_k"}
+_MANY_TO_ONE = _RANKINGS | _analysis.REDUCTIONS | _analysis.COMPARISONS
 
 
 def diagnose(

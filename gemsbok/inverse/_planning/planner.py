@@ -21,7 +21,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok import _analysis
-from gemsbok._analysis import MARKER, Elements, InlinedNode, Move, NormalisedGraph, normalise
+from gemsbok._analysis import MARKER, MOST_ROUNDS, MOST_UNROLLED, Elements, Move, NormalisedGraph
 from gemsbok._jaxpr import Graph, Location, Node, Scan, Value
 from gemsbok.inverse._planning.errors import diagnose
 from gemsbok.inverse._planning.plan import Plan, PlanSettings, PlanStep, Problem, Uses
@@ -46,7 +46,7 @@ def make_plan(
     spell_out: set[int] = set()
     first: PlanningError | None = None
     while True:
-        program = normalise(jaxpr, varying, problem.seed, caller, spell_out)
+        program = _analysis.normalise(jaxpr, varying, problem.seed, caller, spell_out)
         try:
             return _Planner(program, problem, settings).plan()
         except PlanningError as stuck:
@@ -54,11 +54,12 @@ def make_plan(
             first = first or stuck
             if not more:
                 # Blaming a loop as a whole says less than what was found inside it.
-                raise (first if isinstance(stuck.failure.node, InlinedNode) else stuck) from None
+                blames_loop = isinstance(stuck.failure.node, _analysis.InlinedNode)
+                raise (first if blames_loop else stuck) from None
             scans = [n for n in program.graph.nodes if n.name == "scan" and id(n.eqn) in more]
             settings.unrolled.extend(map(_unrolled_size, scans))
-            if scans and sum(settings.unrolled) > _analysis.MOST_UNROLLED:
-                note = f"Writing its loops out would pass the limit of {_analysis.MOST_UNROLLED} operations."
+            if scans and sum(settings.unrolled) > MOST_UNROLLED:
+                note = f"Writing its loops out would pass the limit of {MOST_UNROLLED} operations."
                 if note not in first.failure.remedy:
                     first.failure = replace(first.failure, remedy=f"{first.failure.remedy} {note}")
                 raise first from None
@@ -198,8 +199,8 @@ class _Planner:
         if len(left) % _LAP == 1 and len(left) > 2 * _LAP:
             earlier, lately = (left[-1 - n * _LAP] - left[-1 - (n - 1) * _LAP] for n in (2, 1))
             rounds += _LAP * left[-1] / lately if 0 < lately <= earlier else 0
-        if rounds > _analysis.MOST_ROUNDS:
-            why = f"each round recovers only a few elements, and the limit is {_analysis.MOST_ROUNDS} rounds"
+        if rounds > MOST_ROUNDS:
+            why = f"each round recovers only a few elements, and the limit is {MOST_ROUNDS} rounds"
             failure = Failure(node, why, "Write the recurrence with jax.lax.scan.")
             raise PlanningError(failure, dict.fromkeys(self.problem.unknown, Elements.whole(())))
 

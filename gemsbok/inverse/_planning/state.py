@@ -1,7 +1,7 @@
 """What the planner knows so far. Rules read it, and add steps to it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Failure:
     surplus: bool = False
 
 
+@dataclass(eq=False)
 class PlanningError(Exception):
     """There is no plan. `errors.refusal` turns this into the error that users see.
 
@@ -39,14 +40,9 @@ class PlanningError(Exception):
     scans, conds and custom rules whose bodies, if written out, might let planning go on.
     """
 
-    def __init__(
-        self,
-        failure: Failure,
-        missing: dict[int, Elements] | None = None,
-        loops: Sequence[Node] = (),
-    ) -> None:
-        super().__init__(failure.why)
-        self.failure, self.missing, self.loops = failure, missing or {}, loops
+    failure: Failure
+    missing: dict[int, Elements] = field(default_factory=dict)
+    loops: Sequence[Node] = ()
 
 
 class PlannerState:

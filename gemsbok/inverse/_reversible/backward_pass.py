@@ -26,7 +26,7 @@ from gemsbok.inverse._execution.run import ElementInfo, ExecutionMode, InverseRe
 from gemsbok.inverse._planning.errors import refusal
 from gemsbok.inverse._planning.plan import Plan, PlanStep, ScanPlan, fresh
 from gemsbok.inverse._planning.state import Failure, PlanningError
-from gemsbok.inverse._rules.loops import known_inputs
+from gemsbok.inverse._rules.loops import ByPosition, known_inputs
 
 _MODE = ExecutionMode(None, False, jnp.dtype("float32"))
 
@@ -123,12 +123,7 @@ class Backprop:
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        given: Mapping[int, Array],
-        ys: Sequence[Array],
-        kept: Kept,
-        every: int = 1,
+        self, plan: Plan, given: ByPosition, ys: list[Array], kept: Kept, every: int
     ) -> None:
         self.plan, self.kept, self.every = plan, kept, every
         self.run = plan.start(_MODE, given, fresh(ys))
@@ -235,7 +230,7 @@ class Backprop:
 
         def one_step(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
             (carry, carry_cts, sums, drift), (given, ys, y_cts, t) = state, x
-            body = Backprop(loop.body, consts | given, [*carry, *ys], {})
+            body = Backprop(loop.body, consts | given, [*carry, *ys], {}, 1)
             out = body.pull(carry_cts | y_cts, wanted)
             carry = out.unknowns
             if kept is not None:

@@ -104,9 +104,8 @@ def _prepared(
     xs = jax.tree.leaves(rebuilt)
 
     def of_rebuilt(new: dict[int, PyTree]) -> PyTree:
-        return _jaxpr.under_users_settings(f)(
-            *(new.get(i, arg) for i, arg in enumerate(args)), **kwargs
-        )
+        full = [new.get(i, arg) for i, arg in enumerate(args)]
+        return _jaxpr.under_users_settings(f)(*full, **kwargs)
 
     traced = trace(of_rebuilt, rebuilt)
     # What a ref holds has to be rebuilt too. One from outside is read first, and written last.

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok import _analysis
-from gemsbok._analysis import POWER, Curve, Elements, is_real_float, logical_and
+from gemsbok._analysis import POWER, Curve, Elements, find_root, is_real_float, logical_and
 from gemsbok._jaxpr import Node, Value
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
@@ -283,9 +283,7 @@ def undo_curve(curve: Curve, run: Execution, y: Array, *others: Array) -> Invers
         x = curve.inverse(y, *others)
     else:
         rising = curve.rising_for(*others)
-        x, converged = _analysis.find_root(
-            lambda x: curve.forward(x, *others), y, *curve.domain, rising
-        )
+        x, converged = find_root(lambda x: curve.forward(x, *others), y, *curve.domain, rising)
         valid = logical_and(valid, converged)
     term = -curve.log_slope(x, y, *others) if run.mode.log_det else None
     return InverseResult(x, term, inside, valid)

@@ -37,8 +37,6 @@ class _Layout:
         return module.broadcast_to(array, self.shape).transpose(self.order).reshape(self.lengths)
 
     def unpack(self, array: Any) -> Any:
-        if array is True:
-            return True
         if np.size(array) == 1 and math.prod(self.shape) > 1:
             return jnp.reshape(array, ())
         array = jnp.broadcast_to(array, self.lengths).reshape([self.shape[a] for a in self.order])
@@ -85,8 +83,7 @@ def undo_product(state: PlannerState, node: Node, partial: bool) -> None:
             info = matrices.mixed(info)
         else:
             undone = matrices.solve_triangular(a, b, lower=lower, certain=certain)
-        restored = InverseResult(*map(of_x.unpack, undone))
-        run.record_full(x, restored, info.map(of_x.unpack))
+        run.record_full(x, undone.map(of_x.unpack), info.map(of_x.unpack))
 
     text = f"solve a {'dense' if lower is None else 'triangular'} {rows} by {rows} system"
     state.add(node, text, action, writes=[x], consumes=[y], reads=[matrix], spreads=lower is None)

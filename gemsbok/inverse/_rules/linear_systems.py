@@ -165,9 +165,8 @@ def _add(state: PlannerState, system: _System) -> bool:
         state.fail(nodes[-1], why, "Invert fewer rows at a time, with jax.lax.map.")
         return False
     dtype = jnp.result_type(*(value.dtype for value in (*xs.parts, *ys.parts)))
-    known = {
-        v: state.known(v) for node in nodes for v in (*_analysis.sources_of(node), *node.outputs)
-    }
+    values = (v for node in nodes for v in (*_analysis.sources_of(node), *node.outputs))
+    known = {v: state.known(v) for v in values}
 
     def affine(read: Callable[[Value], ArrayLike], vector: Array, squared: bool = False) -> Array:
         env: dict[Value, Array] = {}

@@ -15,17 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok import _analysis
-from gemsbok._analysis import (
-    Elements,
-    End,
-    Group,
-    StaticInfo,
-    always,
-    is_real_float,
-    like,
-    pick,
-    xp,
-)
+from gemsbok._analysis import Group, StaticInfo, always, analyse, is_real_float, like, pick, xp
 from gemsbok._jaxpr import Node, Value, ancestors
 from gemsbok.inverse._execution.partial_arrays import ElementRegion
 from gemsbok.inverse._execution.run import Execution, InverseResult
@@ -70,7 +60,7 @@ def backward(state: PlannerState, node: Node) -> None:
     bounds = state.facts.range(x)
 
     def action(run: Execution, part: ElementRegion = region) -> None:
-        own = part if group.aligned else Elements.whole(x.shape)
+        own = part if group.aligned else _analysis.Elements.whole(x.shape)
         operands = [
             _static(state.facts, group, i, part)
             if state.facts.is_static(value)
@@ -78,16 +68,12 @@ def backward(state: PlannerState, node: Node) -> None:
             for i, (value, axes) in enumerate(group.operands)
         ]
         try:
-            analysis = _analysis.analyse(
-                group, operands, bounds, _used(part), closed=not run.mode.safe
-            )
-        except (
-            _analysis.Unsupported
-        ) as error:  # Traced operands leave more pieces possible than a trial did.
+            analysis = analyse(group, operands, bounds, _used(part), closed=not run.mode.safe)
+        except _analysis.Unsupported as error:
+            # Traced operands leave more pieces possible than a trial did.
             raise refusal(PlanningError(_failure(error, node)), []) from None
         undone = invert(analysis, run.read(y, part), run.mode.safe)
-        info = run.info(y, part).map(group.restore)
-        run.record(x, own, InverseResult._make(map(group.restore, undone)), info)
+        run.record(x, own, undone.map(group.restore), run.info(y, part).map(group.restore))
 
     for part in region.parts():
         reads = [(v, part) if v.shape == y.shape else v for v, _ in group.operands]
@@ -125,15 +111,15 @@ def _trials(facts: StaticInfo, group: Group, region: ElementRegion) -> Iterator[
         yield operands
 
 
-def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) -> Failure | None:
+def _objection(
+    facts: StaticInfo, group: Group, node: Node, region: ElementRegion
+) -> Failure | None:
     """None if the function is one-to-one or, with traced operands, could be."""
     failure, bounds = None, facts.range(group.unknown)
     trial = not all(facts.is_static(value) for value, _ in group.operands)
     for operands in _trials(facts, group, region):
         try:
-            analysis = _analysis.analyse(
-                group, operands, bounds, _used(region), closed=True, trial=trial
-            )
+            analysis = analyse(group, operands, bounds, _used(region), closed=True, trial=trial)
         except _analysis.Unsupported as error:
             if isinstance(error, _analysis.TooManyPieces) or (error.node or node).name in _STEPWISE:
                 return _failure(error, node)
@@ -151,9 +137,8 @@ def _objection(facts: StaticInfo, group: Group, node: Node, region: Elements) ->
 
 def _failure(error: _analysis.Unsupported, node: Node) -> Failure:
     if isinstance(error, _analysis.TooManyPieces):
-        return Failure(
-            node, f"it has too many pieces, and the limit is {_analysis.MOST_PIECES}", PROMISE
-        )
+        why = f"it has too many pieces, and the limit is {_analysis.MOST_PIECES}"
+        return Failure(node, why, PROMISE)
     if (culprit := error.node or node).name in _STEPWISE:
         return Failure(culprit, "it maps many inputs to the same result")
     return Failure(culprit, _FAULTS["turns"], PROMISE)
@@ -162,30 +147,28 @@ def _failure(error: _analysis.Unsupported, node: Node) -> Failure:
 def _may_be_nan(facts: StaticInfo, value: Value) -> bool:
     for node in ancestors([value], through=_analysis.sources_of):
         for slot, x in enumerate(node.inputs):
-            if (
-                curve := _analysis.curve_of(node, slot)
-            ) is not None and curve.beyond == "undefined":
+            curve = _analysis.curve_of(node, slot)
+            if curve is not None and curve.beyond == "undefined":
                 low, high = facts.range(x)
                 if low < curve.domain[0] or high > curve.domain[1]:
                     return True
     return False
 
 
-def _between(least: End, most: End, y: Array) -> ArrayLike:
+def _between(least: _analysis.End, most: _analysis.End, y: Array) -> ArrayLike:
     holds: ArrayLike = np.True_
     sides = (least, -1, xp.less, xp.greater), (most, 1, xp.greater, xp.less)
     for end, sign, outside, inside in sides:
         if not _analysis.is_number(end.value, sign * np.inf):
             # The forward pass may have rounded a closed end's result to just outside.
-            loose = _analysis.never(end.closed) or ~outside(
-                y, like(end.value + sign * end.slack, y)
-            )
+            widened = end.value + sign * end.slack
+            loose = _analysis.never(end.closed) or ~outside(y, like(widened, y))
             strict = always(end.closed) or inside(y, like(end.value, y))
             holds = _analysis.logical_and(holds, pick(end.closed, loose, strict))
     return holds
 
 
-def _hull(branches: list[_analysis.Branch]) -> tuple[End, End] | None:
+def _hull(branches: list[_analysis.Branch]) -> tuple[_analysis.End, _analysis.End] | None:
     """The ends of the whole image, if the branches' images are known to leave no gap."""
     if not all(always(b.piece.alive) and _analysis.is_static(*b.least, *b.most) for b in branches):
         return None
@@ -229,7 +212,6 @@ def invert(analysis: _analysis.Injectivity, y: Array, safe: bool) -> InverseResu
     valid = analysis.valid
     if safe and not always(inside):
         # Where the function isn't one-to-one, the result must be NaN, and not a density of zero.
-        inside = _analysis.logical_or(
-            inside, _analysis.logical_or(xp.logical_not(valid), jnp.isnan(y))
-        )
+        is_faulty = _analysis.logical_or(xp.logical_not(valid), jnp.isnan(y))
+        inside = _analysis.logical_or(inside, is_faulty)
     return InverseResult(x, term, inside, valid)

@@ -28,7 +28,6 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
     axes = _split_axes(x_specs[0]) & mapped.axes
     if any(_split_axes(spec) & mapped.axes != axes for spec in x_specs + y_specs):
         return state.fail(node, "its unknowns and results aren't all split over the same mesh axes")
-    plans = []
 
     def seed(inner: StaticInfo, inputs: Sequence[Value]) -> None:
         for value, source in zip(inputs, node.inputs, strict=True):
@@ -36,6 +35,8 @@ def undo_shard_map(state: PlannerState, node: Node, unknown: list[int], offered:
                 inner.inherit(value, state.facts, source)
             else:
                 inner.assume(value, state.facts.range(source))
+
+    plans = []
 
     # The body's types only make sense inside a shard_map, so it is planned inside one.
     def plan_body() -> None:
