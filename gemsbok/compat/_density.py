@@ -11,25 +11,15 @@ import gemsbok.ppl as native
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import RANDOM_PRIMITIVES, PyTree, used_inputs
 from gemsbok.compat._harvest import RANDOM_VARIABLE, Settings, run_harvest, without_variables
-from gemsbok.effects._internal import (
-    Arrays,
-    Handler,
-    HandlerResult,
-    HandlerRun,
-    Operation,
-    Path,
-    PrimitiveRequest,
-    Request,
-    entries,
-    nested,
-)
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Path, Request
 from gemsbok.ppl._internal import Draw, derived_log_prob, trace_program, without_names
 
 Model = Callable[[Array], PyTree]
 Values = Mapping[Any, PyTree]  # by name or by path
 
 
-class _Unplate(Handler[Draw]):
+class _Unplate(effects.Handler[Draw]):
     """Takes the plates off the draws, and notes each one's outer axes."""
 
     is_relay = True
@@ -46,7 +36,7 @@ class _Unplate(Handler[Draw]):
         self.axes.add(frozenset(draw.plates) - {lanes.axis_name for lanes in call.lanes})
         return request.pass_on(operation=replace(draw, plates=()))
 
-    def apply_primitive(self, request: PrimitiveRequest) -> HandlerResult:
+    def apply_primitive(self, request: effects.PrimitiveRequest) -> HandlerResult:
         self.axes.add(frozenset())
         return super().apply_primitive(request)
 
@@ -60,7 +50,7 @@ def plated_log_prob(program: Model, value: PyTree) -> Array:
 
         def unplated(key: Array) -> Any:
             # Only the draws that the result needs are run, and so noted.
-            return HandlerRun(handler).call(lambda: traced.part(lambda out: out, key))
+            return effects.HandlerRun(handler).call(lambda: traced.part(lambda out: out, key))
 
         own = derived_log_prob(unplated, value, may_be_fixed=True)
         if len(handler.axes) != 1:
@@ -93,7 +83,7 @@ def _with_point_masses(model: Model, out: PyTree, values: Values, refusal: NoDen
     """Split off what the other variables fix: it has probability 1 if it matches, and 0 if not."""
     paths: list[Path] = []
     jax.eval_shape(lambda key: paths.extend(_run(model, key, {})[1]), jax.random.key(0))
-    by_path = dict(entries(values))
+    by_path = dict(effects.entries(values))
     if any(path not in by_path for path in paths):
         raise refusal
     given = {path: by_path[path] for path in paths}
@@ -125,6 +115,6 @@ def _pick(model: Model, key: Array, plants: Values, paths: Sequence[Path | None]
 
 def _run(model: Model, key: Array, plants: Values) -> tuple[Any, dict[Path, PyTree]]:
     """The result and the unplanted variables, by path."""
-    result, run = run_harvest(lambda: model(key), _EVERY_VARIABLE, nested(plants))
-    reaped = entries(run.reaps())
+    result, run = run_harvest(lambda: model(key), _EVERY_VARIABLE, effects.nested(plants))
+    reaped = effects.entries(run.reaps())
     return result, {path: value for path, value in reaped if path in run.writes}

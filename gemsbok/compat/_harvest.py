@@ -9,21 +9,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from gemsbok._jaxpr import Params, PyTree, zeros_of
-from gemsbok.effects._internal import (
-    Arrays,
-    FlatFunction,
-    HandlerResult,
-    Operation,
-    Path,
-    Request,
-    Slot,
-    SlotLayout,
-    Summary,
-    active_handlers,
-    check_hashable,
-    effect_p,
-    entries,
-)
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Path, Request, SlotLayout
 from gemsbok.harvest._internal import Harvester, HarvestRun, Selection, Sow, Tag, plant_arrays
 from gemsbok.ppl._internal import RandomSite
 
@@ -43,7 +30,7 @@ class Settings(Selection):
     def of(
         cls, tag: Hashable, allowlist: Names | None, blocklist: Names, exclusive: bool, reaps: bool
     ) -> "Settings":
-        check_hashable(tag=tag)
+        effects.check_hashable(tag=tag)
         allowed = None if allowlist is None else frozenset(as_list(allowlist))
         return cls(Tag(tag), allowed, frozenset(as_list(blocklist)), exclusive, reaps)
 
@@ -66,7 +53,7 @@ def run_harvest(
         raise TypeError(
             f"The first argument must be a dict of plants, but got {type(plants).__name__}."
         )
-    planted = frozenset(path for path, _ in entries(plants) if settings.admits(path))
+    planted = frozenset(path for path, _ in effects.entries(plants) if settings.admits(path))
     run = _LenientRun(_LenientHarvester(settings, planted, settings.reaps), plants)
     return run.call(function), run
 
@@ -76,7 +63,7 @@ def without_variables(f: Callable[..., PyTree]) -> Callable[..., Any]:
     nothing = Settings.of(RANDOM_VARIABLE, (), (), exclusive=False, reaps=False)
 
     def hidden(*args: object, **kwargs: object) -> Any:
-        if nothing.tag not in active_handlers().watched:
+        if nothing.tag not in effects.active_handlers().watched:
             return f(*args, **kwargs)
         return run_harvest(lambda: f(*args, **kwargs), nothing, {})[0]
 
@@ -101,7 +88,7 @@ class _LenientHarvester(Harvester):
     def _drops(self, operation: Sow) -> bool:
         return operation.kind != self.selection.tag or not self.selection.admits(operation.path)
 
-    def slot(self, operation: Sow) -> Slot | None:
+    def slot(self, operation: Sow) -> effects.Slot | None:
         if self._drops(operation) or (slot := super().slot(operation)) is None:
             return None
         return slot._replace(layout=SlotLayout.AXES) if slot.layout is SlotLayout.APPEND else slot
@@ -109,7 +96,7 @@ class _LenientHarvester(Harvester):
     def apply(self, request: Request[Sow]) -> HandlerResult:
         return HandlerResult() if self._drops(request.operation) else super().apply(request)
 
-    def stand_in(self, operation: Sow, state: PyTree) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: PyTree) -> effects.FlatFunction:
         return operation.default if self._drops(operation) else super().stand_in(operation, state)
 
     def advice(self, problem: str, operation: Sow) -> str:
@@ -137,10 +124,10 @@ class _LenientRun(HarvestRun):
             self._in_jaxpr = outside
 
     def step(self, primitive: Primitive, args: Arrays, params: Params, vmaps: int) -> Arrays:
-        self._is_untyped = primitive is effect_p and not self._in_jaxpr
+        self._is_untyped = primitive is effects.effect_p and not self._in_jaxpr
         return super().step(primitive, args, params, vmaps)
 
-    def read(self, name: Hashable, summary: Summary) -> PyTree:
+    def read(self, name: Hashable, summary: effects.Summary) -> PyTree:
         try:
             return super().read(name, summary)
         except ValueError:

@@ -13,19 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr import (
-    Location,
-    Params,
-    PyTree,
-    Scan,
-    While,
-    bind,
-    intercept,
-    is_key,
-    own_settings,
-    run,
-    union,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Location, Params, PyTree, Scan, While, is_key
 from gemsbok.effects._core.operation import Arrays
 
 Rule = Callable[..., Any]
@@ -102,24 +91,24 @@ class _Wraps:
 
     def any_of(self, values: Sequence[object]) -> Any:
         flags = (self._flags[id(value)][1] for value in values if id(value) in self._flags)
-        return union(flags)
+        return _jaxpr.union(flags)
 
     def follow(self, function: Callable[[], PyTree]) -> Any:
         if not self._flags:
             return function()
-        return intercept(function, self._step, lambda jaxpr, args: run(jaxpr, *args))
+        return _jaxpr.intercept(function, self._step, lambda jaxpr, args: _jaxpr.run(jaxpr, *args))
 
     def _step(self, primitive: Primitive, args: Arrays, params: Params) -> Any:
         if not any(id(arg) in self._flags for arg in args):
-            return bind(primitive, args, params)
+            return _jaxpr.bind(primitive, args, params)
         name = primitive.name
         if name in ("jit", "cond", "scan", "while") and not any(map(is_key, args)):
-            with own_settings():
+            with _jaxpr.own_settings():
                 if (out := self._enter(primitive, args, params)) is not None:
                     return out
-        out = bind(primitive, args, params)
+        out = _jaxpr.bind(primitive, args, params)
         for value in filter(_is_counter, out):
-            with own_settings():
+            with _jaxpr.own_settings():
                 self.note(value, self._flag(name, args, params, value))
         return out
 
@@ -139,7 +128,7 @@ class _Wraps:
             body = params["jaxpr"]
             if not any(map(_is_integer, body.out_avals)):
                 return None
-            return self.follow(lambda: run(body, *args))
+            return self.follow(lambda: _jaxpr.run(body, *args))
         if primitive.name == "cond":
             arms = [lambda arm=arm: self._flagged(arm, args[1:]) for arm in params["branches"]]
             out, flag = lax.switch(args[0], arms)
@@ -155,7 +144,7 @@ class _Wraps:
 
     def _flagged(self, body: ClosedJaxpr, args: Arrays) -> tuple[list[Array], PyTree]:
         inner = _Wraps(args)
-        out = inner.follow(lambda: run(body, *args))
+        out = inner.follow(lambda: _jaxpr.run(body, *args))
         return out, jnp.asarray(inner.any_of(out))
 
     def _scan(self, scan: Scan, args: Arrays) -> tuple[list[Array], PyTree]:
@@ -177,4 +166,4 @@ class _Wraps:
             return carry, flag | state[1]
 
         start = init, False
-        return lax.while_loop(lambda s: run(loop.test, *for_test, *s[0])[0], step, start)
+        return lax.while_loop(lambda s: _jaxpr.run(loop.test, *for_test, *s[0])[0], step, start)

@@ -10,18 +10,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from gemsbok._jaxpr import (
-    KEPT,
-    Location,
-    PyTree,
-    Skeleton,
-    Traced,
-    is_inexact,
-    is_key,
-    is_ref,
-    trace,
-    under_users_settings,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Location, PyTree, Skeleton, Traced, is_inexact, is_key
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, HandlerResult, PrimitiveRequest, Request
 from gemsbok.effects._core.operation import ActiveHandlers, Arrays, FlatFunction, Operation
@@ -54,7 +44,7 @@ def handle(f: Callable[..., object], rules: Rules) -> Callable[..., tuple[Any, A
     @functools.wraps(f, updated=())
     def handled(state: PyTree, /, *args: object, **kwargs: object) -> tuple[Any, Any]:
         counts = needs_counting(state)
-        own = {key: under_users_settings(rule) for key, rule in rules.items()}
+        own = {key: _jaxpr.under_users_settings(rule) for key, rule in rules.items()}
         handler = _RuleHandler({k: counting(rule) for k, rule in own.items()} if counts else own)
         run = HandlerRun(handler, Counting(state) if counts else state)
         out = run.call(lambda: f(*args, **kwargs))
@@ -125,7 +115,7 @@ class _RuleHandler(Handler[EffectUse]):
         def results(*operands: Array) -> Arrays:
             return traced.part(lambda pair: pair[0], state, operands[: len(operation.in_types)])
 
-        if KEPT in trace(results, *operation.in_types).jaxpr.effects:
+        if _jaxpr.KEPT in _jaxpr.trace(results, *operation.in_types).jaxpr.effects:
             _refuse_derivative(operation, "its rule's result comes from another handler")
         return results
 
@@ -155,7 +145,7 @@ class _RuleHandler(Handler[EffectUse]):
 
     def _trace_rule(self, operation: Operation, state: PyTree) -> Traced:
         use = operation.as_a(EffectUse)
-        return trace(functools.partial(self._apply_rule, use), state, list(use.in_types))
+        return _jaxpr.trace(functools.partial(self._apply_rule, use), state, list(use.in_types))
 
     def _apply_rule(
         self, use: EffectUse, state: PyTree, operands: Arrays
@@ -172,7 +162,7 @@ class _RuleHandler(Handler[EffectUse]):
 
 
 def _as_argument(operand: Array) -> Any:
-    return operand if is_ref(jax.typeof(operand)) else jnp.asarray(operand)
+    return operand if _jaxpr.is_ref(jax.typeof(operand)) else jnp.asarray(operand)
 
 
 def _type_or_value(leaf: object) -> Any:

@@ -16,32 +16,10 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from gemsbok._jaxpr import (
-    Discharged,
-    Params,
-    PyTree,
-    all_eqns,
-    bind,
-    bodies,
-    holds_refs,
-    is_inexact,
-    is_on_mesh,
-    own_settings,
-    vary,
-    varying_axes,
-    write_refs,
-)
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    Arrays,
-    ByName,
-    FlatFunction,
-    HandlerResult,
-    Request,
-    SlotLayout,
-    Summary,
-    Use,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Discharged, Params, PyTree, is_inexact
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, HandlerResult, Request, SlotLayout
 from gemsbok.harvest._handler import Harvester, HarvestRun, Selection
 from gemsbok.harvest._sow import Sow
 
@@ -59,8 +37,8 @@ def call_and_reap_grads(f: Callable[[], PyTree], selection: Selection) -> tuple[
                     f"{use.operation} clobbers earlier values, each with its own gradient. "
                     'Use mode="append", or leave it out with the blocklist.'
                 )
-        reaped = ByName(run.reaped_arrays())
-        run.anchor, run.writes = None, ByName()  # they are tracers, and the trace is ending
+        reaped = effects.ByName(run.reaped_arrays())
+        run.anchor, run.writes = None, effects.ByName()  # they are tracers, and the trace is ending
         return out, reaped
 
     (out, reaped), _ = jax.value_and_grad(nudged, has_aux=True)(0.0)
@@ -71,9 +49,9 @@ class _Nudger(Harvester):
     """Reaps each sown value, and adds what it reads to it."""
 
     @cached_property
-    def interest(self) -> ActiveHandlers:
+    def interest(self) -> effects.ActiveHandlers:
         watched = frozenset([self.selection.tag])
-        return ActiveHandlers(watched, choices=frozenset([self.selection]))
+        return effects.ActiveHandlers(watched, choices=frozenset([self.selection]))
 
     def apply(self, request: Request[Sow]) -> HandlerResult:
         written = super().apply(replace(request, read=None)).written
@@ -83,7 +61,7 @@ class _Nudger(Harvester):
         nudged = [x + nudge if is_inexact(x) else x for x, nudge in zip(values, read, strict=True)]
         return super().replace(values, nudged, predicate)
 
-    def stand_in(self, operation: Sow, state: PyTree) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: PyTree) -> effects.FlatFunction:
         return operation.default
 
 
@@ -95,7 +73,7 @@ class _NudgedRun(HarvestRun):
         self.anchor: Array | None = None  # the argument of jax.grad, on which every zero depends
         self._cotangents: dict[Hashable, list[list[Array]]] = {}  # by stretch, then by array
 
-    def read(self, name: Hashable, summary: Summary) -> list[Array]:
+    def read(self, name: Hashable, summary: effects.Summary) -> list[Array]:
         use = summary.uses[name]
         cotangents = [_zeros(use, aval) for aval in use.operation.out_types]
         self._cotangents.setdefault(name, []).append(cotangents)
@@ -108,14 +86,14 @@ class _NudgedRun(HarvestRun):
         """Discharge the refs that a scan makes in its step, since grad can lose their writes."""
         if not _makes_a_ref_in_a_scan(primitive, params):
             return super().step(primitive, args, params, vmaps)
-        pure = Discharged.of(jax.make_jaxpr(lambda: bind(primitive, args, params))())
+        pure = Discharged.of(jax.make_jaxpr(lambda: _jaxpr.bind(primitive, args, params))())
         values = pure.read_refs()
         out = self.run_inside(vmaps, pure.jaxpr, values)
         count = len(out) - len(pure.writes)
-        write_refs(pure, out[count:], values, [])
+        _jaxpr.write_refs(pure, out[count:], values, [])
         return out[:count]
 
-    def _tapped(self, use: Use, place: int, cotangents: list[Array]) -> jax.Array:
+    def _tapped(self, use: effects.Use, place: int, cotangents: list[Array]) -> jax.Array:
         """Zeros for one of a sow's arrays. The backward pass stores their cotangent in the list."""
 
         @jax.custom_vjp
@@ -129,7 +107,7 @@ class _NudgedRun(HarvestRun):
         zeros.defvjp(lambda anchor: (zeros.fun(anchor), None), keep)
         return zeros(self.anchor)
 
-    @own_settings()
+    @_jaxpr.own_settings()
     def gradient(self, path: Hashable) -> list[Array]:
         stretches = self._cotangents[path]
         if len(stretches) == 1:
@@ -138,17 +116,17 @@ class _NudgedRun(HarvestRun):
 
 
 def _makes_a_ref_in_a_scan(primitive: Primitive, params: Params) -> bool:
-    inner = map(all_eqns, filter(holds_refs, bodies(params)))
+    inner = map(_jaxpr.all_eqns, filter(_jaxpr.holds_refs, _jaxpr.bodies(params)))
     names = {primitive.name, *(eqn.primitive.name for eqns in inner for eqn in eqns)}
     return names >= {"scan", "new_ref"} and "shard_map" not in names
 
 
-def _zeros(use: Use, aval: ShapedArray) -> jax.Array:
+def _zeros(use: effects.Use, aval: ShapedArray) -> jax.Array:
     """Zeros like what a stretch of program reaps of one array, spread over the same devices."""
     leading = (use.count, *use.axes) if use.layout is SlotLayout.APPEND else use.axes
     shape, mesh = (*leading, *aval.shape), jax.sharding.get_abstract_mesh()
     sharding = None
-    if is_on_mesh(aval) and aval.sharding.mesh == mesh and mesh.explicit_axes:
+    if _jaxpr.is_on_mesh(aval) and aval.sharding.mesh == mesh and mesh.explicit_axes:
         sharding = jax.P(*[None] * len(leading), *aval.sharding.spec)
     zeros = jnp.zeros(shape, aval.dtype, out_sharding=sharding)
-    return vary(zeros, varying_axes(aval) & frozenset(mesh.manual_axes))
+    return _jaxpr.vary(zeros, _jaxpr.varying_axes(aval) & frozenset(mesh.manual_axes))

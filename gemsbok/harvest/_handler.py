@@ -12,37 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from gemsbok._jaxpr import (
-    PyTree,
-    is_inexact,
-    is_key,
-    naming_disable_jit,
-    own_settings,
-    select,
-    user_stack_level,
-)
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    Arrays,
-    FlatFunction,
-    Handler,
-    HandlerResult,
-    HandlerRun,
-    Operation,
-    Path,
-    Request,
-    Slot,
-    SlotLayout,
-    Summary,
-    Use,
-    Written,
-    by_scope,
-    entries,
-    finished,
-    show,
-    suggest_path,
-    unmatched,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import PyTree, is_inexact, is_key, select
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, HandlerResult, Path, Request, SlotLayout, show
 from gemsbok.harvest._sow import LAYOUTS, Sow, Tag
 
 _ADVICE = {
@@ -67,7 +40,7 @@ class Selection:
         allowed = self.allowlist is None or not self.allowlist.isdisjoint(labels)
         return allowed and self.blocklist.isdisjoint(labels)
 
-    def covers(self, operation: Operation) -> bool:
+    def covers(self, operation: effects.Operation) -> bool:
         """Whether the lists may let a sow through, once more scopes are put around it."""
         if operation.kind != self.tag or not self.blocklist.isdisjoint(operation.path):
             return False
@@ -82,7 +55,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Harvester(Handler[Sow]):
+class Harvester(effects.Handler[Sow]):
     """The handler of sows. A planted sow returns what it reads, and any other writes its value.
 
     Without `reaps`, the sows that have no plant go on to the handlers outside.
@@ -95,17 +68,17 @@ class Harvester(Handler[Sow]):
     is_pure = True
 
     @cached_property
-    def interest(self) -> ActiveHandlers:
+    def interest(self) -> effects.ActiveHandlers:
         tag = self.selection.tag
         replaced = frozenset((tag, path[-1]) for path in self.planted)
-        return ActiveHandlers(frozenset([tag]), replaced)
+        return effects.ActiveHandlers(frozenset([tag]), replaced)
 
     def takes(self, operation: Sow) -> bool:
         wanted = self.reaps or operation.path in self.planted
         return wanted and self.selection.admits(operation.path)
 
-    def slot(self, operation: Sow) -> Slot | None:
-        return Slot(operation.path, LAYOUTS[operation.mode], operation.has_predicate)
+    def slot(self, operation: Sow) -> effects.Slot | None:
+        return effects.Slot(operation.path, LAYOUTS[operation.mode], operation.has_predicate)
 
     def apply(self, request: Request[Sow]) -> HandlerResult:
         read, live = request.read, request.live
@@ -114,7 +87,7 @@ class Harvester(Handler[Sow]):
         if read is not None:
             return HandlerResult(self.replace(values, read, predicate))
         ran = live if predicate is None else predicate if live is None else live & predicate
-        return HandlerResult(written=Written(values, ran, defaults))
+        return HandlerResult(written=effects.Written(values, ran, defaults))
 
     def replace(self, values: Arrays, read: Arrays, predicate: Array | None) -> Arrays:
         """A planted sow's results: the plant, wherever the predicate of a `sow_cond` holds."""
@@ -122,7 +95,7 @@ class Harvester(Handler[Sow]):
             return read
         return [select(predicate, new, old) for new, old in zip(read, values, strict=True)]
 
-    def stand_in(self, operation: Sow, state: PyTree) -> FlatFunction:
+    def stand_in(self, operation: Sow, state: PyTree) -> effects.FlatFunction:
         if operation.path not in self.planted:
             return operation.default
 
@@ -138,22 +111,22 @@ class Harvester(Handler[Sow]):
                 f"The plant for {operation} stands inside a function with a custom derivative. "
                 "Its rule may not know of the plant, and then gradients are those of the function "
                 "without it. Move the sow outside that function.",
-                stacklevel=user_stack_level(),
+                stacklevel=_jaxpr.user_stack_level(),
             )
 
     def advice(self, problem: str, operation: Sow) -> str:
         return _ADVICE[problem]
 
 
-class HarvestRun(HandlerRun):
+class HarvestRun(effects.HandlerRun):
     """One call of a harvested function. It checks each plant against its sow as that is met."""
 
     def __init__(self, handler: Harvester, plants: Mapping[Hashable, PyTree]) -> None:
         super().__init__(handler)
-        self.plants: dict[Any, PyTree] = dict(entries(plants))
+        self.plants: dict[Any, PyTree] = dict(effects.entries(plants))
         self.selection = handler.selection
 
-    def read(self, name: Hashable, summary: Summary) -> PyTree:
+    def read(self, name: Hashable, summary: effects.Summary) -> PyTree:
         if name not in self.plants:
             return None
         use = summary.uses[name]
@@ -167,15 +140,15 @@ class HarvestRun(HandlerRun):
             return [jnp.zeros_like(x, shape=(use.count, *x.shape[1:])) for x in arrays]
         return [x[stop - use.count : stop] for x in arrays]
 
-    @naming_disable_jit()
+    @_jaxpr.naming_disable_jit()
     def check_plants(self) -> None:
         """Refuse plants that no sow took, or of which the sows took only a part."""
-        uses: Mapping[Any, Use] = self.done.uses
+        uses: Mapping[Any, effects.Use] = self.done.uses
         for path, use in uses.items():
             if path in self.plants and use.layout is SlotLayout.APPEND:
                 _checked(plant_arrays(self.plants[path], use), use, (use.count, *use.axes))
-        met = [each.path for each in self.done.seen if isinstance(each, Operation)]
-        for path in unmatched(self.plants, uses, met):
+        met = [each.path for each in self.done.seen if isinstance(each, effects.Operation)]
+        for path in effects.unmatched(self.plants, uses, met):
             if path in met:
                 raise ValueError(
                     f"The plant {show(path)} is for a sow that the allowlist or blocklist leaves "
@@ -183,13 +156,13 @@ class HarvestRun(HandlerRun):
                 )
             raise ValueError(
                 f"The plant {show(path)} matches no sow with the tag "
-                f"{self.selection.tag.value!r}. {suggest_path(path, met)}"
+                f"{self.selection.tag.value!r}. {effects.suggest_path(path, met)}"
             )
 
     def reaps(self) -> dict[Hashable, PyTree]:
         return self.nested(self.reaped_arrays())
 
-    @own_settings()
+    @_jaxpr.own_settings()
     def reaped_arrays(self) -> dict[Hashable, list[Array]]:
         values = {}
         for path, written in self.writes.items():
@@ -200,17 +173,17 @@ class HarvestRun(HandlerRun):
                     f"{use.operation} may not run, and NaN can't stand in for a value that isn't "
                     "a float. Give the sow a default=."
                 )
-            arrays = written.value if use.runs_in_every_lane else finished(written)
+            arrays = written.value if use.runs_in_every_lane else effects.finished(written)
             values[path] = list(map(jnp.asarray, arrays))  # a traced constant is a Python number
         return values
 
     def nested(self, values: Mapping[Hashable, list[Array]]) -> dict[Hashable, PyTree]:
         """Each path's arrays as its sow's pytree, in dicts by scope."""
         sows = {path: self.done.uses[path].operation.as_a(Sow) for path in values}
-        return by_scope({s: s.skeleton.combine(values[path]) for path, s in sows.items()})
+        return effects.by_scope({s: s.skeleton.combine(values[path]) for path, s in sows.items()})
 
 
-def plant_arrays(plant: PyTree, use: Use) -> list[Array]:
+def plant_arrays(plant: PyTree, use: effects.Use) -> list[Array]:
     """A plant's arrays, in the order of the sow's."""
     skeleton = use.operation.as_a(Sow).skeleton
     try:
@@ -224,7 +197,7 @@ def plant_arrays(plant: PyTree, use: Use) -> list[Array]:
         ) from None
 
 
-def _checked(arrays: list[Array], use: Use, leading: tuple[int, ...]) -> list[Array]:
+def _checked(arrays: list[Array], use: effects.Use, leading: tuple[int, ...]) -> list[Array]:
     """A plant's arrays in the sow's dtypes. Their shapes must be the sow's, behind those axes."""
     checked = []
     for array, aval in zip(arrays, use.operation.out_types, strict=True):

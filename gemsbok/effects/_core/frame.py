@@ -11,18 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from gemsbok._jaxpr import (
-    Params,
-    PyTree,
-    bind,
-    count_vmaps,
-    intercept,
-    interpret,
-    naming_disable_jit,
-    own_settings,
-    vary,
-    varying_axes,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Params, PyTree, count_vmaps
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import (
@@ -129,7 +119,7 @@ class Frame:
         self.writes: Writes = ByName()
 
     def run(self, body: ClosedJaxpr, args: Arrays) -> list[Array]:
-        return interpret(body, args, self.equation)
+        return _jaxpr.interpret(body, args, self.equation)
 
     def run_inside(self, vmaps: int, body: ClosedJaxpr, args: Arrays) -> list[Array]:
         """Run a body that stands inside that many more vmaps."""
@@ -148,7 +138,7 @@ class Frame:
         vmaps += self.context.vmaps
         summary = self.context.summaries.of(primitive, params, vmaps)
         if not summary:
-            return bind(primitive, args, params)
+            return _jaxpr.bind(primitive, args, params)
         earlier = {name: self.done.uses.get(name) for name in summary.uses}
         self.context.summaries.extend(self.done, summary)
         reads = ByName()
@@ -229,12 +219,12 @@ def _typed(results: Arrays, call: EffectCall) -> list[Array]:
     """Results typed as the equations that follow expect."""
     typed = []
     for result, aval in zip(results, call.out_types, strict=True):
-        if varying_axes(jax.typeof(result)) - varying_axes(aval):
+        if _jaxpr.varying_axes(jax.typeof(result)) - _jaxpr.varying_axes(aval):
             raise NotImplementedError(
                 f"{call.operation} is the same on every shard of a shard_map, so each shard "
                 "can't be given its own. Move it outside, or apply jax.lax.pcast to it first."
             )
-        typed.append(vary(jnp.asarray(result), varying_axes(aval)))
+        typed.append(_jaxpr.vary(jnp.asarray(result), _jaxpr.varying_axes(aval)))
     return typed
 
 
@@ -250,15 +240,15 @@ class FunctionFrame(Frame):
         handler, outside, vmaps = self.context.handler, active_handlers(), count_vmaps()
 
         def on_primitive(primitive: Primitive, args: Arrays, params: Params) -> Arrays:
-            with activating(outside), own_settings():
+            with activating(outside), _jaxpr.own_settings():
                 return self.step(primitive, args, params, max(count_vmaps() - vmaps, 0))
 
         def on_jaxpr(jaxpr: ClosedJaxpr, args: Arrays) -> Arrays:
-            with activating(outside), own_settings():
+            with activating(outside), _jaxpr.own_settings():
                 return self.run_inside(max(count_vmaps() - vmaps, 0), jaxpr, args)
 
-        with activating(outside | handler.interest), naming_disable_jit():
-            out = intercept(function, on_primitive, on_jaxpr)
+        with activating(outside | handler.interest), _jaxpr.naming_disable_jit():
+            out = _jaxpr.intercept(function, on_primitive, on_jaxpr)
         self.context.summaries.check_nothing_hoisted(self.done)
         return out
 

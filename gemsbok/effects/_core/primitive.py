@@ -17,20 +17,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gemsbok._jaxpr import (
-    EFFECT,
-    KEPT,
-    Params,
-    VmapAxis,
-    drop_when_a_library_asks,
-    echo_when_known,
-    is_in_custom_derivative,
-    vary_only,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Params, VmapAxis
 from gemsbok.effects._core.call import Batched, Derivative, Dims, EffectCall, Lanes
 from gemsbok.effects._core.operation import Arrays, FlatFunction, Operation, active_handlers
 
-effect_p = Primitive(EFFECT)
+effect_p = Primitive(_jaxpr.EFFECT)
 effect_p.multiple_results = True
 
 # True while the JVP rule binds the primal call. Under grad, partial evaluation sees that call at
@@ -41,7 +33,7 @@ _binding_primal: ContextVar[bool] = ContextVar("binding_primal", default=False)
 def perform(operation: Operation, operands: Arrays) -> list[Array]:
     """Use an effect: the nearest handler of its kind gives the results."""
     # Where JAX calls a rule in place of its function, the jaxpr keeps no sign of it.
-    is_inside = active_handlers().replaces(operation) and is_in_custom_derivative()
+    is_inside = active_handlers().replaces(operation) and _jaxpr.is_in_custom_derivative()
     return bind_call(EffectCall(operation, (), in_custom_derivative=is_inside), operands)
 
 
@@ -71,7 +63,7 @@ def _run_default(*operands: Array, call: EffectCall) -> list[Array]:
 def _abstract_eval(
     *avals: ShapedArray, call: EffectCall
 ) -> tuple[Sequence[ShapedArray], set[object]]:
-    kept = {KEPT} if call.watched and call.derivative is None else set()
+    kept = {_jaxpr.KEPT} if call.watched and call.derivative is None else set()
     if call.is_performed and call.operation.is_identity:
         return avals[: len(call.operation.out_types)], kept
     return call.out_types, kept
@@ -141,7 +133,7 @@ def _jvp(
     def lift(function: FlatFunction) -> FlatFunction:
         def tangent_map(*operands: Array) -> Arrays:
             point = operands[:num_primals]
-            partial = vary_only(_some_results(call, function, floats), point, moving)
+            partial = _jaxpr.vary_only(_some_results(call, function, floats), point, moving)
             return jax.jvp(partial, [point[i] for i in moving], list(operands[num_primals:]))[1]
 
         return tangent_map
@@ -167,7 +159,7 @@ def _transpose(cotangents: Arrays, *operands: Array, call: EffectCall) -> list[A
         def cotangent_map(*inputs: Array) -> Arrays:
             given = dict(zip(fixed, inputs, strict=False))
             point = [given.get(i) for i in range(num_operands)]
-            partial = vary_only(_some_results(call, function, moving), point, linear)
+            partial = _jaxpr.vary_only(_some_results(call, function, moving), point, linear)
             # A vjp, since the function may be constant, which linear_transpose doesn't accept.
             pullback = jax.vjp(partial, *map(ad.zeros_like_aval, types))[1]
             return pullback(list(inputs[len(fixed) :]))
@@ -219,5 +211,5 @@ mlir.register_lowering(effect_p, mlir.lower_fun(_run_default))
 batching.fancy_primitive_batchers[effect_p] = _batch
 ad.primitive_jvps[effect_p] = _jvp
 ad.primitive_transposes[effect_p] = _transpose
-echo_when_known(effect_p, _mark_move)
-drop_when_a_library_asks(effect_p)
+_jaxpr.echo_when_known(effect_p, _mark_move)
+_jaxpr.drop_when_a_library_asks(effect_p)

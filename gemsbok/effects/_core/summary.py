@@ -12,17 +12,8 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from gemsbok._jaxpr import (
-    Params,
-    Scan,
-    While,
-    bodies,
-    call_body,
-    closed,
-    count_vmaps,
-    solver_body,
-    trace_rules,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Params, Scan, While, count_vmaps
 from gemsbok.effects._core.call import EffectCall
 from gemsbok.effects._core.handler import Handler, SlotLayout
 from gemsbok.effects._core.operation import Operation, active_handlers
@@ -118,7 +109,7 @@ class Summaries:
         if primitive in self.handler.primitives:
             return Summary(primitive, seen={primitive: None}, replaces=True)
         # A scatter's jaxpr only says how it combines elements.
-        if next(bodies(params), None) is None or primitive.name.startswith("scatter"):
+        if next(_jaxpr.bodies(params), None) is None or primitive.name.startswith("scatter"):
             return Summary()
         match primitive.name:
             case "scan":
@@ -132,11 +123,11 @@ class Summaries:
                 return self._either([self.of_body(e.params["jaxpr"], vmaps) for e in arms])
             case "shard_map":
                 return self._of_shard_map(params, vmaps)
-        if solver := solver_body(primitive, params, list[Any]()):
+        if solver := _jaxpr.solver_body(primitive, params, list[Any]()):
             return self.of_body(solver[0], vmaps)
-        if (body := call_body(primitive, params)) is not None:
+        if (body := _jaxpr.call_body(primitive, params)) is not None:
             return self.of_body(body, vmaps) or self._of_rules(primitive, params, body)
-        return self._sequence(self.of_body(body, vmaps) for body in bodies(params))
+        return self._sequence(self.of_body(body, vmaps) for body in _jaxpr.bodies(params))
 
     def extend(self, summary: Summary, later: Summary) -> None:
         """Add what comes next to a summary."""
@@ -208,7 +199,7 @@ class Summaries:
         return self._sequence([test, maybe, maybe])
 
     def _of_shard_map(self, params: Params, vmaps: int) -> Summary:
-        inner = self.of_body(closed(params["jaxpr"]), vmaps)
+        inner = self.of_body(_jaxpr.closed(params["jaxpr"]), vmaps)
         size = shard_axes(params)[1]
         uses = {}
         for name, use in inner.uses.items():
@@ -221,7 +212,7 @@ class Summaries:
         wanted = self.handler.is_relay and active_handlers().watched and not self._peeking
         if not (wanted and primitive.name in ("custom_jvp_call", "custom_vjp_call")):
             return Summary()
-        if (derivative := trace_rules(primitive, params, body)) is None:
+        if (derivative := _jaxpr.trace_rules(primitive, params, body)) is None:
             return Summary()
         self._peeking = True  # a rule may call its own function
         try:

@@ -10,21 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from gemsbok import _jaxpr
 from gemsbok._analysis import fission_scans
-from gemsbok._jaxpr import (
-    Location,
-    PyTree,
-    Scan,
-    Traced,
-    While,
-    call_body,
-    cancel_reshapes,
-    closed,
-    select,
-    trace,
-    widen,
-    zeros_of,
-)
+from gemsbok._jaxpr import Location, PyTree, Scan, Traced, While, select
 from gemsbok.effects._core import writes as _writes
 from gemsbok.effects._core.frame import ByName, Frame, HandledEqn, Reads, Result, Rule, Writes
 from gemsbok.effects._core.handler import SlotLayout, Written
@@ -52,7 +40,7 @@ def named_jit(
 
 def call_rule(eqn: HandledEqn) -> Result:
     """Run the body of a plain call in its place."""
-    body = call_body(eqn.primitive, eqn.params)
+    body = _jaxpr.call_body(eqn.primitive, eqn.params)
     assert body is not None
     return eqn.run(body, eqn.args)
 
@@ -110,7 +98,7 @@ def scan_rule(eqn: HandledEqn) -> Result:
         return eqn.context.run(scan.body, [*consts, *carry, *x], state, {**fixed, **reads})
 
     x_types = scan.split_inputs(scan.body.in_avals)[2]
-    blank = [*map(zeros_of, x_types)], jax.tree.map(_row, sliced)
+    blank = [*map(_jaxpr.zeros_of, x_types)], jax.tree.map(_row, sliced)
     traced, state = settle_state(one_step, eqn.state, init, *blank)
     overwritten = [name for name, use in uses.items() if use.layout is SlotLayout.LAST]
     last = _unwritten(traced, overwritten, state, init, *blank)
@@ -131,9 +119,9 @@ def scan_rule(eqn: HandledEqn) -> Result:
         mapped = {name: jax.tree.map(function, named[name]) for name in named if name in single}
         return ByName(named | mapped)
 
-    init = list(map(widen, init, scan.split_outputs(traced.out_types.out)[0]))
+    init = list(map(_jaxpr.widen, init, scan.split_outputs(traced.out_types.out)[0]))
     columns = xs, for_single(lambda r: r[:, 0], sliced)
-    body = cancel_reshapes(loop_step) if single else loop_step
+    body = _jaxpr.cancel_reshapes(loop_step) if single else loop_step
     run_loop = partial(scan.loop, body, (state, init, last), columns)
     is_cut = eqn.context.handler.cuts_recurrences and sliced
     (state, carry, last), (ys, rows) = fission_scans(run_loop) if is_cut else run_loop()
@@ -189,7 +177,7 @@ def while_rule(eqn: HandledEqn) -> Result:
         out, state, writes = traced(state, going, carry)
         return widened_like((state, out, _overwrite(last, writes, uses)), loop)
 
-    start = state, list(map(widen, [going, *init], traced.out_types.out)), last
+    start = state, list(map(_jaxpr.widen, [going, *init], traced.out_types.out)), last
     state, (_, *carry), last = lax.while_loop(lambda loop: jnp.any(loop[1][0]), loop_step, start)
     return Result(carry, state, last)
 
@@ -197,9 +185,9 @@ def while_rule(eqn: HandledEqn) -> Result:
 def settle_state(step: Callable[..., Result], state: PyTree, *args: PyTree) -> tuple[Traced, Any]:
     """Trace a loop's step, with the state widened to a type that the step keeps."""
     while True:
-        traced = trace(step, state, *args)
+        traced = _jaxpr.trace(step, state, *args)
         _check_state(traced.out_types.state, state, "a loop")
-        wider = jax.tree.map(widen, state, traced.out_types.state)
+        wider = jax.tree.map(_jaxpr.widen, state, traced.out_types.state)
         before, after = ([_strong(x) for x in jax.tree.leaves(s)] for s in (state, wider))
         if before == after:
             return traced, wider
@@ -223,7 +211,7 @@ def _check_state(new: PyTree, old: PyTree, where: str) -> None:
 
 def widened_like(values: PyTree, examples: PyTree) -> PyTree:
     """Each value, in a type that is at least as wide as its example's."""
-    return jax.tree.map(lambda x, example: widen(x, jax.typeof(example)), values, examples)
+    return jax.tree.map(lambda x, example: _jaxpr.widen(x, jax.typeof(example)), values, examples)
 
 
 def _unwritten(traced: Traced, names: Sequence[Hashable], *args: PyTree) -> Writes:
@@ -248,7 +236,7 @@ def cond_rule(eqn: HandledEqn) -> Result:
     index, *args = eqn.args
     context = eqn.context.diverging()
     branches = eqn.params["branches"]
-    arms = [trace(partial(context.run, arm), args, eqn.state, eqn.reads) for arm in branches]
+    arms = [_jaxpr.trace(partial(context.run, arm), args, eqn.state, eqn.reads) for arm in branches]
     for arm in arms:
         _check_state(arm.out_types.state, arms[0].out_types.state, "one branch")
     names = list(eqn.summary.uses)
@@ -259,10 +247,10 @@ def cond_rule(eqn: HandledEqn) -> Result:
         result = arm(args, eqn.state, eqn.reads)
         return result._replace(writes=_filled(result.writes, blanks, eqn))
 
-    complete_arms = [trace(partial(complete, arm), *args) for arm in arms]
+    complete_arms = [_jaxpr.trace(partial(complete, arm), *args) for arm in arms]
 
     def take(arm: Traced, *args: PyTree) -> Result:
-        return jax.tree.map(widen, arm(*args), *(other.out_types for other in complete_arms))
+        return jax.tree.map(_jaxpr.widen, arm(*args), *(other.out_types for other in complete_arms))
 
     return lax.switch(index, [partial(take, arm) for arm in complete_arms], *args)
 
@@ -278,7 +266,7 @@ def _lanewise_arms(eqn: HandledEqn) -> Result:
         def equation(self, inner: JaxprEqn, args: Arrays) -> Arrays:
             if inner.params.get("name") != ARM:
                 return super().equation(inner, args)
-            body = closed(inner.params["jaxpr"])
+            body = _jaxpr.closed(inner.params["jaxpr"])
             result = named_jit(ARM, lambda: eqn.context.run(body, args, self.state, eqn.reads))()
             self.state = result.state
             arms.append((body, result.writes))

@@ -14,17 +14,8 @@ import jax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from gemsbok._jaxpr import (
-    KEPT,
-    Location,
-    PyTree,
-    bind,
-    call_body,
-    is_inexact,
-    solver_body,
-    trace,
-    vary_only,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Location, PyTree, is_inexact
 from gemsbok.effects._core.frame import FunctionFrame, HandledEqn, Reads, Result
 from gemsbok.effects._core.operation import Arrays, Operation
 from gemsbok.effects._rules.control_flow import call_rule
@@ -47,12 +38,12 @@ class _CustomCall:
         self.location = Location.here()
 
         def handled(state: PyTree, reads: Reads, args: Arrays) -> Result:
-            solver = solver_body(eqn.primitive, eqn.params, args)
-            body, inputs = solver or (call_body(eqn.primitive, eqn.params), args)
+            solver = _jaxpr.solver_body(eqn.primitive, eqn.params, args)
+            body, inputs = solver or (_jaxpr.call_body(eqn.primitive, eqn.params), args)
             assert body is not None
             return eqn.context.run(body, inputs, state, reads)
 
-        self.traced = trace(handled, eqn.state, eqn.reads, list(eqn.args))
+        self.traced = _jaxpr.trace(handled, eqn.state, eqn.reads, list(eqn.args))
         self.env = _Env(self.traced.captured, eqn.state, eqn.reads)
 
     def handled(self, env: _Env, args: Arrays) -> Result:
@@ -63,7 +54,7 @@ class _CustomCall:
         return self.traced.part(select, env.state, env.reads, args, captured=env.captured)
 
     def original(self, args: Arrays) -> list[Array]:
-        return bind(self.primitive, args, self.params)
+        return _jaxpr.bind(self.primitive, args, self.params)
 
     def under_handler(self, env: _Env, function: Callable[[], PyTree]) -> PyTree:
         """Run a rule as its function ran, and drop what it writes: the body's writes stand."""
@@ -71,7 +62,7 @@ class _CustomCall:
 
     @property
     def reaches_outer_handlers(self) -> bool:
-        return KEPT in self.traced.jaxpr.effects
+        return _jaxpr.KEPT in self.traced.jaxpr.effects
 
     def refuse(self, verb: str, reason: str) -> NoReturn:
         raise NotImplementedError(
@@ -87,7 +78,7 @@ def _jvp_of_moving(function: Callable[..., PyTree], primals: PyTree, tangents: P
     point, tree = jax.tree.flatten(primals)
     flat = tree.flatten_up_to(tangents)
     moving = [i for i, t in enumerate(flat) if type(t) is not SymbolicZero and is_inexact(point[i])]
-    partial = vary_only(lambda leaves: function(tree.unflatten(leaves)), point, moving)
+    partial = _jaxpr.vary_only(lambda leaves: function(tree.unflatten(leaves)), point, moving)
     return jax.jvp(partial, [point[i] for i in moving], [flat[i] for i in moving])
 
 
@@ -109,7 +100,7 @@ def _by_vjp_rule(call: _CustomCall, env: _Env, args: Arrays) -> Arrays:
     num_args = len(args)
 
     def forward(env: _Env, args: Arrays) -> Any:
-        function = vary_only(call.original, args, moving)
+        function = _jaxpr.vary_only(call.original, args, moving)
         point = [args[i] for i in moving]
         out, pullback = call.under_handler(env, lambda: jax.vjp(function, *point))
         return out, (env, pullback)
@@ -148,7 +139,7 @@ def _(primals: PyTree, tangents: PyTree) -> Any:
 
 def _is_reversible(eqn: HandledEqn) -> bool:
     """Whether the call is that of an `invertible` function, traced before its handler began."""
-    body = call_body(eqn.primitive, eqn.params)
+    body = _jaxpr.call_body(eqn.primitive, eqn.params)
     return body is not None and body.jaxpr.debug_info.func_name == "gemsbok_reversible"
 
 

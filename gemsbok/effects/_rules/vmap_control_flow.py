@@ -14,16 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr import (
-    PyTree,
-    Scan,
-    VmapAxis,
-    While,
-    batch_by_vmap,
-    is_inexact,
-    select,
-    wrap_batching_rule,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import PyTree, Scan, VmapAxis, While, is_inexact, select
 from gemsbok.effects._core.call import Batched, Dims
 from gemsbok.effects._core.frame import HandlerContext
 from gemsbok.effects._core.handler import Handler, Request
@@ -86,7 +78,7 @@ def _batch_cond(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **params
             outs.append(named_jit(ARM, partial(_guarded, context, branch))(live, *safe))
         return [lax.select_n(index, *cases) for cases in zip(*outs, strict=True)]
 
-    return batch_by_vmap(named_jit(ARMS, arms), axis, args, dims)
+    return _jaxpr.batch_by_vmap(named_jit(ARMS, arms), axis, args, dims)
 
 
 def _batch_while(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **params: Any) -> Batched:
@@ -106,7 +98,7 @@ def _batch_while(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **param
     ) -> Arrays:
         all_dims = [0, *dims, *[0] * len(carry)]
         function = partial(_guarded, context, body)
-        return batch_by_vmap(function, axis, [live, *consts, *carry], all_dims)[0]
+        return _jaxpr.batch_by_vmap(function, axis, [live, *consts, *carry], all_dims)[0]
 
     def test(live: Array, carry: Arrays) -> Array:
         return live & on_live_lanes(loop.test, test_consts, test_dims, live, carry)[0]
@@ -117,7 +109,7 @@ def _batch_while(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **param
         carry = list(map(partial(select, live), new, carry))
         return test(live, carry), carry
 
-    lanes, out_dims = batch_by_vmap(lambda *carry: list(carry), axis, init, init_dims)
+    lanes, out_dims = _jaxpr.batch_by_vmap(lambda *carry: list(carry), axis, init, init_dims)
     start = test(jnp.ones(axis.size, bool), lanes), lanes
     return lax.while_loop(lambda state: jnp.any(state[0]), step, start)[1], out_dims
 
@@ -131,6 +123,6 @@ def _batch_scan(inner: _Rule, axis: VmapAxis, args: Arrays, dims: Dims, **params
     return inner(axis, args, dims, **params)
 
 
-wrap_batching_rule(lax.cond_p, _batch_cond, "effects")
-wrap_batching_rule(lax.while_p, _batch_while, "effects")
-wrap_batching_rule(lax.scan_p, _batch_scan, "effects")
+_jaxpr.wrap_batching_rule(lax.cond_p, _batch_cond, "effects")
+_jaxpr.wrap_batching_rule(lax.while_p, _batch_while, "effects")
+_jaxpr.wrap_batching_rule(lax.scan_p, _batch_scan, "effects")

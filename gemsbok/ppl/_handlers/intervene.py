@@ -10,20 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemsbok._jaxpr import Location, PyTree, is_inexact, vary, varying_axes
-from gemsbok.effects._internal import (
-    HandlerResult,
-    HandlerRun,
-    Operation,
-    Path,
-    Request,
-    Summary,
-    active_handlers,
-    entries,
-    nested,
-    relabel,
-    show,
-    suggest_path,
-)
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import HandlerResult, Operation, Path, Request, show
 from gemsbok.ppl._sites.draws import Draw, typed_key
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Values, paths_of
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, Site
@@ -68,7 +56,7 @@ def conditional(program: Program, names: Names) -> Program:
         split = len(args) - len(paths)
         if split < 0:
             raise TypeError(f"Expected a value for each of {', '.join(map(show, paths))}.")
-        values = nested(dict(zip(paths, args[split:], strict=True)))
+        values = effects.nested(dict(zip(paths, args[split:], strict=True)))
         return intervene(program, values)(key, *args[:split], **kwargs)
 
     return conditioned
@@ -114,8 +102,8 @@ def transformed(
 
 def without_names(function: Callable[[], T]) -> T:
     """Call a function so that no handler outside sees its sites."""
-    is_watched = Site.kind in active_handlers().watched
-    return HandlerRun(_Blocker()).call(function) if is_watched else function()
+    is_watched = Site.kind in effects.active_handlers().watched
+    return effects.HandlerRun(_Blocker()).call(function) if is_watched else function()
 
 
 def _in_plate(draw: Operation, axis_name: Hashable) -> Operation | None:
@@ -135,7 +123,7 @@ class NamedPlate:
     def __call__(self, key: Array, /, *args: object, **kwargs: object) -> Any:
         own = jax.random.fold_in(typed_key(key), lax.axis_index(self.axis_name))
         draw = functools.partial(self.program, own, *args, **kwargs)
-        return relabel(draw, _in_plate, self.axis_name)
+        return effects.relabel(draw, _in_plate, self.axis_name)
 
 
 def plate(program: Program, name: Hashable = None, *, size: int | None = None) -> Program:
@@ -178,7 +166,8 @@ def covers(chosen: Iterable[Path], path: Path) -> bool:
 def check_exist(wanted: Sequence[Path], met: Sequence[Path]) -> None:
     for path in wanted:
         if not any(covers([path], other) for other in met):
-            raise ValueError(f"The program has no site {show(path)}. {suggest_path(path, met)}")
+            hint = effects.suggest_path(path, met)
+            raise ValueError(f"The program has no site {show(path)}. {hint}")
 
 
 def mask(f: Callable[P, T], keep: PyTree) -> Callable[P, T]:
@@ -196,7 +185,7 @@ def scale(f: Callable[P, T], factor: PyTree) -> Callable[P, T]:
 
 
 def _weighted(f: Callable[P, T], weights: PyTree, dtype: type | None = None) -> Callable[P, T]:
-    pairs = entries(weights) if isinstance(weights, Mapping) else [((), weights)]
+    pairs = effects.entries(weights) if isinstance(weights, Mapping) else [((), weights)]
     by_path = {path: jnp.asarray(w, dtype) for path, w in pairs if not isinstance(w, Mapping)}
     weighted = transformed(f, lambda: _WeightRun(by_path), [path for path in by_path if path])
     return functools.wraps(f, updated=())(weighted)
@@ -231,7 +220,7 @@ class _WeightRun(SiteRun):
         super().__init__(_Weighter(chosen=frozenset(weights)))
         self.weights = weights
 
-    def read(self, name: Hashable, summary: Summary) -> PyTree:
+    def read(self, name: Hashable, summary: effects.Summary) -> PyTree:
         use = summary.uses[name]
         site = use.operation
         weight = next(w for path, w in self.weights.items() if covers([path], site.path))

@@ -10,32 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from gemsbok._jaxpr import (
-    KEYLESS_SAMPLERS,
-    NEEDS_VALUES,
-    RANDOM_PRIMITIVES,
-    Location,
-    PyTree,
-    is_inexact,
-    is_key,
-    select,
-    trace,
-    used_inputs,
-    vary,
-    varying_axes,
-)
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    Arrays,
-    EffectCall,
-    FlatFunction,
-    HandlerResult,
-    Operation,
-    Request,
-    Shards,
-    Written,
-    activating,
-)
+from gemsbok import _jaxpr
+from gemsbok._jaxpr import Location, PyTree, is_inexact, is_key, select
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Request
 from gemsbok.ppl._density.keys import check_keys, check_repeatable, default_key_type
 from gemsbok.ppl._sites.draws import IndivisibleError, weighted
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Values, paths_of
@@ -54,9 +32,9 @@ class Scorer(SiteHandler):
 
     cuts_recurrences = True
     # Seen only to notice that a program has draws without a name.
-    primitives = RANDOM_PRIMITIVES
+    primitives = _jaxpr.RANDOM_PRIMITIVES
 
-    interest = ActiveHandlers(frozenset([Site.kind]), frozenset([Site.kind]))
+    interest = effects.ActiveHandlers(frozenset([Site.kind]), frozenset([Site.kind]))
 
     def apply(self, request: Request[Site]) -> HandlerResult:
         site, live = request.operation, request.live
@@ -80,7 +58,7 @@ class Scorer(SiteHandler):
         blanks = [_filled(x, np.nan if is_inexact(x) else 0) for x in record.values]
         zeros = jax.tree.map(lambda x: _filled(x, 0), record._replace(values=None))
         results = record.values if isinstance(site, RandomSite) else None
-        written = Written(record, live, zeros._replace(values=blanks))
+        written = effects.Written(record, live, zeros._replace(values=blanks))
         return HandlerResult(results, written=written)
 
     def lane(self, site: Site, operands: Arrays, read: PyTree, live: Array | None) -> PyTree:
@@ -99,7 +77,9 @@ class Scorer(SiteHandler):
         assert record.log_prob is not None
         return Record(record.values, _summed(record.log_prob).astype(float))
 
-    def pooled(self, call: EffectCall, record: PyTree, shards: Shards | None) -> PyTree:
+    def pooled(
+        self, call: effects.EffectCall, record: PyTree, shards: effects.Shards | None
+    ) -> PyTree:
         """The record, with its terms summed over the plates that stand outside the handler."""
         site = call.operation.as_a(Site)
         inner = {lanes.axis_name for lanes in call.lanes} | set(shards.axes if shards else ())
@@ -113,7 +93,7 @@ class Scorer(SiteHandler):
             return Record([jnp.zeros(t.shape, t.dtype) for t in site.out_types], jnp.zeros(()))
         return Record(read, site.source.log_prob(read, params, weight))
 
-    def stand_in(self, operation: Site, state: PyTree) -> FlatFunction:
+    def stand_in(self, operation: Site, state: PyTree) -> effects.FlatFunction:
         is_given = isinstance(operation, RandomSite)
         return super().stand_in(operation, state) if is_given else operation.default
 
@@ -127,7 +107,7 @@ def weight_of(site: Site, operands: Arrays, live: Array | None) -> Array | None:
 
 
 def _filled(like: Array, number: float) -> Array | np.ndarray:
-    is_plain = not (like.ndim or is_key(like) or varying_axes(jax.typeof(like)))
+    is_plain = not (like.ndim or is_key(like) or _jaxpr.varying_axes(jax.typeof(like)))
     # It is seldom read, and NumPy makes a scalar without tracing anything.
     return np.full((), number, like.dtype) if is_plain else jnp.full_like(like, number)
 
@@ -138,7 +118,7 @@ def _summed(terms: Array) -> Array:
 
 def typed_result(value: Array, aval: ShapedArray, live: Array | None) -> Array:
     """A given value as a site's result: in its type, and finite in the lanes that aren't live."""
-    value = vary(value.astype(aval.dtype), varying_axes(aval))
+    value = _jaxpr.vary(value.astype(aval.dtype), _jaxpr.varying_axes(aval))
     if live is None or not is_inexact(value):
         return value
     # A lane that isn't live may hold NaN, which would reach the gradient of the others.
@@ -212,15 +192,15 @@ def has_hidden_draws(model: Callable[[Array], PyTree], values: Values, scored: S
         return run.total()
 
     try:
-        with activating(ActiveHandlers(frozenset([_KeyUse]))):
-            marked = trace(lambda key: total(_KeyMarker(paths_of(values)), key), key)
+        with effects.activating(effects.ActiveHandlers(frozenset([_KeyUse]))):
+            marked = _jaxpr.trace(lambda key: total(_KeyMarker(paths_of(values)), key), key)
         check_keys(marked.jaxpr, lambda use: isinstance(use, _KeyUse), every_key_is_random=True)
         if not unnamed:
             return False
-        density = trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr
-        check_repeatable(density, KEYLESS_SAMPLERS)
-        return used_inputs(density, [True])[0]
-    except NEEDS_VALUES as error:
+        density = _jaxpr.trace(lambda key: total(Scorer(paths_of(values)), key), key).jaxpr
+        check_repeatable(density, _jaxpr.KEYLESS_SAMPLERS)
+        return _jaxpr.used_inputs(density, [True])[0]
+    except _jaxpr.NEEDS_VALUES as error:
         if unnamed:
             raise NotImplementedError(
                 "The program has draws without a name, and Python control flow on arrays, so it "

@@ -12,15 +12,8 @@ from jax import Array
 from jax.core import ShapedArray
 
 from gemsbok._jaxpr import NEEDS_VALUES, Location, PyTree, Skeleton, is_key, own_settings, select
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    Arrays,
-    Operation,
-    activating,
-    active_handlers,
-    perform,
-    show,
-)
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, Operation, show
 from gemsbok.ppl._tfp.corrections.wrappers import shielded
 from gemsbok.ppl._tfp.distributions import adopt, log_prob
 from gemsbok.ppl._tfp.load import tfd, with_static_shapes
@@ -28,11 +21,11 @@ from gemsbok.ppl._tfp.support_table import is_structure, support_of
 from gemsbok.ppl._tfp.templates import DistributionBuilder, Family, Template
 
 # While this is watched, a draw stays one equation, and isn't traced down to random bits.
-DERIVING = ActiveHandlers(frozenset(["gemsbok.ppl.deriving"]))
+DERIVING = effects.ActiveHandlers(frozenset(["gemsbok.ppl.deriving"]))
 
 
 def is_deriving() -> bool:
-    return DERIVING.watched <= active_handlers().watched
+    return DERIVING.watched <= effects.active_handlers().watched
 
 
 def typed_key(key: Array) -> Array:
@@ -103,8 +96,8 @@ class DistributionSource(Source):
         draw = Draw(
             location=Location.here(), kind=Draw, name=name, out_types=self.out_types, source=self
         )
-        is_wanted = is_deriving() or active_handlers().watches(draw)
-        return perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
+        is_wanted = is_deriving() or effects.active_handlers().watches(draw)
+        return effects.perform(draw, [key, *params]) if is_wanted else draw.default(key, *params)
 
     @own_settings()
     def log_prob(self, values: Arrays, params: Arrays, weight: Array | None = None) -> Array:
@@ -140,7 +133,8 @@ class Draw(Operation):
     counts_loops = True
 
     def default(self, *operands: Array) -> list[Array]:
-        with activating(ActiveHandlers()):  # what is inside a sampler is no draw of the program's
+        # What is inside a sampler is no draw of the program's.
+        with effects.activating(effects.ActiveHandlers()):
             value = with_static_shapes(self.source.draw, operands[0], operands[1:])
         leaves = jax.tree.leaves(value)
         return [jnp.asarray(x, t.dtype) for x, t in zip(leaves, self.out_types, strict=True)]

@@ -12,22 +12,8 @@ from jax.core import ShapedArray
 from jax.tree_util import PyTreeDef
 
 from gemsbok._jaxpr import PyTree, is_inexact
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    FlatFunction,
-    Handler,
-    HandlerRun,
-    Path,
-    Slot,
-    SlotLayout,
-    Summary,
-    Use,
-    entries,
-    finished,
-    show,
-    suggest_path,
-    unmatched,
-)
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Path, SlotLayout, show
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
 T = TypeVar("T")
@@ -42,7 +28,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class SiteHandler(Handler[Site]):
+class SiteHandler(effects.Handler[Site]):
     """A handler of sites. A name has one axis for each scan and vmap, outermost first."""
 
     given: frozenset[Path] = frozenset()  # the paths whose values it replaces
@@ -50,14 +36,14 @@ class SiteHandler(Handler[Site]):
     is_pure = True
 
     @property
-    def interest(self) -> ActiveHandlers:
+    def interest(self) -> effects.ActiveHandlers:
         replaced = frozenset([Site.kind] if self.given else [])
-        return ActiveHandlers(frozenset([Site.kind]), replaced)
+        return effects.ActiveHandlers(frozenset([Site.kind]), replaced)
 
-    def slot(self, operation: Site) -> Slot | None:
-        return Slot(operation.path, SlotLayout.AXES)
+    def slot(self, operation: Site) -> effects.Slot | None:
+        return effects.Slot(operation.path, SlotLayout.AXES)
 
-    def stand_in(self, operation: Site, state: PyTree) -> FlatFunction:
+    def stand_in(self, operation: Site, state: PyTree) -> effects.FlatFunction:
         if operation.path not in self.given:
             return operation.default
         return lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in operation.out_types]
@@ -69,22 +55,22 @@ class SiteHandler(Handler[Site]):
 def paths_of(values: Values) -> frozenset[Path]:
     if not isinstance(values, Mapping):
         raise TypeError(f"Sites' values come as a dict by name, but got {type(values).__name__}.")
-    return frozenset(path for path, _ in entries(values))
+    return frozenset(path for path, _ in effects.entries(values))
 
 
-class SiteRun(HandlerRun):
+class SiteRun(effects.HandlerRun):
     """One run of a program, which reads sites' values from dicts by scope."""
 
-    def __init__(self, handler: Handler, values: Values | None = None) -> None:
+    def __init__(self, handler: effects.Handler, values: Values | None = None) -> None:
         super().__init__(handler)
-        self.values = dict(entries(values or {}))
+        self.values = dict(effects.entries(values or {}))
 
     def call(self, function: Callable[[], T]) -> T:
         out = super().call(function)
         self.check_names()
         return out
 
-    def read(self, name: Hashable, summary: Summary) -> PyTree:
+    def read(self, name: Hashable, summary: effects.Summary) -> PyTree:
         use = summary.uses[name]
         site = use.operation.as_a(Site)
         if name not in self.values or isinstance(site, FactorSite):
@@ -95,8 +81,8 @@ class SiteRun(HandlerRun):
     def check_names(self) -> None:
         met = [site.path for site in self.sites]
         named = {site.path for site in self.sites if not isinstance(site, FactorSite)}
-        for path in unmatched(self.values, named, met):
-            hint = "It is a factor." if path in met else suggest_path(path, met)
+        for path in effects.unmatched(self.values, named, met):
+            hint = "It is a factor." if path in met else effects.suggest_path(path, met)
             raise ValueError(f"The program has no site {show(path)} that takes a value. {hint}")
 
     @property
@@ -107,10 +93,10 @@ class SiteRun(HandlerRun):
     def written(self) -> dict[Any, PyTree]:
         """What was written for each site, with its fallback where the site didn't run."""
         uses = self.done.uses
-        return {uses[path].operation: finished(each) for path, each in self.writes.items()}
+        return {uses[path].operation: effects.finished(each) for path, each in self.writes.items()}
 
 
-def site_types(use: Use) -> list[jax.ShapeDtypeStruct]:
+def site_types(use: effects.Use) -> list[jax.ShapeDtypeStruct]:
     """The types of a site's full value, with the axes of its scans and vmaps."""
     return [jax.ShapeDtypeStruct((*use.axes, *t.shape), t.dtype) for t in use.operation.out_types]
 

@@ -11,18 +11,8 @@ import jax
 from jax import Array, lax
 
 from gemsbok._jaxpr import Location, per_shard
-from gemsbok.effects._internal import (
-    ActiveHandlers,
-    Arrays,
-    Handler,
-    HandlerResult,
-    HandlerRun,
-    Operation,
-    Request,
-    activating,
-    active_handlers,
-    perform,
-)
+from gemsbok.effects import _internal as effects
+from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Request
 from gemsbok.ppl._sites.draws import typed_key
 
 T = TypeVar("T")
@@ -51,11 +41,11 @@ class _KeyType:
 
 
 @dataclass(frozen=True)
-class _Seeder(Handler[NextKey]):
+class _Seeder(effects.Handler[NextKey]):
     """Keeps a key as its state, and splits a new one off it for each lane of each draw."""
 
     is_pure = True
-    interest = ActiveHandlers(frozenset([NextKey]), frozenset([NextKey]))
+    interest = effects.ActiveHandlers(frozenset([NextKey]), frozenset([NextKey]))
 
     def apply(self, request: Request[NextKey]) -> HandlerResult:
         call, shards = request.call, request.shards
@@ -88,14 +78,14 @@ def seed(f: Callable[..., T]) -> Callable[..., T]:
         key = typed_key(key)
 
         def body() -> T:
-            inside = active_handlers()
+            inside = effects.active_handlers()
             others = {kind for kind in inside.watched if not isinstance(kind, _KeyType)}
             watched = frozenset([*others, _KeyType(key.dtype)])
-            with activating(replace(inside, watched=watched)):
+            with effects.activating(replace(inside, watched=watched)):
                 return f(*args, **kwargs)
 
         try:
-            return HandlerRun(_Seeder(), key).call(body)
+            return effects.HandlerRun(_Seeder(), key).call(body)
         except TypeError as error:
             if not accepts(f, args, kwargs):
                 error.add_note(
@@ -119,11 +109,11 @@ def accepts(f: Callable[..., object], args: Sequence[object], kwargs: Mapping[st
 
 def next_key(name: Hashable) -> Array:
     """A fresh key, for the draw of that name."""
-    for kind in active_handlers().watched:
+    for kind in effects.active_handlers().watched:
         if isinstance(kind, _KeyType):
             types = (per_shard(jax.core.ShapedArray((), kind.dtype)),)
             draw = NextKey(location=Location.here(), kind=NextKey, name=name, out_types=types)
-            return perform(draw, [])[0]
+            return effects.perform(draw, [])[0]
     raise _unseeded(name, Location.here())
 
 
