@@ -28,9 +28,14 @@ from gemsbok.ppl._sites.operations import (
 )
 from gemsbok.ppl._sites.seed import accepts
 from gemsbok.ppl._tfp.bijector_parts import parts_of
-from gemsbok.ppl._tfp.distributions import adopt, log_prob, log_prob_inside
+from gemsbok.ppl._tfp.distributions import (
+    adopt,
+    finest_terms,
+    joint_rank,
+    log_prob,
+    log_prob_inside,
+)
 from gemsbok.ppl._tfp.load import is_from_tfp, tfb, tfd, with_static_shapes
-from gemsbok.ppl._tfp.pointwise import finest_terms, joint_rank
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import support_of
 from gemsbok.ppl._tfp.templates import Constructor, DistributionBuilder, Placeholder, Template

@@ -88,10 +88,8 @@ def private_attributes_exist() -> bool:
     choice, choices = (tfd.Categorical(jnp.zeros(shape)) for shape in (2, (2, 2)))
     model = tfd.HiddenMarkovModel(choice, choices, choices, 2)
     return (
-        not (
-            model._time_varying_observation_distribution
-            or model._time_varying_transition_distribution
-        )
+        not model._time_varying_observation_distribution
+        and not model._time_varying_transition_distribution
         and isinstance(tfd.Blockwise([choice])._distribution, tfd.JointDistribution)
         and hasattr(tfd.WishartTriL(3.0, jnp.eye(2))._scale, "solve")
         and choice._parameters.keys() >= {"logits", "probs"}

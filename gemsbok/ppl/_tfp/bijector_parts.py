@@ -70,12 +70,9 @@ class BijectorStep(NamedTuple):
 
 def ends_of(support: Support, dtype: np.dtype) -> tuple[Array, Array]:
     """The bounds of a support as arrays, infinite where there is none."""
-    low = -np.inf if support.low is None else support.low
-    high = np.inf if support.high is None else support.high
+    (low, high), dtype = support.ends, jnp.result_type(dtype, float)
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(low, jnp.result_type(dtype, float)), jnp.asarray(
-            high, jnp.result_type(dtype, float)
-        )
+        return jnp.asarray(low, dtype), jnp.asarray(high, dtype)
 
 
 def forward(bijector: Bijector, x: PyTree) -> PyTree:
@@ -131,15 +128,18 @@ def floats(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), tree)
 
 
+def jvp(bijector: Bijector, x: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    """A bijector's result at floats, and its derivative along the tangents."""
+    return jax.jvp(lambda x: floats(forward(bijector, x)), [x], [tangents])
+
+
 def moved_like(bijector: Bijector, x: PyTree, marks: PyTree) -> PyTree:
     """Marks on the elements of x, moved to where a bijector puts those elements."""
     if bijector._is_scalar:
         return marks
     x = floats(x)
     tangents = jax.tree.map(lambda mark, x: jnp.where(mark, np.nan, 0 * x), marks, x)
-    return jax.tree.map(
-        jnp.isnan, jax.jvp(lambda x: floats(forward(bijector, x)), [x], [tangents])[1]
-    )
+    return jax.tree.map(jnp.isnan, jvp(bijector, x, tangents)[1])
 
 
 def folds(step: BijectorStep) -> bool:

@@ -1,14 +1,14 @@
 """From TFP's bijectors to invertible functions, and back."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from gemsbok._analysis import monotonicity
 from gemsbok._jaxpr import PyTree, own_settings
@@ -19,7 +19,7 @@ from gemsbok.ppl._tfp.distributions import corrected_bijector, prepare
 from gemsbok.ppl._tfp.load import Bijector, tfb, with_static_shapes
 
 
-@functools.cache
+@cache
 def invertible_class(cls: Any) -> type[Bijector]:
     """A subclass of one of TFP's bijectors, under the same name."""
 
@@ -28,58 +28,44 @@ def invertible_class(cls: Any) -> type[Bijector]:
             cls.__init__(self, **prepare(cls, args, kwargs))
 
     def forward(self: Bijector, x: PyTree, *args: object, **kwargs: object) -> PyTree:
-        there, back = (functools.partial(f, self, **kwargs) for f in (cls.forward, cls.inverse))
-        log_det = functools.partial(self.inverse_log_det_jacobian, **kwargs)
-        return _apply(self, there, back, log_det, self.inverse_min_event_ndims, x)
+        return _apply(self, "forward", "inverse", x, kwargs)
 
     def inverse(self: Bijector, y: PyTree, *args: object, **kwargs: object) -> PyTree:
-        there, back = (functools.partial(f, self, **kwargs) for f in (cls.inverse, cls.forward))
-        log_det = functools.partial(self.forward_log_det_jacobian, **kwargs)
-        return _apply(self, there, back, log_det, self.forward_min_event_ndims, y)
+        return _apply(self, "inverse", "forward", y, kwargs)
 
     return corrected_bijector(cls, __init__, forward, inverse)
 
 
 @own_settings()
-def _apply(
-    bijector: Bijector,
-    there: functools.partial[PyTree],
-    back: Callable[[PyTree], PyTree],
-    log_det: Callable[..., Array],
-    event_ndims: PyTree,
-    x: PyTree,
-) -> PyTree:
-    def fresh(value: PyTree) -> PyTree:
+def _apply(bijector: Bijector, there: str, back: str, x: PyTree, kwargs: dict[str, Any]) -> PyTree:
+    """Run a bijector in the direction `there`, with the direction `back` as its custom inverse."""
+
+    def call(method: Callable[..., PyTree], value: PyTree, *args: object) -> PyTree:
         # A copy misses TFP's cache, which would hand back a tracer of another trace.
-        return jax.tree.map(jnp.copy, value)
+        return with_static_shapes(partial(method, **kwargs), jax.tree.map(jnp.copy, value), *args)
 
     def function(x: PyTree) -> PyTree:
-        return with_static_shapes(there, fresh(x))
+        return call(partial(getattr(bijector.tfp_class, there), bijector), x)
 
     def undo(y: PyTree) -> PyTree:
-        return with_static_shapes(back, fresh(y))
+        return call(partial(getattr(bijector.tfp_class, back), bijector), y)
 
     def terms(y: PyTree) -> Array:
-        leaf, ndims = jax.tree.leaves(y)[0], jax.tree.leaves(event_ndims)[0]
-        term = with_static_shapes(log_det, fresh(y), event_ndims)
-        if is_deriving() and there.func.__name__ == "forward":
+        leaf, ndims = jax.tree.leaves(y)[0], jax.tree.leaves(event_ndims[back])[0]
+        term = call(getattr(bijector, f"{back}_log_det_jacobian"), y, event_ndims[back])
+        if is_deriving() and there == "forward":
             term += _to_simplex_coordinates(bijector, leaf)
         return jnp.broadcast_to(term, leaf.shape[: leaf.ndim - ndims])
 
-    if np.isscalar(bijector.forward_min_event_ndims) and np.isscalar(
-        bijector.inverse_min_event_ndims
-    ):
-        x = jnp.asarray(x)
-        if isinstance(bijector.dtype, type | jnp.dtype) and jnp.issubdtype(
-            bijector.dtype, jnp.floating
-        ):
-            x = x.astype(bijector.dtype)
+    event_ndims = {way: getattr(bijector, f"{way}_min_event_ndims") for way in (there, back)}
+    if all(map(np.isscalar, event_ndims.values())):
+        x, dtype = jnp.asarray(x), bijector.dtype
+        if isinstance(dtype, type | jnp.dtype) and jnp.issubdtype(dtype, jnp.floating):
+            x = x.astype(dtype)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
         return function(x)
     function.__name__ = type(bijector).__name__
-    undone = (
-        jax.eval_shape(lambda x: undo(function(x)), x) if not assumes_a_sign(bijector) else None
-    )
+    undone = None if assumes_a_sign(bijector) else jax.eval_shape(lambda x: undo(function(x)), x)
     if jax.tree.map(jnp.shape, undone) != jax.tree.map(jnp.shape, x):  # parameters broadcast it
         return function(x)
     marked = custom_inverse(function)
@@ -104,13 +90,13 @@ def to_bijector(f: Callable[[Any], Any], example: Any = 0.0) -> Any:
     >>> float(shifted_exp.inverse(2.0))
     0.0
     """
-    return _Derived(f, jax.ShapeDtypeStruct(jnp.shape(example), jnp.result_type(example, float)))
+    return _Derived(f, ShapeDtypeStruct(jnp.shape(example), jnp.result_type(example, float)))
 
 
 class _Derived(tfb.Bijector):  # type: ignore[name-defined]
     def __init__(self, f: Callable[[Any], Any], example: Any) -> None:
         result = jax.eval_shape(f, example)
-        if not isinstance(result, jax.ShapeDtypeStruct):
+        if not isinstance(result, ShapeDtypeStruct):
             raise TypeError(
                 f"to_bijector takes a function that returns one array, but got {result}."
             )
@@ -150,9 +136,7 @@ class _Derived(tfb.Bijector):  # type: ignore[name-defined]
         return np.array(self._inverse_event_shape(list(shape)), np.int32)
 
 
-def _over_batch(
-    function: Callable[[Any], Any], value: PyTree, event: jax.ShapeDtypeStruct
-) -> PyTree:
+def _over_batch(function: Callable[..., PyTree], value: PyTree, event: ShapeDtypeStruct) -> PyTree:
     value = jnp.asarray(value, event.dtype)
     batch = value.shape[: max(value.ndim - event.ndim, 0)]
     if value.shape[len(batch) :] != event.shape:

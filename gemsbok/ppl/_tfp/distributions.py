@@ -2,6 +2,7 @@
 
 `checked_class` makes the subclass that `ppl.distributions` offers in the place of each of TFP's
 classes, and keeps the original as `tfp_class`. `adopt` rebuilds a raw TFP object as one of ours.
+`log_prob` scores any distribution, and `finest_terms` does so a part at a time.
 """
 
 import functools
@@ -19,81 +20,71 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gemsbok._jaxpr import Location, PyTree, is_inexact, own_settings
+from gemsbok._jaxpr import Location, PyTree, is_inexact, own_settings, select
+from gemsbok.ppl._tfp import load
 from gemsbok.ppl._tfp.assumptions import TFP
 from gemsbok.ppl._tfp.corrections import DENSITIES, INVERSES, SAMPLERS
 from gemsbok.ppl._tfp.corrections.samplers import ROUND_TO_AN_END, inside
-from gemsbok.ppl._tfp.load import (
-    Bijector,
-    Distribution,
-    constructor_arguments,
-    is_from_tfp,
-    tfb,
-    tfd,
-    unwrapped_class,
-    with_static_shapes,
-)
+from gemsbok.ppl._tfp.load import Bijector, Distribution, tfb, tfd, with_static_shapes
 from gemsbok.ppl._tfp.parameters import as_value, by_name, cast, check_typed
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
 
+Scorer = Callable[[Array], Array]
 # Arguments that are functions which return a distribution
 _MAKERS = ("distribution_fn", "transition_fn")
+_PRODUCTS = tfd.Independent, tfd.Sample
 
 
 @own_settings()
-def checked_log_prob(
-    distribution: Distribution, value: PyTree, log_prob: Callable[[Array], Array]
-) -> Array:
+def checked_log_prob(d: Distribution, value: PyTree, log_prob: Scorer) -> Array:
     """`log_prob(value)` inside the support. Outside it is -inf, with a gradient of zero."""
-    if is_structure(distribution):  # whose parts check themselves
+    if is_structure(d):  # whose parts check themselves
         return log_prob(value)
-    support, dtype = support_of(distribution), distribution.dtype
-    value, ndims = as_value(value), event_ndims(distribution)
-    is_real = jnp.issubdtype(dtype, jnp.floating)
+    support, dtype = support_of(d), d.dtype
+    value, ndims = as_value(value), event_ndims(d)
+    axes, is_real = tuple(range(-ndims, 0)), jnp.issubdtype(dtype, jnp.floating)
     # A count is checked before it is made a float, which may round it.
     if is_real and not (support.is_integer and jnp.issubdtype(value.dtype, jnp.integer)):
         value = value.astype(dtype)
     if support.ignored is not None:
         value = jnp.where(support.ignored, jnp.asarray(support.point()).astype(dtype), value)
     if support.is_everything and value.dtype == dtype:
-        return _unchecked(distribution, value, log_prob)
+        return _unchecked(d, value, log_prob)
     fixed = jax.lax.stop_gradient(value)
     inside = support.contains(fixed, ndims)
     if not is_real and value.dtype != dtype:
-        inside &= (fixed == fixed.astype(dtype)).all(tuple(range(-ndims, 0)))
+        inside &= (fixed == fixed.astype(dtype)).all(axes)
     point = jnp.asarray(support.point()).astype(dtype)
-    safe = jnp.where(jnp.expand_dims(inside, tuple(range(-ndims, 0))), value.astype(dtype), point)
+    safe = jnp.where(jnp.expand_dims(inside, axes), value.astype(dtype), point)
     outside: Any = -np.inf
     if is_inexact(value):
-        outside = jnp.where(jnp.isnan(fixed).any(tuple(range(-ndims, 0))), np.nan, -np.inf)
-    return jnp.where(inside, _unchecked(distribution, safe, log_prob), outside)
+        outside = jnp.where(jnp.isnan(fixed).any(axes), np.nan, -np.inf)
+    return jnp.where(inside, _unchecked(d, safe, log_prob), outside)
 
 
 @own_settings()
-def _unchecked(
-    distribution: Distribution, value: PyTree, log_prob: Callable[[Array], Array]
-) -> Array:
+def _unchecked(d: Distribution, value: PyTree, log_prob: Scorer) -> Array:
     # TFP caches a bijector's results by array, which would leak tracers from one jit to the next.
     value = value if isinstance(value, jax.core.Tracer) else jnp.copy(value)
     result = with_static_shapes(log_prob, value)
-    probs = distribution.parameters.get("probs") if hasattr(distribution, "tfp_class") else None
-    if probs is None or distribution.parameter_properties()["probs"].event_ndims:
+    probs = d.parameters.get("probs") if hasattr(d, "tfp_class") else None
+    if probs is None or d.parameter_properties()["probs"].event_ndims:
         return result
     return result + jnp.where((probs < 0) | (probs > 1), np.nan, 0)
 
 
-def log_prob(distribution: Distribution, value: PyTree) -> Array:
+def log_prob(d: Distribution, value: PyTree) -> Array:
     """The checked log-density, for a distribution of ours, TFP's or a user's."""
-    if hasattr(distribution, "tfp_class") or not isinstance(distribution, tfd.Distribution):
-        return distribution.log_prob(value)
-    return checked_log_prob(distribution, value, distribution.log_prob)
+    if hasattr(d, "tfp_class") or not isinstance(d, tfd.Distribution):
+        return d.log_prob(value)
+    return checked_log_prob(d, value, d.log_prob)
 
 
-def log_prob_inside(distribution: Distribution, value: PyTree) -> Array:
+def log_prob_inside(d: Distribution, value: PyTree) -> Array:
     """`log_prob`, for a value that is known to lie in the support."""
-    if (cls := type(distribution).__dict__.get("tfp_class")) is None:
-        return log_prob(distribution, value)
-    return _unchecked(distribution, value, lambda x: cls.log_prob(distribution, x))
+    if (cls := type(d).__dict__.get("tfp_class")) is None:
+        return log_prob(d, value)
+    return _unchecked(d, value, lambda x: cls.log_prob(d, x))
 
 
 @functools.cache
@@ -223,9 +214,7 @@ def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> type:
     """A subclass of one of TFP's classes with the same name and documentation."""
 
     @contextmanager
-    def _name_and_control_scope(
-        self: Distribution, *args: object, **kwargs: object
-    ) -> Iterator[Any]:
+    def _name_and_control_scope(self: object, *args: object, **kwargs: object) -> Iterator[Any]:
         # Every public method of TFP's enters this, and most rely on JAX's usual promotion.
         with own_settings(), cls._name_and_control_scope(self, *args, **kwargs) as scope:
             yield scope
@@ -239,9 +228,7 @@ def subclass(cls: Any, module: str, *methods: Callable[..., Any]) -> type:
     return made
 
 
-def prepare(
-    cls: type[Distribution], args: tuple[object, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
+def prepare(cls: type, args: tuple[object, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, with numbers cast and inner distributions checked."""
     parameters = cast(cls, by_name(cls, args, kwargs))
     for name in _MAKERS:
@@ -275,7 +262,7 @@ def adopt(value: PyTree) -> PyTree:
     if cls is None or (not is_bijector and hasattr(value, "tfp_class")):
         return value
     try:
-        parameters = constructor_arguments(value)
+        parameters = load.constructor_arguments(value)
         if is_bijector:
             return corrected_bijector(cls)(**prepare(cls, (), parameters))
         return checked_class(cls)(**parameters)
@@ -285,9 +272,29 @@ def adopt(value: PyTree) -> PyTree:
 
 def public_class(value: PyTree) -> Any:
     """The class in TFP's namespace of which a value is a plain instance, or None."""
-    cls = unwrapped_class(value)
+    cls = load.unwrapped_class(value)
     module = tfb if isinstance(value, tfb.Bijector) else tfd
-    if not is_from_tfp(cls):
-        return None
-    public = getattr(module, cls.__name__.lstrip("_"), None)
+    public = getattr(module, cls.__name__.lstrip("_"), None) if load.is_from_tfp(cls) else None
     return public if public and issubclass(public, cls) else None
+
+
+def joint_rank(d: Distribution) -> int:
+    """How many of a value's last axes can't be scored apart."""
+    return joint_rank(d.distribution) if isinstance(d, _PRODUCTS) else len(d.event_shape)
+
+
+def finest_terms(d: Distribution, value: Array, keep: Array | None = None) -> Array:
+    """One term for each independent part. Where `keep`, of the same shape, is false it is zero."""
+    if isinstance(d, tfd.Sample):
+        first = value.ndim - len(d.event_shape)
+        axes = tuple(range(first, value.ndim - len(d.distribution.event_shape)))
+        front = tuple(range(len(axes)))
+        moved = None if keep is None else jnp.moveaxis(keep, axes, front)
+        terms = finest_terms(d.distribution, jnp.moveaxis(value, axes, front), moved)
+        return jnp.moveaxis(terms, front, axes)
+    if isinstance(d, _PRODUCTS):
+        return finest_terms(d.distribution, value, keep)
+    if keep is None:
+        return log_prob(d, value)
+    point = jnp.broadcast_to(support_of(d).point(), value.shape).astype(value.dtype)
+    return jnp.where(keep, log_prob(d, select(keep, value, point)), 0)

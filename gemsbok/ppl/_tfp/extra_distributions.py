@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import betainc, betaln, gammaln, xlog1py, xlogy
 
+from gemsbok._analysis import xp
 from gemsbok.ppl._tfp.distributions import checked_log_prob
 from gemsbok.ppl._tfp.load import tfp
 from gemsbok.ppl._tfp.parameters import default_float
@@ -46,12 +46,11 @@ class ClosedForm:
 
 def integers(low: Array, stop: Array) -> ClosedForm:
     """randint, which gives `low` when the range is empty."""
-    xp = jnp if isinstance(low, jax.Array) or isinstance(stop, jax.Array) else np
     high = xp.where(stop > low, stop - 1, low)
     # The difference is exact in integers, unless it overflows. Then floats are close enough.
     roughly = high * 1.0 - low
-    count = xp.where(roughly < 2.0**30, 1.0 * (high - low), roughly) if _is_wide(high) else roughly
-    count = count + 1
+    is_wide = high.dtype.itemsize >= 4
+    count = 1 + (xp.where(roughly < 2.0**30, 1.0 * (high - low), roughly) if is_wide else roughly)
 
     def log_tails(x: Array) -> tuple[Array, Array]:
         return jnp.log((x - low + 1) / count), jnp.log((high - x) / count)
@@ -60,18 +59,12 @@ def integers(low: Array, stop: Array) -> ClosedForm:
     return ClosedForm(support, lambda x: 0 * x - jnp.log(count), np.shape(count), log_tails)
 
 
-def _is_wide(array: Array) -> bool:
-    return bool(array.dtype.itemsize >= 4)
-
-
 def trials_until_success(p: Array) -> ClosedForm:
-    def log_tails(x: Array) -> tuple[Array, Array]:
+    def tails(x: Array) -> tuple[Array, Array]:
         upper = xlog1py(x, -p)
         return jnp.log(-jnp.expm1(upper)), upper
 
-    return ClosedForm(
-        integer_range(1), lambda x: xlog1py(x - 1, -p) + jnp.log(p), np.shape(p), log_tails
-    )
+    return ClosedForm(integer_range(1), lambda x: xlog1py(x - 1, -p) + jnp.log(p), p.shape, tails)
 
 
 def fisher(above: Array, below: Array) -> ClosedForm:

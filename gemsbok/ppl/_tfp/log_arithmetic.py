@@ -22,9 +22,8 @@ def log_complement(probability: Array) -> Array:
 def times_log(count: Array, logarithm: Array) -> Array:
     """A count times a log-probability. What never happened may be impossible."""
     is_impossible = logarithm == -np.inf
-    return jnp.where(
-        is_impossible & (count != 0), -np.inf, count * jnp.where(is_impossible, 0, logarithm)
-    )
+    product = count * jnp.where(is_impossible, 0, logarithm)
+    return jnp.where(is_impossible & (count != 0), -np.inf, product)
 
 
 def log_sum(terms: Array | list[Array]) -> Array:
@@ -35,11 +34,10 @@ def log_sum(terms: Array | list[Array]) -> Array:
     fixed = lax.stop_gradient(terms)
     top = functools.reduce(jnp.maximum, fixed) if is_few else fixed.max(0)
     shift = jnp.where(jnp.isfinite(top), top, 0)
-    added = (
-        functools.reduce(jnp.add, [jnp.exp(x - shift) for x in terms])
-        if is_few
-        else jnp.exp(terms - shift).sum(0)
-    )
+    if is_few:
+        added = functools.reduce(jnp.add, [jnp.exp(x - shift) for x in terms])
+    else:
+        added = jnp.exp(terms - shift).sum(0)
     return jnp.where(added == 0, -np.inf, jnp.log(jnp.where(added == 0, 1, added)) + shift)
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis import always
 from gemsbok._jaxpr import Location
 from gemsbok.ppl._tfp.load import Distribution
 
@@ -51,58 +52,39 @@ def by_name(cls: type, args: tuple[object, ...], kwargs: Mapping[str, Any]) -> d
 
 def check_typed(cls: type, args: tuple[object, ...], kwargs: Mapping[str, Any]) -> None:
     """Catch the slips in a distribution's arguments that TFP would turn into numbers."""
-    if "logits" in list(_defaults(cls))[: len(args)] and "probs" in _defaults(cls):
-        is_logits = by_name(cls, args, kwargs)["logits"] is not None
+    parameters = by_name(cls, args, kwargs)
+    is_unnamed = "logits" not in kwargs and "probs" in _defaults(cls)
+    if is_unnamed and parameters.get("logits") is not None:
         file, _, line = str(Location.here()).rpartition(":")
-        if is_logits and line.isdigit():
+        if line.isdigit():
             message = f"{cls.__name__} reads this argument as logits. Write logits= or probs=."
             warnings.warn_explicit(message, UserWarning, file, int(line), registry=_WARNED)
     signed = ["concentration"] if cls.__name__ in _SIGNED_SHAPES else []
-    for name, value in by_name(cls, args, kwargs).items():
+    for name, value in parameters.items():
         is_typed = isinstance(value, int | float | list | np.ndarray) and name not in signed
-        if is_typed and name in _NEVER_NEGATIVE and _has_negative(value):
+        if is_typed and name in _NEVER_NEGATIVE and always((_as_array(value) < 0).any()):
             raise ValueError(
                 f"{cls.__name__} at {Location.here()} has a negative {name}. Give a positive one."
             )
 
 
-def _has_negative(value: object) -> bool:
-    array = _as_array(value)
-    return isinstance(array, np.ndarray) and bool((array < 0).any())
-
-
 def cast(cls: type, parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters, with the real ones as arrays of one float dtype."""
-    defaults = _defaults(cls)
-    real = _real_parameters(cls)
-    parameters = {
-        name: value.copy()
-        if isinstance(value, np.ndarray) and (name not in real or name in _MAY_BE_INTEGER)
-        else value
-        for name, value in parameters.items()
-    }
-    arrays = {}
-    for name in real:
-        value = parameters.get(name, defaults.get(name))
-        if _is_numeric(value):
-            arrays[name] = _as_array(value)
-    integers = {}
-    for name in list(arrays):
-        may_be_integer = name in _MAY_BE_INTEGER or (
-            name == "loc" and cls.__name__ in _POINT_MASSES
-        )
-        if may_be_integer and not jnp.issubdtype(arrays[name].dtype, jnp.floating):
+    result, defaults, real = dict(parameters), _defaults(cls), _real_parameters(cls)
+    for name, value in parameters.items():
+        if isinstance(value, np.ndarray) and (name not in real or name in _MAY_BE_INTEGER):
+            result[name] = value.copy()
+    values = {name: result.get(name, defaults.get(name)) for name in real}
+    arrays = {name: _as_array(value) for name, value in values.items() if _is_numeric(value)}
+    for name in arrays.keys() & ({"loc"} if cls.__name__ in _POINT_MASSES else _MAY_BE_INTEGER):
+        if not jnp.issubdtype(arrays[name].dtype, jnp.floating):
             array = arrays.pop(name)
             if name in ("loc", "outcomes", "samples"):  # as a list, TFP would make them float32
-                integers[name] = _astype(array, jax.dtypes.canonicalize_dtype(array.dtype))
-    if "loc" in integers:
-        return {**parameters, **integers}
+                result[name] = _astype(array, jax.dtypes.canonicalize_dtype(array.dtype))
+            if name == "loc":
+                return result
     dtype = _common_float([parameters[name] for name in arrays if name in parameters])
-    result = {
-        **parameters,
-        **integers,
-        **{name: _astype(array, dtype) for name, array in arrays.items()},
-    }
+    result |= {name: _astype(array, dtype) for name, array in arrays.items()}
     if "dtype" not in parameters and defaults.get("dtype") in (np.float32, jnp.float32):
         result["dtype"] = dtype
     return result

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gemsbok._analysis import is_static
 from gemsbok._jaxpr import PyTree
 
 
@@ -64,6 +65,11 @@ class Support:
     ignored: Any = None
 
     @property
+    def ends(self) -> tuple[Any, Any]:
+        """The bounds, infinite where there is none."""
+        return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
+
+    @property
     def is_plain(self) -> bool:
         """Whether the density is in every coordinate of every value."""
         is_solid = self.shape in (None, "image") and self.ignored is None
@@ -87,7 +93,7 @@ class Support:
             marks = marks & ~self.ignored
 
         def spread(mark: ArrayLike, x: Array) -> Array | np.ndarray:
-            xp = jnp if isinstance(mark, jax.Array) else np
+            xp = np if is_static(mark) else jnp
             return xp.broadcast_to(mark, np.broadcast_shapes(np.shape(mark), np.shape(x)))
 
         return jax.tree.map(spread, marks, value)
@@ -118,9 +124,8 @@ class Support:
         """A value with a finite density, to stand in for one that is not scored."""
         if self.example is not None:
             return jax.lax.stop_gradient(self.example())
-        low = -np.inf if self.low is None else self.low
-        high = np.inf if self.high is None else self.high
-        xp = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np
+        low, high = self.ends
+        xp = np if is_static(low, high) else jnp
         start = xp.where(xp.isfinite(low), low, xp.where(xp.isfinite(high), high - 2.0, -1.0))
         if self.is_integer:
             is_exact = self.low is not None and _is_integer(low)
@@ -140,22 +145,12 @@ class Support:
 
     def static_bounds(self) -> tuple[float, float]:
         """The tightest bounds on all elements that hold whatever the traced parameters are."""
-
-        def extreme(
-            bound: ArrayLike | None, reduce: Callable[[np.ndarray], float], default: float
-        ) -> float:
-            is_known = bound is not None and not isinstance(bound, jax.core.Tracer)
-            return (
-                float(reduce(np.asarray(bound))) if is_known and np.asarray(bound).size else default
-            )
-
-        return extreme(self.low, np.min, -np.inf), extreme(self.high, np.max, np.inf)
+        low, high = (np.asarray([] if isinstance(b, jax.core.Tracer) else b) for b in self.ends)
+        return float(low.min()) if low.size else -np.inf, float(high.max()) if high.size else np.inf
 
     def mapped(self, function: Callable[[Array], Array]) -> "Support":
         """The support with its bounds rearranged."""
-        low, high = (
-            b if b is None or np.ndim(b) == 0 else function(b) for b in (self.low, self.high)
-        )
+        low, high = (function(b) if np.ndim(b) else b for b in (self.low, self.high))
         ignored = None if self.ignored is None else function(self.ignored)
         return replace(self, low=low, high=high, ignored=ignored)
 
@@ -167,73 +162,9 @@ def integer_range(low: ArrayLike | None = 0, high: ArrayLike | None = None) -> S
     return Support(Measure.DISCRETE, low, high, is_integer=True)
 
 
-def simplex(size: int, *, is_open: bool = False) -> Support:
-    return Support(
-        low=0,
-        is_open=is_open,
-        condition=lambda x: _is_near(x.sum(-1), 1),
-        example=lambda: np.full(size, 1 / size),
-        shape="simplex",
-        free=np.arange(size) < size - 1,
-    )
-
-
-def log_simplex(size: int) -> Support:
-    return Support(
-        condition=lambda x: _is_near(jax.nn.logsumexp(x, -1), 0),
-        example=lambda: np.full(size, -np.log(size)),
-        shape="log_simplex",
-    )
-
-
-def sphere(size: int) -> Support:
-    return Support(
-        condition=lambda x: _is_near(jnp.sum(x * x, -1), 1),
-        example=lambda: np.full(size, size**-0.5),
-        shape="sphere",
-    )
-
-
-def counts(size: int, total: Array | int) -> Support:
-    """Whole numbers that sum to the total."""
-    return replace(
-        integer_range(),
-        condition=lambda x: x.sum(-1) == total,
-        example=lambda: jnp.expand_dims(total, -1) * (np.arange(size) == 0),
-        shape="counts",
-    )
-
-
-def permutations(size: int) -> Support:
-    return replace(
-        integer_range(),
-        condition=lambda x: (jnp.sort(x, -1) == np.arange(size)).all(-1),
-        example=lambda: np.arange(size),
-        shape="permutation",
-    )
-
-
-def matrices(size: int, *, is_cholesky: bool, is_correlation: bool) -> Support:
-    """Positive-definite matrices or their Cholesky factors, perhaps with a unit diagonal."""
-
-    def condition(x: Array) -> Array:
-        if is_cholesky:
-            factor, fits = x, (jnp.triu(x, 1) == 0).all((-2, -1))
-            variances = jnp.sum(x * x, -1)
-        else:
-            factor, variances = jnp.linalg.cholesky(x), jnp.linalg.diagonal(x)
-            size = jnp.abs(x).max((-2, -1), keepdims=True)
-            fits = _is_near((x - x.mT) / size, 0).all((-2, -1))
-        fits &= (jnp.linalg.diagonal(factor) > 0).all(-1)
-        return fits & _is_near(variances, 1).all(-1) if is_correlation else fits
-
-    name = "correlation" if is_correlation else "covariance"
-    return Support(
-        condition=condition,
-        example=lambda: np.eye(size),
-        shape=f"{name}_cholesky" if is_cholesky else name,
-        free=np.tri(size, k=-int(is_correlation), dtype=bool),
-    )
+def concrete(value: ArrayLike) -> Any:
+    """A NumPy array unless the value is traced, so that what follows from it is known under jit."""
+    return value if isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
 def _is_integer(value: ArrayLike) -> bool:
@@ -247,11 +178,5 @@ def _at_most(first: Any, second: Any) -> Array:
     first, second = jnp.asarray(first), jnp.asarray(second)
     integer, number = (first, second) if _is_integer(first) else (second, first)
     is_tie = (first == second) & (number < float(jnp.iinfo(integer.dtype).max))
-    return jnp.where(
-        is_tie, first.astype(integer.dtype) <= second.astype(integer.dtype), first <= second
-    )
-
-
-def _is_near(value: Array, target: float) -> Array:
-    # Wide enough for values that were once float32.
-    return jnp.abs(value - target) <= 2e-5
+    as_integers = first.astype(integer.dtype) <= second.astype(integer.dtype)
+    return jnp.where(is_tie, as_integers, first <= second)

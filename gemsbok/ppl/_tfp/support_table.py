@@ -9,20 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis import always
 from gemsbok._jaxpr import own_settings
 from gemsbok.ppl._tfp.load import Bijector, Distribution, is_from_tfp
-from gemsbok.ppl._tfp.support import (
-    REAL,
-    Measure,
-    Support,
-    counts,
-    integer_range,
-    log_simplex,
-    matrices,
-    permutations,
-    simplex,
-    sphere,
-)
+from gemsbok.ppl._tfp.support import REAL, Measure, Support, concrete, integer_range
 
 # By class name: a distribution's support. A subclass inherits its parent's rule.
 SUPPORTS: dict[str, Callable[[Distribution], Support]] = {}
@@ -68,11 +58,9 @@ def _size(distribution: Distribution) -> int:
     return distribution.event_shape[-1]
 
 
-def sampled(distribution: Distribution, measure: Measure, shape: str | None = "other") -> Support:
+def sampled(d: Distribution, measure: Measure, shape: str | None = "other") -> Support:
     """A support with no bounds, for a distribution whose own log_prob is trusted everywhere."""
-    return Support(
-        measure, example=lambda: distribution.sample(seed=jax.random.key(0)), shape=shape
-    )
+    return Support(measure, example=lambda: d.sample(seed=jax.random.key(0)), shape=shape)
 
 
 def _unlisted(distribution: Distribution) -> Support:
@@ -125,36 +113,100 @@ def _one_point(d: Distribution) -> Support:
     return _atoms(loc, d, lambda x: jnp.broadcast_arrays(loc, x)[0])
 
 
-def _listed(name: str) -> Callable[[Distribution], Support]:
-    def rule(d: Distribution) -> Support:
-        points, ndims = parameter(d, name), event_ndims(d)
-        return _atoms(points, d, lambda x: closest(points, x, -1 - ndims, ndims))
-
-    return rule
+def _listed(d: Distribution, name: str) -> Support:
+    points, ndims = parameter(d, name), event_ndims(d)
+    return _atoms(points, d, lambda x: closest(points, x, -1 - ndims, ndims))
 
 
 def _extreme_value(d: Distribution) -> Support:
     edge = d.loc - d.scale / jnp.where(d.concentration == 0, 1, d.concentration)
-    low, high = (
-        jnp.where(d.concentration > 0, edge, -np.inf),
-        jnp.where(d.concentration < 0, edge, np.inf),
-    )
+    low = jnp.where(d.concentration > 0, edge, -np.inf)
+    high = jnp.where(d.concentration < 0, edge, np.inf)
     return Support(low=low, high=high, is_open=True, example=lambda: d.loc)
 
 
 def _generalized_pareto(d: Distribution) -> Support:
-    concentration = parameter(d, "concentration")
-    is_known = not isinstance(concentration, jax.core.Tracer)
-    is_endless = is_known and bool((np.asarray(concentration) >= 0).all())
+    is_endless = always(concrete(parameter(d, "concentration")) >= 0)
     return Support(low=parameter(d, "loc"), high=None if is_endless else _extreme_value(d).high)
 
 
-def _matrices(is_correlation: bool, is_cholesky: bool = False) -> Callable[[Distribution], Support]:
-    def rule(d: Distribution) -> Support:
-        as_factor = is_cholesky or d.input_output_cholesky
-        return matrices(_size(d), is_cholesky=as_factor, is_correlation=is_correlation)
+def _simplex(size: int, *, is_open: bool = False) -> Support:
+    return Support(
+        low=0,
+        is_open=is_open,
+        condition=lambda x: _is_near(x.sum(-1), 1),
+        example=lambda: np.full(size, 1 / size),
+        shape="simplex",
+        free=np.arange(size) < size - 1,
+    )
 
-    return rule
+
+def _log_simplex(size: int) -> Support:
+    return Support(
+        condition=lambda x: _is_near(jax.nn.logsumexp(x, -1), 0),
+        example=lambda: np.full(size, -np.log(size)),
+        shape="log_simplex",
+    )
+
+
+def _sphere(size: int) -> Support:
+    return Support(
+        condition=lambda x: _is_near(jnp.sum(x * x, -1), 1),
+        example=lambda: np.full(size, size**-0.5),
+        shape="sphere",
+    )
+
+
+def _counts(size: int, total: Array | int) -> Support:
+    """Whole numbers that sum to the total."""
+    return replace(
+        integer_range(),
+        condition=lambda x: x.sum(-1) == total,
+        example=lambda: jnp.expand_dims(total, -1) * (np.arange(size) == 0),
+        shape="counts",
+    )
+
+
+def _permutations(size: int) -> Support:
+    return replace(
+        integer_range(),
+        condition=lambda x: (jnp.sort(x, -1) == np.arange(size)).all(-1),
+        example=lambda: np.arange(size),
+        shape="permutation",
+    )
+
+
+def _matrices(d: Distribution, *, is_correlation: bool, is_cholesky: bool = False) -> Support:
+    """Positive-definite matrices or their Cholesky factors, perhaps with a unit diagonal."""
+    size, is_cholesky = _size(d), is_cholesky or d.input_output_cholesky
+
+    def condition(x: Array) -> Array:
+        if is_cholesky:
+            factor, fits = x, (jnp.triu(x, 1) == 0).all((-2, -1))
+            variances = jnp.sum(x * x, -1)
+        else:
+            factor, variances = jnp.linalg.cholesky(x), jnp.linalg.diagonal(x)
+            size = jnp.abs(x).max((-2, -1), keepdims=True)
+            fits = _is_near((x - x.mT) / size, 0).all((-2, -1))
+        fits &= (jnp.linalg.diagonal(factor) > 0).all(-1)
+        return fits & _is_near(variances, 1).all(-1) if is_correlation else fits
+
+    name = "correlation" if is_correlation else "covariance"
+    return Support(
+        condition=condition,
+        example=lambda: np.eye(size),
+        shape=f"{name}_cholesky" if is_cholesky else name,
+        free=np.tri(size, k=-int(is_correlation), dtype=bool),
+    )
+
+
+def _is_near(value: Array, target: float) -> Array:
+    # Wide enough for values that were once float32.
+    return jnp.abs(value - target) <= 2e-5
+
+
+def _between_its_bounds(d: Distribution) -> Support:
+    return Support(low=parameter(d, "low"), high=parameter(d, "high"))
 
 
 def _classes(d: Distribution) -> Support:
@@ -171,19 +223,14 @@ _enter(
     StudentT StudentTProcess TwoPieceNormal TwoPieceStudentT""",
     REAL,
 )
-_enter(
-    "BetaQuotient Chi Chi2 Exponential Gamma GammaGamma HalfNormal NoncentralChi2 Weibull",
-    Support(low=0),
-)
+_enter("Chi Chi2 Exponential Gamma GammaGamma NoncentralChi2", Support(low=0))
+_enter("BetaQuotient HalfNormal Weibull", Support(low=0))
 _enter("InverseGamma InverseGaussian LogLogistic LogNormal", Support(low=0, is_open=True))
 _enter("HalfCauchy HalfStudentT", lambda d: Support(low=parameter(d, "loc")))
 _enter("Pareto", lambda d: Support(low=parameter(d, "scale")))
 _enter("Beta ContinuousBernoulli Kumaraswamy", Support(low=0, high=1))
 _enter("LogitNormal RelaxedBernoulli", Support(low=0, high=1, is_open=True))
-_enter(
-    "Bates PERT Triangular TruncatedCauchy TruncatedNormal Uniform",
-    lambda d: Support(low=parameter(d, "low"), high=parameter(d, "high")),
-)
+_enter("Bates PERT Triangular TruncatedCauchy TruncatedNormal Uniform", _between_its_bounds)
 _enter("VonMises", Support(low=-np.pi, high=np.pi))
 _enter("GeneralizedExtremeValue", _extreme_value)
 _enter("GeneralizedPareto", _generalized_pareto)
@@ -197,17 +244,17 @@ _enter("Zipf", integer_range(1))
 _enter("Skellam", integer_range(None))
 _enter("QuantizedDistribution", lambda d: integer_range(parameter(d, "low"), parameter(d, "high")))
 _enter("Deterministic VectorDeterministic", _one_point)
-_enter("Empirical", _listed("samples"))
-_enter("FiniteDiscrete", _listed("outcomes"))
-_enter("DirichletMultinomial Multinomial", lambda d: counts(_size(d), d.total_count))
-_enter("OneHotCategorical", lambda d: replace(counts(_size(d), 1), values=np.eye(_size(d))))
+_enter("Empirical", lambda d: _listed(d, "samples"))
+_enter("FiniteDiscrete", lambda d: _listed(d, "outcomes"))
+_enter("DirichletMultinomial Multinomial", lambda d: _counts(_size(d), d.total_count))
+_enter("OneHotCategorical", lambda d: replace(_counts(_size(d), 1), values=np.eye(_size(d))))
 _enter("DeterminantalPointProcess", integer_range(0, 1))
-_enter("PlackettLuce", lambda d: permutations(_size(d)))
+_enter("PlackettLuce", lambda d: _permutations(_size(d)))
 
-_enter("Dirichlet FlatDirichlet", lambda d: simplex(_size(d)))
-_enter("RelaxedOneHotCategorical", lambda d: simplex(_size(d), is_open=True))
-_enter("ExpRelaxedOneHotCategorical", lambda d: log_simplex(_size(d)))
-_enter("PowerSpherical SphericalUniform VonMisesFisher", lambda d: sphere(_size(d)))
-_enter("LKJ", _matrices(is_correlation=True))
-_enter("CholeskyLKJ", _matrices(is_correlation=True, is_cholesky=True))
-_enter("WishartLinearOperator", _matrices(is_correlation=False))
+_enter("Dirichlet FlatDirichlet", lambda d: _simplex(_size(d)))
+_enter("RelaxedOneHotCategorical", lambda d: _simplex(_size(d), is_open=True))
+_enter("ExpRelaxedOneHotCategorical", lambda d: _log_simplex(_size(d)))
+_enter("PowerSpherical SphericalUniform VonMisesFisher", lambda d: _sphere(_size(d)))
+_enter("LKJ", lambda d: _matrices(d, is_correlation=True))
+_enter("CholeskyLKJ", lambda d: _matrices(d, is_correlation=True, is_cholesky=True))
+_enter("WishartLinearOperator", lambda d: _matrices(d, is_correlation=False))

@@ -4,9 +4,9 @@ A draw is one equation of a jaxpr, whose operands must be arrays and whose param
 tracer. So a distribution is split into its traced arrays and a `Template` for the rest.
 """
 
-import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +17,9 @@ from jax import Array
 from gemsbok._jaxpr import PyTree, Traced, is_inexact, trace
 from gemsbok.ppl._tfp.distributions import log_prob
 from gemsbok.ppl._tfp.load import Distribution, constructor_arguments, is_from_tfp, unwrapped_class
-from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support import Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
+from gemsbok.ppl._tfp.wrapper_supports.assemble import joint_measure
 
 
 class Placeholder:
@@ -96,9 +97,8 @@ class Template(DistributionBuilder):
         return _put_back(self.template, iter(arrays))
 
     def plain(self, arrays: Sequence[Array]) -> tuple[Family, dict[str, Any]] | None:
-        if not isinstance(made := self.template, Constructor) or made.arguments.get(
-            "validate_args"
-        ):
+        made = self.template
+        if not isinstance(made, Constructor) or made.arguments.get("validate_args"):
             return None
         supply, options, named = iter(arrays), [], {}
         for name, value in made.arguments.items():
@@ -129,18 +129,10 @@ def _take_out(value: Any, tracers: list[Any]) -> object:
         # Even from constants, TFP makes tracers of its own while a function is being traced.
         return Constructor(type(value), arguments)
     is_function = callable(value) and not isinstance(value, type)
-    if (
-        isinstance(value, dict)
-        or hasattr(value, "log_prob")
-        or (is_function and not _holds_nothing(value))
-    ):
+    holds_nothing = isinstance(value, FunctionType) and not value.__closure__ and is_from_tfp(value)
+    if isinstance(value, dict) or hasattr(value, "log_prob") or (is_function and not holds_nothing):
         raise _OpaqueError
     return value
-
-
-def _holds_nothing(function: object) -> bool:
-    is_plain = isinstance(function, types.FunctionType) and function.__closure__ is None
-    return is_plain and is_from_tfp(function)
 
 
 def _put_back(template: PyTree, arrays: Iterator[Any]) -> object:
@@ -174,7 +166,17 @@ def _event_ranks(template: object) -> list[int] | None:
     return ranks if all(isinstance(rank, int) for rank in ranks) else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+def _untraced(support: Support) -> Support:
+    """The part of a support that holds no tracer."""
+    if support.ignored is not None:
+        return Support(joint_measure([support]), shape="other", free=support.free)
+    if support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in support.ends):
+        return Support(support.measure, support.low, support.high, free=support.free)
+    shape = "image" if support.is_plain else support.shape or "other"
+    return Support(support.measure, shape=shape, free=support.free)
+
+
+@dataclass(frozen=True, eq=False)
 class TracedDistribution:
     """Stands in for a distribution whose functions close over tracers.
 
@@ -184,7 +186,7 @@ class TracedDistribution:
 
     sampler: Traced
     scorer: Traced
-    fixed_support: Support  # the part that holds no tracer
+    fixed_support: Support
     batch_shape: Any
     event_shape: Any
     dtype: Any
@@ -195,33 +197,14 @@ class TracedDistribution:
     @classmethod
     def of(cls, d: Distribution) -> "TracedDistribution":
         sampler = trace(lambda key: d.sample(seed=key), jax.eval_shape(jax.random.key, 0))
-        scorer = trace(lambda value: log_prob(d, value), sampler.out_types)
-        support = support_of(d)
-        bounds = support.low, support.high
-        is_box = support.shape is None and not any(isinstance(b, jax.core.Tracer) for b in bounds)
-        is_box &= support.ignored is None
-        shape, box = (None, bounds) if is_box else (support.shape or "other", (None, None))
-        if support.is_plain and not is_box:
-            shape = "image"
-        support_at, measure = None, support.measure
+        types, event = sampler.out_types, d.event_shape
+        scorer = trace(lambda value: log_prob(d, value), types)
+        support, support_at = support_of(d), None
         if support.has_atoms or support.free_at is not None:
-            support_at = trace(
-                lambda x: (support.counted(x), support.snapped(x)), sampler.out_types
-            )
-        if support.ignored is not None:
-            shape, measure = "other", Measure.MIXED if measure is Measure.CONTINUOUS else measure
-        event = d.event_shape
+            support_at = trace(lambda x: (support.counted(x), support.snapped(x)), types)
         if getattr(event, "rank", 0) is None:
-            event = type(event)(sampler.out_types.shape[sampler.out_types.ndim - event_ndims(d) :])
-        return cls(
-            sampler=sampler,
-            scorer=scorer,
-            fixed_support=Support(measure, low=box[0], high=box[1], shape=shape, free=support.free),
-            support_at=support_at,
-            batch_shape=d.batch_shape,
-            event_shape=event,
-            dtype=d.dtype,
-        )
+            event = type(event)(types.shape[types.ndim - event_ndims(d) :])
+        return cls(sampler, scorer, _untraced(support), d.batch_shape, event, d.dtype, support_at)
 
     @property
     def known_support(self) -> Support:

@@ -5,7 +5,6 @@ of some other law, which are called strays here.
 """
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis import xp
 from gemsbok._jaxpr import is_inexact
 
 
@@ -21,13 +21,8 @@ def chance(p: Array) -> Array:
     return jnp.where(p > 1, 1, jnp.where(p < 0, 0, p))
 
 
-def _module_for(array: Array) -> ModuleType:
-    """NumPy for a constant, so that the support is still known before the program runs."""
-    return jnp if isinstance(array, jax.Array) else np
-
-
-def trials_and_chance(dtype: np.dtype, trials: Array, p: Array) -> tuple[Array, Array]:
-    return _module_for(trials).floor(trials) if is_inexact(trials) else trials, p
+def whole_trials(dtype: np.dtype, trials: Array, p: Array) -> tuple[Array, Array]:
+    return xp.floor(trials) if is_inexact(trials) else trials, p
 
 
 def integer_bounds(dtype: np.dtype, low: Array, stop: Array) -> tuple[Array, Array]:
@@ -40,7 +35,7 @@ def integer_bounds(dtype: np.dtype, low: Array, stop: Array) -> tuple[Array, Arr
         if least <= own.min and own.max <= most:
             return bound
         ends = np.array([max(least, own.min), min(most, own.max)], bound.dtype)
-        return _module_for(bound).clip(bound, *ends)
+        return xp.clip(bound, *ends)
 
     limits = jnp.iinfo(dtype)
     return within(low, limits.min, limits.max), within(stop, limits.min, limits.max + 1)
@@ -48,7 +43,6 @@ def integer_bounds(dtype: np.dtype, low: Array, stop: Array) -> tuple[Array, Arr
 
 def symmetric_only(dtype: np.dtype, mean: Array, cov: Array) -> tuple[Array, Array]:
     """A singular value decomposition makes another covariance out of an asymmetric matrix."""
-    xp = _module_for(cov)
     gap = abs(cov - xp.swapaxes(cov, -1, -2)).max((-1, -2), keepdims=True)
     return mean, xp.where(gap > 1e-4 * abs(cov).max((-1, -2), keepdims=True), np.nan, cov)
 
@@ -70,10 +64,8 @@ Strays = Callable[..., Sequence[Stray]]  # of the draw's dtype and the sampler's
 
 
 def if_negative(*names: str) -> Strays:
-    def strays(dtype: np.dtype, *arguments: Array) -> list[Stray]:
-        return [
-            Stray(x < 0, f"a negative {name}") for x, name in zip(arguments, names, strict=True)
-        ]
+    def strays(dtype: np.dtype, *params: Array) -> list[Stray]:
+        return [Stray(x < 0, f"a negative {name}") for x, name in zip(params, names, strict=True)]
 
     return strays
 

@@ -6,7 +6,8 @@ name too, so the name only picks the candidates: each is traced, and must give t
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,27 +18,20 @@ from jax import Array, random
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._jaxpr import (
-    Function,
-    Graph,
-    Node,
-    Value,
-    is_inexact,
-    is_key,
-    is_same_jit,
-    match,
-    reference,
-)
+from gemsbok._jaxpr import Function, Graph, Node, is_inexact, is_key, is_same_jit, match, reference
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density.draws import arguments
-from gemsbok.ppl._density.draws.arguments import Stray, Strays, if_negative
+from gemsbok.ppl._density.draws.arguments import Stray, Strays, chance, if_negative
 from gemsbok.ppl._sites.draws import DistributionSource, Draw
 from gemsbok.ppl._tfp import extra_distributions as extra
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.parameters import default_float
 from gemsbok.ppl._tfp.templates import DistributionBuilder
 
+Call = Callable[..., Any]
 d: Any = distributions  # whose classes are made on demand, so a type checker can't see them
+# The name of the jit that a sampler binds, where that isn't its own after an underscore
+_OTHER_JITS = {"loggamma": "_gamma", "permutation": "_shuffle"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,147 +42,92 @@ class Sampler:
     """
 
     name: str
-    distribution: Callable[..., Any]
+    distribution: Call
+    strays: Strays | None = None
     options: tuple[Mapping[str, Any], ...] = ({},)
     event_ranks: tuple[int, ...] = ()  # of the parameters, if any isn't 0
     keywords: tuple[str, ...] = ()  # the parameters' names, if they don't follow the key
     event_ndims: int = 0
-    # These take the draw's dtype and the parameters. The first gives them as JAX reads them.
+    # Like `strays`, this takes the draw's dtype and the parameters. It reads them as JAX does.
     reads: Callable[..., Sequence[Array]] = lambda dtype, *params: params
-    strays: Strays | None = None
 
-    def calls(self, aval: ShapedArray) -> Iterator[Callable[..., Any]]:
+    @property
+    def jit_name(self) -> str:
+        return _OTHER_JITS.get(self.name, f"_{self.name}")
+
+    def calls(self, aval: ShapedArray) -> Iterator[Call]:
         """The ways in which the function may have been called to give that type."""
         batch = aval.shape[: aval.ndim - self.event_ndims]
         # The empty shape, and the one that double_sided_maxwell extends, give other jaxprs.
         shapes = [batch, None, *(batch[:n] for n in range(len(batch)))]
         for shape, options in itertools.product(shapes, self.options):
-            yield functools.partial(self._call, shape, aval, options)
+            named: dict[str, Any] = {"shape": shape, **options}
+            if self.name != "bernoulli":
+                named["dtype"] = aval.dtype
+            if self.name == "ball":
+                named["d"] = aval.shape[-1]
+            yield functools.partial(self._call, {} if self.name == "permutation" else named)
 
-    def _call(
-        self,
-        shape: tuple[int, ...] | None,
-        aval: ShapedArray,
-        options: Mapping[str, object],
-        key: Array,
-        *params: Array,
-    ) -> Array:
-        named = {"shape": shape, **options, **dict(zip(self.keywords, params, strict=False))}
-        if self.name != "bernoulli":
-            named["dtype"] = aval.dtype
-        if self.name == "permutation":
-            named = {}
-        if self.name == "ball":
-            named["d"] = aval.shape[-1]
+    def _call(self, named: dict[str, Any], key: Array, *params: Array) -> Array:
+        named = named | dict(zip(self.keywords, params, strict=False))
         return getattr(random, self.name)(key, *params[len(self.keywords) :], **named)
 
 
-def _multivariate_normal(mean: Array, cov: Array) -> Distribution:
+def _truncated_normal(low: Array, high: Array) -> Distribution:
+    return d.TruncatedNormal(0, 1, low, high)
+
+
+def _signs() -> Distribution:
+    return d.FiniteDiscrete([-1.0, 1.0], probs=[0.5, 0.5])
+
+
+def _vector_normal(mean: Array, cov: Array) -> Distribution:
     return d.MultivariateNormalTriL(mean, jnp.linalg.cholesky(cov))
 
 
 _MODES: tuple[dict[str, Any], ...] = ({}, {"mode": "high"}, {"mode": "highest"}, {"mode": "low"})
+_METHODS = {"method": "cholesky"}, {"method": "eigh"}
+_BOUNDS = "minval", "maxval"
+_VECTOR_NORMAL = Sampler("multivariate_normal", _vector_normal, event_ranks=(1, 2), event_ndims=1)
 
-# By the name of the jit that each one binds. The name only says what to compare with.
-_IN_A_JIT = {
-    f"_{sampler.name}": [sampler]
-    for sampler in [
-        Sampler("ball", extra.ball, keywords=("p",), event_ndims=1),
-        Sampler(
-            "bernoulli",
-            lambda p: d.Bernoulli(probs=arguments.chance(p)),
-            _MODES,
-            strays=arguments.of_bernoulli,
-        ),
-        Sampler("beta", lambda a, b: d.Beta(a, b), strays=if_negative("a", "b")),
-        Sampler("cauchy", lambda: d.Cauchy(0, 1)),
-        Sampler("chisquare", lambda df: d.Chi2(df), strays=if_negative("df")),
-        Sampler("dirichlet", lambda alpha: d.Dirichlet(alpha), event_ranks=(1,), event_ndims=1),
-        Sampler("double_sided_maxwell", lambda loc, scale: d.DoublesidedMaxwell(loc, abs(scale))),
-        Sampler("exponential", lambda: d.Exponential(1)),
-        Sampler("f", extra.fisher, strays=if_negative("dfnum", "dfden")),
-        Sampler("gamma", lambda a: d.Gamma(a, 1), strays=if_negative("shape")),
-        Sampler(
-            "generalized_normal",
-            lambda p: d.GeneralizedNormal(0, 1, p),
-            strays=if_negative("power"),
-        ),
-        Sampler("geometric", extra.trials_until_success, strays=arguments.of_geometric),
-        Sampler("gumbel", lambda: d.Gumbel(0, 1), _MODES),
-        Sampler("laplace", lambda: d.Laplace(0, 1)),
-        Sampler("logistic", lambda: d.Logistic(0, 1)),
-        Sampler("maxwell", lambda: d.Chi(3)),
-        Sampler(
-            "multivariate_normal",
-            _multivariate_normal,
-            ({"method": "cholesky"}, {"method": "eigh"}),
-            event_ranks=(1, 2),
-            event_ndims=1,
-        ),
-        Sampler("normal", lambda: d.Normal(0, 1)),
-        Sampler("pareto", lambda b: d.Pareto(b, 1), strays=if_negative("exponent")),
-        Sampler("poisson", lambda rate: d.Poisson(rate), strays=arguments.of_poisson),
-        Sampler(
-            "rademacher",
-            lambda: d.FiniteDiscrete([-1.0, 1.0], probs=[0.5, 0.5]),
-            strays=arguments.of_rademacher,
-        ),
-        Sampler(
-            "randint", extra.integers, keywords=("minval", "maxval"), reads=arguments.integer_bounds
-        ),
-        Sampler(
-            "rayleigh",
-            lambda scale: d.Weibull(2, scale * np.sqrt(2).item()),
-            strays=if_negative("scale"),
-        ),
-        Sampler("t", lambda df: d.StudentT(df, 0, 1), strays=if_negative("df")),
-        Sampler(
-            "truncated_normal",
-            lambda low, high: d.TruncatedNormal(0, 1, low, high),
-            strays=arguments.of_truncated_normal,
-        ),
-        Sampler(
-            "uniform",
-            lambda low, high: d.Uniform(low, high),
-            keywords=("minval", "maxval"),
-            strays=arguments.of_uniform,
-        ),
-        Sampler("wald", lambda mean: d.InverseGaussian(mean, 1), strays=if_negative("mean")),
-        Sampler(
-            "weibull_min",
-            lambda scale, power: d.Weibull(power, scale),
-            strays=if_negative("scale", "concentration"),
-        ),
-    ]
-}
-_IN_A_JIT["_gamma"].append(
-    Sampler("loggamma", lambda a: d.ExpGamma(a, 1), strays=if_negative("shape"))
-)
-_IN_A_JIT["_multivariate_normal"].append(
-    replace(
-        _IN_A_JIT["_multivariate_normal"][0],
-        options=({"method": "svd"},),
-        reads=arguments.symmetric_only,
-    )
-)
-_IN_A_JIT["_shuffle"] = [Sampler("permutation", extra.shuffles, event_ranks=(1,), event_ndims=1)]
+_IN_A_JIT = [
+    Sampler("ball", extra.ball, keywords=("p",), event_ndims=1),
+    Sampler("bernoulli", lambda p: d.Bernoulli(probs=chance(p)), arguments.of_bernoulli, _MODES),
+    Sampler("beta", lambda a, b: d.Beta(a, b), if_negative("a", "b")),
+    Sampler("cauchy", lambda: d.Cauchy(0, 1)),
+    Sampler("chisquare", lambda df: d.Chi2(df), if_negative("df")),
+    Sampler("dirichlet", lambda alpha: d.Dirichlet(alpha), event_ranks=(1,), event_ndims=1),
+    Sampler("double_sided_maxwell", lambda loc, scale: d.DoublesidedMaxwell(loc, abs(scale))),
+    Sampler("exponential", lambda: d.Exponential(1)),
+    Sampler("f", extra.fisher, if_negative("dfnum", "dfden")),
+    Sampler("gamma", lambda a: d.Gamma(a, 1), if_negative("shape")),
+    Sampler("generalized_normal", lambda p: d.GeneralizedNormal(0, 1, p), if_negative("power")),
+    Sampler("geometric", extra.trials_until_success, arguments.of_geometric),
+    Sampler("gumbel", lambda: d.Gumbel(0, 1), options=_MODES),
+    Sampler("laplace", lambda: d.Laplace(0, 1)),
+    Sampler("loggamma", lambda a: d.ExpGamma(a, 1), if_negative("shape")),
+    Sampler("logistic", lambda: d.Logistic(0, 1)),
+    Sampler("maxwell", lambda: d.Chi(3)),
+    replace(_VECTOR_NORMAL, options=_METHODS),
+    replace(_VECTOR_NORMAL, options=({"method": "svd"},), reads=arguments.symmetric_only),
+    Sampler("normal", lambda: d.Normal(0, 1)),
+    Sampler("pareto", lambda b: d.Pareto(b, 1), if_negative("exponent")),
+    Sampler("permutation", extra.shuffles, event_ranks=(1,), event_ndims=1),
+    Sampler("poisson", lambda rate: d.Poisson(rate), arguments.of_poisson),
+    Sampler("rademacher", _signs, arguments.of_rademacher),
+    Sampler("randint", extra.integers, keywords=_BOUNDS, reads=arguments.integer_bounds),
+    Sampler("rayleigh", lambda scale: d.Weibull(2, scale * math.sqrt(2)), if_negative("scale")),
+    Sampler("t", lambda df: d.StudentT(df, 0, 1), if_negative("df")),
+    Sampler("truncated_normal", _truncated_normal, arguments.of_truncated_normal),
+    Sampler("uniform", lambda *ends: d.Uniform(*ends), arguments.of_uniform, keywords=_BOUNDS),
+    Sampler("wald", lambda mean: d.InverseGaussian(mean, 1), if_negative("mean")),
+    Sampler("weibull_min", lambda a, k: d.Weibull(k, a), if_negative("scale", "concentration")),
+]
 
-# JAX inlines these, so they are found by their structure, given the number of parameters.
-_INLINED = {
-    "_binomial": (
-        Sampler("binomial", lambda n, p: d.Binomial(n, probs=p), reads=arguments.trials_and_chance),
-        2,
-    ),
-    "_triangular": (
-        Sampler(
-            "triangular",
-            lambda a, peak, b: d.Triangular(a, b, peak),
-            strays=arguments.of_triangular,
-        ),
-        3,
-    ),
-}
-JIT_NAMES = frozenset([*_IN_A_JIT, *_INLINED])
+# JAX inlines these, so they are found by their structure.
+_BINOMIAL = Sampler("binomial", lambda n, p: d.Binomial(n, probs=p), reads=arguments.whole_trials)
+_TRIANGULAR = Sampler("triangular", lambda a, m, b: d.Triangular(a, b, m), arguments.of_triangular)
+JIT_NAMES = frozenset(sampler.jit_name for sampler in (*_IN_A_JIT, _BINOMIAL, _TRIANGULAR))
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,9 +167,7 @@ class SamplerSource(DistributionSource):
 
     recipe: _SamplerBuilder
 
-    def __init__(
-        self, recipe: _SamplerBuilder, call: Callable[..., Any], aval: ShapedArray
-    ) -> None:
+    def __init__(self, recipe: _SamplerBuilder, call: Call, aval: ShapedArray) -> None:
         super().__init__(recipe, f"random.{recipe.sampler.name}", aval)
         self.call = call
 
@@ -254,27 +191,25 @@ class SamplerSource(DistributionSource):
         return SamplerSource(smaller, next(recipe.sampler.calls(row)), row)
 
 
-def _draw(
-    sampler: Sampler, call: Callable[..., Any], aval: ShapedArray, key: Array, *params: Array
-) -> Array:
+def _draw(sampler: Sampler, call: Call, aval: ShapedArray, key: Array, *params: Array) -> Array:
     is_traced = [isinstance(param, jax.core.Tracer) for param in params]
     fixed = tuple(None if t else np.asarray(p) for p, t in zip(params, is_traced, strict=True))
-    recipe = _SamplerBuilder(
-        sampler, fixed, aval.shape[: aval.ndim - sampler.event_ndims], aval.dtype
-    )
+    batch_shape = aval.shape[: aval.ndim - sampler.event_ndims]
+    recipe = _SamplerBuilder(sampler, fixed, batch_shape, aval.dtype)
     traced = list(itertools.compress(params, is_traced))
     return SamplerSource(recipe, call, aval).sample(key, traced)[0]
 
 
-def recognise_jit(params: Mapping[str, Any]) -> Callable[..., Any] | None:
+def recognise_jit(params: Mapping[str, Any]) -> Call | None:
     """If a jit is one of the samplers, a function that makes the same draw as one operation."""
     body: ClosedJaxpr = params["jaxpr"]
-    if params["name"] not in _IN_A_JIT or len(body.out_avals) != 1 or not body.in_avals:
+    candidates = [sampler for sampler in _IN_A_JIT if sampler.jit_name == params["name"]]
+    if not candidates or len(body.out_avals) != 1 or not body.in_avals:
         return None
     key, aval = body.in_avals[0], body.out_avals[0]
     if not is_key(key) or key.shape or jnp.issubdtype(aval.dtype, jnp.complexfloating):
         return None
-    for sampler in _IN_A_JIT[params["name"]]:
+    for sampler in candidates:
         for call in sampler.calls(aval) if aval.ndim >= sampler.event_ndims else ():
             if (sampler.name != "permutation" or aval.ndim == 1) and is_same_jit(call, body):
                 return functools.partial(_draw, sampler, call, aval)
@@ -283,16 +218,14 @@ def recognise_jit(params: Mapping[str, Any]) -> Callable[..., Any] | None:
 
 def fold_inlined(graph: Graph) -> Graph:
     """The graph, with each use of an inlined sampler as one node."""
-    seeds = [node for node in graph.nodes if any(map(is_key, node.inputs))]
-    wanted = {
-        "_binomial": [node for node in seeds if node.name == "while"],
-        "_triangular": [node for node in seeds if node.params.get("name") == "_uniform"],
-    }
     if not any(node.name == "sqrt" for node in graph.nodes):
         return graph
-    for name, (sampler, arity) in _INLINED.items():
-        for key_type in {key.aval for node in wanted[name] for key in node.inputs if is_key(key)}:
-            reached = graph.downstream(v for node in wanted[name] for v in node.outputs)
+    keyed = [node for node in graph.nodes if any(map(is_key, node.inputs))]
+    loops = [node for node in keyed if node.name == "while"]
+    uniforms = [node for node in keyed if node.params.get("name") == "_uniform"]
+    for sampler, arity, seeds in (_BINOMIAL, 2, loops), (_TRIANGULAR, 3, uniforms):
+        for key_type in {key.aval for node in seeds for key in node.inputs if is_key(key)}:
+            reached = graph.downstream(v for node in seeds for v in node.outputs)
             for index, node in enumerate(graph.nodes):
                 if node.outputs and node.outputs[0] in reached and not key_type.shape:
                     graph.nodes[index] = _folded(node, sampler, arity, key_type) or node
@@ -300,14 +233,16 @@ def fold_inlined(graph: Graph) -> Graph:
 
 
 def _folded(node: Node, sampler: Sampler, arity: int, key_type: ShapedArray) -> Node | None:
-    value: Value = node.outputs[0]
+    value = node.outputs[0]
     if node.name not in ("select_n", "jit") or not jnp.issubdtype(value.dtype, jnp.floating):
         return None
     call = next(sampler.calls(value.aval))
     # Python numbers are weakly typed, and leave other casts behind than arrays do.
     for dtype, is_weak in itertools.product({value.dtype, default_float()}, (False, True)):
         like = jax.ShapeDtypeStruct(value.shape, dtype, weak_type=is_weak)
-        pattern = _pattern(sampler, arity, key_type, value.aval, like, jax.config.jax_enable_x64)
+        pattern = _pattern(
+            sampler, value.aval, jax.config.jax_enable_x64, key_type, *[like] * arity
+        )
         if found := match(pattern, value):
             function = Function(sampler.name, functools.partial(_draw, sampler, call, value.aval))
             return Node(function, {}, found, [value], node.location)
@@ -315,15 +250,8 @@ def _folded(node: Node, sampler: Sampler, arity: int, key_type: ShapedArray) -> 
 
 
 @functools.lru_cache(maxsize=64)
-def _pattern(
-    sampler: Sampler,
-    arity: int,
-    key_type: ShapedArray,
-    aval: ShapedArray,
-    like: jax.ShapeDtypeStruct,
-    x64: bool,
-) -> Graph:
-    return reference(next(sampler.calls(aval)), key_type, *[like] * arity, inline=lambda _: False)
+def _pattern(sampler: Sampler, aval: ShapedArray, x64: bool, *inputs: Hashable) -> Graph:
+    return reference(next(sampler.calls(aval)), *inputs, inline=lambda _: False)
 
 
 def sampler_name(draw: Draw) -> str | None:

@@ -10,6 +10,7 @@ from gemsbok.ppl._density.keys.labels import Followed, Labels, Lost, are_equal, 
 from gemsbok.ppl._density.keys.ledger import KeyReuse, Ledger
 from gemsbok.ppl._density.keys.numbers import by_step, spread
 
+CarryAndYs = tuple[list[Followed], list[Followed]]
 # Carried keys that trade places are settled one step in each round, so only this many are followed.
 _MOST_TANGLED_STEPS = 2000
 
@@ -25,7 +26,7 @@ class CarriedKeys:
 
     node: Node
     passes: int
-    step: Callable[[Sequence[Followed], Ledger], tuple[list[Followed], list[Followed]]]
+    step: Callable[[Sequence[Followed], Ledger], CarryAndYs]
 
     @property
     def scan(self) -> Scan:
@@ -44,9 +45,7 @@ class CarriedKeys:
         starts = np.concatenate([spread(first, self.passes)[:, None], ends[:, :-1]], axis=1)
         return by_step(self.in_order(starts), self.passes)
 
-    def follow(
-        self, first: list[Followed], ledger: Ledger
-    ) -> tuple[list[Followed], list[Followed]]:
+    def follow(self, first: list[Followed], ledger: Ledger) -> CarryAndYs:
         """The last carry and the ys. Only the trial that proves right enters the ledger."""
         carry, may_guess = list(first), True
         is_short = self.passes * self.scan.length <= _MOST_TANGLED_STEPS

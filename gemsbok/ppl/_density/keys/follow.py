@@ -16,13 +16,14 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._analysis import COPIES, JOINS, MOVES
 from gemsbok._jaxpr import Function, Graph, Node, Scan, ShardMap, Value, is_key
 from gemsbok.effects._internal import ARM, ARMS, Operation, effect_p
-from gemsbok.ppl._density.keys.chain import CarriedKeys
+from gemsbok.ppl._density.keys.chain import CarriedKeys, CarryAndYs
 from gemsbok.ppl._density.keys.keyless import check_repeatable
 from gemsbok.ppl._density.keys.labels import Followed, Labels, Lost, are_equal, hashed, is_labels
 from gemsbok.ppl._density.keys.ledger import BLANK, Alternatives, KeyReuse, Ledger, Use
-from gemsbok.ppl._density.keys.numbers import ByPass, Numbers, by_step, spread
+from gemsbok.ppl._density.keys.numbers import ByPass, Numbers, ShardLayout, by_step, spread
 from gemsbok.ppl._density.keys.primitives import check_size, count_keys, derived, exchanged, moved
-from gemsbok.ppl._density.keys.shards import ShardLayout
+
+Keys = list[Followed]
 
 
 def default_key_type() -> jax.ShapeDtypeStruct:
@@ -89,7 +90,7 @@ class _Frame:
     def passes(self) -> int:
         return self.numbers.passes
 
-    def run(self, inputs: Sequence[Followed]) -> list[Followed]:
+    def run(self, inputs: Sequence[Followed]) -> Keys:
         graph = self.numbers.graph
         self.note(graph.inputs, inputs)
         for node in graph.nodes:
@@ -109,7 +110,7 @@ class _Frame:
     def note(self, values: Sequence[Value], keys: Sequence[Followed]) -> None:
         self.keys.update((v, key) for v, key in zip(values, keys, strict=True) if key is not None)
 
-    def look_up(self, values: Sequence[Value]) -> list[Followed]:
+    def look_up(self, values: Sequence[Value]) -> Keys:
         return [self.keys.get(value) for value in values]
 
     def inner(self, node: Node, numbers: Numbers, ledger: Ledger, arm: int = 0) -> "_Frame":
@@ -131,20 +132,15 @@ class _Frame:
     def is_draw(self, node: Node) -> bool:
         return node.primitive is effect_p and self.walk.is_draw(node.params["call"].operation)
 
-    def step(self, node: Node, keys: list[Followed]) -> Sequence[Followed]:
+    def step(self, node: Node, keys: Keys) -> Sequence[Followed]:
         first, name = keys[0], node.params.get("name") if node.name == "jit" else node.name
         if node.primitive is effect_p:
             if self.is_draw(node) and first is not None:
                 self.draw(node, first)
             return [None] * len(node.outputs)
-        if name == "scan":
-            return self.scan(node, keys)
-        if name == "cond":
-            return self.cond(node, keys)
-        if name == "shard_map":
-            return self.shard_map(node, keys)
-        if name == ARMS:
-            return self.lanewise(node, keys)
+        rules = {"scan": self.scan, "cond": self.cond, "shard_map": self.shards, ARMS: self.lanes}
+        if name in rules:
+            return rules[name](node, keys)
         if name == "select_n" and any(key is not None for key in keys[1:]):
             return [self.select(node, keys[1:])]
         if is_labels(first) or name in JOINS:
@@ -152,10 +148,9 @@ class _Frame:
                 return keys[: len(node.outputs)] if len(keys) == len(node.outputs) else [first]
             if name in MOVES and (results := moved(node, keys, self.numbers)) is not None:
                 return results
-            if is_labels(first):
-                born = derived(node, first, self.numbers, self.ledger)
-                if born is not None:
-                    return [born]
+            born = derived(node, first, self.numbers, self.ledger) if is_labels(first) else None
+            if born is not None:
+                return [born]
         return self.unknown(node, keys)
 
     def draw(self, node: Node, key: Followed) -> None:
@@ -183,22 +178,21 @@ class _Frame:
             labels = hashed(labels ^ word.astype(np.uint64), 1)
         return labels
 
-    def unknown(self, node: Node, keys: list[Followed]) -> list[Followed]:
+    def unknown(self, node: Node, keys: Keys) -> Keys:
         """We can't tell which key comes out, so those that go in are used up."""
         made, given = exchanged(node, self.keys, self.numbers.graph)
         user = f"`{node.name}` at {node.location}, whose keys can't be told apart before it runs"
         for value in given:
             labels = self.keys[value]
             assert is_labels(labels)
+            self.use(value, labels, user)
             # One key that is folded with several unknown numbers may give the same child twice.
-            for _ in range(
-                2 if made and node.name == "random_fold_in" and made.size > value.size else 1
-            ):
+            if made and node.name == "random_fold_in" and made.size > value.size:
                 self.use(value, labels, user)
         lost = next((key for key in keys if isinstance(key, Lost)), Lost(node))
         return [self.fresh(value) if value is made else lost for value in node.outputs]
 
-    def select(self, node: Node, cases: list[Followed]) -> Followed:
+    def select(self, node: Node, cases: Keys) -> Followed:
         arms, (result,) = [self.ledger.arm() for _ in cases], node.outputs
         chosen = self.either(node, result, cases, arms)
         # Each element makes its own choice.
@@ -206,9 +200,7 @@ class _Frame:
         self.ledger.uses.append(Alternatives([arm.uses for arm in arms], choices))
         return chosen
 
-    def either(
-        self, node: Node, result: Value, cases: Sequence[Followed], arms: list[Ledger]
-    ) -> Followed:
+    def either(self, node: Node, result: Value, cases: Keys, arms: list[Ledger]) -> Followed:
         """One of several values. If they are different keys, each is used up in its own arm."""
         if all(case is None for case in cases):
             return None
@@ -220,15 +212,13 @@ class _Frame:
             self.use(result, case, f"the choice between keys at {node.location}", arm)
         return self.fresh(result)
 
-    def call(
-        self, node: Node, body: ClosedJaxpr, skip: int, ledger: Ledger, arm: int = 0
-    ) -> list[Followed]:
+    def call(self, node: Node, body: ClosedJaxpr, skip: int, ledger: Ledger, arm: int = 0) -> Keys:
         """Follow a body that takes the node's inputs, but for the first few."""
         operands = node.inputs[skip:]
         numbers = self.numbers.inside(node, self.graph(body), operands)
         return self.inner(node, numbers, ledger, arm).run(self.look_up(operands))
 
-    def cond(self, node: Node, keys: list[Followed]) -> list[Followed]:
+    def cond(self, node: Node, keys: Keys) -> Keys:
         branches = node.params["branches"]
         arms = [self.ledger.arm() for _ in branches]
         outs = [self.call(node, body, 1, arms[i], i) for i, body in enumerate(branches)]
@@ -239,7 +229,7 @@ class _Frame:
         self.ledger.uses.append(Alternatives([arm.uses for arm in arms], self.passes))
         return results
 
-    def lanewise(self, node: Node, keys: list[Followed]) -> list[Followed]:
+    def lanes(self, node: Node, keys: Keys) -> Keys:
         """A cond under vmap, which calls every arm and then selects among their results.
 
         A lane is one index of the vmap. Each lane keeps the result of only one arm.
@@ -263,31 +253,26 @@ class _Frame:
             self.ledger.uses.append(Alternatives([arm.uses for arm in arms], self.passes))
         return frame.look_up(graph.outputs)
 
-    def scan(self, node: Node, keys: list[Followed]) -> list[Followed]:
+    def scan(self, node: Node, keys: Keys) -> Keys:
         scan = Scan.of(node.params)
         consts, first, xs = scan.split_inputs(keys)
         if not scan.length:
             return [*first, *[None] * (len(node.outputs) - len(first))]
-        stepped = [key for key in (*first, *xs) if is_labels(key)]
-        sizes = [
-            key[0].size * (scan.length if any(key is k for k in first) else 1) for key in stepped
-        ]
+        sizes = [key[0].size * scan.length for key in first if is_labels(key)]
+        sizes += [key[0].size for key in xs if is_labels(key)]
         check_size(self.passes * max([scan.length, *sizes]), node)
         numbers = self.numbers.inside_scan(node, self.graph(scan.body))
         rows = [by_step(x, self.passes) if is_labels(x) else x for x in xs]
 
-        def step(
-            carry: Sequence[Followed], ledger: Ledger
-        ) -> tuple[list[Followed], list[Followed]]:
-            return scan.split_outputs(
-                self.inner(node, numbers, ledger).run([*consts, *carry, *rows])
-            )
+        def step(carry: Sequence[Followed], ledger: Ledger) -> CarryAndYs:
+            results = self.inner(node, numbers, ledger).run([*consts, *carry, *rows])
+            return scan.split_outputs(results)
 
         chain = CarriedKeys(node, self.passes, step)
         last, ys = chain.follow(first, self.ledger)
         return [*last, *(chain.steps(y) if is_labels(y) else y for y in ys)]
 
-    def shard_map(self, node: Node, keys: list[Followed]) -> list[Followed]:
+    def shards(self, node: Node, keys: Keys) -> Keys:
         """Every shard makes its own draws, so a key that reaches two shards is used twice."""
 
         def number(value: Value, spec: jax.sharding.PartitionSpec) -> ByPass | None:
@@ -299,12 +284,9 @@ class _Frame:
         passes = self.passes * len(layout.shards)
         check_size(passes * max(value.size for value in node.inputs if value in self.keys), node)
         operands = list(zip(node.inputs, mapped.in_specs, keys, strict=True))
-        numbers = Numbers(
-            self.walk.graph(mapped.body, is_sharded=True),
-            passes,
-            [functools.partial(number, value, spec) for value, spec, _ in operands],
-            {**self.numbers.axis_indices, **layout.axis_indices()},
-        )
+        inputs = [functools.partial(number, value, spec) for value, spec, _ in operands]
+        indices = {**self.numbers.axis_indices, **layout.axis_indices()}
+        numbers = Numbers(self.walk.graph(mapped.body, is_sharded=True), passes, inputs, indices)
         blocks = [layout.split(key, spec) if is_labels(key) else key for _, spec, key in operands]
         results = self.inner(node, numbers, self.ledger).run(blocks)
         return [

@@ -84,11 +84,9 @@ class _Family:
 
 def _checked(uses: Uses, family: _Family) -> list[Use]:
     """The uses with their alternatives merged, once it is clear that no two of them clash."""
-    plain = [
-        use
-        for each in uses
-        for use in (_merged(each, family) if isinstance(each, Alternatives) else [each])
-    ]
+    plain: list[Use] = []
+    for each in uses:
+        plain += _merged(each, family) if isinstance(each, Alternatives) else [each]
 
     def users(label: np.uint64) -> list[object]:
         return [use.user for use in plain for _ in range(min(2, (use.labels == label).sum()))]
@@ -133,12 +131,8 @@ def _places(ordered: Labels, labels: Labels) -> Labels:
 
 
 def _used_twice(first: object, second: object) -> KeyReuse:
-    who = (
-        f"{first}, in more than one step, lane or shard"
-        if first is second
-        else f"{first} and {second}"
-    )
+    rest = ", in more than one step, lane or shard" if first is second else f" and {second}"
     return KeyReuse(
-        f"One key is used twice, by {who}, so the draws aren't independent. Give each draw its "
-        "own key with jax.random.split, and don't use a key again once it is split."
+        f"One key is used twice, by {first}{rest}, so the draws aren't independent. Give each draw "
+        "its own key with jax.random.split, and don't use a key again once it is split."
     )

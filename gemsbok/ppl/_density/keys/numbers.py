@@ -7,17 +7,22 @@ passes.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
 
 from gemsbok._analysis import StaticInfo, is_pure
-from gemsbok._jaxpr import Graph, Node, Scan, Value, ancestors, bodies, evaluate
+from gemsbok._jaxpr import Graph, Node, Scan, ShardMap, Value, ancestors, bodies, evaluate
 
 ByPass = np.ndarray
+Inputs = Sequence[Callable[[], ByPass | None]]
+ByAxis = Mapping[str, ByPass]
 MOST_ENTRIES = 2**26  # in one array over passes
 
 
@@ -40,13 +45,7 @@ class Numbers:
     the body's inputs. `axis_indices` is what `lax.axis_index` gives, inside a shard_map.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        passes: int,
-        inputs: Sequence[Callable[[], ByPass | None]],
-        axis_indices: Mapping[str, ByPass],
-    ) -> None:
+    def __init__(self, graph: Graph, passes: int, inputs: Inputs, axis_indices: ByAxis) -> None:
         self.graph, self.passes, self.axis_indices = graph, passes, axis_indices
         self._static = StaticInfo()
         self._inputs = dict(zip(graph.inputs, inputs, strict=True))
@@ -76,22 +75,19 @@ class Numbers:
         """The words of a key that is made from constants."""
         return self._evaluate(value, jax.random.key_data)
 
-    def _evaluate(self, value: Value, finish: Callable[[jax.Array], jax.Array]) -> ByPass | None:
-        if (needed := self._needed(value)) is None:
-            return None
-        sizes = [output.size for node in ancestors([value]) for output in node.outputs]
-        found = over_passes(
-            lambda *xs: [finish(*evaluate([value], dict(zip(needed, xs, strict=True))))],
-            [self[each] for each in needed],
-            max(sizes, default=1),
-        )
-        return None if found is None else found[0]
-
-    def _needed(self, value: Value) -> list[Value] | None:
+    def _evaluate(self, value: Value, finish: Callable[[Array], Array]) -> ByPass | None:
         nodes = ancestors([value], self._inputs)
         if self.axis_indices and any(any(bodies(node.params)) for node in nodes):
             return None  # such a body can run only on its mesh
-        return _inputs_of([value], self._inputs)
+        if (needed := _inputs_of([value], self._inputs)) is None:
+            return None
+
+        def compute(*xs: Array) -> list[Array]:
+            return [finish(*evaluate([value], dict(zip(needed, xs, strict=True))))]
+
+        sizes = [output.size for node in ancestors([value]) for output in node.outputs]
+        found = over_passes(compute, [self[each] for each in needed], max(sizes, default=1))
+        return None if found is None else found[0]
 
     def inside(self, node: Node, body: Graph, operands: Sequence[Value]) -> "Numbers":
         """The numbers of a body that a node runs at most once."""
@@ -107,16 +103,14 @@ class Numbers:
             outer = self[node.inputs[place]]
             if outer is None or place < scan.num_consts:
                 return outer
-            return (
-                by_step(outer, self.passes) if self.passes * outer[0].size <= MOST_ENTRIES else None
-            )
+            fits = self.passes * outer[0].size <= MOST_ENTRIES
+            return by_step(outer, self.passes) if fits else None
 
         scan = Scan.of(node.params)
         if (node, body) not in self._bodies:
             inputs = [functools.partial(number, place) for place in range(len(body.inputs))]
-            self._bodies[node, body] = Numbers(
-                body, self.passes * scan.length, inputs, self.axis_indices
-            )
+            passes = self.passes * scan.length
+            self._bodies[node, body] = Numbers(body, passes, inputs, self.axis_indices)
         return self._bodies[node, body]
 
     def _carried(self, node: Node, body: Graph, wanted: Value) -> ByPass | None:
@@ -128,13 +122,11 @@ class Numbers:
             return None
         groups = [[value for value in group if value in needed] for group in (consts, carry, xs)]
 
-        def history(*arrays: jax.Array) -> list[jax.Array]:
+        def history(*arrays: Array) -> list[Array]:
             given = dict(zip(needed, arrays, strict=True))
             fixed, first, rows = ([given[value] for value in group] for group in groups)
 
-            def step(
-                state: list[jax.Array], row: list[jax.Array]
-            ) -> tuple[list[jax.Array], jax.Array]:
+            def step(state: list[Array], row: list[Array]) -> tuple[list[Array], Array]:
                 pairs = zip(groups, (fixed, state, row), strict=True)
                 env = {value: x for group, xs in pairs for value, x in zip(group, xs, strict=True)}
                 return evaluate([updates[value] for value in groups[1]], env), env[wanted]
@@ -149,7 +141,7 @@ class Numbers:
 
 
 def over_passes(
-    function: Callable[..., Sequence[jax.Array]], given: Sequence[ByPass | None], size: int
+    function: Callable[..., Sequence[Array]], given: Sequence[ByPass | None], size: int
 ) -> list[ByPass] | None:
     """A JAX function in each pass. None if an array is unknown, or if it would be too large."""
     if len(arrays := [array for array in given if array is not None]) < len(given):
@@ -183,3 +175,46 @@ def _recurrence(carry: Value, updates: Mapping[Value, Value], body: Graph) -> li
         if more is None or len(more) == len(needed):
             return more
         needed = more
+
+
+_Shard = dict[str, int]  # its index along each mesh axis
+
+
+class ShardLayout:
+    """Which block of an array each shard holds, in each of `passes` runs of a shard_map."""
+
+    def __init__(self, mapped: ShardMap, passes: int) -> None:
+        self.passes = passes
+        self.sizes = {name: size for name, size in mapped.mesh.shape.items() if name in mapped.axes}
+        grid = itertools.product(*map(range, self.sizes.values()))
+        self.shards = [dict(zip(self.sizes, indices, strict=True)) for indices in grid]
+
+    def axis_indices(self) -> dict[str, ByPass]:
+        """What `lax.axis_index` gives for each mesh axis, in each pass through the body."""
+        shards = self.shards * self.passes
+        return {name: np.array([shard[name] for shard in shards], np.int32) for name in self.sizes}
+
+    def split(self, array: ByPass, spec: PartitionSpec) -> ByPass:
+        """An operand as the body sees it."""
+        array = spread(array, self.passes)
+        blocks = np.stack([array[self._block(array, spec, shard)] for shard in self.shards], 1)
+        return blocks.reshape(self.passes * len(self.shards), *blocks.shape[2:])
+
+    def join(self, blocks: ByPass, spec: PartitionSpec, shape: tuple[int, ...]) -> ByPass:
+        """A result of the body as the caller sees it. A replicated one is the first shard's."""
+        count = len(self.shards)
+        blocks = spread(blocks, self.passes * count)
+        array = np.empty((self.passes, *shape), blocks.dtype)
+        for place in reversed(range(count)):
+            array[self._block(array, spec, self.shards[place])] = blocks[place::count]
+        return array
+
+    def _block(self, array: ByPass, spec: PartitionSpec, shard: _Shard) -> tuple[slice, ...]:
+        block = [slice(None)]
+        for size, names in zip(array.shape[1:], spec, strict=False):
+            start = 0
+            for name in names if isinstance(names, tuple) else [names]:
+                size //= self.sizes.get(name, 1)
+                start += size * shard.get(name, 0)
+            block.append(slice(start, start + size))
+        return tuple(block)

@@ -11,6 +11,7 @@ from gemsbok.ppl._density.keys.labels import Followed, Labels, children, hashed,
 from gemsbok.ppl._density.keys.ledger import KeyReuse, Ledger
 from gemsbok.ppl._density.keys.numbers import MOST_ENTRIES, Numbers, over_passes, spread
 
+_Keys = Mapping[Value, Followed]
 # These lose none of a number's bits, if only one operand is random and the width is kept.
 _KEEP_BITS = {"add", "convert_element_type", "not", "reshape", "squeeze", "sub", "xor"}
 
@@ -71,9 +72,7 @@ def moved(node: Node, keys: Sequence[Followed], numbers: Numbers) -> list[Labels
     return [flat[_aligned(row, passes, x.ndim - 1), spread(x, passes)] for x in taken]
 
 
-def exchanged(
-    node: Node, keys: Mapping[Value, Followed], graph: Graph
-) -> tuple[Value | None, list[Value]]:
+def exchanged(node: Node, keys: _Keys, graph: Graph) -> tuple[Value | None, list[Value]]:
     """An output that may count as a new key, and the inputs that must be used up to pay for it.
 
     After `fold_in(key, n)` with a traced `n`, for example, we can't tell which child came out. It
@@ -96,7 +95,7 @@ def exchanged(
     return (made[0], given) if count_keys(made[0]) == 1 or is_elementwise else (None, [])
 
 
-def _source_of_bits(value: Value, keys: Mapping[Value, Followed]) -> Value | None:
+def _source_of_bits(value: Value, keys: _Keys) -> Value | None:
     """The key whose bits these are, if none of them was lost on the way."""
     while not is_labels(keys[value]):
         node = value.node

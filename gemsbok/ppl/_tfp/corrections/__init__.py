@@ -5,27 +5,11 @@ return None for arguments that TFP handles well. The tables below are the place 
 `tails` is the one for probabilities of intervals.
 """
 
-from collections.abc import Callable
-
-from jax import Array
-
-from gemsbok.ppl._tfp.corrections import (
-    bijectors,
-    continuous,
-    discrete,
-    samplers,
-    transformed,
-    wrappers,
-)
+from gemsbok.ppl._tfp.corrections import families, samplers, transformed, wrappers
 
 # By class name: the log-density of a distribution at a value inside its support.
-DENSITIES: dict[str, Callable[..., Array | None]] = {
-    **continuous.DENSITIES,
-    **discrete.DENSITIES,
-    **wrappers.DENSITIES,
-    "TransformedDistribution": transformed.log_prob,
-}
+DENSITIES = families.DENSITIES | wrappers.DENSITIES
 # By class name: draws of a distribution, given their shape and a key.
 SAMPLERS = samplers.SAMPLERS
 # By class name: the inverse of a bijector at a value.
-INVERSES = bijectors.INVERSES
+INVERSES = transformed.INVERSES

@@ -14,14 +14,14 @@ from jax import Array, lax
 from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.special import betaln, erf, gammaln, i0e, log_ndtr, xlogy, zeta
 
-from gemsbok.ppl._tfp.corrections.continuous import cauchy_angle, log_normal_mass, reduced
-from gemsbok.ppl._tfp.corrections.discrete import log_chances
+from gemsbok.ppl._tfp.corrections import families
 from gemsbok.ppl._tfp.load import Distribution, tfd, tfp
 from gemsbok.ppl._tfp.log_arithmetic import log, log_difference, log_sum, times_log
 from gemsbok.ppl._tfp.support_table import parameter, support_of
 
 # The logs of P(X <= x) and of P(X > x)
 Tails = tuple[Array, Array]
+TailsRule = Callable[[Distribution, Array], Tails]
 _TERMS = 60
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
@@ -43,10 +43,9 @@ def _gamma(a: Array | float, x: Array) -> Tails:
         return 1 + sums[0] * small / (a + n), large + 2 * n - 1 - a - n * (n - a) / sums[1]
 
     series, fraction = lax.fori_loop(0, _TERMS, one_term, (1 + 0 * x, large + 2 * _TERMS + 1 - a))
-    return (
-        jnp.where(lower < least, front + jnp.log(series / a), log(jnp.maximum(lower, least))),
-        jnp.where(upper < least, front - jnp.log(fraction), log(jnp.maximum(upper, least))),
-    )
+    lower = jnp.where(lower < least, front + jnp.log(series / a), log(jnp.maximum(lower, least)))
+    upper = jnp.where(upper < least, front - jnp.log(fraction), log(jnp.maximum(upper, least)))
+    return lower, upper
 
 
 def _beta(a: Array | float, b: Array | float, x: Array, rest: Array) -> Tails:
@@ -77,9 +76,7 @@ def _log_beta(value: Array, a: Array | float, b: Array | float, x: Array) -> Arr
     return jnp.where(is_tiny, direct, log(jnp.where(is_tiny, 1, value)))
 
 
-def _symmetric(
-    lower: Callable[[Distribution, Array], Array],
-) -> Callable[[Distribution, Array], Tails]:
+def _symmetric(lower: Callable[[Distribution, Array], Array]) -> TailsRule:
     return lambda d, x: (lower(d, (x - d.loc) / d.scale), lower(d, (d.loc - x) / d.scale))
 
 
@@ -122,9 +119,7 @@ def _generalized_normal(d: Distribution, z: Array) -> Array:
     return jnp.where(is_centre, slope * z - math.log(2), lower)
 
 
-def _two_piece(
-    lower: Callable[[Distribution, Array], Array],
-) -> Callable[[Distribution, Array], Tails]:
+def _two_piece(lower: Callable[[Distribution, Array], Array]) -> TailsRule:
     def rule(d: Distribution, x: Array) -> Tails:
         z, skew = (x - d.loc) / d.scale, d.skewness
         share = jnp.where(z < 0, 2, 2 * skew**2) / (1 + skew**2)
@@ -171,16 +166,14 @@ def _von_mises(d: Distribution, x: Array) -> Tails:
     def log_mass(low: Array | float, high: Array | float) -> Array:
         # The density is monotone between multiples of pi. Each part is folded into [0, pi].
         turn = jnp.arange(-2, 2, dtype=x.dtype)
-        first, second = (
-            jnp.clip((end - loc)[..., None] - np.pi * turn, 0, np.pi) for end in (low, high)
-        )
+        first = jnp.clip((low - loc)[..., None] - np.pi * turn, 0, np.pi)
+        second = jnp.clip((high - loc)[..., None] - np.pi * turn, 0, np.pi)
         is_falling = turn % 2 == 0
         start = jnp.where(is_falling, first, np.pi - second)
         # Quadrature stops where the density has fallen to nothing.
         reach = lax.stop_gradient(jnp.arccos(jnp.maximum(jnp.cos(start) - 40 / kappa, -1)) - start)
-        width = jnp.where(
-            reach + start < np.pi - 1e-3, jnp.minimum(second - first, reach), second - first
-        )
+        width = second - first
+        width = jnp.where(reach + start < np.pi - 1e-3, jnp.minimum(width, reach), width)
         angles = start[..., None] + width[..., None] * ((_NODES + 1) / 2).astype(x.dtype)
         heights = -2 * kappa[..., None] * jnp.sin(angles / 2) ** 2
         parts = log(width / 2) + jax.nn.logsumexp(heights, -1, _WEIGHTS.astype(x.dtype))
@@ -199,9 +192,8 @@ def _summed(d: Distribution, x: Array) -> Tails:
     values = jnp.arange(support.high + 1) if support.is_integer else parameter(d, "outcomes")
     values = values.reshape(-1, *[1] * max(x.ndim, len(d.batch_shape)))
     terms = d.log_prob(values)
-    return log_sum(jnp.where(values <= x, terms, -np.inf)), log_sum(
-        jnp.where(values > x, terms, -np.inf)
-    )
+    lower = log_sum(jnp.where(values <= x, terms, -np.inf))
+    return lower, log_sum(jnp.where(values > x, terms, -np.inf))
 
 
 def _empirical(d: Distribution, x: Array) -> Tails:
@@ -230,14 +222,11 @@ def _noncentral_chi2(d: Distribution, x: Array) -> Tails:
     return log_sum(weights + lower), log_sum(weights + upper)
 
 
-def _rate(d: Distribution, name: str = "rate") -> Array:
-    given = getattr(d, name)
-    return jnp.exp(getattr(d, f"log_{name}")) if given is None else given
+def _rate(d: Distribution) -> Array:
+    return jnp.exp(d.log_rate) if d.rate is None else d.rate
 
 
-def _truncated(
-    log_mass: Callable[[Distribution, Array, Array], Array],
-) -> Callable[[Distribution, Array], Tails]:
+def _truncated(log_mass: Callable[[Distribution, Array, Array], Array]) -> TailsRule:
     def rule(d: Distribution, x: Array) -> Tails:
         total = log_mass(d, d.low, d.high)
         return log_mass(d, d.low, x) - total, log_mass(d, x, d.high) - total
@@ -256,17 +245,25 @@ def _chances(d: Distribution) -> tuple[Array, Array]:
     return (1 - d.probs, d.probs) if d.logits is None else (sigmoid(-d.logits), sigmoid(d.logits))
 
 
+def _kumaraswamy(d: Distribution, x: Array) -> Tails:
+    return _from_upper(d.concentration0 * log_difference(0.0, d.concentration1 * jnp.log(x)))
+
+
+def _relaxed_bernoulli(d: Distribution, x: Array) -> Tails:
+    return _logistic(d.temperature * (jnp.log(x) - jnp.log1p(-x)) - d.logits_parameter())
+
+
 def _triangular(d: Distribution, x: Array) -> Tails:
     mirrored = tfd.Triangular(-d.high, -d.low, -d.peak)
     return log(d.cdf(x)), log(mirrored.cdf(-x))
 
 
-CDFS: dict[str, Callable[[Distribution, Array], Tails]] = {
+CDFS: dict[str, TailsRule] = {
+    **dict.fromkeys(["Bernoulli", "Categorical", "FiniteDiscrete", "ProbitBernoulli"], _summed),
+    **dict.fromkeys(["OrderedLogistic", "StoppingRatioLogistic"], _summed),
     "Bates": from_cdf,
-    "Bernoulli": _summed,
     "Beta": lambda d, x: _beta(d.concentration1, d.concentration0, x, 1 - x),
     "Binomial": lambda d, x: _beta(d.total_count - x, x + 1, *_chances(d)),
-    "Categorical": _summed,
     "Cauchy": _symmetric(_cauchy),
     "Chi": lambda d, x: _gamma(d.df / 2, x * x / 2),
     "Chi2": lambda d, x: _gamma(d.df / 2, x / 2),
@@ -276,41 +273,33 @@ CDFS: dict[str, Callable[[Distribution, Array], Tails]] = {
     "ExpGamma": lambda d, x: _gamma(d.concentration, jnp.exp(x) * _rate(d)),
     "Exponential": lambda d, x: _from_upper(-d.rate * x),
     "ExponentiallyModifiedGaussian": _modified_gaussian,
-    "FiniteDiscrete": _summed,
     "Gamma": lambda d, x: _gamma(d.concentration, x * _rate(d)),
-    "GeneralizedExtremeValue": lambda d, x: _gumbel(reduced(d, x)),
+    "GeneralizedExtremeValue": lambda d, x: _gumbel(families.reduced(d, x)),
     "GeneralizedNormal": _symmetric(_generalized_normal),
-    "GeneralizedPareto": lambda d, x: _from_upper(-reduced(d, x)),
-    "Geometric": lambda d, x: _from_upper(times_log(x + 1, log_chances(d)[1])),
+    "GeneralizedPareto": lambda d, x: _from_upper(-families.reduced(d, x)),
+    "Geometric": lambda d, x: _from_upper(times_log(x + 1, families.log_chances(d)[1])),
     "Gumbel": lambda d, x: _gumbel((x - d.loc) / d.scale),
     "HalfCauchy": lambda d, x: _half_cauchy((x - d.loc) / d.scale),
     "HalfNormal": lambda d, x: _half_normal(x / d.scale),
     "HalfStudentT": _half_student,
     "InverseGamma": lambda d, x: _gamma(d.concentration, d.scale / x)[::-1],
     "InverseGaussian": _inverse_gaussian,
-    "Kumaraswamy": lambda d, x: _from_upper(
-        d.concentration0 * log_difference(0.0, d.concentration1 * jnp.log(x))
-    ),
+    "Kumaraswamy": _kumaraswamy,
     "Laplace": _symmetric(_laplace),
     "Logistic": lambda d, x: _logistic((x - d.loc) / d.scale),
     "Moyal": lambda d, x: _half_normal(jnp.exp((d.loc - x) / d.scale / 2))[::-1],
     "NegativeBinomial": lambda d, x: _beta(d.total_count, x + 1, *_chances(d)),
     "NoncentralChi2": _noncentral_chi2,
     "Normal": _symmetric(lambda d, z: log_ndtr(z)),
-    "OrderedLogistic": _summed,
     "PERT": _pert,
     "Pareto": lambda d, x: _from_upper(d.concentration * jnp.log(d.scale / x)),
     "Poisson": lambda d, x: _gamma(x + 1, d.rate_parameter() + 0 * x)[::-1],
-    "ProbitBernoulli": _summed,
-    "RelaxedBernoulli": lambda d, x: _logistic(
-        d.temperature * (jnp.log(x) - jnp.log1p(-x)) - d.logits_parameter()
-    ),
+    "RelaxedBernoulli": _relaxed_bernoulli,
     "SigmoidBeta": lambda d, x: _beta(d.concentration1, d.concentration0, sigmoid(x), sigmoid(-x)),
-    "StoppingRatioLogistic": _summed,
     "StudentT": _symmetric(_student),
     "Triangular": _triangular,
-    "TruncatedCauchy": _truncated(lambda d, low, high: log(cauchy_angle(d, low, high))),
-    "TruncatedNormal": _truncated(log_normal_mass),
+    "TruncatedCauchy": _truncated(lambda d, low, high: log(families.cauchy_angle(d, low, high))),
+    "TruncatedNormal": _truncated(families.log_normal_mass),
     "TwoPieceNormal": _two_piece(lambda d, z: log_ndtr(z)),
     "TwoPieceStudentT": _two_piece(_student),
     "Uniform": lambda d, x: (log((x - d.low) / d.range()), log((d.high - x) / d.range())),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import log_ndtr, ndtri
 
+from gemsbok._analysis import always, never
 from gemsbok.ppl._tfp import bijector_parts
-from gemsbok.ppl._tfp.corrections.continuous import (
-    LOG_ROOT_TWO_PI,
-    cauchy_angle,
-    direction,
-    log_normal_cdf,
-    on_the_left,
-    standardised,
-)
+from gemsbok.ppl._tfp.corrections import families
+from gemsbok.ppl._tfp.corrections.families import LOG_ROOT_TWO_PI, log_normal_cdf, standardised
 from gemsbok.ppl._tfp.load import Distribution, tfd, tfp
+from gemsbok.ppl._tfp.support import concrete
 from gemsbok.ppl._tfp.support_table import is_structure, lineage, parameter, support_of
 
 # A draw of these may round to an end of its support, where the density is 0 or infinite.
@@ -36,15 +31,11 @@ _NARROW = 1000  # a von Mises concentration
 # The parameters that are the powers of the distances to 0 and to 1 in a density, plus one.
 _POWERS: dict[str, Callable[[Distribution], tuple[Array, Array | None]]] = {
     "Beta": lambda d: (parameter(d, "concentration1"), parameter(d, "concentration0")),
-    "Chi2": lambda d: (_half(parameter(d, "df")), None),
+    "Chi2": lambda d: (concrete(parameter(d, "df")) / 2, None),
     "Dirichlet": lambda d: (parameter(d, "concentration"), None),
     "Gamma": lambda d: (parameter(d, "concentration"), None),
     "Weibull": lambda d: (parameter(d, "concentration"), None),
 }
-
-
-def _half(value: Array) -> Any:
-    return (value if isinstance(value, jax.core.Tracer) else np.asarray(value)) / 2
 
 
 def inside(d: Distribution, draws: Array) -> Array:
@@ -93,10 +84,8 @@ def off_the_pole(d: Distribution, value: Array) -> Array:
         return value
     info = jnp.finfo(jnp.result_type(value, d.dtype))
     for power, pole, gap in zip(rule(d), (0, 1), (info.tiny, -info.epsneg), strict=True):
-        if power is None:
-            continue
         most = min(1.0, math.log(1e-7) / math.log(abs(gap)))
-        if isinstance(power, jax.core.Tracer) or (np.asarray(power) < most).any():
+        if power is not None and not never(concrete(power) < most):
             value = jnp.where((value == pole) & (power < most), pole + gap, value)
     return value
 
@@ -120,7 +109,7 @@ def _normal_quantile(log_p: Array) -> Array:
 
 def _truncated_normal(d: Distribution, shape: tuple[int, ...], key: Array) -> Array:
     """TFP inverts erf, which is 1 from six standard deviations on in float32."""
-    start, stop, is_mirrored = on_the_left(standardised(d, d.low), standardised(d, d.high))
+    start, stop, is_mirrored = families.on_the_left(standardised(d, d.low), standardised(d, d.high))
     u = _uniform(d, shape, key)
     u = jnp.where(is_mirrored, 1 - u, u)
     top = log_normal_cdf(stop)
@@ -132,8 +121,8 @@ def _truncated_normal(d: Distribution, shape: tuple[int, ...], key: Array) -> Ar
 def _truncated_cauchy(d: Distribution, shape: tuple[int, ...], key: Array) -> Array:
     """Turns the direction of the nearer bound, which may be infinite, by a uniform angle."""
     u = _uniform(d, shape, key)
-    x, y = direction(d, jnp.where(u < 0.5, d.low, d.high))
-    turn = jnp.where(u < 0.5, u, u - 1) * cauchy_angle(d, d.low, d.high)
+    x, y = families.direction(d, jnp.where(u < 0.5, d.low, d.high))
+    turn = jnp.where(u < 0.5, u, u - 1) * families.cauchy_angle(d, d.low, d.high)
     cos, sin = jnp.cos(turn), jnp.sin(turn)
     return _within(d, (y * cos + x * sin) / (x * cos - y * sin))
 
@@ -143,9 +132,8 @@ def _poisson(d: Distribution, shape: tuple[int, ...], key: Array) -> Array | Non
 
     There a normal draw is skewed and rounded, which is right to about one part in the rate.
     """
-    rate = parameter(d, "rate" if d.log_rate is None else "log_rate")
-    is_known = d.log_rate is None and not isinstance(rate, jax.core.Tracer)
-    if jnp.finfo(d.dtype).bits == 64 or (is_known and (np.asarray(rate) < _LARGE_RATE).all()):
+    is_small = d.log_rate is None and always(concrete(parameter(d, "rate")) < _LARGE_RATE)
+    if jnp.finfo(d.dtype).bits == 64 or is_small:
         return None
     rate = d.rate_parameter()
     z = jax.random.normal(jax.random.fold_in(key, 1), shape, d.dtype)
@@ -168,8 +156,7 @@ def _von_mises(d: Distribution, shape: tuple[int, ...], key: Array) -> Array | N
     There the sine of half the angle is normal, to about one part in the concentration squared.
     """
     kappa = parameter(d, "concentration")
-    is_known = not isinstance(kappa, jax.core.Tracer)
-    if jnp.finfo(d.dtype).bits == 64 or (is_known and (np.asarray(kappa) < _NARROW).all()):
+    if jnp.finfo(d.dtype).bits == 64 or always(concrete(kappa) < _NARROW):
         return None
     z = jax.random.normal(jax.random.fold_in(key, 1), shape, d.dtype)
     angle = d.loc + 2 * jnp.arcsin(z / jnp.sqrt(4 * jnp.maximum(kappa, _NARROW) - 1))

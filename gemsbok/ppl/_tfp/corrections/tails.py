@@ -8,14 +8,16 @@ import numpy as np
 from jax import Array
 
 from gemsbok.ppl._tfp import bijector_parts
-from gemsbok.ppl._tfp.corrections.cdfs import CDFS, Tails, from_cdf
+from gemsbok.ppl._tfp.bijector_parts import BijectorStep
+from gemsbok.ppl._tfp.corrections.cdfs import CDFS, Tails, TailsRule, from_cdf
 from gemsbok.ppl._tfp.load import Distribution, is_from_tfp
 from gemsbok.ppl._tfp.log_arithmetic import log, log_difference, log_sum
 from gemsbok.ppl._tfp.support_table import is_structure, lineage, support_of
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, wraps
 from gemsbok.ppl._tfp.wrapper_supports.mixtures import component_weights, inflation
 
-TailsRule = Callable[[Distribution, Array], Tails]
+_Before = Callable[[Array], Tails]  # the tails of what a step is given
+_Ends = tuple[Array, Array]
 _UPPER = {"_survival_function", "_log_survival_function"}
 _LOWER = {"_cdf", "_log_cdf"}
 
@@ -31,9 +33,9 @@ def log_tails(d: Distribution, x: Array | float) -> Tails:
     assert rule is not None
     x = jnp.asarray(x, jnp.result_type(d.dtype, float))
     x = jnp.floor(x) if support.is_integer else x
-    least = -np.inf if support.low is None else support.low
+    least, most = support.ends
     under = (x < least) | (x == -np.inf) if support.has_atoms else x <= least
-    over = x >= (np.inf if support.high is None else support.high)
+    over = x >= most
     point = 0.0 if support.low is support.high is None else jnp.asarray(support.point(), x.dtype)
     return _clamped(rule(d, jnp.where(under | over, point, x)), under, over)
 
@@ -71,10 +73,8 @@ def _rule(d: Distribution) -> TailsRule | None:
             return CDFS[name]
         if name in WRAPPERS:
             rule, parts = WRAPPERS[name]
-            is_known = all(map(has_tails, parts(d))) and (
-                rule is not _transformed or _is_monotone(d)
-            )
-            return rule if is_known else None
+            is_known = all(map(has_tails, parts(d)))
+            return rule if is_known and (rule is not _transformed or _is_monotone(d)) else None
     return None
 
 
@@ -85,7 +85,7 @@ def _as_given(d: Distribution, x: Array) -> Tails:
 def _is_monotone(d: Distribution) -> bool:
     """Whether the tails of a TransformedDistribution follow from those of its base."""
 
-    def is_known(step: bijector_parts.BijectorStep) -> bool:
+    def is_known(step: BijectorStep) -> bool:
         if step.name is not None and step.name != "Inline":
             return step.name in bijector_parts.MONOTONE | {"Reciprocal"}
         try:  # a user's bijector may say that it is monotone
@@ -99,11 +99,8 @@ def _is_monotone(d: Distribution) -> bool:
 
 
 def _transformed(d: Distribution, y: Array) -> Tails:
-    base = support_of(d.distribution)
-    tails, ends = (
-        functools.partial(log_tails, d.distribution),
-        bijector_parts.ends_of(base, y.dtype),
-    )
+    base, tails = support_of(d.distribution), functools.partial(log_tails, d.distribution)
+    ends = bijector_parts.ends_of(base, y.dtype)
     point = jnp.asarray(base.point(), y.dtype)
     for step in bijector_parts.steps_of(d.bijector):
         ends, point = step.image(*ends), step.forward(point)
@@ -115,13 +112,7 @@ def _transformed(d: Distribution, y: Array) -> Tails:
     return tails(y)
 
 
-def _monotone(
-    before: Callable[[Array], Tails],
-    step: bijector_parts.BijectorStep,
-    ends: tuple[Array, Array],
-    point: Array,
-    y: Array,
-) -> Tails:
+def _monotone(before: _Before, step: BijectorStep, ends: _Ends, point: Array, y: Array) -> Tails:
     under, over = y <= ends[0], y >= ends[1]
     lower, upper = before(step.inverse(jnp.where(under | over, point, y)))
     is_rising = step.is_rising()
@@ -129,7 +120,7 @@ def _monotone(
     return _clamped(tails, under, over)
 
 
-def _reciprocal(before: Callable[[Array], Tails], y: Array) -> Tails:
+def _reciprocal(before: _Before, y: Array) -> Tails:
     """It falls on each side of zero, and jumps between them."""
     x = jnp.where(y == 0, np.inf, 1 / jnp.where(y == 0, 1, y))
     at_zero, at_x = before(jnp.zeros_like(y)), before(x)
@@ -152,10 +143,8 @@ def _mixture(d: Distribution, x: Array) -> Tails:
 def _inflated(d: Distribution, x: Array) -> Tails:
     (own, rest), (lower, upper) = inflation(d), log_tails(d.distribution, x)
     is_past = x >= d.inflated_loc
-    return (
-        log_sum([jnp.where(is_past, own, -np.inf), rest + lower]),
-        log_sum([jnp.where(is_past, -np.inf, own), rest + upper]),
-    )
+    lower = log_sum([jnp.where(is_past, own, -np.inf), rest + lower])
+    return lower, log_sum([jnp.where(is_past, -np.inf, own), rest + upper])
 
 
 def _reshaped(d: Distribution, x: Array) -> Tails:

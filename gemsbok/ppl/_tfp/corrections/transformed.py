@@ -1,16 +1,22 @@
-"""The density of a TransformedDistribution, whose Jacobian counts only the base's dimensions."""
+"""The density of a TransformedDistribution, and the inverses of bijectors that TFP gets wrong.
+
+The Jacobian counts only the dimensions that the base has.
+"""
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn import log_sigmoid
 
 from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._tfp import bijector_parts
-from gemsbok.ppl._tfp.load import Distribution
+from gemsbok.ppl._tfp.load import Bijector, Distribution
+from gemsbok.ppl._tfp.log_arithmetic import log, log_complement, log_sum
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, wraps
@@ -59,10 +65,7 @@ def _total(d: Distribution, arrays: PyTree) -> Array:
 def _log_slopes(d: Distribution, x: Array, counted: Array) -> Array:
     """The log-det of a bijector that keeps elements apart, over the counted elements of x."""
     x = bijector_parts.floats(x)
-    ones = jax.tree.map(jnp.ones_like, x)
-    slopes = jax.jvp(
-        lambda x: bijector_parts.floats(bijector_parts.forward(d.bijector, x)), [x], [ones]
-    )[1]
+    _, slopes = bijector_parts.jvp(d.bijector, x, jax.tree.map(jnp.ones_like, x))
     marks = bijector_parts.moved_like(d.bijector, x, counted)
     logs = jax.tree.map(lambda s, mark: jnp.log(jnp.abs(jnp.where(mark, s, 1))), slopes, marks)
     return _total(d, logs)
@@ -83,10 +86,8 @@ def _from_a_surface(d: Distribution, base: Support, y: Array) -> Array:
         return _by_jacobian(d, base, in_full(d, y))
     while wraps(root, "TransformedDistribution") and not _knows_its_surface(root):
         root = root.distribution
-    is_rigid = all(
-        step.name == "Shift" or bijector_parts.only_moves(step.bijector)
-        for step in bijector_parts.steps_of(d.bijector)
-    )
+    steps = bijector_parts.steps_of(d.bijector)
+    is_rigid = all(s.name == "Shift" or bijector_parts.only_moves(s.bijector) for s in steps)
     if _knows_its_surface(root) or is_rigid:
         return d.tfp_class._log_prob(d, y)
     is_scalar = not is_structure(d) and d.bijector._is_scalar
@@ -117,3 +118,18 @@ def _by_jacobian(d: Distribution, base: Support, y: Array) -> Array:
 
     jacobian = jax.vmap(column, out_axes=-1)(jnp.eye(len(places), dtype=y.dtype))
     return inner.log_prob(x) + jnp.linalg.slogdet(jacobian)[1]
+
+
+def _softfloor(bijector: Bijector, y: Array) -> Array:
+    """The inverse. The forward map ends by adding an offset, which TFP takes off `x`, not `y`."""
+    half_width = 0.5 / bijector.temperature
+    bottom, top = log_sigmoid(-half_width), log_sigmoid(half_width)
+    steps = jnp.floor(y - jnp.exp(bottom))
+    fraction = y - jnp.exp(bottom) - steps
+    # Within a step, the map is a sigmoid that is stretched to run from 0 to 1.
+    risen, rest = log(fraction), log_complement(fraction)
+    logit = log_sum([rest + bottom, risen + top]) - log_sum([rest + top, risen + bottom])
+    return steps + 1 + bijector.temperature * logit
+
+
+INVERSES: dict[str, Callable[[Bijector, Array], Array]] = {"Softfloor": _softfloor}

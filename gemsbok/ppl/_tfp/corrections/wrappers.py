@@ -10,29 +10,24 @@ import numpy as np
 from jax import Array, lax
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.ppl._tfp.corrections import tails
+from gemsbok.ppl._tfp.corrections import tails, transformed
 from gemsbok.ppl._tfp.load import Distribution, constructor_arguments
 from gemsbok.ppl._tfp.log_arithmetic import log, log_sum
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
+from gemsbok.ppl._tfp.wrapper_supports import mixtures
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, per_event, wraps
-from gemsbok.ppl._tfp.wrapper_supports.mixtures import (
-    ask_components,
-    component_terms,
-    component_weights,
-    inflation,
-)
-from gemsbok.ppl._tfp.wrapper_supports.sequences import has_listed_blocks, split_blocks
+from gemsbok.ppl._tfp.wrapper_supports.composites import has_listed_blocks, split_blocks
 
 
 def _mixture(d: Distribution, value: Array) -> Array:
-    terms = component_terms(d, value)
-    weights, log_weights = component_weights(d, value)
+    terms = mixtures.component_terms(d, value)
+    weights, log_weights = mixtures.component_weights(d, value)
     if terms.ndim < weights.ndim:  # only the weights have the first axes of the batch
         terms = jnp.expand_dims(terms, tuple(range(1, 1 + weights.ndim - terms.ndim)))
     if support_of(d).measure is Measure.MIXED:
         # Beside a mass, a density is nothing.
-        dims = per_event(d, ask_components(d, Support.counted, in_full(d, value)))
+        dims = per_event(d, mixtures.ask_components(d, Support.counted, in_full(d, value)))
         is_possible = (terms > -np.inf) & (weights > 0)
         fewest = jnp.where(is_possible, dims, dims.max(0)).min(0)
         terms = jnp.where(dims > fewest, -np.inf, terms)
@@ -53,7 +48,7 @@ def _inflated(d: Distribution, value: Array) -> Array:
     is_outweighed = is_there & base.counted(value)
     if base.measure is not Measure.DISCRETE:  # its density there may be infinite
         value = jnp.where(is_outweighed, jnp.asarray(base.point(), value.dtype), value)
-    own, rest = inflation(d)
+    own, rest = mixtures.inflation(d)
     terms = jnp.where(is_outweighed, -np.inf, inner.log_prob(value))
     if d.inflated_loc_probs is None:
         return log_sum([jnp.where(is_there, own, -np.inf), rest + terms])
@@ -77,10 +72,8 @@ def _hidden_markov(d: Distribution, value: Array, mask: Array | None = None) -> 
         states = jnp.arange(count).reshape(count, *[1] * len(choice.batch_shape))
         return jnp.moveaxis(choice.log_prob(states), 0, -1)
 
-    moves, varies = (
-        for_each_state(d.transition_distribution),
-        d._time_varying_transition_distribution,
-    )
+    moves = for_each_state(d.transition_distribution)
+    varies = d._time_varying_transition_distribution
 
     def step(before: Array, now: PyTree) -> tuple[Any, None]:
         ways = before[..., None] + (now[1] if varies else moves)
@@ -89,10 +82,8 @@ def _hidden_markov(d: Distribution, value: Array, mask: Array | None = None) -> 
     first = for_each_state(d.initial_distribution) + seen[0]
     shape = np.broadcast_shapes(first.shape, (*d.batch_shape, count))
     each = seen[1:], jnp.moveaxis(moves, -3, 0) if varies else None
-    last, _ = lax.scan(
-        step, jnp.broadcast_to(first, shape).astype(jnp.result_type(first, moves)), each
-    )
-    return log_sum(jnp.moveaxis(last, -1, 0))
+    first = jnp.broadcast_to(first, shape).astype(jnp.result_type(first, moves))
+    return log_sum(jnp.moveaxis(lax.scan(step, first, each)[0], -1, 0))
 
 
 def shielded(d: Distribution, keep: Array) -> Distribution:
@@ -112,15 +103,13 @@ def shielded(d: Distribution, keep: Array) -> Distribution:
             continue
         is_traced = isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)
         is_part = hasattr(value, "log_prob") and not wraps(d, "BatchReshape")
-        if (is_traced or is_part) and (
-            ndims := properties[name].instance_event_ndims(d)
-        ) is not None:
+        ndims = properties[name].instance_event_ndims(d) if is_traced or is_part else None
+        if ndims is not None:
             marks = jnp.expand_dims(keep, tuple(range(-int(ndims), 0)))
-            changes[name] = (
-                shielded(value, marks)
-                if is_part
-                else jnp.where(marks, value, lax.stop_gradient(value))
-            )
+            if is_part:
+                changes[name] = shielded(value, marks)
+            else:
+                changes[name] = jnp.where(marks, value, lax.stop_gradient(value))
     is_same = all(value is arguments[name] for name, value in changes.items())
     return d if is_same else type(d)(**arguments | changes)
 
@@ -155,5 +144,6 @@ DENSITIES: dict[str, Callable[..., Array | None]] = {
     "Mixture": _mixture,
     "MixtureSameFamily": _mixture,
     "QuantizedDistribution": _quantized,
+    "TransformedDistribution": transformed.log_prob,
     "ZeroInflatedNegativeBinomial": _inflated,
 }

@@ -1,9 +1,10 @@
 """The supports of wrappers: the distributions that are made of others, which are their parts.
 
 A wrapper's parts check their own values. Its support says the rest: the measure, where the point
-masses are, and in which elements a value has a density. Start with `assemble`, and then `batches`.
+masses are, and in which elements a value has a density. Start with `assemble`, and then
+`composites`.
 """
 
-from gemsbok.ppl._tfp.wrapper_supports import batches, mixtures, sequences, transformed
+from gemsbok.ppl._tfp.wrapper_supports import composites, mixtures, transformed
 
-WRAPPER_SUPPORTS = batches.RULES | mixtures.RULES | sequences.RULES | transformed.RULES
+WRAPPER_SUPPORTS = composites.RULES | mixtures.RULES | transformed.RULES

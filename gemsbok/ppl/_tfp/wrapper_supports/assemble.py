@@ -8,6 +8,7 @@ answers. One relay serves both questions.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,21 +29,16 @@ def relayed(support: Support, parts: Sequence[Support], relay: Relay) -> Support
     """The support, with the questions that only its parts can answer relayed to them."""
     is_even = all(part.is_plain for part in parts) or support.measure is Measure.DISCRETE
     is_named = support.shape not in (None, "image", "other")
-    return replace(
-        support,
-        free_at=None if is_even or is_named else lambda x: relay(Support.counted, x),
-        nearest=(lambda x: relay(Support.snapped, x))
-        if any(part.has_atoms for part in parts) and not support.is_integer
-        else None,
-    )
+    may_snap = any(part.has_atoms for part in parts) and not support.is_integer
+    free_at = None if is_even or is_named else partial(relay, Support.counted)
+    nearest = partial(relay, Support.snapped) if may_snap else None
+    return replace(support, free_at=free_at, nearest=nearest)
 
 
 def joint_measure(parts: Sequence[Support]) -> Measure:
-    measures = {
-        Measure.MIXED if part.has_atoms and part.measure is Measure.CONTINUOUS else part.measure
-        for part in parts
-    }
-    return measures.pop() if len(measures) == 1 else Measure.MIXED
+    is_mixed = any(part.has_atoms and part.measure is Measure.CONTINUOUS for part in parts)
+    measures = {part.measure for part in parts}
+    return measures.pop() if len(measures) == 1 and not is_mixed else Measure.MIXED
 
 
 def outline(support: Support) -> Support:
@@ -62,15 +58,13 @@ def outline(support: Support) -> Support:
 def outlines_of(find: Callable[[Any], Sequence[Any]]) -> list[Support]:
     """The outlines of the distributions that `find(key)` gives, at any value that it may draw."""
     found: list[Support] = []
-    jax.eval_shape(
-        lambda key: found.extend(outline(support_of(d)) for d in find(key)),
-        jax.eval_shape(jax.random.key, 0),
-    )
+    key_type = jax.eval_shape(jax.random.key, 0)
+    jax.eval_shape(lambda key: found.extend(outline(support_of(d)) for d in find(key)), key_type)
     return found
 
 
 def assembled(
-    d: Distribution, outlines: Sequence[Support], relay: Relay, *, keeps_events: bool
+    d: Distribution, outlines: list[Support], relay: Relay, keeps_events: bool
 ) -> Support:
     """For a value that is put together from the values of several parts.
 

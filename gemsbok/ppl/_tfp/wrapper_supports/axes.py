@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis import xp
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, lineage
 
@@ -28,7 +29,6 @@ def per_event(d: Distribution, marks: Array) -> Array:
 
 def over_events(d: Distribution, array: Array | np.ndarray) -> Array:
     """An array with one number for each event, made to broadcast against their elements."""
-    xp = np if isinstance(array, np.ndarray) else jnp
     return xp.expand_dims(array, tuple(range(-event_ndims(d), 0)))
 
 

@@ -1,7 +1,8 @@
 """The supports of mixtures, and the weights and terms of their components."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis import always, xp
 from gemsbok.ppl._tfp.load import Distribution
 from gemsbok.ppl._tfp.log_arithmetic import log, log_complement
-from gemsbok.ppl._tfp.support import Measure, Support, integer_range
+from gemsbok.ppl._tfp.support import Measure, Support, concrete, integer_range
 from gemsbok.ppl._tfp.support_table import closest, event_ndims, parameter, sampled, support_of
 from gemsbok.ppl._tfp.wrapper_supports.assemble import Question, joint_measure, relayed
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, per_event, wraps
@@ -29,20 +31,14 @@ def _hull(supports: list[Support], d: Distribution) -> Support:
         is_uneven = len({support.shape for support in supports}) > 1
         return sampled(d, Measure.MIXED if is_uneven and measure is Measure.CONTINUOUS else measure)
 
-    def extreme(bounds: list[Any], pick: str) -> Array | None:
-        if any(bound is None for bound in bounds):
-            return None
-        xp = jnp if any(isinstance(bound, jax.core.Tracer) for bound in bounds) else np
-        return getattr(xp, pick)(xp.stack(xp.broadcast_arrays(*bounds)), axis=0)
+    def extreme(bounds: list[Any], pick: Callable[..., Array]) -> Array | None:
+        is_bounded = all(bound is not None for bound in bounds)
+        return functools.reduce(pick, map(concrete, bounds)) if is_bounded else None
 
-    return Support(
-        measure,
-        extreme([support.low for support in supports], "min"),
-        extreme([support.high for support in supports], "max"),
-        is_open=all(support.is_open for support in supports),
-        is_integer=all(support.is_integer for support in supports),
-        example=first.point,
-    )
+    low = extreme([support.low for support in supports], xp.minimum)
+    high = extreme([support.high for support in supports], xp.maximum)
+    is_open, is_integer = all(s.is_open for s in supports), all(s.is_integer for s in supports)
+    return Support(measure, low, high, is_open, is_integer, example=first.point)
 
 
 def _one_of(d: Distribution, support: Support, parts: Sequence[Support]) -> Support:
@@ -108,8 +104,7 @@ def _same_family(d: Distribution) -> Support:
 
     def component(index: int) -> Support:
         def take(array: Array) -> Array:
-            xp = jnp if isinstance(array, jax.core.Tracer) else np
-            return xp.take(xp.broadcast_to(array, shape), index, axis)
+            return xp.take(xp.broadcast_to(concrete(array), shape), index, axis)
 
         return replace(base.mapped(take), example=lambda: take(base.point()))
 
@@ -128,7 +123,7 @@ def inflation(d: Distribution) -> tuple[Array, Array]:
 
 def _inflated(d: Distribution) -> Support:
     base, loc = support_of(d.distribution), parameter(d, "inflated_loc")
-    is_integer = not isinstance(loc, jax.core.Tracer) and np.all(np.asarray(loc) % 1 == 0)
+    is_integer = always(concrete(loc) % 1 == 0)
     if is_integer and base.is_integer and base.shape is None and base.ignored is None:
         return replace(integer_range(None), example=base.point)
 
@@ -136,14 +131,13 @@ def _inflated(d: Distribution) -> Support:
         own = base.snapped(x) if base.has_atoms else np.inf
         return jnp.where(jnp.abs(own - x) < jnp.abs(loc - x), own, loc)
 
+    def free_at(x: Array) -> Array:
+        return base.counted(x) & ~d._almost_inflated_loc(x)
+
     support = Support(Measure.DISCRETE, example=base.point, shape="other", nearest=nearest)
     if base.measure is Measure.DISCRETE:
         return support
-    return replace(
-        support,
-        measure=Measure.MIXED,
-        free_at=lambda x: base.counted(x) & ~d._almost_inflated_loc(x),
-    )
+    return replace(support, measure=Measure.MIXED, free_at=free_at)
 
 
 RULES = {"Inflated": _inflated, "Mixture": _mixture, "MixtureSameFamily": _same_family}

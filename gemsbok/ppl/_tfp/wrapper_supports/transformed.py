@@ -64,7 +64,9 @@ def folding_error(bijector: Bijector) -> NotImplementedError:
 
 def _transformed_atoms(d: Distribution, base: Support) -> Support:
     measure = joint_measure([base])
-    if measure is Measure.MIXED and not bijector_parts.keeps_elements_apart(d.bijector):
+    if (is_mixed := measure is Measure.MIXED) and not bijector_parts.keeps_elements_apart(
+        d.bijector
+    ):
         raise NotImplementedError(
             f"{d.bijector.name} blends elements of {d.distribution.name} that have point masses "
             "with elements that have a density, and the result has no agreed density. Transform "
@@ -75,11 +77,10 @@ def _transformed_atoms(d: Distribution, base: Support) -> Support:
         x, _ = preimage(d, base, y)
         return bijector_parts.moved_like(d.bijector, x, base.counted(x))
 
-    return replace(
-        sampled(d, measure),
-        nearest=lambda y: bijector_parts.forward(d.bijector, _nearest_preimage(d, base, y)[1]),
-        free_at=free_at if measure is Measure.MIXED else None,
-    )
+    def nearest(y: Array) -> Array:
+        return bijector_parts.forward(d.bijector, _nearest_preimage(d, base, y)[1])
+
+    return replace(sampled(d, measure), nearest=nearest, free_at=free_at if is_mixed else None)
 
 
 def _nearest_preimage(d: Distribution, base: Support, y: Array) -> tuple[Array, Array]:
@@ -95,10 +96,7 @@ def preimage(d: Distribution, base: Support, y: Array) -> tuple[Array, Array]:
     """
     x, near = _nearest_preimage(d, base, y)
     fixed = jax.lax.stop_gradient(bijector_parts.floats(near))
-    sizes = jax.tree.map(jnp.abs, fixed)
-    again, reach = jax.jvp(
-        lambda x: bijector_parts.floats(bijector_parts.forward(d.bijector, x)), [fixed], [sizes]
-    )
+    again, reach = bijector_parts.jvp(d.bijector, fixed, jax.tree.map(jnp.abs, fixed))
 
     def is_close(y: Array, again: Array, reach: Array) -> Array:
         size = jnp.abs(again) + jnp.abs(jnp.nan_to_num(reach, posinf=0, neginf=0))

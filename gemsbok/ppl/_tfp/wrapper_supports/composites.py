@@ -1,4 +1,8 @@
-"""The supports of chains and joint distributions, whose parts may depend on earlier draws."""
+"""The supports of wrappers whose value is put together from several draws.
+
+First come those that repeat, mask or rearrange a batch of independent draws. Then come chains and
+joint distributions, whose parts may depend on earlier draws.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,18 +14,74 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemsbok._analysis import never, xp
 from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._tfp.load import Distribution
-from gemsbok.ppl._tfp.support import Measure, Support
+from gemsbok.ppl._tfp.support import Measure, Support, concrete
 from gemsbok.ppl._tfp.support_table import closest, event_ndims, is_structure, parameter, support_of
-from gemsbok.ppl._tfp.wrapper_supports.assemble import (
-    Question,
-    assembled,
-    outline,
-    outlines_of,
-    rebatched,
-)
-from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, wraps
+from gemsbok.ppl._tfp.wrapper_supports import assemble
+from gemsbok.ppl._tfp.wrapper_supports.assemble import Question, assembled, outline
+from gemsbok.ppl._tfp.wrapper_supports.axes import in_full, over_events, repeated_axes, wraps
+
+
+def _regrouped(d: Distribution) -> Support:
+    """Independent: the same values, with more axes in an event."""
+    base = support_of(d.distribution)
+    if (condition := base.condition) is None:
+        return base
+    axes = tuple(range(event_ndims(d.distribution) - event_ndims(d), 0))
+    return replace(base, condition=lambda x: condition(x).all(axes))
+
+
+def _repeated(d: Distribution) -> Support:
+    """Sample: new axes between the batch's and the event's."""
+    inner = d.distribution
+    base, axes = support_of(inner), repeated_axes(d)
+    front = tuple(range(len(axes)))
+
+    def spread(array: Array) -> Array:
+        array = xp.broadcast_to(concrete(array), tuple(inner.batch_shape + inner.event_shape))
+        return xp.expand_dims(array, axes)
+
+    def relay(question: Question, x: Array) -> Array:
+        return jnp.moveaxis(question(base, jnp.moveaxis(in_full(d, x), axes, front)), front, axes)
+
+    example = base.example and (lambda: spread(base.point()))
+    box = replace(base.mapped(spread), condition=None, example=example)
+    support = assemble.relayed(box, [base], relay)
+    return support if base.free_at else replace(support, free_at=None)
+
+
+def _masked(d: Distribution) -> Support:
+    base, mask = support_of(d.distribution), parameter(d, "validity_mask")
+    ignored = over_events(d, ~concrete(mask))
+    if never(ignored):
+        return base
+    return replace(base, ignored=ignored if base.ignored is None else ignored | base.ignored)
+
+
+def _reshaped(d: Distribution) -> Support:
+    inner = d.distribution
+    base = support_of(inner)
+
+    def relay(question: Question, x: Array) -> Array:
+        x = in_full(d, x)
+        front = x.shape[: x.ndim - len(d.batch_shape + d.event_shape)]
+        answer = question(base, x.reshape(*front, *inner.batch_shape, *inner.event_shape))
+        return answer.reshape(x.shape)
+
+    return assemble.rebatched(d, base, relay)
+
+
+def _concatenated(d: Distribution) -> Support:
+    parts = [support_of(part) for part in d.distributions]
+
+    def relay(question: Question, x: Array) -> Array:
+        sample_ndims, pieces = d._split_sample(in_full(d, x))
+        answers = [question(part, piece) for part, piece in zip(parts, pieces, strict=True)]
+        return jnp.concatenate(answers, int(sample_ndims + d.parameters["axis"]))
+
+    return assembled(d, list(map(outline, parts)), relay, keeps_events=True)
 
 
 def _hidden_markov(d: Distribution) -> Support:
@@ -43,12 +103,10 @@ def _hidden_markov(d: Distribution) -> Support:
         answer = answers.all(step) if is_marks else closest(answers, x, step, ndims)
         return jnp.moveaxis(answer, place, step)
 
-    support = rebatched(d, base, relay)
+    support = assemble.rebatched(d, base, relay)
     if d.mask is None:
         return support
-    mask = parameter(d, "mask")
-    mask = mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)
-    return replace(support, ignored=over_events(emissions, mask))
+    return replace(support, ignored=over_events(emissions, concrete(parameter(d, "mask"))))
 
 
 def _shares_its_atom(d: Distribution) -> bool:
@@ -68,22 +126,20 @@ def _markov_chain(d: Distribution) -> Support:
     def relay(question: Question, x: Array) -> Array:
         axes = jax.tree.map(int, d._step_axes())
         x = jax.tree.map(lambda x, axis: jnp.moveaxis(x, axis, 0), in_full(d, x), axes)
-        first, before, after = (
-            jax.tree.map(lambda x, i=i: x[i], x) for i in (0, slice(-1), slice(1, None))
-        )
+        first, after = jax.tree.map(lambda x: x[0], x), jax.tree.map(lambda x: x[1:], x)
+        before = jax.tree.map(lambda x: x[:-1], x)
         moves = d.transition_fn(jnp.arange(len(jax.tree.leaves(after)[0])), before)
-        return jax.tree.map(
-            lambda start, rest, axis: jnp.moveaxis(jnp.concatenate([start[None], rest]), 0, axis),
-            question(support_of(prior), first),
-            question(support_of(moves), after),
-            axes,
-        )
+        start, rest = question(support_of(prior), first), question(support_of(moves), after)
+        answers = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), start, rest)
+        return jax.tree.map(lambda x, axis: jnp.moveaxis(x, 0, axis), answers, axes)
 
-    return assembled(d, outlines_of(parts), relay, keeps_events=not is_structure(d))
+    return assembled(d, assemble.outlines_of(parts), relay, keeps_events=not is_structure(d))
 
 
 def _autoregressive(d: Distribution) -> Support:
-    outlines = outlines_of(lambda key: [d.distribution_fn(d.distribution0.sample(seed=key))])
+    outlines = assemble.outlines_of(
+        lambda key: [d.distribution_fn(d.distribution0.sample(seed=key))]
+    )
 
     def relay(question: Question, x: Array) -> Array:
         return question(support_of(d.distribution_fn(x)), x)
@@ -104,7 +160,7 @@ def _joint(d: Distribution) -> Support:
         run(lambda part, x: found.append(part), d.sample(seed=key))
         return found
 
-    return assembled(d, outlines_of(parts), relay, keeps_events=False)
+    return assembled(d, assemble.outlines_of(parts), relay, keeps_events=False)
 
 
 def _blockwise(d: Distribution) -> Support:
@@ -136,8 +192,14 @@ def split_blocks(d: Distribution, x: Array) -> PyTree:
 
 RULES = {
     "Autoregressive": _autoregressive,
+    "BatchBroadcast": lambda d: support_of(d.distribution),
+    "BatchConcat": _concatenated,
+    "BatchReshape": _reshaped,
     "Blockwise": _blockwise,
     "HiddenMarkovModel": _hidden_markov,
+    "Independent": _regrouped,
     "JointDistribution": _joint,
     "MarkovChain": _markov_chain,
+    "Masked": _masked,
+    "Sample": _repeated,
 }
