@@ -7,14 +7,16 @@ of TFP's that casts its `parameters`, checks its support, and applies any `corre
 Start with `support`, and then `distributions`. The others are:
 
 - `support_table` and `wrapper_supports`: each class's support.
+- `transformed`: the support and density of a distribution under a bijector.
 - `templates`: how a distribution passes through a jaxpr.
 - `bijectors` and `bijector_parts`: bijectors as invertible functions, and what is known of each.
 - `extra_distributions`: those that jax.random has and TFP lacks.
 - `load` and `assumptions`: the import of TFP, and all that we assume of it.
 """
 
+from gemsbok.ppl._tfp import transformed
 from gemsbok.ppl._tfp.support_table import SUPPORTS
-from gemsbok.ppl._tfp.wrapper_supports import WRAPPER_SUPPORTS
+from gemsbok.ppl._tfp.wrapper_supports import composites, mixtures
 
 # The rules for wrappers call `support_of` on their parts, so they can join its table only here.
-SUPPORTS.update(WRAPPER_SUPPORTS)
+SUPPORTS.update(composites.RULES | mixtures.RULES, TransformedDistribution=transformed.support)

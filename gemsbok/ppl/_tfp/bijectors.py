@@ -97,9 +97,8 @@ class _Derived(tfb.Bijector):  # type: ignore[name-defined]
     def __init__(self, f: Callable[[Any], Any], example: Any) -> None:
         result = jax.eval_shape(f, example)
         if not isinstance(result, ShapeDtypeStruct):
-            raise TypeError(
-                f"to_bijector takes a function that returns one array, but got {result}."
-            )
+            message = f"to_bijector takes a function that returns one array, but got {result}."
+            raise TypeError(message)
         self._f, self._example, self._result = f, example, result
         jax.eval_shape(inverse(f, example), result)
         super().__init__(
@@ -140,8 +139,7 @@ def _over_batch(function: Callable[..., PyTree], value: PyTree, event: ShapeDtyp
     value = jnp.asarray(value, event.dtype)
     batch = value.shape[: max(value.ndim - event.ndim, 0)]
     if value.shape[len(batch) :] != event.shape:
-        raise ValueError(
-            f"The bijector takes events of shape {event.shape}, but got {value.shape}."
-        )
+        message = f"The bijector takes events of shape {event.shape}, but got {value.shape}."
+        raise ValueError(message)
     results = jax.vmap(function)(value.reshape(math.prod(batch), *event.shape))
     return jax.tree.map(lambda rows: rows.reshape(batch + rows.shape[1:]), results)

@@ -9,7 +9,7 @@ import functools
 import inspect
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -147,14 +147,9 @@ def checked_class(cls: Any) -> type[Distribution]:
     def _event_shape(self: Distribution) -> object:
         return self.distribution0.event_shape
 
-    corrected: dict[Callable[..., object], Container[str]] = {
-        _log_prob: DENSITIES,
-        _sample_n: SAMPLERS,
-        _call_sample_n: ROUND_TO_AN_END,
-        _batch_shape: ["Autoregressive"],
-        _event_shape: ["Autoregressive"],
-    }
-    own = [method for method, names in corrected.items() if name in names]
+    tables = (_log_prob, DENSITIES), (_sample_n, SAMPLERS), (_call_sample_n, ROUND_TO_AN_END)
+    own: list[Callable[..., object]] = [method for method, names in tables if name in names]
+    own += [_batch_shape, _event_shape] if name == "Autoregressive" else []
     return subclass(cls, "gemsbok.ppl.distributions", __init__, sample, log_prob, prob, *own)
 
 

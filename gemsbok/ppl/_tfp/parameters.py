@@ -144,11 +144,7 @@ def _scalar(content: bytes, dtype: np.dtype) -> Array:
 
 def _common_float(values: list[Any]) -> np.dtype:
     """The default width, unless every float array has another."""
-    dtypes = [
-        jax.dtypes.canonicalize_dtype(value.dtype)
-        for value in values
-        if isinstance(value, jax.Array | np.ndarray | np.generic)
-        and jnp.issubdtype(value.dtype, jnp.floating)
-        and not getattr(value, "weak_type", False)
-    ]
+    arrays = [x for x in values if isinstance(x, jax.Array | np.ndarray | np.generic)]
+    strong = [x.dtype for x in arrays if not getattr(x, "weak_type", False)]
+    dtypes = [jax.dtypes.canonicalize_dtype(t) for t in strong if jnp.issubdtype(t, jnp.floating)]
     return jnp.result_type(np.float32, *dtypes) if dtypes else default_float()

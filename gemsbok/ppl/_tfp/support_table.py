@@ -130,31 +130,22 @@ def _generalized_pareto(d: Distribution) -> Support:
     return Support(low=parameter(d, "loc"), high=None if is_endless else _extreme_value(d).high)
 
 
+def _named(shape: str, example: np.ndarray, condition: Callable[[Array], Array]) -> Support:
+    return Support(condition=condition, example=lambda: example, shape=shape)
+
+
 def _simplex(size: int, *, is_open: bool = False) -> Support:
-    return Support(
-        low=0,
-        is_open=is_open,
-        condition=lambda x: _is_near(x.sum(-1), 1),
-        example=lambda: np.full(size, 1 / size),
-        shape="simplex",
-        free=np.arange(size) < size - 1,
-    )
+    plane = _named("simplex", np.full(size, 1 / size), lambda x: _is_near(x.sum(-1), 1))
+    return replace(plane, low=0, is_open=is_open, free=np.arange(size) < size - 1)
 
 
 def _log_simplex(size: int) -> Support:
-    return Support(
-        condition=lambda x: _is_near(jax.nn.logsumexp(x, -1), 0),
-        example=lambda: np.full(size, -np.log(size)),
-        shape="log_simplex",
-    )
+    centre = np.full(size, -np.log(size))
+    return _named("log_simplex", centre, lambda x: _is_near(jax.nn.logsumexp(x, -1), 0))
 
 
 def _sphere(size: int) -> Support:
-    return Support(
-        condition=lambda x: _is_near(jnp.sum(x * x, -1), 1),
-        example=lambda: np.full(size, size**-0.5),
-        shape="sphere",
-    )
+    return _named("sphere", np.full(size, size**-0.5), lambda x: _is_near(jnp.sum(x * x, -1), 1))
 
 
 def _counts(size: int, total: Array | int) -> Support:
@@ -168,12 +159,9 @@ def _counts(size: int, total: Array | int) -> Support:
 
 
 def _permutations(size: int) -> Support:
-    return replace(
-        integer_range(),
-        condition=lambda x: (jnp.sort(x, -1) == np.arange(size)).all(-1),
-        example=lambda: np.arange(size),
-        shape="permutation",
-    )
+    places = np.arange(size)
+    orders = _named("permutation", places, lambda x: (jnp.sort(x, -1) == places).all(-1))
+    return replace(orders, measure=Measure.DISCRETE, low=0, is_integer=True)
 
 
 def _matrices(d: Distribution, *, is_correlation: bool, is_cholesky: bool = False) -> Support:
@@ -192,12 +180,8 @@ def _matrices(d: Distribution, *, is_correlation: bool, is_cholesky: bool = Fals
         return fits & _is_near(variances, 1).all(-1) if is_correlation else fits
 
     name = "correlation" if is_correlation else "covariance"
-    return Support(
-        condition=condition,
-        example=lambda: np.eye(size),
-        shape=f"{name}_cholesky" if is_cholesky else name,
-        free=np.tri(size, k=-int(is_correlation), dtype=bool),
-    )
+    support = _named(f"{name}_cholesky" if is_cholesky else name, np.eye(size), condition)
+    return replace(support, free=np.tri(size, k=-int(is_correlation), dtype=bool))
 
 
 def _is_near(value: Array, target: float) -> Array:

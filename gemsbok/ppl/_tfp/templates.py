@@ -6,6 +6,7 @@ tracer. So a distribution is split into its traced arrays and a `Template` for t
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -213,11 +214,11 @@ class TracedDistribution:
             support = replace(support, example=lambda: self.sample(jax.random.key(0)))
         if (support_at := self.support_at) is None:
             return support
-        return replace(
-            support,
-            free_at=lambda x: self._call(support_at, self._typed(x))[0],
-            nearest=lambda x: self._call(support_at, self._typed(x))[1],
-        )
+
+        def ask(question: int, x: PyTree) -> PyTree:
+            return self._call(support_at, self._typed(x))[question]
+
+        return replace(support, free_at=partial(ask, 0), nearest=partial(ask, 1))
 
     @property
     def functions(self) -> list[Traced]:

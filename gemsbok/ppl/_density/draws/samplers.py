@@ -236,13 +236,11 @@ def _folded(node: Node, sampler: Sampler, arity: int, key_type: ShapedArray) -> 
     value = node.outputs[0]
     if node.name not in ("select_n", "jit") or not jnp.issubdtype(value.dtype, jnp.floating):
         return None
-    call = next(sampler.calls(value.aval))
+    call, x64 = next(sampler.calls(value.aval)), jax.config.jax_enable_x64
     # Python numbers are weakly typed, and leave other casts behind than arrays do.
     for dtype, is_weak in itertools.product({value.dtype, default_float()}, (False, True)):
         like = jax.ShapeDtypeStruct(value.shape, dtype, weak_type=is_weak)
-        pattern = _pattern(
-            sampler, value.aval, jax.config.jax_enable_x64, key_type, *[like] * arity
-        )
+        pattern = _pattern(sampler, value.aval, x64, key_type, *[like] * arity)
         if found := match(pattern, value):
             function = Function(sampler.name, functools.partial(_draw, sampler, call, value.aval))
             return Node(function, {}, found, [value], node.location)

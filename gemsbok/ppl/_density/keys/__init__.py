@@ -5,8 +5,8 @@ independent would be wrong. `check_keys` in `follow` is the place to start. It w
 gives each key one of the `labels`, which are equal exactly when the keys are. It is helped by:
 
 - `primitives`, for what split, fold_in and indexing do to labels;
-- `numbers`, for the integers that are folded into keys or that index them;
-- `chain` and `shards`, for the keys that a scan carries and that a shard_map hands out.
+- `numbers`, for the integers that are folded into keys or that index them, in each step and shard;
+- `chain`, for the keys that a scan carries.
 
 `ledger` then looks for a label that was used twice. `keyless` refuses randomness that has no key.
 """

@@ -25,12 +25,9 @@ class CarriedKeys:
     """
 
     node: Node
+    scan: Scan
     passes: int
     step: Callable[[Sequence[Followed], Ledger], CarryAndYs]
-
-    @property
-    def scan(self) -> Scan:
-        return Scan.of(self.node.params)
 
     def steps(self, labels: Labels) -> Labels:
         """Labels from the body, with the scan's steps on a second axis."""
@@ -40,8 +37,10 @@ class CarriedKeys:
     def in_order(self, steps: Labels) -> Labels:
         return steps[:, ::-1] if self.scan.reverse else steps
 
-    def starts(self, first: Labels, ends: Labels) -> Labels:
+    def starts(self, first: Followed, ends: Followed) -> Followed:
         """What each step starts with, given what each leaves, in the order in which they run."""
+        if not (is_labels(first) and is_labels(ends)):
+            return first
         starts = np.concatenate([spread(first, self.passes)[:, None], ends[:, :-1]], axis=1)
         return by_step(self.in_order(starts), self.passes)
 
@@ -57,10 +56,7 @@ class CarriedKeys:
                 first, carry, may_guess = kept, kept, True
                 continue
             ends = [self.in_order(self.steps(end)) if is_labels(end) else end for end in ends]
-            following = [
-                self.starts(start, end) if is_labels(start) and is_labels(end) else start
-                for start, end in zip(first, ends, strict=True)
-            ]
+            following = [self.starts(start, end) for start, end in zip(first, ends, strict=True)]
             pairs = zip(carry, following, strict=True)
             if all(are_equal(old, new) for old, new in pairs if is_labels(old) and is_labels(new)):
                 ledger.uses += trial.uses

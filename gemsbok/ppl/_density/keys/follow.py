@@ -222,10 +222,8 @@ class _Frame:
         branches = node.params["branches"]
         arms = [self.ledger.arm() for _ in branches]
         outs = [self.call(node, body, 1, arms[i], i) for i, body in enumerate(branches)]
-        results = [
-            self.either(node, value, cases, arms)
-            for value, *cases in zip(node.outputs, *outs, strict=True)
-        ]
+        choices = zip(node.outputs, *outs, strict=True)
+        results = [self.either(node, value, cases, arms) for value, *cases in choices]
         self.ledger.uses.append(Alternatives([arm.uses for arm in arms], self.passes))
         return results
 
@@ -268,7 +266,7 @@ class _Frame:
             results = self.inner(node, numbers, ledger).run([*consts, *carry, *rows])
             return scan.split_outputs(results)
 
-        chain = CarriedKeys(node, self.passes, step)
+        chain = CarriedKeys(node, scan, self.passes, step)
         last, ys = chain.follow(first, self.ledger)
         return [*last, *(chain.steps(y) if is_labels(y) else y for y in ys)]
 
@@ -289,10 +287,8 @@ class _Frame:
         numbers = Numbers(self.walk.graph(mapped.body, is_sharded=True), passes, inputs, indices)
         blocks = [layout.split(key, spec) if is_labels(key) else key for _, spec, key in operands]
         results = self.inner(node, numbers, self.ledger).run(blocks)
-        return [
-            layout.join(key, spec, value.shape) if is_labels(key) else key
-            for key, spec, value in zip(results, mapped.out_specs, node.outputs, strict=True)
-        ]
+        outputs = zip(results, mapped.out_specs, node.outputs, strict=True)
+        return [layout.join(x, spec, v.shape) if is_labels(x) else x for x, spec, v in outputs]
 
 
 def _leave_the_mesh(graph: Graph) -> None:

@@ -25,14 +25,13 @@ def derived(node: Node, parents: Labels, numbers: Numbers, ledger: Ledger) -> La
         return np.broadcast_to(parents[..., None], (len(parents), *result.shape))
     if node.name == "random_wrap":
         return parents[..., 0] if (parents == parents[..., :1]).all() else None
+    indices: np.ndarray | None
     if node.name == "random_split":
         shape = result.shape[parents.ndim - 1 :]
         indices = np.arange(math.prod(shape)).reshape(1, *shape)
         parents = parents.reshape(*parents.shape, *[1] * len(shape))
-    elif (folded := numbers[node.inputs[1]]) is None:
+    elif (indices := numbers[node.inputs[1]]) is None:
         return None
-    else:
-        indices = folded
     passes = max(len(parents), len(indices))
     check_size(passes * result.size, node)
     parents, indices = (_aligned(x, passes, len(result.shape)) for x in (parents, indices))
@@ -52,11 +51,10 @@ def moved(node: Node, keys: Sequence[Followed], numbers: Numbers) -> list[Labels
     given = [*keys[:count], *(numbers[value] for value in node.inputs[count:])]
     if len(known := [each for each in given if is_labels(each)]) < len(given):
         return None
-    tables, ends = known[:count], np.cumsum([value.size for value in node.inputs[:count]])
-    places = [
-        np.arange(end - value.size, end, dtype=np.int32).reshape(1, *value.shape)
-        for value, end in zip(node.inputs, ends, strict=False)
-    ]
+    tables, places, start = known[:count], [], 0
+    for value in node.inputs[:count]:
+        places.append(np.arange(start, start + value.size, dtype=np.int32).reshape(1, *value.shape))
+        start += value.size
     arrays = [*places, *known[count:]]
     if all(len(array) == 1 for array in arrays):
         taken: list[Labels] | None = [x[None] for x in move(node, [array[0] for array in arrays])]

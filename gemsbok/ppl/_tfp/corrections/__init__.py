@@ -5,11 +5,11 @@ return None for arguments that TFP handles well. The tables below are the place 
 `tails` is the one for probabilities of intervals.
 """
 
-from gemsbok.ppl._tfp.corrections import families, samplers, transformed, wrappers
+from gemsbok.ppl._tfp.corrections import bijectors, families, samplers, wrappers
 
 # By class name: the log-density of a distribution at a value inside its support.
 DENSITIES = families.DENSITIES | wrappers.DENSITIES
 # By class name: draws of a distribution, given their shape and a key.
 SAMPLERS = samplers.SAMPLERS
 # By class name: the inverse of a bijector at a value.
-INVERSES = transformed.INVERSES
+INVERSES = bijectors.INVERSES

@@ -94,10 +94,6 @@ def _half_student(d: Distribution, x: Array) -> Tails:
     return _beta(0.5, d.df / 2, square / (d.df + square), d.df / (d.df + square))
 
 
-def _cauchy(d: Distribution, z: Array) -> Array:
-    return jnp.log(jnp.arctan2(1, -z) / np.pi)
-
-
 def _gumbel(z: Array) -> Tails:
     return -jnp.exp(-z), jnp.where(z > 40, -z, log_difference(0.0, -jnp.exp(-jnp.minimum(z, 40))))
 
@@ -182,10 +178,6 @@ def _von_mises(d: Distribution, x: Array) -> Tails:
     return log_mass(-np.pi, x), log_mass(x, np.pi)
 
 
-def _zipf(d: Distribution, x: Array) -> Tails:
-    return _from_upper(jnp.log(zeta(d.power, x + 1) / zeta(d.power, 1)))
-
-
 def _summed(d: Distribution, x: Array) -> Tails:
     """For a family with finitely many values."""
     support = support_of(d)
@@ -264,7 +256,7 @@ CDFS: dict[str, TailsRule] = {
     "Bates": from_cdf,
     "Beta": lambda d, x: _beta(d.concentration1, d.concentration0, x, 1 - x),
     "Binomial": lambda d, x: _beta(d.total_count - x, x + 1, *_chances(d)),
-    "Cauchy": _symmetric(_cauchy),
+    "Cauchy": _symmetric(lambda d, z: jnp.log(jnp.arctan2(1, -z) / np.pi)),
     "Chi": lambda d, x: _gamma(d.df / 2, x * x / 2),
     "Chi2": lambda d, x: _gamma(d.df / 2, x / 2),
     "ContinuousBernoulli": _continuous_bernoulli,
@@ -305,5 +297,5 @@ CDFS: dict[str, TailsRule] = {
     "Uniform": lambda d, x: (log((x - d.low) / d.range()), log((d.high - x) / d.range())),
     "VonMises": _von_mises,
     "Weibull": lambda d, x: _from_upper(-((x / d.scale) ** d.concentration)),
-    "Zipf": _zipf,
+    "Zipf": lambda d, x: _from_upper(jnp.log(zeta(d.power, x + 1) / zeta(d.power, 1))),
 }

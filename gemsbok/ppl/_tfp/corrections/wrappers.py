@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from gemsbok._jaxpr import PyTree
-from gemsbok.ppl._tfp.corrections import tails, transformed
+from gemsbok.ppl._tfp import transformed
+from gemsbok.ppl._tfp.corrections import tails
 from gemsbok.ppl._tfp.load import Distribution, constructor_arguments
 from gemsbok.ppl._tfp.log_arithmetic import log, log_sum
 from gemsbok.ppl._tfp.support import Measure, Support

@@ -4,7 +4,3 @@ A wrapper's parts check their own values. Its support says the rest: the measure
 masses are, and in which elements a value has a density. Start with `assemble`, and then
 `composites`.
 """
-
-from gemsbok.ppl._tfp.wrapper_supports import composites, mixtures, transformed
-
-WRAPPER_SUPPORTS = composites.RULES | mixtures.RULES | transformed.RULES

@@ -63,24 +63,22 @@ def outlines_of(find: Callable[[Any], Sequence[Any]]) -> list[Support]:
     return found
 
 
-def assembled(
-    d: Distribution, outlines: list[Support], relay: Relay, keeps_events: bool
-) -> Support:
+def assembled(d: Distribution, parts: list[Support], relay: Relay, keeps_events: bool) -> Support:
     """For a value that is put together from the values of several parts.
 
-    `keeps_events` says that each part's event is still on the last axes.
+    `parts` are their outlines. `keeps_events` says that each one's event is still on the last axes.
     """
-    first, measure = outlines[0], joint_measure(outlines)
-    kinds = {(s.low, s.high, s.is_open, s.is_integer, s.shape, s.measure) for s in outlines}
+    first, measure = parts[0], joint_measure(parts)
+    kinds = {(s.low, s.high, s.is_open, s.is_integer, s.shape, s.measure) for s in parts}
     if len(kinds) == 1 and first.shape is None and measure is Measure.CONTINUOUS:
         support = sampled(d, measure, "image") if is_structure(d) else first
-    elif all(each.is_plain for each in outlines):
+    elif all(each.is_plain for each in parts):
         support = sampled(d, measure, "image")
     elif len(kinds) == 1 and keeps_events and measure is Measure.CONTINUOUS:
         support = replace(sampled(d, measure, first.shape), free=first.free)
     else:
         support = sampled(d, measure)
-    return relayed(support, outlines, relay)
+    return relayed(support, parts, relay)
 
 
 def rebatched(d: Distribution, base: Support, relay: Relay) -> Support:

@@ -137,14 +137,13 @@ def _markov_chain(d: Distribution) -> Support:
 
 
 def _autoregressive(d: Distribution) -> Support:
-    outlines = assemble.outlines_of(
-        lambda key: [d.distribution_fn(d.distribution0.sample(seed=key))]
-    )
+    def parts(key: Array) -> list[Distribution]:
+        return [d.distribution_fn(d.distribution0.sample(seed=key))]
 
     def relay(question: Question, x: Array) -> Array:
         return question(support_of(d.distribution_fn(x)), x)
 
-    return assembled(d, outlines, relay, keeps_events=True)
+    return assembled(d, assemble.outlines_of(parts), relay, keeps_events=True)
 
 
 def _joint(d: Distribution) -> Support:
