@@ -211,11 +211,11 @@ def test_own_sample_is_in_the_support(name):
     def ours_and_tfp_s(key):
         x = model(key)
         theirs = load.with_static_shapes(cls.tfp_class.log_prob, cls(*OTHERS[name]), x).sum()
-        return ppl.joint_log_prob(model)({"x": x}), ppl.log_prob(model)(x), theirs
+        return x, ppl.joint_log_prob(model)({"x": x}), ppl.log_prob(model)(x), theirs
 
-    joint, derived, theirs = ours_and_tfp_s(random.key(0))
+    x, joint, derived, theirs = ours_and_tfp_s(random.key(0))
     assert np.isfinite(theirs)
-    assert jax.eval_shape(model, random.key(0)).dtype != np.float32
+    assert x.dtype != np.float32
     assert_trees_close((joint, derived), (theirs, theirs))
 
 
@@ -260,6 +260,7 @@ BIJECTORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BIJECTORS)
 def test_bijector_inside_an_inverted_function(name):
     x = jnp.array([[-0.4, 0.1, 0.3], [0.2, 0.5, 0.9]])
@@ -267,11 +268,13 @@ def test_bijector_inside_an_inverted_function(name):
     def f(x, a=2.0):
         return 3 * jax.vmap(BIJECTORS[name](a).forward)(x)
 
-    expected = -jnp.linalg.slogdet(jax.jacfwd(f)(x).reshape(6, 6))[1]
-    actual = jax.jit(lambda y, a: inverse_and_ildj(lambda x: f(x, a))(y))(f(x), 2.0)
+    y, jacobian = jax.jit(lambda x: (f(x), jax.jacfwd(f)(x)))(x)
+    expected = -np.linalg.slogdet(np.reshape(jacobian, (6, 6)))[1]
+    actual = jax.jit(lambda y, a: inverse_and_ildj(lambda x: f(x, a))(y))(y, 2.0)
     assert_trees_close(actual, (x, expected))
 
 
+@pytest.mark.slow
 def test_function_as_a_bijector():
     bijector = ppl.to_bijector(lambda v: jnp.exp(v).reshape(2, 1), jnp.zeros(2))
     distribution = d.TransformedDistribution(d.Sample(NORMAL(), 2), bijector)

@@ -178,14 +178,15 @@ def log_integrals(distribution, log_prob, points):
 @pytest.mark.parametrize("name", CASES)
 def test_density_tails_and_draws_agree(name):
     make, points, reference = CASES[name]
-    integrals = functools.partial(log_integrals, make(), jax.jit(lambda x: make().log_prob(x)))
+    eager = make()
+    integrals = functools.partial(log_integrals, eager, jax.jit(lambda x: make().log_prob(x)))
     expected = integrals(points)
     assert_allclose(np.exp(expected).sum(0)[1], 1, atol=2e-3)
     # From far out, the grid is too coarse for the peak. The other tail gives that side.
     with np.errstate(divide="ignore"):
         for side, place in ((0, 0), (1, -1)):
             expected[1 - side, place] = np.log1p(-min(np.exp(expected[side, place]), 1))
-    assert has_tails(make()) == (name not in WITHOUT_TAILS)
+    assert has_tails(eager) == (name not in WITHOUT_TAILS)
 
     def ours(key, x):
         distribution = make()

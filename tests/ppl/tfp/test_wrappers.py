@@ -233,6 +233,7 @@ JOINTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOINTS)
 def test_raw_parts_of_a_joint_distribution_are_checked(name):
     program = ppl.rv(JOINTS[name]())
@@ -385,6 +386,7 @@ def test_repeats_are_censored_one_by_one():
     assert_allclose(jax.jit(density)(y), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gamma", "beta", "dirichlet"])
 def test_jaxs_draws_that_underflow_score_finitely(name):
     arguments = {"gamma": [0.01], "beta": [0.01, 0.01], "dirichlet": [np.array([12, 5, 0.01])]}
@@ -433,6 +435,7 @@ def test_an_autoregressive_draw_follows_its_density_after_any_number_of_steps(nu
     assert_allclose(scores, norm.logpdf(moves).sum(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softfloor", [tfb.Softfloor, raw_bijectors.Softfloor], ids=["ours", "raw"])
 def test_softfloor_has_its_true_density_and_cdf(softfloor):
     @jax.jit
