@@ -216,3 +216,13 @@ def test_a_piece_that_may_ignore_its_draw_has_only_the_mass_of_its_side(name):
 
     expected = [0.6 * stats.norm.cdf(1), 0.4 * stats.norm.pdf(0.5), stats.norm.sf(1)]
     assert_allclose(densities(program, jnp.array([0, 0.5, 5])), expected, rtol=1e-5)
+
+
+def test_a_cond_whose_arms_are_written_out_is_refused_cleanly():
+    def program(key):
+        first, second, third = random.split(key, 3)
+        z, n = random.laplace(first) + random.normal(second), random.randint(third, (), 2, 6)
+        return z, lax.cond(z > 0, lambda: n // 2, lambda: n % 2)
+
+    with pytest.raises(NoDensityError, match="laplace"):
+        ppl.log_prob(program)((0.5, 1))

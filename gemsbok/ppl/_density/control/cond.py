@@ -10,7 +10,7 @@ from gemsbok._jaxpr import Graph, Node, Value, is_key
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.draws.find_draws import draws_in
-from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.env import Context, Env
 from gemsbok.ppl._density.law import Law, ModelNode, RandomNode, Subgraph
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import RULES
@@ -65,43 +65,35 @@ class _Branches(Chosen):
         return None
 
 
-def _as_selects(node: Node) -> list[ModelNode]:
+def _as_selects(node: Node, context: Context) -> list[ModelNode]:
     """A cond between two arms as both arms and a `where`, which may then test a draw's own size."""
     cast, graph = node.inputs[0].node, Graph([])
     if cast is None or cast.name != "convert_element_type" or cast.inputs[0].dtype != bool:
         return []
-    arms = [
-        graph.splice(arm, node.inputs[1:], caller=node.location) for arm in node.params["branches"]
-    ]
+    at, branches = node.location, node.params["branches"]
+    arms = [graph.splice(arm, node.inputs[1:], caller=at) for arm in branches]
     for output, *cases in zip(node.outputs, *arms, strict=True):
-        graph.nodes.append(
-            Node(lax.select_n_p, {}, [cast.inputs[0], *cases], [output], node.location)
-        )
+        graph.nodes.append(Node(lax.select_n_p, {}, [cast.inputs[0], *cases], [output], at))
+    context.open.update(graph.downstream(context.open))
     return list(graph.nodes)
 
 
 def steps_for_cond(outer: Body, node: Node) -> list[ModelNode]:
     """One draw, whose law is that of the arm that the index names."""
     if outer.split_draws and outer.keyed.isdisjoint(node.inputs):
-        return _as_selects(node)
+        return _as_selects(node, outer.context)
     operands = node.inputs[1:]
     keyed = [i for i, value in enumerate(operands) if value in outer.keyed]
     if not keyed or node.inputs[0] in outer.keyed or not draws_in(node.params):
         return []
     bodies = [outer.inner(arm, keyed, operands, node.location) for arm in node.params["branches"]]
     outer.keyed.update(filter(is_key, node.outputs))
-    places = [
-        i for i, value in enumerate(node.outputs) if outer.readers[value] and not is_key(value)
-    ]
+    places = [i for i, v in enumerate(node.outputs) if outer.readers[v] and not is_key(v)]
     subgraph = Subgraph(outer.context, [], [node.outputs[i] for i in places])
-    arms = []
+    arms, deriver = [], Deriver(RULES, may_be_fixed=True)
     for body in bodies:
-        inner = Deriver(RULES, may_be_fixed=True).derive(
-            body.subgraph([body.graph.outputs[i] for i in places])
-        )
+        inner = deriver.derive(body.subgraph([body.graph.outputs[i] for i in places]))
         pairs = zip(body.graph.inputs, operands, strict=True)
-        arms.append(
-            _Arm(subgraph, inner, {own: value for own, value in pairs if value not in outer.keyed})
-        )
+        arms.append(_Arm(subgraph, inner, {own: v for own, v in pairs if v not in outer.keyed}))
     inputs = [value for value in dict.fromkeys(node.inputs) if value not in outer.keyed]
     return [RandomNode(_Branches(subgraph, arms, inputs), node.location)]
