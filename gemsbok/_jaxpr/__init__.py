@@ -56,6 +56,7 @@ from gemsbok._jaxpr.graph import (
     hoist_tracers,
     is_plain_call,
     lookup,
+    run_nodes,
 )
 from gemsbok._jaxpr.hooks import (
     KEPT,

@@ -34,16 +34,14 @@ def irregular_nodes(subgraph: Subgraph) -> dict[Node, list[Value]]:
 def _is_irregular(node: Node, inputs: list[Value], context: Context) -> bool:
     if node.name in ("mul", "div"):
         return len(inputs) == 2 or is_switched(node, inputs, context)
-    return primitive_info(node).singular or any(
-        map(_holds_irregular, map(Graph.of, bodies(node.params)))
-    )
+    return primitive_info(node).singular or _holds_singular(node)
 
 
-def _holds_irregular(graph: Graph) -> bool:
+def _holds_singular(node: Node) -> bool:
+    inner = (each for body in bodies(node.params) for each in Graph.of(body).nodes)
     return any(
-        (primitive_info(node).singular and is_inexact(node.inputs[0]))
-        or any(map(_holds_irregular, map(Graph.of, bodies(node.params))))
-        for node in graph.nodes
+        (primitive_info(each).singular and is_inexact(each.inputs[0])) or _holds_singular(each)
+        for each in inner
     )
 
 

@@ -1,14 +1,15 @@
 """Turn a traced program into a graph of draws, and of nodes that depend on them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis import SELECTIONS
+from gemsbok._analysis import SELECTIONS, is_elementwise
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Graph, Location, Node, Value, is_key, is_plain_call
 from gemsbok.effects._internal import effect_p
@@ -20,7 +21,6 @@ from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.distribution import is_draw
 from gemsbok.ppl._density.rules.invalid_arguments import law_of_draw
 from gemsbok.ppl._density.rules.rearranged import Picked
-from gemsbok.ppl._density.simplify import simplified
 
 _MOST_PIECES = 32
 
@@ -62,7 +62,7 @@ class Body:
         caller: Location | None = None,
     ) -> "Body":
         """The body of one of this one's nodes. Its first inputs stand for the operands."""
-        graph = simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
+        graph = _simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
         context = Context(open=graph.downstream(graph.inputs))
         for value, source in zip(graph.inputs, operands, strict=False):
             if not is_key(source):
@@ -123,12 +123,9 @@ def _is_opened(node: Node) -> bool:
     if node.primitive is effect_p:
         return not is_draw(node)
     if is_plain_call(node):
-        is_sampler = node.params.get("name", "").startswith("_") and is_key(
-            node.inputs[0] if node.inputs else None
-        )
-        return node.params.get("name") != "searchsorted" and not (
-            is_sampler and draws_in(node.params)
-        )
+        name = node.params.get("name", "")
+        takes_key = name.startswith("_") and any(map(is_key, node.inputs[:1]))
+        return name != "searchsorted" and not (takes_key and draws_in(node.params))
     # relu and its like have a custom derivative, and are censoring all the same.
     assert node.body is not None
     inner = Graph.of(node.body, lambda _: True).pruned()
@@ -146,31 +143,73 @@ def _taken_apart(subgraph: Subgraph) -> Subgraph:
     ):
         if isinstance(maker := subgraph.producers.get(table), Node):
             subgraph = Deriver(RULES).fold(subgraph, maker)
-    steps = list(subgraph.steps)
+    steps, context, info = list(subgraph.steps), subgraph.context, subgraph.context.info
     for source in subgraph.steps:
         if not (isinstance(source, RandomNode) and source.law.is_elementwise):
             continue
         (table,) = source.outputs
         readers = [s for s in subgraph.steps if isinstance(s, Node) and table in s.inputs]
-        info = subgraph.context.info
-        is_sliced = all(
+        is_sliced = len(readers) == subgraph.readers[table] and all(
             step.name in SELECTIONS and all(map(info.is_static, step.inputs[1:]))
             for step in readers
         )
-        pieces = [
-            (step, value) for step in readers for value in step.outputs if subgraph.readers[value]
-        ]
-        if not (
-            is_sliced and len(readers) == subgraph.readers[table] and len(pieces) <= _MOST_PIECES
-        ):
+        pieces = [(step, v) for step in readers for v in step.outputs if subgraph.readers[v]]
+        if not is_sliced or len(pieces) > _MOST_PIECES:
             continue
-        laws = [
-            Picked(Subgraph(subgraph.context, [source, step], [value]), source.law)
-            for step, value in pieces
-        ]
+        laws = [Picked(Subgraph(context, [source, step], [v]), source.law) for step, v in pieces]
         places = np.concatenate([law.places(info.static).ravel() for law in laws])
         if len(np.unique(places)) == len(places):
             at = steps.index(source)
             steps[at : at + 1] = [RandomNode(law, source.location) for law in laws]
             steps = [step for step in steps if step not in readers]
     return replace(subgraph, steps=steps)
+
+
+def _simplified(graph: Graph) -> Graph:
+    """Without repeated work or selects that only guard gradients, and with clamp as max and min."""
+    same: dict[Value, Value] = {}
+    computed: dict[Hashable, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        node.inputs = [same.get(value, value) for value in node.inputs]
+        if is_elementwise(node) and node.body is None:
+            first = computed.setdefault(_what_it_computes(node), node.outputs[0])
+            if first is not node.outputs[0]:
+                same[node.outputs[0]] = first
+                continue
+        if node.name == "select_n" and len(node.inputs) == 3:
+            _, first, second = node.inputs
+            if first.node and first.node.name == "stop_gradient" and first.node.inputs[0] is second:
+                same[node.outputs[0]] = second
+                continue
+        if node.eqn is not None:  # so that the planner, which traces it anew, has the user's line
+            node.eqn = node.eqn.replace(source_info=node.location.nearest.info)
+        if node.name == "mul":
+            node = _as_select(node, *node.inputs) or _as_select(node, *node.inputs[::-1]) or node
+        if node.name == "clamp":
+            low, x, high = node.inputs
+            raised = Value(x.aval)
+            nodes.append(Node(lax.max_p, {}, [x, low], [raised], node.location))
+            node = Node(lax.min_p, {}, [raised, high], node.outputs, node.location)
+        nodes.append(node)
+    return Graph(graph.inputs, nodes, [same.get(value, value) for value in graph.outputs])
+
+
+def _what_it_computes(node: Node) -> Hashable:
+    def operand(value: Value) -> Hashable:
+        is_number = isinstance(value.const, int | float | np.ndarray | np.generic)
+        is_literal = is_number and not value.shape
+        return (value.dtype, np.asarray(value.const).tobytes()) if is_literal else value
+
+    return node.primitive, *map(operand, node.inputs), *map(repr, node.params.items())
+
+
+def _as_select(node: Node, x: Value, flag: Value) -> Node | None:
+    """x * (x > c) is a choice between x and zero."""
+    cast = flag.node
+    test = cast.inputs[0].node if cast and cast.name == "convert_element_type" else None
+    is_comparison = test is not None and test.name in ("lt", "le", "gt", "ge")
+    if test and is_comparison and x in test.inputs and x.shape == flag.shape:
+        zero = Value.constant(np.broadcast_to(np.zeros((), x.dtype), x.shape))
+        return Node(lax.select_n_p, {}, [test.outputs[0], zero, x], node.outputs, node.location)
+    return None

@@ -90,11 +90,9 @@ class Deriver:
                 if rule.applies_to(subgraph) and (law := rule.find(subgraph, self)) is not None:
                     return law
             except NoDensityError as refusal:
-                if isinstance(refusal, FinalRefusal) and refusal.outputs in (
-                    None,
-                    subgraph.outputs,
-                ):
-                    refusal.outputs = subgraph.outputs
+                outputs = subgraph.outputs
+                if isinstance(refusal, FinalRefusal) and refusal.outputs in (None, outputs):
+                    refusal.outputs = outputs
                     raise
                 refusals.append(refusal)
         raise refusals[0]  # an earlier rule is more specific, and so says more

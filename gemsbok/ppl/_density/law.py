@@ -153,12 +153,9 @@ class LawSupport:
         measure = measures.pop() if len(measures) == 1 else Measure.MIXED
         lows, highs = zip(*(support.bounds for support in each), strict=True)
         is_solid = measure is not Measure.MIXED and all(support.free is True for support in each)
-        return cls(
-            measure,
-            (min(lows), max(highs)),
-            all(support.is_integer for support in each),
-            free=True if is_solid or is_elementwise else None,
-        )
+        is_integer = all(support.is_integer for support in each)
+        free = True if is_solid or is_elementwise else None
+        return cls(measure, (min(lows), max(highs)), is_integer, free=free)
 
     @property
     def filler(self) -> float:
@@ -274,10 +271,8 @@ class Constant(Law):
 
     def __init__(self, context: Context, value: Value) -> None:
         super().__init__(Subgraph(context, [], [value]))
-        self.cell_ndims = len(value.shape)
-        self.support = LawSupport(
-            Measure.DISCRETE, context.info.range(value), not is_inexact(value)
-        )
+        self.cell_ndims, bounds = len(value.shape), context.info.range(value)
+        self.support = LawSupport(Measure.DISCRETE, bounds, is_integer=not is_inexact(value))
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         point = jnp.asarray(env[self.outputs[0]])

@@ -41,10 +41,9 @@ _MOST_UNROLLED = 32
 @own_settings()
 def trace_program(program: Callable[[Array], object], key: Array | None = None) -> Traced:
     """Trace a function of a key, with its draws left whole."""
+    key_type = default_key_type() if key is None else jax.typeof(key)
     with activating(active_handlers() | DERIVING):
-        return trace(
-            under_users_settings(program), default_key_type() if key is None else jax.typeof(key)
-        )
+        return trace(under_users_settings(program), key_type)
 
 
 def replayed(jaxpr: ClosedJaxpr, unroll: int = 0) -> ClosedJaxpr:
@@ -90,9 +89,8 @@ class Density:
         """The score of each cell. Where `keep`, over leading axes, is false, any value will do."""
         values = list(map(jnp.asarray, values))
         if keep is not None:
-            values = [
-                select(keep, y, np.asarray(self.law.support.filler).astype(y.dtype)) for y in values
-            ]
+            filler = np.asarray(self.law.support.filler)
+            values = [select(keep, y, filler.astype(y.dtype)) for y in values]
         slack: Slack = 0.0
         for place, (y, output) in enumerate(zip(values, self.law.outputs, strict=True)):
             if is_inexact(y) and is_inexact(output) and y.dtype != output.dtype:

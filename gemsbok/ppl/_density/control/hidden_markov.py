@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,15 @@ from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.control.loop import Loop, LoopLaw, StepByStep
 from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.env import Env
-from gemsbok.ppl._density.law import MOST_TERMS, Law, LawSupport, Subgraph, check_size, names
+from gemsbok.ppl._density.law import MOST_TERMS, Law, LawSupport, Subgraph, check_size, names, typed
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.mixtures import Summable, shared_ndims
-from gemsbok.ppl._density.scores import Score, joined, marginalise
+from gemsbok.ppl._density.scores import Score, certain, joined, marginalise
 from gemsbok.ppl._density.spans import real
 from gemsbok.ppl._tfp.log_arithmetic import log_sum
+
+Result = TypeVar("Result")
 
 
 class _Filter(NamedTuple):
@@ -47,12 +49,8 @@ class _States:
         self.carried = [own for own, _ in loop.carry]
         before = [self.carried[i] for i in hidden]
         after = [loop.next_carry[i] for i in hidden]
-        read = {
-            v
-            for node in ancestors(after, [self.z, *given])
-            if self.z not in node.outputs
-            for v in node.inputs
-        }
+        nodes = (node for node in ancestors(after, [self.z, *given]) if self.z not in node.outputs)
+        read = {value for node in nodes for value in node.inputs}
         self.remembers = not read.union(after).isdisjoint(before)
         self.values = self._reachable(before, after) if self.remembers else None
 
@@ -72,24 +70,16 @@ class _States:
 
     def _table(self, values: np.ndarray, before: Value, after: Value) -> np.ndarray:
         info = self.loop.body.context.info
-        fixed: dict[Value, Any] = {
-            v: np.broadcast_to(info.static(v), v.shape)
-            for v, _ in self.loop.consts
-            if info.is_static(v)
-        }
+        consts = [pair.inner for pair in self.loop.consts if info.is_static(pair.inner)]
+        fixed: dict[Value, Any] = {v: np.broadcast_to(info.static(v), v.shape) for v in consts}
 
         def next_value(state: ArrayLike, choice: ArrayLike) -> Array:
-            given = {
-                before: jnp.broadcast_to(state, before.shape),
-                self.z: jnp.broadcast_to(choice, self.z.shape),
-            }
-            return Env({**fixed, **given})[after].ravel()
+            arrays = jnp.broadcast_to(state, before.shape), jnp.broadcast_to(choice, self.z.shape)
+            return Env(fixed).with_([before, self.z], arrays)[after].ravel()
 
         try:
             with jax.core.eval_context():
-                table = np.asarray(
-                    jax.vmap(jax.vmap(next_value, (None, 0)), (0, None))(values, self.choices)
-                )
+                table = np.asarray(_for_each_pair(next_value)(values, self.choices))
         except KeyError:  # it reads something that is traced
             raise self.unreadable() from None
         if (table != table[..., :1]).any():
@@ -118,22 +108,15 @@ class _States:
         """
         loop, cells = self.loop, self.z.shape[:ndims]
         start = loop.start(env)
+        count = len(self.choices if self.values is None else self.values)
+        first = [jnp.broadcast_to(start[i], (count, *start[i].shape)) for i in self.hidden]
         if self.values is None:
-            first = [
-                jnp.broadcast_to(start[i], (len(self.choices), *start[i].shape))
-                for i in self.hidden
-            ]
-            belief = jnp.where(jnp.arange(len(self.choices)) == 0, 0.0, -np.inf).reshape(
-                -1, *[1] * ndims
-            )
+            belief = certain(np.arange(count) == 0).reshape(-1, *[1] * ndims)
         else:
-            (begin,) = (start[i] for i in self.hidden)
-            first = [
-                jnp.broadcast_to(
-                    self.values.reshape(-1, *[1] * begin.ndim), (len(self.values), *begin.shape)
-                )
-            ]
-            belief = jnp.where(first[0] == begin, 0.0, -np.inf).reshape(len(self.values), *cells)
+            (begin,) = first
+            column = self.values.reshape(-1, *[1] * len(self.z.shape))
+            first = [jnp.broadcast_to(column, begin.shape)]
+            belief = certain(first[0] == begin).reshape(count, *cells)
             # A start that isn't among the states would silently score -inf.
             belief = jnp.where((belief == 0).any(0), belief, np.nan)
 
@@ -146,29 +129,19 @@ class _States:
                 z = jnp.broadcast_to(choice, self.z.shape)
                 given = before.with_([self.z], [z])
                 score = joined([self.draw.score(before, [z]), emit(given, row)], ndims)
-                after = given.with_(
-                    observed, [y.astype(v.dtype) for y, v in zip(row, observed, strict=False)]
-                )
-                new = [
-                    jnp.asarray(after[v], x.dtype)
-                    for v, x in zip(loop.next_carry, carry, strict=True)
-                ]
+                after = given.with_(observed, typed(row[: len(observed)], observed))
+                new = typed([after[value] for value in loop.next_carry], loop.next_carry)
                 return jnp.broadcast_to(score.logp, cells), jnp.broadcast_to(score.dims, cells), new
 
-            logp, dims, new = jax.vmap(jax.vmap(move, (None, 0)), (0, None))(states, self.choices)
+            logp, dims, new = _for_each_pair(move)(states, self.choices)
             logp = logp + belief[:, None]
             whole = marginalise(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
-            logp = jnp.where(
-                dims > whole.dims,
-                -np.inf,
-                logp - jnp.where(jnp.isfinite(whole.logp), whole.logp, 0),
-            )
+            logp -= jnp.where(jnp.isfinite(whole.logp), whole.logp, 0)
+            logp = jnp.where(dims > whole.dims, -np.inf, logp)
             if self.values is None:
                 belief, states = log_sum(logp), [new[i][0] for i in self.hidden]
             else:
-                lands = (self.moves.reshape(-1, 1) == np.arange(len(self.values))).reshape(
-                    -1, len(self.values), *[1] * ndims
-                )
+                lands = (self.moves[..., None] == np.arange(count)).reshape(-1, count, *[1] * ndims)
                 belief = log_sum(jnp.where(lands, logp.reshape(-1, 1, *cells), -np.inf))
             return _Filter(belief, states, [x[0, 0] for x in new]), (whole.logp, whole.dims)
 
@@ -180,14 +153,12 @@ class _States:
         ndims, loop = self.draw.cell_ndims, self.loop
         before = [self.carried[i] for i in self.hidden]
         for axis in range(ndims):
-            start = {
-                v: axis if v.shape[: axis + 1] == self.z.shape[: axis + 1] else None for v in before
-            }
+            leading = self.z.shape[: axis + 1]
+            start = {v: axis if v.shape[: axis + 1] == leading else None for v in before}
             axes = follow(loop.body.steps, {**start, self.z: axis})
-            is_own = arrives(axes, [self.z, *(loop.next_carry[i] for i in self.hidden)], axis)
-            if not is_own or (
-                rest and not (axis < rest.cell_ndims and arrives(axes, loop.observed, axis))
-            ):
+            reached = [self.z, *(loop.next_carry[i] for i in self.hidden)]
+            is_own = arrives(axes, [*reached, *(loop.observed if rest else ())], axis)
+            if not is_own or (rest and axis >= rest.cell_ndims):
                 advice = "Let each chain depend only on its own state."
                 count = max(len(self.choices) ** (2 * min(self.z.size, 512)), MOST_TERMS + 1)
                 check_size(f"Summing out {names([self.draw])}", count, advice)
@@ -196,17 +167,18 @@ class _States:
         return ndims
 
 
+def _for_each_pair(function: Callable[..., Result]) -> Callable[..., Result]:
+    """A function of a state and a choice, for every state and every choice."""
+    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))
+
+
 def _state_draw(loop: Loop, given: Sequence[Value]) -> tuple[Law, list[int]] | None:
     """The one finite draw that the carry depends on besides the given values, and where."""
     lost = loop.unrevealed(loop.next_carry, given)
     behind = {v for node in ancestors(lost, given) for v in node.outputs}
     whole = loop.body.subgraph([], lost)
-    categories = [
-        v
-        for s in whole.steps
-        if s.name == "argmax" or s.name in ("lt", "le", "gt", "ge", "jit")
-        for v in s.outputs
-    ]
+    choosers = ("argmax", "lt", "le", "gt", "ge", "jit")
+    categories = [v for step in whole.steps if step.name in choosers for v in step.outputs]
     drawn = [v for law in whole.laws if law.support.values is not None for v in law.outputs]
     for z in (v for v in [*drawn, *categories] if v in behind):
         if not loop.unrevealed(loop.next_carry, [z, *given]):
@@ -256,15 +228,13 @@ class HiddenChain(LoopLaw):
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         steps = self.states.forward(env, self.ndims, self.step.score, self.loop.observed, list(ys))
-        return _settled(steps, self).reduced(0)
+        return _total(steps, self)
 
 
-def _settled(score: Score, law: Law) -> Score:
-    """A score whose count of dimensions is an int again, where it can't vary."""
-    if law.is_mixed:
-        return score
-    size = sum(value.size for value in law.outputs) // max(score.logp.size, 1)
-    return Score(score.logp, 0 if law.has_atoms else size)
+def _total(steps: Score, law: Law) -> Score:
+    """The score of all the steps. Its count of dimensions is an int again, where it can't vary."""
+    size = sum(value.size for value in law.outputs) // max(steps.logp.size, 1)
+    return (steps if law.is_mixed else Score(steps.logp, 0 if law.has_atoms else size)).reduced(0)
 
 
 class MarkovPath(StepByStep, Summable):
@@ -275,11 +245,8 @@ class MarkovPath(StepByStep, Summable):
 
     @classmethod
     def find(cls, loop: Loop) -> "MarkovPath | None":
-        if (
-            len(loop.ys) != 1
-            or is_inexact(loop.observed[0])
-            or (found := _state_draw(loop, [])) is None
-        ):
+        is_label = len(loop.ys) == 1 and not is_inexact(loop.observed[0])
+        if not is_label or (found := _state_draw(loop, [])) is None:
             return None
         draw, hidden = found
         try:
@@ -318,12 +285,8 @@ class _Emissions(Law):
             return score.logp, jnp.broadcast_to(score.dims, z.shape)
 
         def emit(given: Env, row: Sequence[Array]) -> Score:
-            index = jnp.searchsorted(real(path.labels), real(given[path.loop.observed[0]]))[
-                ..., None
-            ]
-            return Score(*(jnp.take_along_axis(table, index, -1)[..., 0] for table in row))
+            index = jnp.searchsorted(real(path.labels), real(given[path.loop.observed[0]]))
+            return Score(*(jnp.take_along_axis(x, index[..., None], -1)[..., 0] for x in row))
 
         tables = list(jax.vmap(in_state, out_axes=-1)(path.labels))
-        return _settled(path.states.forward(env, len(z.shape) - 1, emit, [], tables), self).reduced(
-            0
-        )
+        return _total(path.states.forward(env, len(z.shape) - 1, emit, [], tables), self)

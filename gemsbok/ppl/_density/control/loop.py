@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -49,9 +50,7 @@ class Loop:
         self.consts, self.carry, self.xs = map(numbers, groups)
         finals, ys = scan.split_outputs(list(map(Pair, body.graph.outputs, node.outputs)))
         outer.keyed.update(pair.outer for pair in [*finals, *ys] if pair.inner in body.keyed)
-        finals = [
-            final for final, pair in zip(finals, groups[1], strict=True) if pair in self.carry
-        ]
+        finals = list(compress(finals, [pair in self.carry for pair in groups[1]]))
         self.next_carry = [pair.inner for pair in finals]
         random = body.subgraph([], [v for v in body.graph.outputs if v not in body.keyed])
         ys = [pair for pair in numbers(ys) if outer.readers[pair.outer]]
@@ -130,9 +129,8 @@ class StepByStep(LoopLaw):
         loop = self.loop
 
         def step(inside: Env, carry: list[Array], row: list[Array]) -> tuple[list[Array], object]:
-            score, inside = self.step.reveal(
-                inside.with_((p.inner for p in loop.carry), carry), row
-            )
+            before = inside.with_((pair.inner for pair in loop.carry), carry)
+            score, inside = self.step.reveal(before, row)
             carry = typed([inside[value] for value in loop.next_carry], loop.next_carry)
             return carry, ([inside[pair.inner] for pair in loop.others], score.spread())
 
@@ -155,8 +153,5 @@ class StepByStep(LoopLaw):
         axes = follow(loop.body.steps, start)
         if any(each in axes for each in loop.next_carry):
             return None
-        return (
-            axis
-            if axis == 0 or (axis < self.cell_ndims and arrives(axes, loop.observed, axis - 1))
-            else None
-        )
+        is_apart = axis == 0 or (axis < self.cell_ndims and arrives(axes, loop.observed, axis - 1))
+        return axis if is_apart else None

@@ -8,7 +8,7 @@ from jax import Array
 
 from gemsbok._analysis import is_elementwise
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Function, Node, Scan, Value, run
+from gemsbok._jaxpr import Function, Node, Scan, Value, run, run_nodes
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.control.hidden_markov import HiddenChain, MarkovPath
 from gemsbok.ppl._density.control.loop import Loop
@@ -33,12 +33,8 @@ def steps_for_scan(outer: Body, node: Node) -> list[ModelNode]:
             raise
         return [RandomNode(chain, node.location)]
     known = [*law.inputs, *law.outputs]
-    derived = [
-        Node(
-            Function("scan", partial(law.rebuilt, place)), {}, known.copy(), [value], node.location
-        )
-        for place, value in loop.derived
-    ]
+    rebuilds = {v: Function("scan", partial(law.rebuilt, place)) for place, v in loop.derived}
+    derived = [Node(f, {}, known.copy(), [v], node.location) for v, f in rebuilds.items()]
     return [RandomNode(law, node.location), *derived]
 
 
@@ -48,29 +44,22 @@ def _with_noise_inside(outer: Body, scan: Scan, inputs: list[Value]) -> tuple[Sc
     chains = {i: chain for i, x in enumerate(xs) if (chain := _noise_chain(x, outer, xs))}
     if not chains:
         return scan, inputs
-    made = {node.outputs[0] for chain in chains.values() for node in chain}
-    needed = [
-        v for chain in chains.values() for node in chain for v in node.inputs if v not in made
-    ]
-    shared, by_step = (
-        [v for v in dict.fromkeys(needed) if bool(v.shape) is flag] for flag in (False, True)
-    )
+    nodes = [node for chain in chains.values() for node in chain]
+    made = {node.outputs[0] for node in nodes}
+    needed = dict.fromkeys(v for node in nodes for v in node.inputs if v not in made)
+    shared, by_step = [v for v in needed if not v.shape], [v for v in needed if v.shape]
     kept = [x for i, x in enumerate(xs) if i not in chains]
 
     def step(*args: Array) -> list[Array]:
         own = dict(zip([*shared, *consts, *carry, *kept, *by_step], args, strict=True))
         for draw, *rest in chains.values():
             key, *params = (own[value] for value in draw.inputs)
+            row = draw.params["call"].operation.source.row()
             with draw.location.applied():
-                own[draw.outputs[0]] = (
-                    draw.params["call"].operation.source.row().sample(key, params)[0]
-                )
-            for node in rest:
-                own[node.outputs[0]] = node.apply([own[value] for value in node.inputs])[0]
-        start = len(shared)
-        return run(
-            scan.body, *args[start : start + len(consts) + len(carry)], *(own[x] for x in xs)
-        )
+                (own[draw.outputs[0]],) = row.sample(key, params)
+            run_nodes(rest, own)
+        passed = args[len(shared) : len(shared) + len(consts) + len(carry)]
+        return run(scan.body, *passed, *(own[x] for x in xs))
 
     avals = [v.aval for v in shared] + scan.body.in_avals[: len(consts) + len(carry)]
     rows = [v.aval.update(shape=v.shape[1:]) for v in [*kept, *by_step]]

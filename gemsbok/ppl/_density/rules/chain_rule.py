@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import cast
 
 from jax import Array
 
@@ -40,9 +41,8 @@ class InTurn(Law):
     def reveal(self, env: Env, ys: Sequence[Array]) -> tuple[Score, Env]:
         scores = []
         for part, places in zip(self.parts, self.places, strict=True):
-            reveal = (
-                part.reveal_base if isinstance(part, Mapped) and part.reveals_base else part.reveal
-            )
+            is_function = isinstance(part, Mapped) and part.reveals_base
+            reveal = cast(Mapped, part).reveal_base if is_function else part.reveal
             score, env = reveal(env, [ys[place] for place in places])
             scores.append(score)
         return joined(scores, self.cell_ndims), env

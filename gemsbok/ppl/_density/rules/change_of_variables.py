@@ -99,16 +99,12 @@ class Solved(Law):
                 inner.assign(node.outputs, node.apply(args))
             return [inner[value] for value in outputs]
 
-        ranges = [
-            law.support.bounds if not law.has_atoms else None
-            for law in self.laws
-            for _ in law.outputs
-        ]
+        owners = [law for law in self.laws for _ in law.outputs]
+        ranges = [None if law.has_atoms else law.support.bounds for law in owners]
         avals = [value.aval for value in self.unknowns]
         try:
             return solve(function, avals, typed(given, outputs), per_element=True, ranges=ranges)
         except NonInvertibleError as error:
-            owners = [law for law in self.laws for _ in law.outputs]
             lost = [owners[i] for i in error.unresolved]
             raise planner_refusal(error, lost, self.subgraph) from None
 
@@ -117,10 +113,8 @@ class Solved(Law):
 
     def _tolerance(self, env: Env, ys: Sequence[Array]) -> Array:
         """How far rounding may have moved any output of a cell, as all may feed the inverse."""
-        floats = [i for i in self.observed if is_inexact(self.outputs[i])]
-        each = [
-            4 * (rounding(1 + abs(real(ys[i]))) + env.tolerance(self.outputs[i])) for i in floats
-        ]
+        pairs = [(ys[i], self.outputs[i]) for i in self.observed if is_inexact(self.outputs[i])]
+        each = [4 * (rounding(1 + abs(real(y))) + env.tolerance(value)) for y, value in pairs]
         return reduce(jnp.maximum, map(self._most_in_cell, each), jnp.zeros(()))
 
     def _most_in_cell(self, array: Slack) -> Array:
@@ -147,9 +141,8 @@ class Solved(Law):
                     slope = jnp.exp(lax.stop_gradient(solution.log_det[own][0]))
                     own_slack = own_slack * slope + own_rounding(xs[0])
             # A law made of steps runs them, and mustn't find their results given already.
-            score = law.score(
-                env.without(law.outputs) if law.subgraph.steps else env, xs, own_slack
-            )
+            before = env.without(law.outputs) if law.subgraph.steps else env
+            score = law.score(before, xs, own_slack)
             if solution.log_det is not None:
                 terms = None if self.only_moves else solution.log_det[own]
                 score = with_jacobian(score, law, terms, solution.inside[own])
@@ -178,15 +171,13 @@ def with_jacobian(
     score: Score, law: Law, log_dets: Sequence[Array] | None, inside: Sequence[Array]
 ) -> Score:
     """The change of variables: the score of x becomes that of y, by adding log |dx/dy|."""
+    free = law.support.free
 
     def summed(ndims: int, logp: Array) -> Array:
         for index, possible in enumerate(inside):
             axes = tuple(range(ndims, jnp.ndim(possible)))
             if log_dets is not None and law.support.measure is not Measure.DISCRETE:
-                term, free = log_dets[index], law.support.free
-                term = jnp.sum(
-                    term if free is True or free is None else jnp.where(free, term, 0), axes
-                )
+                term = jnp.sum(log_dets[index], axes, where=None if free is True else free)
                 logp += jnp.where(score.dims > 0, term, 0) if law.is_mixed else term
             logp = jnp.where(jnp.all(possible, axes), logp, -np.inf)
         return logp
@@ -201,10 +192,8 @@ def with_jacobian(
 def independent_ndims(subgraph: Subgraph) -> int:
     """How many leading axes run side by side from every draw to every output."""
     drawn = [value for law in subgraph.laws for value in law.outputs]
-    most = min(
-        [law.cell_ndims for law in subgraph.laws] + [len(v.shape) for v in subgraph.outputs],
-        default=0,
-    )
+    ranks = [len(value.shape) for value in subgraph.outputs]
+    most = min([*ranks, *(law.cell_ndims for law in subgraph.laws)], default=0)
     for axis in range(most):
         axes = follow(subgraph.steps, dict.fromkeys(drawn, axis))
         is_even = len({value.shape[axis] for value in [*drawn, *subgraph.outputs]}) == 1

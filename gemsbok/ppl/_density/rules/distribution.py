@@ -57,9 +57,8 @@ class Drawn(Law):
         self.how, self.draws, self.uses = self.operation.source.label, [self.operation], 0
         self.is_symmetric = sampler_name(self.operation) in _SYMMETRIC
         self.lanes = [lanes for lanes in self.call.lanes if lanes.batched_out[0]]
-        self.static = [
-            _constant_parameter(context, v, self.lane_ndims(i)) for i, v in enumerate(self.inputs)
-        ]
+        inputs = enumerate(self.inputs)
+        self.static = [_constant_parameter(context, v, self.lane_ndims(i)) for i, v in inputs]
         context.probe(self.inputs, lambda env: self.per_lane(env, self._inspect))
         if self.has_atoms:
             context.discrete.update(self.outputs)
@@ -69,18 +68,12 @@ class Drawn(Law):
         support, is_array = support_of(part), not is_structure(part)
         self.cell_ndims = len(self.shape) - event_ndims(part) if is_array else len(self.lanes)
         self.batch_axes = [a for a in range(self.cell_ndims) if a - len(self.shape) not in axes]
-        self.manifold, self.snaps, self.has_own_atoms = (
-            support.shape,
-            support.has_atoms,
-            support.nearest is not None,
-        )
+        self.manifold, self.snaps = support.shape, support.has_atoms
+        self.has_own_atoms = support.nearest is not None
         self.support = _law_support(support, self.is_elementwise)
         self.dims, values = _fixed_dims(support, self.outputs, self.cell_ndims), self.support.values
-        has_cdf = (
-            self.is_elementwise
-            and has_tails(part)
-            and (not self.has_atoms or self.support.is_integer)
-        )
+        is_simple = self.is_elementwise and (not self.has_atoms or self.support.is_integer)
+        has_cdf = is_simple and has_tails(part)
         self.uses_tails = has_cdf and (values is None or len(values) > _MOST_ENUMERATED)
         self.has_mass = self.uses_tails or (self.is_elementwise and values is not None)
         self.is_normal = _standardised(distribution) is not None
@@ -97,18 +90,16 @@ class Drawn(Law):
                 f"density would be evaluated more than {_MOST_USES} times, which is the limit. "
                 "Nest fewer of them, or merge them into one jnp.clip or jnp.digitize."
             )
-        params = [
-            env[v] if s is None else None for v, s in zip(self.inputs, self.static, strict=True)
-        ]
+        traced = {i: env[v] for i, v in enumerate(self.inputs) if self.static[i] is None}
 
-        def one_lane(params: list[Array | None], arrays: tuple[object, ...]) -> T:
-            given = [s if p is None else p for p, s in zip(params, self.static, strict=True)]
-            return function(self.operation.source.compact(given), *arrays)
+        def one_lane(traced: dict[int, Array], arrays: tuple[object, ...]) -> T:
+            params = [traced.get(i, cast(Array, fixed)) for i, fixed in enumerate(self.static)]
+            return function(self.operation.source.compact(params), *arrays)
 
         for lanes in reversed(self.lanes):
-            in_axes = [0 if batched else None for batched in lanes.batched_in[1:]], 0
+            in_axes = {i: 0 if lanes.batched_in[i + 1] else None for i in traced}, 0
             one_lane = jax.vmap(one_lane, in_axes, axis_size=lanes.size)
-        return one_lane(params, arrays)
+        return one_lane(traced, arrays)
 
     def per_cell(
         self, env: Env, function: Callable[..., Array], ys: Sequence[Array | Span]
@@ -171,7 +162,7 @@ class Drawn(Law):
 
     def _snapped(self, y: Array, nearest: Array, slack: Slack) -> Array:
         """The nearest point that may have mass, if only rounding keeps the value from it."""
-        if not jnp.issubdtype(jnp.result_type(y), jnp.floating):
+        if not is_inexact(y):
             return y
         return jnp.where(jnp.abs(y - nearest) <= jnp.minimum(slack + rounding(y), 0.25), nearest, y)
 
@@ -179,9 +170,8 @@ class Drawn(Law):
         if not self.uses_tails:
             return super().mass(env, span)
         full = jax.tree.map(lambda part: jnp.broadcast_to(part, self.shape), span)
-        return self._spread(
-            self.per_cell(env, log_mass, [full if self.lanes else span]), self.shape
-        )
+        masses = self.per_cell(env, log_mass, [full if self.lanes else span])
+        return self._spread(masses, self.shape)
 
     def from_noise(self, env: Env, noise: Noise) -> list[Array]:
         def one_lane(distribution: tfd.Distribution, standard: Array) -> Array:
@@ -247,9 +237,7 @@ def _innermost(d: tfd.Distribution) -> tuple[tfd.Distribution, tuple[int, ...]]:
     if not is_product:
         return d, ()
     part, axes = _innermost(d.distribution)
-    if not wraps(d, "Sample"):
-        return part, axes
-    return part, (*repeated_axes(d), *axes)
+    return part, (*repeated_axes(d), *axes) if wraps(d, "Sample") else axes
 
 
 def _fixed_dims(support: Support, outputs: Sequence[Value], cell_ndims: int) -> int | None:

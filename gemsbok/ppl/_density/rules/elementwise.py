@@ -49,18 +49,16 @@ class Mapped(Law):
     def _inspect(self, env: Env, y: Array) -> None:
         self._solve(env, y)  # which refuses a function that has no inverse
         bounds = output_range(self._bound_to(env), self.type, self.base.support.bounds)
-        self.support = LawSupport(
-            self.base.support.measure, bounds, not is_inexact(self.outputs[0])
-        )
+        measure = self.base.support.measure
+        self.support = LawSupport(measure, bounds, is_integer=not is_inexact(self.outputs[0]))
 
     @cached_property
     def has_mass(self) -> bool:
-        def is_monotone(env: Env) -> bool:
-            return (
-                monotonicity(self._bound_to(env), self.type, self.base.support.bounds) is not None
-            )
+        probe = self.subgraph.context.probe
+        return self.base.has_mass and probe(self.inputs, self._monotonicity) is not None
 
-        return self.base.has_mass and self.subgraph.context.probe(self.inputs, is_monotone)
+    def _monotonicity(self, env: Env) -> Monotonicity | None:
+        return monotonicity(self._bound_to(env), self.type, self.base.support.bounds)
 
     @property
     def _domain(self) -> tuple[float, float]:
@@ -110,7 +108,7 @@ class Mapped(Law):
         return score, solution.unknowns[0]
 
     def mass(self, env: Env, span: Span) -> Array:
-        shape = monotonicity(self._bound_to(env), self.type, self.base.support.bounds)
+        shape = self._monotonicity(env)
         assert shape is not None
         increasing = True if self.base.is_symmetric else shape.increasing  # then either will do
         is_uneven = isinstance(increasing, jax.Array) or np.ptp(np.asarray(increasing, int)) > 0

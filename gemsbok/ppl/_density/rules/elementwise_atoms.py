@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -27,6 +27,8 @@ from gemsbok.ppl._density.rounding import Slack, own_rounding
 from gemsbok.ppl._density.rules.elementwise import Elementwise, Mapped, SpanEnd
 from gemsbok.ppl._density.scores import Score, marginalise
 from gemsbok.ppl._density.spans import Flag, Span, is_infinite, real, sides, signed
+
+Unary = Callable[[Array], Array]
 
 _BISECTIONS = 24
 # A count is taken to stay below this, when asking whether arithmetic on it may wrap around.
@@ -93,11 +95,9 @@ class MappedAtoms(Mapped):
             return False
         limits = jnp.iinfo(self.outputs[0].dtype)
         low, high = self.base.support.bounds
-        likely = (
-            min(high, 0) - _LARGE_COUNT if math.isinf(low) else low,
-            max(low, 0) + _LARGE_COUNT if math.isinf(high) else high,
-        )
-        low, high = output_range(self._bound_to(env), self.type, likely)
+        least = min(high, 0) - _LARGE_COUNT if math.isinf(low) else low
+        most = max(low, 0) + _LARGE_COUNT if math.isinf(high) else high
+        low, high = output_range(self._bound_to(env), self.type, (least, most))
         return -math.inf < low < limits.min or limits.max < high < math.inf
 
     def _wraps(self, env: Env) -> Flag:
@@ -140,9 +140,7 @@ class MappedAtoms(Mapped):
     def _landmarks(self) -> list[Array]:
         """The points where an atom is most likely to meet a slope that is zero or infinite."""
         low, high = self.base.support.bounds
-        points = {
-            point for point in (low, high, 0.0) if math.isfinite(point) and low <= point <= high
-        }
+        points = {x for x in (low, high, 0.0) if math.isfinite(x) and low <= x <= high}
         return [jnp.full(self.shape, point, self.type.dtype) for point in sorted(points)]
 
     def _maps_to(self, env: Env, x: Array, y: Array, slack: Slack) -> Array:
@@ -181,12 +179,11 @@ class MappedAtoms(Mapped):
             width = 4 * reach * jnp.exp(solution.log_det[0])
             return solution.unknowns[0], width, solution.inside[0] & jnp.isfinite(width)
 
-        points, widths, inside = lax.stop_gradient(
-            jax.vmap(beside)(jnp.stack([y - reach, y + reach]))
-        )
-        point = jnp.where(inside.all(0), points.mean(0), jnp.where(inside[0], *points))
-        gap = jnp.abs(points[1] - points[0])
-        return point, jnp.where(inside.all(0), gap, jnp.where(inside[0], *widths)), inside.any(0)
+        both_sides = jax.vmap(beside)(jnp.stack([y - reach, y + reach]))
+        (below, above), (first, second), inside = lax.stop_gradient(both_sides)
+        point = jnp.where(inside.all(0), (below + above) / 2, jnp.where(inside[0], below, above))
+        width = jnp.where(inside[0], first, second)
+        return point, jnp.where(inside.all(0), jnp.abs(above - below), width), inside.any(0)
 
     def _nearest_integer(self, env: Env, point: Array, y: Array) -> Array:
         """The integer that comes closest to mapping to y, given a float near it."""
@@ -228,27 +225,12 @@ class MappedAtoms(Mapped):
         score = marginalise(ways)
         if not is_inexact(self.outputs[0]):
             return score, nearest
-        is_unclear = self._is_lost_in_rounding(env, y, slack, nearest, guess.is_found, points)
-        return score.unless(is_unclear), nearest
-
-    def _is_lost_in_rounding(
-        self,
-        env: Env,
-        y: Array,
-        slack: Slack,
-        nearest: Array,
-        is_found: Array,
-        counted: list[Array],
-    ) -> Array:
-        """Whether floats are too coarse to tell which integer gave the value."""
-        function, (low, high) = self._bound_to(env), self.base.support.bounds
-        image = function(nearest)
-        is_lost = jnp.zeros(self.shape, bool)
+        # Floats may be too coarse to tell this integer from the next.
+        function, is_lost = self._bound_to(env), jnp.zeros(self.shape, bool)
         for other in (nearest - 1, nearest + 1):
-            is_rival = (other >= low) & (other <= high) & _is_none_of(other, counted)
-            is_lost |= is_rival & (jnp.abs(function(other) - y) <= jnp.abs(image - y))
-        is_lost &= is_found & self._maps_to(env, nearest, y, slack) & _is_none_of(nearest, counted)
-        return is_lost
+            is_rival = Span(*self.base.support.bounds).contains(other) & _is_none_of(other, points)
+            is_lost |= is_rival & (jnp.abs(function(other) - y) <= jnp.abs(function(nearest) - y))
+        return score.unless(is_lost & guess.is_found & counts), nearest
 
     def _score_reals(
         self, env: Env, y: Array, slack: Slack, guess: _Guess, special: list[Array]
@@ -257,15 +239,12 @@ class MappedAtoms(Mapped):
         is_atom, is_regular = jnp.asarray(inner.dims) == 0, guess.is_regular
         log_slope = jnp.where(is_regular & ~is_atom, guess.solution.log_det[0], 0)
         is_apart = _is_none_of(guess.point, special, guess.slack)
-        ways = [
-            inner.plus(log_slope).only(jnp.where(is_atom, guess.is_found & is_apart, is_regular))
-        ]
+        is_possible = jnp.where(is_atom, guess.is_found & is_apart, is_regular)
+        ways = [inner.plus(log_slope).only(is_possible)]
         for place, point in enumerate(special):
             there = self.base.score(env, [point], own_rounding(point))
-            is_new = _is_none_of(point, special[:place], own_rounding(point))
-            ways.append(
-                there.only(self._maps_to(env, point, y, slack) & is_new & (there.dims == 0))
-            )
+            is_new = _is_none_of(point, special[:place], own_rounding(point)) & (there.dims == 0)
+            ways.append(there.only(self._maps_to(env, point, y, slack) & is_new))
         x = guess.point
         for landmark in self._landmarks():
             x = jnp.where(is_atom & (jnp.abs(x - landmark) <= guess.slack), landmark, x)
@@ -304,27 +283,18 @@ def _compares(node: Node) -> bool:
 
 
 def _is_none_of(point: Array, others: Sequence[Array], slack: Slack = 0) -> Array:
-    is_apart = jnp.asarray(True)
-    for other in others:
-        is_apart &= jnp.abs(point - other) > slack
-    return is_apart
+    return reduce(jnp.logical_and, (abs(point - x) > slack for x in others), jnp.asarray(True))
 
 
-def _last_within(
-    function: Callable[[Array], Array],
-    is_within: Callable[[Array], Array],
-    start: Array,
-    outward: Array,
-) -> Array:
+def _last_within(function: Unary, is_within: Unary, start: Array, outward: Array) -> Array:
     """Bisect, within `outward` of the start, for the last float that a function keeps in a span."""
 
     def halve(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         inner, middle, outer = state
         image = function(middle)
         # Past the edge of the function's domain, the side alone decides.
-        holds = jnp.where(
-            jnp.isnan(image), (middle - start) * jnp.sign(outward) < 0, is_within(image)
-        )
+        is_inward = (middle - start) * jnp.sign(outward) < 0
+        holds = jnp.where(jnp.isnan(image), is_inward, is_within(image))
         inner, outer = jnp.where(holds, middle, inner), jnp.where(holds, outer, middle)
         return inner, inner + (outer - inner) / 2, outer
 

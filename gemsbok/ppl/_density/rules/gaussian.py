@@ -43,9 +43,8 @@ class NormalSum(Law):
         self.graph = graph = subgraph.context.probe(self.inputs, self._trace)
         is_real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in self.outputs)
         self.is_affine = is_real and is_affine(graph, graph.inputs)
-        self.is_separable = len(self.outputs) == 1 and all(
-            _separates(graph, x) for x in graph.inputs
-        )
+        is_single = len(self.outputs) == 1
+        self.is_separable = is_single and all(_separates(graph, x) for x in graph.inputs)
         self.size = sum(value.size for value in self.outputs)
         self.noise_size = sum(map(math.prod, self.noise_shapes))
         if self.is_separable:
@@ -119,9 +118,8 @@ class NormalSum(Law):
         if not self.has_atoms:
             return Score(normal.log_prob(ys[0]), 1)
         at_point = certain(jnp.abs(ys[0] - normal.loc) <= slack + rounding(normal.loc))
-        return Score(
-            jnp.where(is_point, at_point, normal.log_prob(ys[0])), 1 - is_point.astype(int)
-        )
+        logp = jnp.where(is_point, at_point, normal.log_prob(ys[0]))
+        return Score(logp, 1 - is_point.astype(int))
 
     def mass(self, env: Env, span: Span) -> Array:
         normal, is_point = self._elementwise(env)
@@ -151,9 +149,8 @@ def _is_singular(graph: Graph, size: int) -> bool:
     """Whether a small affine map fixes some outputs by others, at arbitrary traced parameters."""
     read = [value for node in graph.nodes for value in node.inputs] + graph.outputs
     traced = [value for value in dict.fromkeys(read) if isinstance(value.const, jax.core.Tracer)]
-    if size > _MOST_CHECKED or not all(
-        is_inexact(v) and v.size <= _MOST_COVARIANCE_ENTRIES for v in traced
-    ):
+    are_small = all(is_inexact(v) and v.size <= _MOST_COVARIANCE_ENTRIES for v in traced)
+    if size > _MOST_CHECKED or not are_small:
         return False
     generator = np.random.default_rng(0)
     arbitrary = [generator.uniform(0.5, 0.9, value.shape).astype(value.dtype) for value in traced]
@@ -162,17 +159,15 @@ def _is_singular(graph: Graph, size: int) -> bool:
         env = Env(dict(zip([*graph.inputs, *traced], [*noise, *parameters], strict=True)))
         return jnp.concatenate([jnp.ravel(env[value]) for value in graph.outputs])
 
+    zeros = [np.zeros(value.shape, value.dtype) for value in graph.inputs]
     with jax.core.eval_context():
-        blocks = jax.jit(jax.jacrev(flat))(
-            [np.zeros(v.shape, v.dtype) for v in graph.inputs], arbitrary
-        )
+        blocks = jax.jit(jax.jacrev(flat))(zeros, arbitrary)
     jacobian = np.concatenate([np.asarray(block).reshape(size, -1) for block in blocks], 1)
     if not np.isfinite(jacobian).all():
         return False
     scales = np.abs(np.diag(np.linalg.qr(jacobian.T, mode="r")))
-    return bool(
-        (scales <= 64 * np.finfo(jacobian.dtype).eps * np.linalg.norm(jacobian, axis=1)).any()
-    )
+    least = 64 * np.finfo(jacobian.dtype).eps * np.linalg.norm(jacobian, axis=1)
+    return bool((scales <= least).any())
 
 
 def _separates(graph: Graph, noise: Value) -> bool:

@@ -44,9 +44,8 @@ class Softmax(_OfLogits):
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         index = jnp.clip(jnp.round(real(ys[0])), *self.support.bounds)
         chosen = jnp.expand_dims(index.astype(int), self.axis)
-        logp = jnp.take_along_axis(
-            jax.nn.log_softmax(self._logits(env), self.axis), chosen, self.axis
-        )
+        each = jax.nn.log_softmax(self._logits(env), self.axis)
+        logp = jnp.take_along_axis(each, chosen, self.axis)
         return Score(logp.squeeze(self.axis), 0).only(jnp.abs(real(ys[0]) - index) <= slack)
 
 

@@ -32,6 +32,8 @@ from gemsbok.ppl._density.spans import Span
 from gemsbok.ppl._tfp.log_arithmetic import log_sum
 from gemsbok.ppl._tfp.support import Measure
 
+_USE_A_SCAN = "Put a chain of hidden draws in a scan, where it costs time linear in its length."
+
 
 class OneOf(Law):
     """Each cell follows one of the parts."""
@@ -168,12 +170,9 @@ def _summed_out(subgraph: Subgraph, deriver: Deriver) -> Law | None:
         if any(map(subgraph.is_random, law.inputs)) or len(law.outputs) != 1:
             continue
         if (values := law.support.values) is not None:
-            advice = (
-                "Put a chain of hidden draws in a scan, where it costs time linear in its length."
-            )
-            count = MOST_TERMS // max(deriver.budget, 1) * len(values)
             if len(values) > deriver.budget:
-                check_size(f"Summing out {names([law])}", max(count, MOST_TERMS + 1), advice)
+                count = max(MOST_TERMS // max(deriver.budget, 1) * len(values), MOST_TERMS + 1)
+                check_size(f"Summing out {names([law])}", count, _USE_A_SCAN)
             given = Deriver(deriver.rules, True, deriver.budget // len(values))
             return Mixture(subgraph, law, given.first_fit(subgraph.given(law)))
         if isinstance(law, Summable):

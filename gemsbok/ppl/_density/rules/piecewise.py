@@ -143,9 +143,8 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
         restricted.append(Restricted(base, spans, (low, high) if is_equality else bounds))
         steps = [RandomNode(restricted[-1], test.location), *after]
         pieces.append(deriver.law_of(Subgraph(subgraph.context, steps, [case]), case))
-    return (
-        Piecewise(subgraph, pieces, restricted) if all(p.is_elementwise for p in pieces) else None
-    )
+    is_elementwise = all(piece.is_elementwise for piece in pieces)
+    return Piecewise(subgraph, pieces, restricted) if is_elementwise else None
 
 
 PIECEWISE = Rule(_find, ends_in=named("select_n"), is_lossy=True)

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -48,11 +48,11 @@ class _Moved(Law):
         """The part of an array of the result's shape that came from one of the laws."""
 
     def _backward(self, env: Env, place: int) -> Callable[..., Array]:
-        return lambda x: (
-            x
-            if np.ndim(x) == 0 and self.shape
-            else self.back(env, jnp.broadcast_to(x, self.shape), place)
-        )
+        def back(x: Array) -> Array:
+            is_shared = np.ndim(x) == 0 and self.shape
+            return x if is_shared else self.back(env, jnp.broadcast_to(x, self.shape), place)
+
+        return back
 
     def _forward(self, env: Env, arrays: Sequence[Array | int]) -> Array:
         dtype = jnp.result_type(*arrays)
@@ -70,11 +70,8 @@ class _Moved(Law):
         return Score(logp, dims[0] if is_even else self._forward(env, dims))
 
     def mass(self, env: Env, span: Span) -> Array:
-        masses = [
-            part.mass(env, span.mapped(self._backward(env, place)))
-            for place, part in enumerate(self.parts)
-        ]
-        return self._forward(env, masses)
+        spans = [span.mapped(self._backward(env, place)) for place in range(len(self.parts))]
+        return self._forward(env, [p.mass(env, s) for p, s in zip(self.parts, spans, strict=True)])
 
 
 class Rearranged(_Moved):
@@ -117,13 +114,9 @@ class Picked(_Moved):
 
     def back(self, env: Env, array: Array, place: int) -> Array:
         # What isn't picked is scored at a filler, with finite gradients, and then dropped.
-        undone, taken = (
-            _moved_back(lambda x: self.forth(env, [x]), [self.table.shape], 0, each)
-            for each in (array, jnp.ones(self.shape))
-        )
-        return jnp.where(
-            taken == 0, np.asarray(self.table.support.filler).astype(array.dtype), undone
-        )
+        undo = partial(_moved_back, lambda x: self.forth(env, [x]), [self.table.shape], 0)
+        filler = np.asarray(self.table.support.filler).astype(array.dtype)
+        return jnp.where(undo(jnp.ones(self.shape)) == 0, filler, undo(array))
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         score = super().score(env, ys, slack)
