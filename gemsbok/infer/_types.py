@@ -12,6 +12,7 @@ from gemsbok.effects._internal import Path
 
 Array = jax.Array | np.ndarray  # on a device, traced, or on the host
 Shape = tuple[int, ...]
+Pair = tuple[jax.Array, jax.Array]
 
 # The arrays in each site's value, by the site's path: its scopes, and then its name.
 SiteValues = Mapping[Path, Sequence[Array]]
@@ -24,3 +25,4 @@ Program = Callable[..., PyTree]
 
 # A dict by site. Names may not be sortable, which the keys of a plain dict in a pytree must be.
 ByPath = OrderedDict
+Values = ByPath[Path, list[Any]]  # site values that can pass through a transformation

@@ -5,6 +5,7 @@ was made from, and nothing tells whether it does.
 """
 
 import copy
+import operator
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -101,9 +102,7 @@ class Copier:
     def _jaxpr(self, body: Jaxpr | ClosedJaxpr) -> Any:
         code = body.jaxpr if isinstance(body, ClosedJaxpr) else body
         eqns, outvars = list(map(self._equation, code.eqns)), self(code.outvars)
-        is_same = outvars is code.outvars and all(
-            new is old for new, old in zip(eqns, code.eqns, strict=True)
-        )
+        is_same = outvars is code.outvars and all(map(operator.is_, eqns, code.eqns))
         new = code if is_same else code.replace(eqns=eqns, outvars=outvars)
         if not isinstance(body, ClosedJaxpr):
             return new

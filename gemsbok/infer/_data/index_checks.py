@@ -45,6 +45,9 @@ class _Check(NamedTuple):
     is_code: bool = False  # an index with more elements than its table, as group codes have
 
 
+_Findings = Iterator[tuple[_Check, _Extremes]]
+
+
 def check_data(program: ClosedJaxpr, arrays: Sequence[jax.Array], memo: Memo) -> None:
     """Raise or warn if the data makes an index leave its range, or an integer overflow or round.
 
@@ -104,12 +107,10 @@ def _graph(body: ClosedJaxpr, caller: Location | None = None) -> Graph:
     return Graph.of(body, lambda n: is_plain_call(n) and n.params.get("name") != ARMS, caller)
 
 
-def _checks_in(graph: Graph, given: dict[Value, jax.Array]) -> Iterator[tuple[_Check, _Extremes]]:
+def _checks_in(graph: Graph, given: dict[Value, jax.Array]) -> _Findings:
     """Each check that the given inputs decide, with the least and the most of what it is about."""
-    unknown = graph.downstream(set(graph.inputs) - set(given))
-    unknown |= graph.downstream(
-        v for node in graph.nodes if _has_effects(node) for v in node.outputs
-    )
+    impure = {value for node in graph.nodes if _has_effects(node) for value in node.outputs}
+    unknown = graph.downstream((set(graph.inputs) - set(given)) | impure)
     for node in graph.nodes:
         known = [value not in unknown for value in node.inputs]
         if node.name == "scan" or _is_simulator_site(node):
@@ -152,15 +153,13 @@ def _is_simulator_site(node: Node) -> bool:
     return isinstance(site, RandomSite) and isinstance(site.source, SimulatorSource)
 
 
-def _inside(
-    node: Node, known: list[bool], given: dict[Value, jax.Array]
-) -> Iterator[tuple[_Check, _Extremes]]:
+def _inside(node: Node, known: list[bool], given: dict[Value, jax.Array]) -> _Findings:
     """The checks in a scan's body or a site's simulator, over all steps or lanes."""
     if node.name == "scan":
         scan = Scan.of(node.params)
         graph = _graph(scan.body, node.location)
         fixed, _, xs = scan.split_inputs(range(len(known)))
-        inner, mapped = dict(enumerate(graph.inputs)), [set(xs)] if scan.length else []
+        mapped = [set(xs)] if scan.length else []
         places = [place for place in (*fixed, *xs) if known[place] and scan.length]
     else:
         traced, call = node.params["call"].operation.source.traced, node.params["call"]
@@ -168,15 +167,12 @@ def _inside(
         types = list(map(jax.typeof, traced.captured))
         opened = jax.make_jaxpr(lambda key, *params: traced(key, captured=params))
         graph = _graph(opened(*traced.jaxpr.in_avals, *types), node.location)
-        inner = dict(enumerate(graph.inputs))
         mapped = [set(np.flatnonzero(lanes.batched_in)) for lanes in call.lanes]
-        places = [
-            place for place in range(1, 1 + len(operands)) if known[place] and not call.masked
-        ]
-    checks: list[_Check] = []
+        places = [] if call.masked else [p for p in range(1, 1 + len(operands)) if known[p]]
+    checks, inputs = list[_Check](), [graph.inputs[place] for place in places]
 
     def one(*arrays: jax.Array) -> list[_Extremes]:
-        pairs = list(_checks_in(graph, {inner[p]: x for p, x in zip(places, arrays, strict=True)}))
+        pairs = list(_checks_in(graph, dict(zip(inputs, arrays, strict=True))))
         checks.extend(check for check, _ in pairs)
         return [found for _, found in pairs]
 

@@ -17,6 +17,8 @@ from gemsbok.infer._runtime.processes import exchange, is_global
 from gemsbok.infer._types import Array
 from gemsbok.infer._warning import warn
 
+_Test = Callable[[np.ndarray, tuple[slice, ...]], np.ndarray]
+
 
 def read_array(value: Any, what: str) -> tuple[Array, np.ndarray | None]:
     """The numbers in a list, an array or a pandas object, and a mask of those that are missing.
@@ -71,9 +73,7 @@ def at(index: tuple[int, ...]) -> str:
     return f" at index {index[0] if len(index) == 1 else index}" if index else ""
 
 
-def first_where(
-    array: Array, test: Callable[[np.ndarray, tuple[slice, ...]], np.ndarray]
-) -> tuple[tuple[int, ...], Any] | None:
+def first_where(array: Array, test: _Test) -> tuple[tuple[int, ...], Any] | None:
     """The first index at which `test(part, where_it_lies)` holds, and the element there.
 
     A sharded array is read a local shard at a time, and processes tell each other what they find.

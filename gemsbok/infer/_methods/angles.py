@@ -8,9 +8,7 @@ poor choice here costs only efficiency.
 import numpy as np
 
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model.initialise import Starts
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Model
+from gemsbok.infer._model import Model, Starts, Target
 from gemsbok.infer._runtime.staging import Staged
 from gemsbok.infer._types import Named
 

@@ -1,6 +1,7 @@
 """Families for variational inference. Each gives draws, and one estimate of the bound for each."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,10 @@ from jax.scipy.stats import norm
 from jax.typing import DTypeLike
 
 from gemsbok._jaxpr import PyTree, Skeleton, is_inexact
-from gemsbok.effects._internal import Path, entries, show, suggest_path
+from gemsbok.effects._internal import entries, show, suggest_path
 from gemsbok.infer._data.copies import on_device
-from gemsbok.infer._model.model import Data, Model
-from gemsbok.infer._types import ByPath, Program
+from gemsbok.infer._model import Data, Model
+from gemsbok.infer._types import ByPath, Program, Values
 from gemsbok.inverse import inverse_and_ildj
 from gemsbok.ppl._internal import joint_log_prob, joint_sample
 
@@ -21,20 +22,7 @@ from gemsbok.ppl._internal import joint_log_prob, joint_sample
 Flow = Callable[[PyTree, jax.Array], jax.Array]
 
 
-class VariationalFamily:
-    """A map from standard normal noise to coordinates that are roughly in standard units."""
-
-    start: PyTree  # the first parameters
-
-    def push(self, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A draw and its log-density."""
-        raise NotImplementedError
-
-    def public(self, params: PyTree) -> PyTree:
-        return None
-
-
-class NormalFamily(VariationalFamily):
+class NormalFamily:
     """A normal distribution, with a diagonal covariance or a full one."""
 
     def __init__(self, size: int, dtype: DTypeLike, is_full: bool) -> None:
@@ -42,6 +30,7 @@ class NormalFamily(VariationalFamily):
         self.start = np.zeros(size, dtype), np.zeros(size, dtype), lower
 
     def push(self, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A draw from standard normal noise, and its log-density."""
         loc, log_scale, lower = params
         scaled = jnp.exp(log_scale) * noise
         if lower is not None:
@@ -49,25 +38,36 @@ class NormalFamily(VariationalFamily):
             scaled += jnp.tril(lower, -1) @ noise / max(1.0, len(noise) / 4) ** 0.5
         return loc + scaled, norm.logpdf(noise).sum() - log_scale.sum()
 
-
-def trainable(params: PyTree) -> tuple[list[jax.Array], Skeleton]:
-    """A user's parameters, split into the floats that are fitted and all else."""
-
-    def is_fitted(leaf: object) -> bool:
-        return isinstance(leaf, float | np.ndarray | np.floating | jax.Array) and is_inexact(leaf)
-
-    arrays, skeleton = Skeleton.partition(params, is_fitted)
-    if not arrays:
-        raise ValueError("params has no float to fit. Give starting values, as 0.0 and not as 0.")
-    return [on_device(np.asarray(x, jnp.result_type(float))) for x in arrays], skeleton
+    def public(self, params: PyTree) -> None:
+        """The user gave no parameters, and gets none back."""
 
 
-class FlowFamily(VariationalFamily):
+class _WithUsersParams:
+    """Splits a user's parameters into the floats that are fitted, from `start`, and all else."""
+
+    def __init__(self, params: PyTree) -> None:
+        arrays, self.skeleton = Skeleton.partition(params, _is_fitted)
+        if not arrays:
+            raise ValueError(
+                "params has no float to fit. Give starting values, as 0.0 and not as 0."
+            )
+        self.start = [on_device(np.asarray(x, jnp.result_type(float))) for x in arrays]
+
+    def public(self, params: PyTree) -> PyTree:
+        """Fitted floats in the structure that the user gave."""
+        return self.skeleton.combine(params)
+
+
+def _is_fitted(leaf: object) -> bool:
+    return isinstance(leaf, float | np.ndarray | np.floating | jax.Array) and is_inexact(leaf)
+
+
+class FlowFamily(_WithUsersParams):
     """A user's invertible function of standard normal noise. Its log-det is derived."""
 
     def __init__(self, forward: Flow, params: PyTree, model: Model) -> None:
         self.forward = forward
-        self.start, self.skeleton = trainable(params)
+        super().__init__(params)
         out = jax.eval_shape(lambda p, z: forward(self.public(p), z), self.start, model.example)
         if getattr(out, "shape", None) != model.example.shape:
             raise ValueError(
@@ -76,22 +76,21 @@ class FlowFamily(VariationalFamily):
             )
 
     def push(self, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def forward(z: jax.Array) -> jax.Array:
-            return self.forward(self.public(params), z)
-
+        forward = partial(self.forward, self.public(params))
         draw = forward(noise)
         return draw, norm.logpdf(noise).sum() + inverse_and_ildj(forward, noise)(draw)[1]
 
-    def public(self, params: PyTree) -> PyTree:
-        return self.skeleton.combine(params)
+
+# A map from standard normal noise to coordinates that are roughly in standard units.
+Family = NormalFamily | FlowFamily
 
 
-class GuideProgram:
+class GuideProgram(_WithUsersParams):
     """A user's program `guide(key, params, *args)`, with a site for each of the model's latents."""
 
     def __init__(self, guide: Program, params: PyTree, model: Model) -> None:
         self.guide, self.model = guide, model
-        self.start, self.skeleton = trainable(params)
+        super().__init__(params)
         if model.imputed:
             raise NotImplementedError(
                 f"{model.site(model.imputed[0])} has entries to impute, which a guide program "
@@ -127,9 +126,7 @@ class GuideProgram:
     def _with(self, params: PyTree) -> Program:
         return lambda key, *args: self.guide(key, self.public(params), *args)
 
-    def draw(
-        self, params: PyTree, data: Data, key: jax.Array
-    ) -> tuple[ByPath[Path, list[jax.Array]], jax.Array]:
+    def draw(self, params: PyTree, data: Data, key: jax.Array) -> tuple[Values, jax.Array]:
         """Values for the model's latents, and their log-density."""
         args = self.model.traced.skeleton.combine(data.args)
         values = joint_sample(self._with(params))(key, *args)
@@ -137,6 +134,3 @@ class GuideProgram:
         density = joint_log_prob(self._with(lax.stop_gradient(params)))(values, *args)
         by_path = dict(entries(values))
         return ByPath((p, jax.tree.leaves(by_path[p])) for p in self.model.latents), density
-
-    def public(self, params: PyTree) -> PyTree:
-        return self.skeleton.combine(params)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import jax
-import numpy as np
 
 from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path, Use, entries, nested, show
@@ -12,10 +11,9 @@ from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
-from gemsbok.infer._runtime.map_draws import check_room, evenly, over_draws
-from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
+from gemsbok.infer._runtime.draws import as_key, check_room, evenly, host_rng, over_draws, seeds
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import ByPath, Program
+from gemsbok.infer._types import ByPath, Program, Values
 from gemsbok.ppl._internal import (
     Names,
     RandomSite,
@@ -50,9 +48,7 @@ def predict(
     """
     if num_samples is not None:
         check_counts(num_samples=num_samples)
-    if any(isinstance(arg, Posterior) for arg in args) or not isinstance(
-        posterior, Posterior | None
-    ):
+    if not isinstance(posterior, Posterior | None) or any(isinstance(a, Posterior) for a in args):
         raise TypeError("Pass what a fit returned by keyword: predict(..., posterior=posterior).")
     rng, traced = host_rng(key), TracedProgram(program, args)
     uses = _sites(traced)
@@ -108,9 +104,7 @@ def _sites(traced: TracedProgram) -> dict[Any, Use]:
     return dict(run.done.uses)
 
 
-def _fixed(
-    posterior: Posterior, uses: Mapping[Path, Any], redraw: list[Path]
-) -> ByPath[Path, list[np.ndarray]]:
+def _fixed(posterior: Posterior, uses: Mapping[Path, Any], redraw: list[Path]) -> Values:
     """The posterior's draws for the program's random sites."""
     check_exist(redraw, list(uses))
     origin, samples = posterior._origin, dict(entries(posterior.samples))

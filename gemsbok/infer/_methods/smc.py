@@ -1,6 +1,7 @@
 """Tempered sequential Monte Carlo: particles move from the prior to the posterior."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,20 +9,15 @@ import numpy as np
 from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
-from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.initialise import Starts, coordinates_of
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._model import Data, Model, Starts, Target, Task, coordinates_of
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.diagnostics import check_mixing
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
-from gemsbok.infer._runtime.map_draws import batch_size, over_draws
-from gemsbok.infer._runtime.processes import fetch
-from gemsbok.infer._runtime.progress import progress_bar
-from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
+from gemsbok.infer._runtime.draws import as_key, batch_size, host_rng, over_draws, seeds
+from gemsbok.infer._runtime.processes import fetch, progress_bar
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import Named, Program
+from gemsbok.infer._types import Named, Pair, Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -62,15 +58,14 @@ def smc(
         starts.find(target.gradient, rng)  # which refuses a latent that can't move
     results = Results(target, num_chains * num_particles, record)
 
-    def tempered(
-        data: Data, u: jax.Array, inverse_temperature: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def tempered(data: Data, u: jax.Array, inverse_temperature: jax.Array) -> Pair:
         prior, likelihood = target.parts(data, u)
         return prior + inverse_temperature * likelihood, likelihood
 
     def from_prior(data: Data, seed: jax.Array) -> tuple[jax.Array, ...]:
         first, second = jax.random.split(as_key(seed))
-        u = coordinates_of(model, Task.DRAW, data, first, jax.random.normal(second, (model.size,)))
+        noise = jax.random.normal(second, (model.size,))
+        u = coordinates_of(model, Task.DRAW, data, first, noise, {})
         return u, *target.parts(data, u)
 
     dtype = model.example.dtype
@@ -93,20 +88,12 @@ def smc(
     gradient = jax.value_and_grad(tempered, 1, has_aux=True)
     density = stage(gradient, model.data, model.example, dtype.type(0))
     with progress_bar(num_chains, progress, "Tempering") as bar:
-        runs = [
-            _temper(density, *start, num_moves, rng, bar.update)
-            for start in zip(points, likelihoods, strict=True)
-        ]
-    estimates = np.array([evidence for _, evidence in runs])
+        temper = partial(_temper, density, num_moves, rng, bar.update)
+        particles, estimates = map(np.array, zip(*map(temper, points, likelihoods), strict=True))
     ratios = np.exp(estimates - estimates.max())
     error = float(np.std(estimates, ddof=1) / num_chains**0.5) if num_chains > 1 else np.nan
-    posterior = results.posterior(
-        "smc",
-        np.stack([particles for particles, _ in runs]),
-        rng,
-        log_evidence=float(estimates.max() + np.log(ratios.mean())),
-        info={"log_evidence_error": error},
-    )
+    evidence, info = float(estimates.max() + np.log(ratios.mean())), {"log_evidence_error": error}
+    posterior = results.posterior("smc", particles, rng, log_evidence=evidence, info=info)
     advice = "Raise num_particles or num_moves."
     if error > 0.5:
         warn(f"The runs disagree on the log evidence: its standard error is {error:.2g}. {advice}")
@@ -116,11 +103,11 @@ def smc(
 
 def _temper(
     density: Staged,
-    points: np.ndarray,
-    likelihoods: np.ndarray,
     num_moves: int,
     rng: np.random.Generator,
     report: Callable[[float], object],
+    points: np.ndarray,
+    likelihoods: np.ndarray,
 ) -> tuple[np.ndarray, float]:
     """One run of SMC from draws of the prior: the final particles, and the log evidence.
 
@@ -147,8 +134,7 @@ def _temper(
         scale = _spread(points[weights > 0], weights[weights > 0]).astype(dtype)
         particles = seeds(rng), points, weights.astype(dtype), scale
         inputs = density.in_step((*particles, dtype.type(inverse_temperature), step_size))
-        moved = move(density, *inputs, num_moves, at_once)
-        points, likelihoods, step_size = fetch(moved)
+        points, likelihoods, step_size = fetch(move(density, *inputs, num_moves, at_once))
         if inverse_temperature == 1:
             return points, evidence
     raise ValueError(

@@ -8,8 +8,9 @@ from blackjax.mcmc import hmc
 from blackjax.smc.resampling import systematic
 from jax import lax
 
-from gemsbok.infer._runtime.seeds import as_key
+from gemsbok.infer._runtime.draws import as_key
 from gemsbok.infer._runtime.staging import Staged, differentiable
+from gemsbok.infer._types import Pair
 
 _LEAPFROG_STEPS = 4
 _ACCEPTANCE = 0.75
@@ -38,9 +39,11 @@ def move(
     def times(matrix: jax.Array, z: jax.Array) -> jax.Array:
         return matrix * z if matrix.ndim == 1 else matrix @ z
 
-    def move_one(key: jax.Array, u: jax.Array, step_size: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def move_one(step_size: jax.Array, particle: Pair) -> Pair:
+        key, u = particle
+
         @jax.jit
-        def around(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def around(z: jax.Array) -> Pair:
             (value, _), slope = evaluate(u + times(scale, z), inverse_temperature)
             return jnp.where(value < jnp.inf, value, -jnp.inf), times(scale.T, slope)
 
@@ -52,14 +55,10 @@ def move(
         state, info = kernel(key, state, differentiable(around), step_size, mass, _LEAPFROG_STEPS)
         return u + times(scale, state.position), info.acceptance_rate
 
-    def move_all(
-        index: jax.Array, carry: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+    def move_all(index: jax.Array, carry: Pair) -> Pair:
         points, step_size = carry
         keys = jax.random.split(jax.random.fold_in(moving, index), count)
-        points, rates = lax.map(
-            lambda x: move_one(x[0], x[1], step_size), (keys, points), batch_size=at_once
-        )
+        points, rates = lax.map(partial(move_one, step_size), (keys, points), batch_size=at_once)
         return points, step_size * jnp.exp(1.5 * (rates.mean() - _ACCEPTANCE))
 
     choosing, moving = jax.random.split(as_key(seed))

@@ -12,13 +12,11 @@ from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import PyTree, own_settings
 from gemsbok.effects._internal import nested
-from gemsbok.infer._model.initialise import Starts
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._model import Data, Model, Starts, Target
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import Placement, placed
-from gemsbok.infer._runtime.seeds import host_rng
+from gemsbok.infer._runtime.draws import host_rng
 from gemsbok.infer._types import Named, Program
 
 

@@ -9,28 +9,17 @@ from jax import lax
 from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
-from gemsbok.infer._methods.guides import (
-    Flow,
-    FlowFamily,
-    GuideProgram,
-    NormalFamily,
-    VariationalFamily,
-)
+from gemsbok.infer._methods.guides import Family, Flow, FlowFamily, GuideProgram, NormalFamily
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.initialise import Starts, coordinates_of
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.minibatch import Minibatches
-from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._model import Data, Minibatches, Model, Starts, Target, Task, coordinates_of
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
-from gemsbok.infer._runtime.map_draws import over_draws
-from gemsbok.infer._runtime.progress import progress_bar
-from gemsbok.infer._runtime.seeds import as_key, host_rng, seeds
+from gemsbok.infer._runtime.draws import as_key, host_rng, over_draws, seeds
+from gemsbok.infer._runtime.processes import progress_bar
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import Named, Program
+from gemsbok.infer._types import Named, Pair, Program
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -86,11 +75,10 @@ def vi(
         if init is not None:
             raise ValueError("A guide program starts from its params. Leave init out.")
         problem = _GuideObjective(target, batches, GuideProgram(guide, params, model))
+    elif flow:
+        problem = _FamilyObjective(target, batches, FlowFamily(flow, params, model))
     else:
-        dtype, is_full = model.example.dtype, guide == "fullrank"
-        family = (
-            FlowFamily(flow, params, model) if flow else NormalFamily(model.size, dtype, is_full)
-        )
+        family = NormalFamily(model.size, model.example.dtype, guide == "fullrank")
         problem = _FamilyObjective(target, batches, family)
     start = starts.find(target.gradient, rng).point
     problem.prepare(start, rng)
@@ -134,9 +122,7 @@ class _FamilyObjective:
     estimate.
     """
 
-    def __init__(
-        self, target: Target, batches: Minibatches | None, guide: VariationalFamily
-    ) -> None:
+    def __init__(self, target: Target, batches: Minibatches | None, guide: Family) -> None:
         self.target, self.batches, self.guide = target, batches, guide
         self.inputs: PyTree = None  # the data, and the center and scale of the rough fit
 
@@ -170,20 +156,18 @@ class _FamilyObjective:
     def estimate(self, inputs: PyTree, params: PyTree, key: jax.Array, count: int) -> jax.Array:
         """The bound, from mirrored pairs of draws: their noise, a batch's too, largely cancels."""
         key, for_rows = jax.random.split(key)
-        data, center, scale = inputs
-        data = self.batches.draw(data, for_rows) if self.batches else data
-        noise = jax.random.normal(key, (-(-count // 2), len(center)))
+        noise = jax.random.normal(key, (-(-count // 2), self.target.model.size))
         noise = jnp.concatenate([noise, -noise])
-        return jax.vmap(lambda z: self._one((data, center, scale), params, z)[1])(noise).mean()
+        return jax.vmap(lambda z: self._one(inputs, params, z, for_rows)[1])(noise).mean()
 
-    def sample(self, given: PyTree, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (data, center, scale), params = given
-        key, for_rows = jax.random.split(as_key(seed))
-        data = self.batches.draw(data, for_rows) if self.batches else data
-        return self._one((data, center, scale), params, jax.random.normal(key, center.shape))
+    def sample(self, given: PyTree, seed: jax.Array) -> Pair:
+        (inputs, params), (key, for_rows) = given, jax.random.split(as_key(seed))
+        noise = jax.random.normal(key, (self.target.model.size,))
+        return self._one(inputs, params, noise, for_rows)
 
-    def _one(self, inputs: PyTree, params: PyTree, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _one(self, inputs: PyTree, params: PyTree, noise: jax.Array, for_rows: jax.Array) -> Pair:
         data, center, scale = inputs
+        data = self.batches.draw(data, for_rows) if self.batches else data
         standard, density = self.guide.push(params, noise)
         u = center + scale * standard
         log_density = (self.batches or self.target).log_density(data, u)
@@ -211,15 +195,13 @@ class _GuideObjective:
         keys = jax.random.split(key, count)
         return jax.vmap(lambda key: self._one(data, params, key, for_rows)[1])(keys).mean()
 
-    def sample(self, given: PyTree, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def sample(self, given: PyTree, seed: jax.Array) -> Pair:
         key, for_rows = jax.random.split(as_key(seed))
         (data, params), origin = given, jnp.zeros(self.model.size)
         values, bound = self._one(data, params, key, for_rows)
         return coordinates_of(self.model, Task.UNCONSTRAIN, data, key, origin, values), bound
 
-    def _one(
-        self, data: Data, params: PyTree, key: jax.Array, for_rows: jax.Array
-    ) -> tuple[PyTree, jax.Array]:
+    def _one(self, data: Data, params: PyTree, key: jax.Array, for_rows: jax.Array) -> PyTree:
         values, density = self.guide.draw(params, data, key)
         if self.batches is None:
             terms = self.model.terms(Task.NATURAL, data, given=values)
@@ -240,16 +222,17 @@ def _train(
     """The parameters averaged over the last quarter of the steps, and the bound at each step."""
     averaged_from = num_steps - max(num_steps // 4, 1)
 
-    def advance(
-        inputs: PyTree, state: PyTree, seed: jax.Array, first: jax.Array, count: jax.Array
-    ) -> PyTree:
+    def advance(inputs: PyTree, state: PyTree, seed: jax.Array, span: Pair) -> PyTree:
+        first, count = span
+
+        def loss_of(params: PyTree, key: jax.Array) -> jax.Array:
+            return -problem.estimate(inputs, params, key, num_particles)
+
         def step(offset: jax.Array, carry: PyTree) -> PyTree:
             (params, memory, mean), bounds = carry
             index = first + offset
             key = jax.random.fold_in(as_key(seed), index)
-            loss, slope = jax.value_and_grad(
-                lambda params: -problem.estimate(inputs, params, key, num_particles)
-            )(params)
+            loss, slope = jax.value_and_grad(loss_of)(params, key)
             updates, new_memory = optimizer.update(slope, memory, params)
             is_fine = jnp.isfinite(loss + optax.tree.norm(slope, squared=True))
             new = optax.apply_updates(params, updates), new_memory
@@ -262,11 +245,11 @@ def _train(
 
     start, seed, bounds = problem.guide.start, seeds(rng), []
     state = jax.device_get((start, optimizer.init(start), start))
-    staged = stage(advance, problem.inputs, state, seed, np.int32(0), np.int32(0))
+    staged = stage(advance, problem.inputs, state, seed, (np.int32(0), np.int32(0)))
     with progress_bar(num_steps, progress, "Fitting") as bar:
         for first in range(0, num_steps, _STEPS_A_CALL):
             count = min(_STEPS_A_CALL, num_steps - first)
-            state, some = staged.run(state, seed, np.int32(first), np.int32(count))
+            state, some = staged.run(state, seed, (np.int32(first), np.int32(count)))
             bounds.append(some[:count])
             if np.isnan(some[:count]).mean() > 0.5:
                 raise _not_finite()
@@ -290,9 +273,8 @@ def _check_settled(bounds: np.ndarray) -> None:
             "the fit. Keep the guide's draws in the support of the model's latents."
         )
     quarter = len(bounds) // 4
-    earlier, later = (
-        x[np.isfinite(x)] for x in (bounds[-2 * quarter : -quarter], bounds[-quarter:])
-    )
+    last_two = bounds[-2 * quarter : -quarter], bounds[-quarter:]
+    earlier, later = (x[np.isfinite(x)] for x in last_two)
     if min(len(earlier), len(later)) < 10:
         return warn("There were too few steps to tell whether the fit settled. Raise num_steps.")
     rise = later.mean() - earlier.mean()

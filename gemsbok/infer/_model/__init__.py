@@ -6,3 +6,11 @@ handler in `constrain.py`. That handler gives each latent its value through a ch
 `transforms.py` for distributions, `site_transforms.py` for simulators, and `support_maps.py` for
 the maps beneath both.
 """
+
+# ruff: noqa: F401
+from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.forward_mode import Density
+from gemsbok.infer._model.initialise import Start, Starts, coordinates_of
+from gemsbok.infer._model.log_density import Target
+from gemsbok.infer._model.minibatch import Minibatches
+from gemsbok.infer._model.model import Data, Model, imputed_name

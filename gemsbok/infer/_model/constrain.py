@@ -84,7 +84,11 @@ class ConstrainHandler(Scorer):
             return SiteOutput(list(map(jnp.asarray, operands)))
         has_coordinates = read is not None and read.free is not None and not site.weighted
         weight = None if has_coordinates else weight_of(site, operands, live)
-        entry = self.enter(site, operands, read, weight)
+        if isinstance(site, FactorSite):
+            entry = SiteOutput([], operands[0] if weight is None else weighted(operands[0], weight))
+        else:
+            assert isinstance(site, RandomSite)
+            entry = _Visit(self, site, site.params(operands), weight).output(operands[0], read)
         term = jnp.zeros(()) if entry.term is None else entry.term.astype(float)
         return SiteOutput(
             entry.values,
@@ -97,57 +101,42 @@ class ConstrainHandler(Scorer):
     def pooled(self, call: EffectCall, record: PyTree, shards: Shards | None) -> PyTree:
         return record  # a fit stands inside no vmap or shard_map
 
-    def enter(
-        self,
-        site: Site,
-        operands: Sequence[jax.Array],
-        read: SiteInput | None,
-        weight: jax.Array | None,
-    ) -> SiteOutput:
-        """A factor's or a random site's output, according to what it was given."""
-        if isinstance(site, FactorSite):
-            return SiteOutput([], operands[0] if weight is None else weighted(operands[0], weight))
-        assert isinstance(site, RandomSite)
-        key, params = operands[0], site.params(operands)
+
+@dataclass(frozen=True)
+class _Visit:
+    """A random site, with the parameters and the weight that it has in one lane."""
+
+    handler: ConstrainHandler
+    site: RandomSite
+    params: Sequence[jax.Array]
+    weight: jax.Array | None
+
+    def output(self, key: jax.Array, read: SiteInput | None) -> SiteOutput:
+        """What the site writes, according to what it was given."""
         if read is None:
-            return SiteOutput(site.source.sample(key, params, site.name))
+            return SiteOutput(self.site.source.sample(key, self.params, self.site.name))
         if read.missing is not None:
-            return self.with_gaps(site, params, read, weight)
+            return self.with_gaps(read)
         if read.free is not None:
-            return self.latent(site, key, params, read, weight)
-        return SiteOutput(read.values, self.terms(site, params, read.values, weight))
+            return self.latent(key, read)
+        return SiteOutput(read.values, self.terms(read.values))
 
-    def terms(
-        self,
-        site: RandomSite,
-        params: Sequence[jax.Array],
-        values: Sequence[jax.Array],
-        weight: jax.Array | None,
-    ) -> Any:
-        """The log-density of a site's values, in as much detail as the task needs."""
-        source: Any = site.source
-        if self.task in (Task.UNCONSTRAIN, Task.DRAW):
+    def terms(self, values: Sequence[jax.Array]) -> Any:
+        """The log-density of the site's values, in as much detail as the task needs."""
+        source: Any = self.site.source
+        if self.handler.task in (Task.UNCONSTRAIN, Task.DRAW):
             return None
-        if self.task is not Task.TERMS:
-            return source.log_prob(values, params, weight)
-        if not isinstance(source, DistributionSource):
-            if weight is None:
-                return source.pointwise_log_prob(values, params)
-            return source.log_prob(values, params, weight)
-        d = source.distribution(params)
-        if len(values) == 1 and not len(d.batch_shape) and weight is None:
-            return finest_terms(d, values[0])  # one term for all the data would be of no use
-        return source.log_prob(values, params, weight)
+        if self.handler.task is Task.TERMS and self.weight is None:
+            if not isinstance(source, DistributionSource):
+                return source.pointwise_log_prob(values, self.params)
+            d = source.distribution(self.params)
+            if len(values) == 1 and not len(d.batch_shape):
+                return finest_terms(d, values[0])  # one term for all the data would be of no use
+        return source.log_prob(values, self.params, self.weight)
 
-    def latent(
-        self,
-        site: RandomSite,
-        key: jax.Array,
-        params: Sequence[jax.Array],
-        read: SiteInput,
-        weight: jax.Array | None,
-    ) -> SiteOutput:
+    def latent(self, key: jax.Array, read: SiteInput) -> SiteOutput:
         """Unconstrain the value that a latent is given, or else constrain its coordinates."""
+        site, params, weight, task = self.site, self.params, self.weight, self.handler.task
         chart = chart_for(site.source, params, read.turn)
         if read.values is not None:
             try:
@@ -157,10 +146,10 @@ class ConstrainHandler(Scorer):
                     f"{site} can't start from a value, since its draws can't be recovered from "
                     "one. Leave it out of init."
                 ) from error
-        free = chart.draw(key) if self.task is Task.DRAW else read.free
+        free = chart.draw(key) if task is Task.DRAW else read.free
         values, density = chart.constrain(free)
-        if self.task is not Task.DENSITY:
-            terms = self.terms(site, params, values, weight)
+        if task is not Task.DENSITY:
+            terms = self.terms(values)
             return SiteOutput(values, terms, None if terms is None else terms.sum(), free)
         term = density
         if weight is not None:  # the Jacobian is not weighted
@@ -168,24 +157,19 @@ class ConstrainHandler(Scorer):
             term = density + (scaled - plain)
         return SiteOutput(values, term, density, free)
 
-    def with_gaps(
-        self,
-        site: RandomSite,
-        params: Sequence[jax.Array],
-        read: SiteInput,
-        weight: jax.Array | None,
-    ) -> SiteOutput:
+    def with_gaps(self, read: SiteInput) -> SiteOutput:
         """Score data with missing entries: imputed if they have coordinates, or else left out."""
-        source, (value,), missing = site.source, read.values, read.missing
+        source, params, weight = self.site.source, self.params, self.weight
+        (value,), missing = read.values, read.missing
         if read.free is not None:
             mapping = box(support_for(source, params), value.shape)
             filled, log_det = mapping.forward(read.free.astype(value.dtype))
             values = [jnp.where(missing, filled, value)]
-            terms = self.terms(site, params, values, weight)
-            if self.task is Task.DENSITY:
+            terms = self.terms(values)
+            if self.handler.task is Task.DENSITY:
                 terms = terms.sum() + jnp.where(missing, log_det, 0).sum()
             return SiteOutput(values, terms)
-        keep = ~missing.any(tuple(range(-self.site_info[site.path].joint_rank, 0)))
+        keep = ~missing.any(tuple(range(-self.handler.site_info[self.site.path].joint_rank, 0)))
         if weight is not None:
             keep = keep & (weighted(jnp.ones(keep.shape), weight) != 0)
         if isinstance(source, DistributionSource):
@@ -200,10 +184,8 @@ class ConstrainHandler(Scorer):
 class ConstrainRun(SiteRun):
     """One run under a `ConstrainHandler`, in which each site reads its `SiteInput`."""
 
-    def __init__(
-        self, task: Task, site_info: Mapping[Path, SiteInfo], readings: Mapping[Path, SiteInput]
-    ):
-        super().__init__(ConstrainHandler(given=EVERY_SITE, task=task, site_info=site_info))
+    def __init__(self, task: Task, info: Mapping[Path, SiteInfo], readings: dict[Path, SiteInput]):
+        super().__init__(ConstrainHandler(given=EVERY_SITE, task=task, site_info=info))
         self.readings = readings
 
     def read(self, name: Any, summary: Summary) -> SiteInput | None:

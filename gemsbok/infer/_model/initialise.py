@@ -1,6 +1,6 @@
 """Find points where the density and its gradient are finite, or say why there are none."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,23 +13,18 @@ from gemsbok.infer._data.read import at, check_fits, first_where, read_array
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.model import Data, Model, named_values
 from gemsbok.infer._runtime.cache import MemoKey, Work
+from gemsbok.infer._runtime.draws import as_key, seeds
 from gemsbok.infer._runtime.processes import fetch
-from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._types import ByPath, Named, SiteValues
-from gemsbok.ppl._internal import DeterministicSite
+from gemsbok.ppl._internal import DeterministicSite, covers
 
 # Tries are uniform within these distances of the origin. None is a draw from the prior.
 _RADII = [2.0] * 10 + [0.5, 0.1, 5.0, 10.0] * 5 + [None] * 70
 
 
 def coordinates_of(
-    model: Model,
-    task: Task,
-    data: Data,
-    key: jax.Array,
-    u: jax.Array,
-    given: SiteValues | None = None,
+    model: Model, task: Task, data: Data, key: jax.Array, u: jax.Array, given: SiteValues
 ) -> jax.Array:
     """`u`, with the coordinates of the latents that are given or, for `Task.DRAW`, drawn."""
     frees = dict(model.split(u))
@@ -73,7 +68,7 @@ class Starts:
         for u in self._tries(rng):
             tried.append(start := Start(u, *density.run(u)))
             if all(np.isfinite(x).all() for x in start):
-                _check_room_to_move(self.model, density.run, u)
+                _check_room_to_move(self.model, density, u)
                 return start
         raise _diagnose(self.model, tried)
 
@@ -89,21 +84,18 @@ class Starts:
             data, given = inputs
             return coordinates_of(self.model, task, data, as_key(seed), u, given)
 
-        model, seed = self.model, np.zeros(2, np.uint32)
-        return model.memo.stage(
-            MemoKey(Work.START, task), start, (model.data, self.given), seed, model.example
-        )
+        model, seed, key = self.model, np.zeros(2, np.uint32), MemoKey(Work.START, task)
+        return model.memo.stage(key, start, (model.data, self.given), seed, model.example)
 
 
-def _check_room_to_move(
-    model: Model, evaluate: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], u: np.ndarray
-) -> None:
+def _check_room_to_move(model: Model, density: Staged, u: np.ndarray) -> None:
     """Refuse a latent whose support is only a surface in its coordinates, where none can move."""
     for path in (path for path in model.latents if model.site_info[path].is_loose):
         block = model.blocks[path]
         largest = block.start + np.argsort(-np.abs(u[block.where]))[:8]
         factors = [np.where(np.arange(len(u)) == i, f, 1) for i in largest for f in (0.99, 1.01)]
-        if factors and not any(np.isfinite(evaluate((u * f).astype(u.dtype))[0]) for f in factors):
+        nearby = [(u * factor).astype(u.dtype) for factor in factors]
+        if nearby and not any(np.isfinite(density.run(point)[0]) for point in nearby):
             raise NotImplementedError(
                 f"{model.site(path)} can't be a latent: its values lie on a surface, such as a "
                 "sphere, for which its distribution gives no coordinates. Give each part or step "
@@ -114,22 +106,16 @@ def _check_room_to_move(
 def _read_init(model: Model, init: Named | None) -> ByPath[Path, list[Any]]:
     given = named_values(init, "init")
     if given.keys() >= set(model.latents):  # a full draw from an earlier fit
-        extra = {*model.paths(DeterministicSite), *model.discrete}
-        given = {
-            path: value
-            for path, value in given.items()
-            if not any(path[: n + 1] in extra for n in range(len(path)))
-        }
+        extra = [*model.paths(DeterministicSite), *model.discrete]
+        given = {p: v for p, v in given.items() if not covers(extra, p)}
     values = ByPath[Path, list[Any]]()
     for path in model.match(given, "init"):
         what = f"The init for {model.site(path)}"
         if path not in model.latents:
             state = "observed" if path in model.data.observed else "discrete, and is summed out"
             raise ValueError(f"{what} can't be used: the site is {state}. Leave it out of init.")
-        values[path] = []
-        for part, wanted in zip(
-            model.leaves(path, given[path], what), model.types(path), strict=True
-        ):
+        values[path], parts = [], model.leaves(path, given[path], what)
+        for part, wanted in zip(parts, model.types(path), strict=True):
             array, missing = read_array(part, what)
             if missing is not None:
                 raise ValueError(f"{what} is missing{at(np.argwhere(missing)[0])}. Give all of it.")
@@ -165,10 +151,9 @@ def _diagnose(model: Model, tried: list[Start]) -> ValueError:
 
     terms = stage(finite_terms, model.data, model.example)
     first = terms.run(points[0])
-    never = jax.tree.map(lambda x: ~np.isfinite(x), first)
+    never = at_first = jax.tree.map(lambda x: ~np.isfinite(x), first)
     for u in points[1:]:
         never = jax.tree.map(lambda old, x: old & ~np.isfinite(x), never, terms.run(u))
-    at_first = jax.tree.map(lambda x: ~np.isfinite(x), first)
     for bad, when in ((never, "every time"), (at_first, "at the first")):
         for path in (path for path in bad if bad[path].any()):
             index = tuple(np.argwhere(bad[path])[0])

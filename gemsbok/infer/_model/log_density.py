@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.nn import logsumexp
 
 from gemsbok._errors import NoDensityError
@@ -22,7 +23,7 @@ from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.staging import Staged
-from gemsbok.infer._types import ByPath, SiteValues
+from gemsbok.infer._types import ByPath, SiteValues, Values
 from gemsbok.ppl._internal import block, joint_log_prob, mask
 
 # Discrete latents with this many joint values or fewer are tried one by one, and then drawn.
@@ -37,7 +38,7 @@ class Evaluation(NamedTuple):
 
     prior: jax.Array
     likelihood: jax.Array
-    values: ByPath[Path, list[Any]]
+    values: Values
 
 
 class Target:
@@ -74,12 +75,10 @@ class Target:
         """Choose how to sum out, and trace the density. The result is what the memo keeps."""
         model = self.model
         self.options = ByPath[Path, np.ndarray]()
-        self.is_derived = False
-        self.has_prior = True
-        self._traced = self._trace(self._direct)
+        self.is_derived, self.has_prior = False, True
+        self._traced = self._trace(partial(self._direct, self.task))
         by_key = self._by_key()
-        hidden = by_key.prior or by_key.likelihood
-        if hidden and not self._enumerate(_FEW):
+        if any(_densities(by_key)) and not self._enumerate(_FEW):
             try:
                 self._derive(by_key)
             except (NoDensityError, NotImplementedError) as error:
@@ -99,9 +98,7 @@ class Target:
         prior, likelihood = self.parts(data, u)
         return prior + likelihood
 
-    def values(
-        self, data: Data, key: jax.Array, u: jax.Array, skip: Collection[Path] = ()
-    ) -> ByPath[Path, list[Any]]:
+    def values(self, data: Data, key: jax.Array, u: jax.Array, skip: Sequence[Path] = ()) -> Values:
         """The values to record at a point. `key` draws the discrete ones."""
 
         def select(point: Evaluation) -> PyTree:
@@ -110,7 +107,7 @@ class Target:
         return self._traced.part(select, data, key, u)
 
     @property
-    def value_types(self) -> ByPath[Path, list[Any]]:
+    def value_types(self) -> Values:
         return self._traced.out_types.values
 
     @property
@@ -133,16 +130,10 @@ class Target:
         return reached(self._traced, (marks(self.model.data, False), True, False))
 
     def _direct(
-        self,
-        data: Data,
-        key: jax.Array,
-        u: jax.Array,
-        given: SiteValues | None = None,
-        task: Task | None = None,
+        self, task: Task, data: Data, key: jax.Array, u: jax.Array, given: SiteValues | None = None
     ) -> Evaluation:
         """One run of the program, with each site's term added to the prior or to the likelihood."""
-        model, task = self.model, task or self.task
-        frees = model.split(u)
+        model, frees = self.model, self.model.split(u)
         written = model.run(task, data, key, frees, given)
         prior, likelihood = [], []
         for path, entry in written.items():
@@ -162,14 +153,10 @@ class Target:
                 (prior if path in model.discrete else likelihood).append(entry.term.sum())
         return Evaluation(_total(prior), _total(likelihood), model.recorded(written))
 
-    def _by_forward_mode(
-        self, traced: Traced, data: Data, key: jax.Array, u: jax.Array
-    ) -> Evaluation:
-        def parts(data: Data, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return traced.part(_densities, data, jax.random.key(0), u)
-
-        values = traced.part(lambda point: point.values, data, key, u)
-        prior, likelihood = with_forward_gradient(parts)(data, u)
+    def _by_forward_mode(self, old: Traced, data: Data, key: jax.Array, u: jax.Array) -> Evaluation:
+        parts = with_forward_gradient(lambda d, u: old.part(_densities, d, jax.random.key(0), u))
+        values = old.part(lambda point: point.values, data, key, u)
+        prior, likelihood = parts(data, u)
         return Evaluation(prior, likelihood, values)
 
     def _enumerate(self, limit: int) -> bool:
@@ -179,9 +166,9 @@ class Target:
         if not options:
             return False
         first = jax.tree.map(lambda x: x[0], options)
-        one = trace(self._direct, model.data, KEY_TYPE, model.example, first)
+        one = trace(partial(self._direct, self.task), model.data, KEY_TYPE, model.example, first)
         by_key = reached(one, (marks(model.data, False), True, False, marks(first, False)))
-        if by_key.prior or by_key.likelihood:
+        if any(_densities(by_key)):
             return False
         by_option = reached(one, (marks(model.data, False), False, False, marks(first, True)))
         if self.task is Task.NATURAL:
@@ -198,17 +185,14 @@ class Target:
             if len(jax.tree.leaves(options)[0]) <= at_once:
                 priors, likelihoods = jax.vmap(score)(options)
             else:  # memory then doesn't grow with values times rows
-                priors, likelihoods = jax.lax.map(
-                    jax.checkpoint(score), options, batch_size=at_once
-                )
+                priors, likelihoods = lax.map(jax.checkpoint(score), options, batch_size=at_once)
             total, prior = logsumexp(priors + likelihoods), logsumexp(priors)
             index = jax.random.categorical(pick, priors + likelihoods)
             if self.task is Task.NATURAL:
                 index = jnp.argmax(priors + likelihoods)
             chosen = jax.tree.map(lambda x: jnp.asarray(x)[index], options)
-            return Evaluation(
-                prior, total - prior, one.part(lambda p: p.values, data, key, u, chosen)
-            )
+            values = one.part(lambda point: point.values, data, key, u, chosen)
+            return Evaluation(prior, total - prior, values)
 
         self.options, self._traced = options, self._trace(summed)
         return True
@@ -243,7 +227,7 @@ class Target:
             prior, values = direct.part(lambda point: (point.prior, point.values), data, key, u)
             total = self._joint(data, {p: values[p] for p in model.latents}, model.discrete)
             if self.task is Task.DENSITY:
-                total += prior - self._direct(data, key, u, task=Task.NATURAL).prior
+                total += prior - self._direct(Task.NATURAL, data, key, u).prior
             if by_key.prior:
                 prior = jnp.zeros(())
             kept = ByPath((p, v) for p, v in values.items() if not any_marked(by_key.values[p]))
@@ -255,7 +239,7 @@ class Target:
     def _joint(self, data: Data, latents: SiteValues, hidden: list[Path] | None) -> jax.Array:
         model, program = self.model, self.model.traced.program
         if data.missing and hidden is not None:
-            program = mask(program, nested(_kept(data)))
+            program = mask(program, nested({p: ~missing for p, missing in data.missing.items()}))
         if hidden:
             program = block(program, hidden)
         given: SiteValues = {**latents, **data.observed}
@@ -265,9 +249,8 @@ class Target:
     def _audit(self, data: Data, u: jax.Array) -> jax.Array:
         """Trace `joint_log_prob`, only because it refuses a program that uses one key twice."""
         values = self.values(data, jax.random.key(0), u)
-        return self._joint(
-            data, {p: values[p] for p in (*self.model.latents, *self.model.discrete)}, None
-        )
+        latents = (*self.model.latents, *self.model.discrete)
+        return self._joint(data, {path: values[path] for path in latents}, None)
 
     def _check_fixed(self, varies: Evaluation) -> None:
         for path in self.model.latents:
@@ -302,10 +285,6 @@ def _total(terms: list[Any]) -> jax.Array:
 
 def _at_gaps(model: Model, path: Path, ran: jax.Array) -> jax.Array:
     return ran[np.nonzero(model.gaps[path])[: ran.ndim]] if ran.ndim else ran
-
-
-def _kept(data: Data) -> dict[Path, jax.Array]:
-    return {path: ~missing for path, missing in data.missing.items()}
 
 
 def _combinations(model: Model, paths: list[Path], limit: int) -> ByPath[Path, Any]:

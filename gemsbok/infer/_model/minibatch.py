@@ -75,9 +75,7 @@ class Minibatches:
                     "and make lagged columns before the fit, and don't apply ppl.scale yourself.",
                 )
 
-    def _scorer(
-        self, model: Model, example: np.ndarray
-    ) -> Callable[..., Mapping[Path, np.ndarray]]:
+    def _scorer(self, model: Model, example: np.ndarray) -> Callable[..., dict[Path, np.ndarray]]:
         def terms(data: Data, rows: Array | slice, u: jax.Array) -> ByPath[Path, jax.Array]:
             return model.terms(Task.DENSITY, self.take(data, rows), u)
 
@@ -91,10 +89,9 @@ class Minibatches:
             mask = data.missing.get(path)
             parts = arrays if mask is None else [np.ma.array(arrays[0], mask=np.asarray(mask))]
             observed[path] = full.site(path).skeleton.combine(parts)
+        args = full.traced.skeleton.combine(data.args)
         try:
-            model = Model(
-                full.traced.program, full.traced.skeleton.combine(data.args), nested(observed)
-            )
+            model = Model(full.traced.program, args, nested(observed))
         except (TypeError, ValueError, IndexError) as error:
             raise _refusal(
                 f"the program doesn't run on {size} of the {self.num_rows} rows",
@@ -105,9 +102,8 @@ class Minibatches:
             raise _refusal("the program reads its arguments' values", "Pass sizes as integers.")
         for path, block in full.blocks.items():
             if model.blocks.get(path) != block:
-                raise _refusal(
-                    f"{full.site(path)} has a value for each row", "Fit without batch_size."
-                )
+                reason = f"{full.site(path)} has a value for each row"
+                raise _refusal(reason, "Fit without batch_size.")
         model.site_info = full.site_info  # the first rows may have no gaps, where others do
         return model
 

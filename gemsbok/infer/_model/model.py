@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -10,16 +11,9 @@ import numpy as np
 
 from gemsbok._jaxpr import PyTree, bits_of, marks, reached, trace, union
 from gemsbok.effects._internal import Path, entries, show, suggest_path, unmatched
+from gemsbok.infer._data import read
 from gemsbok.infer._data.copies import on_device
-from gemsbok.infer._data.read import (
-    as_site_array,
-    at,
-    check_aligned,
-    check_fits,
-    check_integers,
-    check_resolution,
-    read_array,
-)
+from gemsbok.infer._data.read import at, read_array
 from gemsbok.infer._model.constrain import ConstrainRun, SiteInput, SiteOutput, Task
 from gemsbok.infer._model.site_info import check_support, survey
 from gemsbok.infer._model.site_transforms import pseudo_prior
@@ -93,16 +87,14 @@ class Model:
         self.traced = traced = TracedProgram(program, args)
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
         roles = frozenset(given), masked
-        self.survey = traced.memo.get(
-            MemoKey(Work.SURVEY, roles),
-            lambda: survey(traced.replay, (KEY_TYPE, traced.args), *roles),
-        )
+        find_sites = partial(survey, traced.replay, (KEY_TYPE, traced.args), *roles)
+        self.survey = traced.memo.get(MemoKey(Work.SURVEY, roles), find_sites)
         self.uses, self.site_info = self.survey.uses, self.survey.site_info
         self.data = Data(traced.args, ByPath(), ByPath())
         self.gaps: dict[Path, np.ndarray] = {}
         for path in self.match(given, "observed"):
             self._observe(path, given[path])
-        check_aligned([*args, *(given[path] for path in self.data.observed)])
+        read.check_aligned([*args, *(given[path] for path in self.data.observed)])
         if observed is None and traced.args and not self.paths(FactorSite):
             warn(
                 "Nothing is observed, so this is the prior. Give the data for a site as "
@@ -174,13 +166,13 @@ class Model:
         arrays = []
         for part, wanted in zip(self.leaves(path, value, what), types, strict=True):
             array, missing = read_array(part, what)
-            check_fits(array, wanted, what)
+            read.check_fits(array, wanted, what)
             check_support(array, missing, self.site_info[path].support, what)
             if self.site_info[path].support.is_integer:
-                check_integers(array, wanted.dtype, what)
+                read.check_integers(array, wanted.dtype, what)
             elif jnp.issubdtype(wanted.dtype, jnp.floating):
-                check_resolution(array if missing is None else array[~missing], what)
-            arrays.append(as_site_array(array, wanted.dtype))
+                read.check_resolution(array if missing is None else array[~missing], what)
+            arrays.append(read.as_site_array(array, wanted.dtype))
             if missing is not None:
                 if len(types) > 1:
                     raise NotImplementedError(
@@ -220,9 +212,7 @@ class Model:
         if not (paths := list(self.gaps)):
             return set()
 
-        def others(
-            data: Data, key: jax.Array, u: Coordinates | None, probes: list[jax.Array]
-        ) -> PyTree:
+        def others(data: Data, key: jax.Array, u: jax.Array, probes: list[jax.Array]) -> PyTree:
             probed = dict(zip(paths, probes, strict=True))
             written = self.run(Task.DENSITY, data, key, u, probes=probed)
             return [(e.term, None if p in self.gaps else e.values) for p, e in written.items()]
@@ -274,11 +264,7 @@ class Model:
         return written
 
     def terms(
-        self,
-        task: Task,
-        data: Data,
-        u: Coordinates | None = None,
-        given: SiteValues | None = None,
+        self, task: Task, data: Data, u: Coordinates | None = None, given: SiteValues | None = None
     ) -> ByPath[Path, jax.Array]:
         """Each site's share of the density, for a model that has nothing to sum out."""
         terms, frees = ByPath(), self.split(u)

@@ -1,6 +1,6 @@
 """A first pass over a program that computes nothing: what are its sites, and where do they live?"""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from gemsbok.effects._internal import HandlerResult, Path, Request, Summary, Use
 from gemsbok.infer._data.read import at, first_where
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.transforms import NoChartError
-from gemsbok.infer._types import Array, Shape
+from gemsbok.infer._types import Array, Program, Shape
 from gemsbok.ppl._internal import (
     DistributionSource,
     Measure,
@@ -27,8 +27,10 @@ from gemsbok.ppl._internal import (
     typed_result,
 )
 
+_Paths = frozenset[Path]
+
 # A handler's `given` for one that may replace any site's value: every path starts with this one.
-EVERY_SITE: frozenset[Path] = frozenset([()])
+EVERY_SITE: _Paths = frozenset([()])
 
 
 @dataclass
@@ -51,8 +53,8 @@ class SiteInfo:
 class _Surveyor(Scorer):
     """Fills in `site_info` as it meets each random site, and gives the site zeros for its value."""
 
-    observed: frozenset[Path] = frozenset()
-    masked: frozenset[Path] = frozenset()
+    observed: _Paths = frozenset()
+    masked: _Paths = frozenset()
     site_info: dict[Path, SiteInfo] = field(default_factory=dict, compare=False)
 
     is_pure = False
@@ -69,8 +71,7 @@ class _Surveyor(Scorer):
         return HandlerResult(request.per_lane(one_lane))
 
     def note(self, site: RandomSite, params: Sequence[jax.Array]) -> None:
-        info = self.of_observed(site, params) if site.path in self.observed else None
-        info = info or _of_latent(site, params)
+        info = (self.of_observed if site.path in self.observed else _of_latent)(site, params)
         earlier = self.site_info.setdefault(site.path, info)
         if earlier is info:
             return
@@ -123,17 +124,15 @@ def _of_latent(site: RandomSite, params: Sequence[jax.Array]) -> SiteInfo:
 def _static(support: Support) -> Support:
     if support.ignored is not None:  # masked entries may hold anything
         return Support(support.measure)
-    low, high = (
-        None if b is None or isinstance(b, jax.core.Tracer) else np.array(b)
-        for b in (support.low, support.high)
-    )
+    bounds = support.low, support.high
+    low, high = (None if isinstance(b, jax.core.Tracer | None) else np.array(b) for b in bounds)
     flags = support.is_open, support.is_integer
     return Support(support.measure, low, high, *flags, shape=support.shape)
 
 
 class _SurveyRun(ScoringRun):
     def read(self, name: Hashable, summary: Summary) -> None:
-        return None
+        """No site reads anything."""
 
     def check_names(self) -> None:
         """The caller checks them, and knows what each was given for."""
@@ -146,12 +145,7 @@ class Survey:
     may_misuse_keys: bool
 
 
-def survey(
-    function: Callable[..., object],
-    examples: PyTree,
-    observed: frozenset[Path],
-    masked: frozenset[Path],
-) -> Survey:
+def survey(function: Program, examples: PyTree, observed: _Paths, masked: _Paths) -> Survey:
     """Find the sites of a function by tracing it. `masked` are the observed ones with gaps."""
     handler = _Surveyor(given=EVERY_SITE, observed=observed, masked=masked)
     run = _SurveyRun(handler)

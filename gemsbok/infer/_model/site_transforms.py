@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -47,18 +48,16 @@ def support_for(source: Source, params: Sequence[jax.Array]) -> Support:
 def chart_for(source: Source, params: Sequence[jax.Array], turn: jax.Array | None = None) -> Chart:
     """A chart whose values are lists of arrays, as a site's are."""
     if not isinstance(source, DistributionSource):
-        try:
+        with suppress(NoChartError):
             return noise_chart(source, params, turn)
-        except NoChartError:
-            pass
     if len(source.out_types) != 1:
         raise NoChartError("its value is several arrays. Give each a site of its own")
     (aval,) = source.out_types
-    is_smooth = False
+    smooth = False
     if isinstance(source, DistributionSource):
         d = source.distribution(params)
         chart = chart_of(d, aval.shape, turn)
-        is_smooth = getattr(d, "reparameterization_type", None) != tfd.NOT_REPARAMETERIZED
+        smooth = getattr(d, "reparameterization_type", None) != tfd.NOT_REPARAMETERIZED
     elif (support := support_for(source, params)).measure is Measure.CONTINUOUS:
         chart = scored(
             box(support, aval.shape, turn),
@@ -78,14 +77,12 @@ def chart_for(source: Source, params: Sequence[jax.Array], turn: jax.Array | Non
     def unconstrain(values: Sequence[jax.Array]) -> jax.Array:
         return chart.unconstrain(values[0])
 
-    return replace(
-        chart, constrain=constrain, unconstrain=unconstrain, is_reparameterised=is_smooth
-    )
+    return replace(chart, constrain=constrain, unconstrain=unconstrain, is_reparameterised=smooth)
 
 
 def noise_chart(source: Source, params: Sequence[jax.Array], turn: jax.Array | None) -> Chart:
     """A simulator's coordinates are those of its draws, so it needs no inverse and no density."""
-    blank = _NoiseRun(None)
+    blank = _NoiseRun(None, None)
     jax.eval_shape(lambda: blank.call(lambda: source.sample(jax.random.key(0), params)))
     size = blank.used
 
@@ -116,10 +113,6 @@ def pseudo_prior(free: jax.Array, ran: jax.Array | None) -> jax.Array | float:
     return jnp.sum(jnp.where(ran, 0, terms))
 
 
-def _draw_chart(draw: Draw, operands: Sequence[jax.Array], turn: jax.Array | None = None) -> Chart:
-    return chart_for(draw.source, operands[1:], turn)
-
-
 @dataclass(frozen=True)
 class _NoiseHandler(Handler):
     """Gives each draw inside a simulator its value from that draw's own coordinates."""
@@ -136,15 +129,14 @@ class _NoiseHandler(Handler):
     def apply(self, request: Request[Draw]) -> HandlerResult:
         def one_lane(*inputs: PyTree) -> PyTree:
             given, turn = inputs[-1]
-            chart = _draw_chart(request.operation, inputs[:-1], turn)
+            chart = chart_for(request.operation.source, inputs[1:-1], turn)
             free = chart.draw(inputs[0]) if self.draws else given
             values, term = chart.constrain(free)
             return values, (term.astype(float), jnp.ones((), bool), free.astype(float))
 
         values, entry = request.per_lane(one_lane, request.read)
-        return HandlerResult(
-            values, written=Written(entry, request.live, jax.tree.map(jnp.zeros_like, entry))
-        )
+        blank = jax.tree.map(jnp.zeros_like, entry)
+        return HandlerResult(values, written=Written(entry, request.live, blank))
 
     def advice(self, problem: str, operation: Operation) -> str:
         return "A latent simulator needs a fixed number of draws: use lax.scan."
@@ -159,9 +151,7 @@ class _Stretch(NamedTuple):
 class _NoiseRun(HandlerRun):
     """Hands each draw the next stretch of one vector."""
 
-    def __init__(
-        self, vector: jax.Array | None, turn: jax.Array | None = None, draws: bool = False
-    ) -> None:
+    def __init__(self, vector: jax.Array | None, turn: jax.Array | None, draws: bool = False):
         super().__init__(_NoiseHandler(draws))
         self.vector, self.turn, self.used = vector, turn, 0
         self.angles, self.is_loose = [np.zeros(0, bool)], False
@@ -170,7 +160,7 @@ class _NoiseRun(HandlerRun):
     def read(self, name: Any, summary: Summary) -> tuple[jax.Array, jax.Array | None]:
         use = summary.uses[name]
         call, charts = use.call, []
-        note = call.vmap(lambda *lane: charts.append(_draw_chart(name, lane)))
+        note = call.vmap(lambda *lane: charts.append(chart_for(name.source, lane[1:])))
         jax.eval_shape(note, *call.split(call.in_types)[0])
         shape = (use.count, *use.axes, *charts[0].shape)
         self.angles.append(np.broadcast_to(charts[0].angles, shape).ravel())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -49,9 +50,8 @@ def box(support: Support, shape: Shape, turn: jax.Array | None = None) -> Suppor
     turn = turn if np.any(angles) else None
 
     def by_case(both: _Case, above: _Case, below: _Case, free: _Case) -> jax.Array:
-        return _pick(
-            has_low, lambda: _pick(has_high, both, above), lambda: _pick(has_high, below, free)
-        )
+        with_low = partial(_pick, has_high, both, above)
+        return _pick(has_low, with_low, partial(_pick, has_high, below, free))
 
     def width() -> ArrayLike:
         return _pick(has_low & has_high, lambda: high - low, lambda: 1.0)
@@ -73,27 +73,18 @@ def box(support: Support, shape: Shape, turn: jax.Array | None = None) -> Suppor
         def gap() -> jax.Array:  # a case that isn't chosen must not overflow, or gradients go NaN
             return jnp.exp(_pick(has_low ^ has_high, lambda: u, lambda: 0.0))
 
-        x = by_case(
-            lambda: low + width() * turned(jax.nn.sigmoid(u), 1),
-            lambda: low + gap(),
-            lambda: high - gap(),
-            lambda: u,
-        )
-        log_det = by_case(
-            lambda: jnp.log(width()) + 2 * log_sigmoid(u) - u,
-            lambda: u,
-            lambda: u,
-            lambda: jnp.zeros_like(u),
-        )
-        return x, log_det
+        def between() -> jax.Array:
+            return low + width() * turned(jax.nn.sigmoid(u), 1)
+
+        def between_log_det() -> jax.Array:
+            return jnp.log(width()) + 2 * log_sigmoid(u) - u
+
+        x = by_case(between, lambda: low + gap(), lambda: high - gap(), lambda: u)
+        return x, by_case(between_log_det, lambda: u, lambda: u, lambda: jnp.zeros_like(u))
 
     def inverse(x: jax.Array) -> jax.Array:
-        return by_case(
-            lambda: between_inverse(x),
-            lambda: jnp.log(x - low),
-            lambda: jnp.log(high - x),
-            lambda: x,
-        )
+        above, below = lambda: jnp.log(x - low), lambda: jnp.log(high - x)
+        return by_case(lambda: between_inverse(x), above, below, lambda: x)
 
     return SupportMap(shape, forward, inverse, angles=angles)
 

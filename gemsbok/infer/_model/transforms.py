@@ -30,6 +30,7 @@ from gemsbok.ppl._internal import (
 )
 
 T = TypeVar("T")
+_Function = Callable[[jax.Array], jax.Array]
 
 
 class NoChartError(Exception):
@@ -88,12 +89,9 @@ def chart_of(d: tfd.Distribution, shape: Shape, turn: jax.Array | None = None) -
         mapping, is_loose = box(cover, shape, turn), True
 
     def sample(key: jax.Array) -> jax.Array:
-        own = (*d.batch_shape, *d.event_shape)
-        if own == shape:
+        if (*d.batch_shape, *d.event_shape) == shape:
             return d.sample(seed=key)
-        return tfd.BatchBroadcast(d, to_shape=shape[: len(shape) - len(d.event_shape)]).sample(
-            seed=key
-        )
+        return tfd.BatchBroadcast(d, to_shape=_batch_shape(d, shape)).sample(seed=key)
 
     # Rounding can put a point on a bound, but never beyond it.
     score = log_prob_inside if _is_box(support) and not support.is_open else log_prob
@@ -101,15 +99,15 @@ def chart_of(d: tfd.Distribution, shape: Shape, turn: jax.Array | None = None) -
     return replace(chart, is_loose=is_loose)
 
 
+def _batch_shape(d: tfd.Distribution, shape: Shape) -> Shape:
+    return shape[: len(shape) - len(d.event_shape)]
+
+
 def _is_box(support: Support) -> bool:
     return support.shape is None and support.condition is None
 
 
-def scored(
-    mapping: SupportMap,
-    density: Callable[[jax.Array], jax.Array],
-    sample: Callable[[jax.Array], jax.Array],
-) -> Chart:
+def scored(mapping: SupportMap, density: _Function, sample: _Function) -> Chart:
     """The chart that a map onto a support makes, with a density and a sampler on that support."""
 
     def constrain(u: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -128,8 +126,7 @@ def scored(
 
 def _transformed(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> Chart:
     """The base's coordinates and density: no inverse is computed, and no Jacobian is needed."""
-    batch = shape[: len(shape) - len(d.event_shape)]
-    base = chart_of(d.distribution, (*batch, *d.distribution.event_shape), turn)
+    base = chart_of(d.distribution, (*_batch_shape(d, shape), *d.distribution.event_shape), turn)
 
     def constrain(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, density = base.constrain(u)
@@ -154,11 +151,10 @@ def _repeated(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> Char
         x, density = base.constrain(u)
         return jnp.moveaxis(x, front, axes), density
 
-    return replace(
-        base,
-        constrain=constrain,
-        unconstrain=lambda x: base.unconstrain(jnp.moveaxis(x, axes, front)),
-    )
+    def unconstrain(x: jax.Array) -> jax.Array:
+        return base.unconstrain(jnp.moveaxis(x, axes, front))
+
+    return replace(base, constrain=constrain, unconstrain=unconstrain)
 
 
 def _of_next_step(d: tfd.Distribution, state: Shape, function: Callable[..., T]) -> T:
@@ -172,10 +168,6 @@ def _abstractly(function: Callable[..., T], *types: jax.ShapeDtypeStruct) -> T:
     results = []
     jax.eval_shape(lambda *args: results.append(function(*args)), *types)
     return results[0]
-
-
-def _state_shape(d: tfd.Distribution) -> Shape:
-    return (*d.batch_shape, *d.event_shape[1:])
 
 
 def _step_by_step(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> Chart:
@@ -217,20 +209,13 @@ def _step_by_step(d: tfd.Distribution, shape: Shape, turn: jax.Array | None) -> 
 
         keys = jax.random.split(key, shape[axis])
         start = first.draw(keys[0])
-        return _joined(
-            start, lax.scan(advance, first.constrain(start)[0], (steps, turns, keys[1:]))[1]
-        )
+        rest = lax.scan(advance, first.constrain(start)[0], (steps, turns, keys[1:]))[1]
+        return _joined(start, rest)
 
     each = [np.broadcast_to(c.angles, first.shape) for c in (first, *[later] * len(steps))]
-    return Chart(
-        (shape[axis], *first.shape),
-        constrain,
-        unconstrain,
-        draw,
-        angles=np.stack(each),
-        is_direction=first.is_direction and later.is_direction,
-        is_loose=first.is_loose or later.is_loose,
-    )
+    chart = Chart((shape[axis], *first.shape), constrain, unconstrain, draw, angles=np.stack(each))
+    is_direction = first.is_direction and later.is_direction
+    return replace(chart, is_direction=is_direction, is_loose=first.is_loose or later.is_loose)
 
 
 def _joined(first: jax.Array, rest: jax.Array) -> jax.Array:
@@ -261,7 +246,8 @@ def _cover(d: tfd.Distribution) -> Support:
 
 def _covers_of_parts(d: tfd.Distribution) -> list[Support]:
     if isinstance(d, tfd.MarkovChain):
-        return [_cover(d.initial_state_prior), _of_next_step(d, _state_shape(d), _cover)]
+        state = (*d.batch_shape, *d.event_shape[1:])
+        return [_cover(d.initial_state_prior), _of_next_step(d, state, _cover)]
     if isinstance(d, tfd.Autoregressive):
         value = jax.ShapeDtypeStruct((*d.batch_shape, *d.event_shape), d.dtype)
         return [_abstractly(lambda x: _cover(d.distribution_fn(x)), value)]
@@ -298,5 +284,5 @@ def _by_bijector(d: tfd.Distribution, bijector: tfb.Bijector, shape: Shape) -> S
         log_det = bijector.forward_log_det_jacobian(u, len(event))
         return bijector.forward(u), jnp.broadcast_to(log_det, u.shape[: u.ndim - len(event)])
 
-    free = (*shape[: len(shape) - len(d.event_shape)], *event)
+    free = (*_batch_shape(d, shape), *event)
     return SupportMap(free, forward, lambda x: bijector.inverse(jnp.copy(x)))

@@ -8,17 +8,14 @@ import numpy as np
 
 from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path, nested
-from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._model import Data, Model, Target, Task
 from gemsbok.infer._results.posterior import Origin, Posterior
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.devices import Placement
-from gemsbok.infer._runtime.map_draws import bytes_of, check_room, over_draws
+from gemsbok.infer._runtime.draws import as_key, bytes_of, check_room, over_draws, seeds
 from gemsbok.infer._runtime.processes import is_global
-from gemsbok.infer._runtime.seeds import as_key, seeds
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import ByPath, SiteValues
+from gemsbok.infer._types import ByPath, SiteValues, Values
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import DeterministicSite, Names, as_paths, check_exist, covers
 
@@ -90,14 +87,12 @@ class Results:
         """Do now what would delay `posterior`."""
         self._values(np.zeros((1, 1, 2), np.uint32), point[None, None])
 
-    def _values(self, keys: np.ndarray, points: np.ndarray) -> ByPath[Path, list[np.ndarray]]:
-        constrain = self.model.memo.stage(
-            MemoKey(Work.VALUES, (self.target.task, *self.skipped)),
-            lambda data, seed, u: self.target.values(data, as_key(seed), u, self.skipped),
-            self.model.data,
-            keys[0, 0],
-            self.model.example,
-        )
+    def _values(self, keys: np.ndarray, points: np.ndarray) -> Values:
+        def values(data: Data, seed: jax.Array, u: jax.Array) -> Values:
+            return self.target.values(data, as_key(seed), u, self.skipped)
+
+        model, key = self.model, MemoKey(Work.VALUES, (self.target.task, *self.skipped))
+        constrain = model.memo.stage(key, values, model.data, keys[0, 0], model.example)
         return over_draws(constrain, keys, points)
 
 
@@ -108,17 +103,13 @@ class _ModelLikelihood:
         self.model, self.is_derived, self.placement = model, is_derived, Placement.now()
         self.is_global = any(map(is_global, jax.tree.leaves((model.data, model.traced.constants))))
         # Unasked, nothing may wait for other processes: perhaps only one of them is saving.
-        self.is_available = not is_derived and not self.is_global
+        observed = [] if is_derived or self.is_global else jax.tree.leaves(model.data.observed)
+        self.size = sum(x.size for x in observed)
         # A copy, since the user may change the samples in place.
-        self.given = ByPath(
-            (p, list(map(np.array, values[p]))) for p in model.site_info if p in values
-        )
+        random = [path for path in model.site_info if path in values]
+        self.given = ByPath((path, list(map(np.array, values[path]))) for path in random)
         if model.traced.holds_objects and not is_derived:
             _ = self._staged  # now, while the user's objects are as they were in the fit
-
-    @property
-    def size(self) -> int:
-        return sum(x.size for x in jax.tree.leaves(self.model.data.observed))
 
     def observed(self) -> dict[Any, Any]:
         values = {}
@@ -130,10 +121,6 @@ class _ModelLikelihood:
                 values[path] = self.model.site(path).skeleton.combine(copies)
         return nested(values)
 
-    def pointwise(self, picks: slice | np.ndarray) -> dict[Any, Any]:
-        with self.placement.resumed(alone=not self.is_global):
-            return self._terms(jax.tree.map(lambda x: x[:, picks], self.given))
-
     @cached_property
     def _staged(self) -> Staged:
         def terms(data: Data, given: SiteValues) -> PyTree:
@@ -141,6 +128,10 @@ class _ModelLikelihood:
             return ByPath((path, written[path].term) for path in data.observed)
 
         return stage(terms, self.model.data, jax.tree.map(lambda x: x[0, 0], self.given))
+
+    def pointwise(self, picks: slice | np.ndarray) -> dict[Any, Any]:
+        with self.placement.resumed(alone=not self.is_global):
+            return self._terms(jax.tree.map(lambda x: x[:, picks], self.given))
 
     def _terms(self, given: SiteValues) -> dict[Any, Any]:
         model = self.model

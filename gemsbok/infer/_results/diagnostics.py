@@ -2,15 +2,15 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import reduce
+from operator import getitem
 
 import jax
 import numpy as np
 
 from gemsbok._jaxpr import marks, reached, trace
 from gemsbok.effects._internal import Path, nested, show
-from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.model import Data, Model, imputed_name
+from gemsbok.infer._model import Data, Model, Task, imputed_name
 from gemsbok.infer._results import quick_check
 from gemsbok.infer._results.arviz import diagnostics, flatten
 from gemsbok.infer._results.posterior import Posterior
@@ -84,9 +84,7 @@ def check_mixing(
 
 def _latents(posterior: Posterior, model: Model) -> Iterator[tuple[str, np.ndarray]]:
     for path in [*posterior._origin.latents, *map(imputed_name, model.imputed)]:
-        value: Any = posterior.samples
-        for key in path:
-            value = value[key]
+        value = reduce(getitem, path, posterior.samples)
         yield from ((name, array) for name, (_, array) in flatten(nested({path: value})).items())
 
 

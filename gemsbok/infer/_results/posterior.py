@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, NoReturn, Protocol
 
 import jax
@@ -12,7 +12,7 @@ from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._results import arviz
-from gemsbok.infer._runtime.map_draws import evenly
+from gemsbok.infer._runtime.draws import evenly
 from gemsbok.infer._types import Named
 
 # Without being asked, `to_arviz` includes a pointwise log-likelihood of up to this many numbers.
@@ -30,10 +30,10 @@ class Origin:
 
 
 class Likelihood(Protocol):
-    is_available: bool
+    """The observed data, and the log-density of each observation at the draws that are picked."""
 
-    @property
-    def size(self) -> int: ...
+    size: int  # how many terms a draw has, or 0 if they are given only on request
+
     def observed(self) -> dict[Any, Any]: ...
     def pointwise(self, picks: slice | np.ndarray) -> dict[Any, Any]: ...
 
@@ -131,7 +131,7 @@ class Posterior:
         """
         if log_likelihood is None:
             size = self._likelihood.size * self._shape[0] * self._shape[1]
-            log_likelihood = self._likelihood.is_available and 0 < size <= _SMALL_LIKELIHOOD
+            log_likelihood = 0 < size <= _SMALL_LIKELIHOOD
         observed = {path[0] for path in self._origin.observed}
         groups = {
             "posterior": self.samples,
@@ -153,15 +153,10 @@ class Posterior:
         arviz.write(self.to_arviz(**options), path)
 
 
-@dataclass(frozen=True)
 class _StoredLikelihood:
-    data: dict[Any, Any]
-    terms: dict[Any, Any] = field(default_factory=dict)
-    size: int = 1
-
-    @property
-    def is_available(self) -> bool:
-        return bool(self.terms)
+    def __init__(self, groups: Mapping[str, dict[Any, Any]]) -> None:
+        self.data, self.terms = groups.get("observed_data", {}), groups.get("log_likelihood", {})
+        self.size = 1 if self.terms else 0  # terms that were saved are kept, however many
 
     def observed(self) -> dict[Any, Any]:
         return jax.tree.map(np.array, self.data)
@@ -176,15 +171,6 @@ def load(path: str | os.PathLike[str]) -> Posterior:
     """Read a posterior that `Posterior.save` wrote, with either version of ArviZ."""
     groups, labels, about = arviz.read(path)
     origin = Origin(*(tuple(map(tuple, about[each.name])) for each in fields(Origin)))
-    stored: Any = _StoredLikelihood(
-        groups.get("observed_data", {}), groups.get("log_likelihood", {})
-    )
-    return Posterior(
-        about["method"],
-        groups["posterior"],
-        groups.get("sample_stats", {}),
-        origin,
-        stored,
-        log_evidence=about["log_evidence"],
-        labels=labels,
-    )
+    draws, stats = groups["posterior"], groups.get("sample_stats", {})
+    parts = about["method"], draws, stats, origin, _StoredLikelihood(groups)
+    return Posterior(*parts, log_evidence=about["log_evidence"], labels=labels)

@@ -12,13 +12,8 @@ from jax.sharding import Mesh
 
 from gemsbok._errors import suggest
 from gemsbok._jaxpr import PyTree, explicit_mesh, is_about_meshes, own_settings
-from gemsbok.infer._runtime.processes import (
-    OutOfStepError,
-    check_same,
-    is_global,
-    is_together,
-    together,
-)
+from gemsbok.infer._runtime import processes
+from gemsbok.infer._runtime.processes import OutOfStepError, is_global, is_together, together
 from gemsbok.infer._runtime.staging import Staged
 from gemsbok.infer._types import Program
 
@@ -135,7 +130,7 @@ def _check_call(name: str, key: jax.Array, options: dict[str, Any]) -> None:
     plain.pop("progress", None)
     if (devices := options.get("devices")) is not None:
         plain["devices"] = str([device.id for device in devices])
-    check_same(
+    processes.check_same(
         f"starting {name}",
         {"keys": key, "options": sorted(plain.items())},
         "All make one fit together, so give each the same. For a separate fit in each process, "
@@ -161,10 +156,6 @@ def spread(
     if devices is None:  # every process gets a chain before any gets a second
         lists = [jax.local_devices(process) for process in range(jax.process_count())]
         devices = [device for row in zip(*lists, strict=False) for device in row]
-    copies = [
-        (jax.device_put(density, device), True)
-        if device.process_index == jax.process_index()
-        else (density, False)
-        for device in list(devices)[:num_chains]
-    ]
+    chosen = [(d, d.process_index == jax.process_index()) for d in list(devices)[:num_chains]]
+    copies = [(jax.device_put(density, d) if here else density, here) for d, here in chosen]
     return [copies[index % len(copies)] for index in range(num_chains)]

@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
+from tqdm.auto import tqdm
 
-from gemsbok._jaxpr import PyTree
+from gemsbok._jaxpr import PyTree, is_key
 
 T = TypeVar("T")
 
@@ -61,9 +62,11 @@ def is_together() -> bool:
     return _local.team is not None
 
 
-def is_follower() -> bool:
-    """Whether another process does the talking for this call."""
-    return is_together() and jax.process_index() > 0
+def progress_bar(total: int | float, shown: bool, description: str | None = None) -> tqdm:
+    """A bar that only the first of the processes in a call shows."""
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    is_hidden = not shown or (is_together() and jax.process_index() > 0)
+    return tqdm(total=total, desc=description, disable=is_hidden, bar_format=layout)
 
 
 @contextmanager
@@ -151,7 +154,7 @@ def digest(tree: PyTree) -> bytes:
     for leaf in jax.tree.leaves(tree):
         if is_global(leaf):
             state.update(repr((leaf.shape, leaf.dtype, getattr(leaf.sharding, "spec", 0))).encode())
-        elif isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        elif isinstance(leaf, jax.Array) and is_key(leaf):
             state.update(digest(jax.random.key_data(leaf)))
         elif isinstance(leaf, jax.Array | np.ndarray | np.generic):
             state.update(repr((leaf.shape, leaf.dtype)).encode())

@@ -9,14 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gemsbok._jaxpr import (
-    Fingerprinter,
-    Location,
-    Skeleton,
-    Traced,
-    has_library_rule,
-    trace_rules,
-)
+from gemsbok._jaxpr import Fingerprinter, Location, Skeleton, Traced, has_library_rule, trace_rules
 from gemsbok.effects._internal import EffectCall
 from gemsbok.ppl._internal import (
     Constructor,
@@ -66,7 +59,7 @@ def of_program(jaxpr: ClosedJaxpr) -> Signature | None:
 
 
 class _IncomparableError(Exception):
-    pass
+    """The program holds something whose identity and fields don't say what it computes."""
 
 
 class _Program(Fingerprinter):

@@ -32,6 +32,8 @@ from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._runtime.processes import agreed, check_same, fetch, is_global
 from gemsbok.infer._runtime.signature import of_code
 
+_Lifted = Mapping[int, jax.Array]  # what replaces each constant, by its id
+
 
 @dataclass(frozen=True)
 class _Code:
@@ -58,9 +60,8 @@ class Staged:
 
     def prepared(self) -> Callable[..., PyTree]:
         """The function, with the work that depends on the data alone done now, outside any loop."""
-        body = self.code.jaxpr
-        jaxpr, count = body.jaxpr, len(self.data)
-        env = dict(zip(jaxpr.constvars, body.consts, strict=True))
+        jaxpr, count = self.code.jaxpr.jaxpr, len(self.data)
+        env = dict(zip(jaxpr.constvars, self.code.jaxpr.consts, strict=True))
         env.update(zip(jaxpr.invars, self.data, strict=False))
         once, again = _split(jaxpr.eqns, jaxpr.invars[:count])
         step = partial(_step, {})
@@ -100,9 +101,8 @@ class Staged:
     def width(self) -> int:
         """The elements in its largest array: a guide to how many calls fit in memory at once."""
         jaxpr = self.code.jaxpr.jaxpr
-        variables: list[Any] = [v for eqn in jaxpr.eqns for v in (*eqn.invars, *eqn.outvars)]
-        variables += jaxpr.outvars
-        return max((v.aval.size for v in variables), default=1)
+        atoms = [atom for eqn in jaxpr.eqns for atom in (*eqn.invars, *eqn.outvars)]
+        return max(1, _largest([*atoms, *jaxpr.outvars]))
 
 
 @jax.jit
@@ -179,14 +179,12 @@ def _collect(body: ClosedJaxpr, found: dict[int, Any]) -> None:
             _collect(inner, found)
 
 
-def _inline(
-    body: ClosedJaxpr, args: Sequence[object], lifted: Mapping[int, jax.Array]
-) -> list[Any]:
-    """Run a jaxpr with its calls inlined. `lifted` has what replaces each constant, by its id."""
+def _inline(body: ClosedJaxpr, args: Sequence[object], lifted: _Lifted) -> list[Any]:
+    """Run a jaxpr with its calls inlined, and its constants replaced."""
     return interpret(body, args, partial(_step, lifted), lambda x: lifted.get(id(x), x))
 
 
-def _step(lifted: Mapping[int, jax.Array], eqn: JaxprEqn, args: list[jax.Array]) -> list[jax.Array]:
+def _step(lifted: _Lifted, eqn: JaxprEqn, args: list[jax.Array]) -> list[jax.Array]:
     if not _entered(eqn) or (not lifted and eqn.primitive.name in ("scan", "while", "cond")):
         return bind(eqn.primitive, args, eqn.params)
     return map_bodies(eqn, args, partial(_inline, lifted=lifted))

@@ -1,5 +1,5 @@
 """NUTS, around BlackJAX's kernel.
 
-Start with `nuts.py`, which drives all the chains. `chain.py` is one chain and its compiled loop,
-`adaptation.py` fits its preconditioner, and `chain_pool.py` runs chains side by side.
+Start with `nuts.py`, which sets the chains up, and `sampling.py`, which runs them side by side.
+`chain.py` is one chain and its compiled loop, and `adaptation.py` fits its preconditioner.
 """

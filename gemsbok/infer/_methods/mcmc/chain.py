@@ -18,7 +18,7 @@ from gemsbok._jaxpr import PyTree
 from gemsbok.infer._methods.assumptions import BLACKJAX, first_tuner
 from gemsbok.infer._methods.mcmc.adaptation import Preconditioner, first_scale, fitted_scale
 from gemsbok.infer._methods.mcmc.splitmix import quick_key
-from gemsbok.infer._model.initialise import Start
+from gemsbok.infer._model import Start
 from gemsbok.infer._runtime.staging import Staged, differentiable
 from gemsbok.infer._types import Array
 
@@ -82,10 +82,8 @@ class NutsChain:
         BLACKJAX.check_if_untested()
         u = start.point
         first = Preconditioner(u, first_scale(start.gradient, dense).astype(u.dtype))
-        state, tuner = (
-            _at_center(start.value, first.pull(start.gradient)),
-            first_tuner(0.25, u.dtype),
-        )
+        state = _at_center(start.value, first.pull(start.gradient))
+        tuner = first_tuner(0.25, u.dtype)
         return cls(density=density, seed=seed, preconditioner=first, state=state, tuner=tuner)
 
     def advance(
@@ -105,9 +103,8 @@ class NutsChain:
     def _call(self, loop: Callable[..., T], count: int, tuning: bool, settings: NutsSettings) -> T:
         # Each array passed costs as much as a step of a small model, so they go packed.
         center, scale = self.preconditioner
-        packed = np.hstack(
-            _parts(self.state, self.tuner, settings.target_accept), dtype=center.dtype
-        )
+        parts = _parts(self.state, self.tuner, settings.target_accept)
+        packed = np.hstack(parts, dtype=center.dtype)
         schedule = np.array(_Schedule(self.step, count, tuning, *self.seed), np.uint32)
         depth, capacity = settings.max_tree_depth, settings.capacity
         return loop(self.density, schedule, center, scale, packed, depth, capacity)
@@ -140,9 +137,8 @@ def _unpack(vector: Array, size: int) -> tuple[HMCState, DualAveragingAdaptation
     """The kernel's state, the tuner's state, and the target acceptance rate."""
     position, gradient = vector[:size], vector[size : 2 * size]
     value, target, *tuning = vector[2 * size :]
-    by_name = dict(zip(DualAveragingAdaptationState._fields, tuning, strict=True))
     state = HMCState(position=position, logdensity=value, logdensity_grad=gradient)
-    return state, DualAveragingAdaptationState(**by_name), target
+    return state, DualAveragingAdaptationState(*tuning), target
 
 
 def _times(scale: jax.Array, z: jax.Array) -> jax.Array:
@@ -180,9 +176,8 @@ def _advance(
         state, tuner, rows = carry
         step_size = jnp.exp(jnp.where(tuning, tuner.log_step_size, tuner.log_step_size_avg))
         key = jax.random.fold_in(quick_key(seed), schedule.first_step + index)
-        state, info = kernel(
-            key, state, differentiable(in_z), step_size, jnp.ones(size, dtype), max_tree_depth
-        )
+        mass = jnp.ones(size, dtype)
+        state, info = kernel(key, state, differentiable(in_z), step_size, mass, max_tree_depth)
         tuner = jax.tree.map(partial(jnp.where, tuning), tune(tuner, info.acceptance_rate), tuner)
         stats = {
             "lp": state.logdensity,
@@ -197,8 +192,6 @@ def _advance(
         row = jnp.concatenate([position, state.logdensity_grad, jnp.array(columns, dtype)])
         return state, tuner, lax.dynamic_update_index_in_dim(rows, row, index, 0)
 
-    empty = jnp.zeros((capacity, 2 * size + len(STATS)), dtype)
-    state, tuner, rows = lax.fori_loop(
-        np.uint32(0), schedule.num_steps, step, (state, tuner, empty)
-    )
+    first = state, tuner, jnp.zeros((capacity, 2 * size + len(STATS)), dtype)
+    state, tuner, rows = lax.fori_loop(np.uint32(0), schedule.num_steps, step, first)
     return jnp.hstack(_parts(state, tuner, target)), rows

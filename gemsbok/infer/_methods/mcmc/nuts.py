@@ -1,13 +1,8 @@
-"""The No-U-Turn sampler: `nuts` sets the chains up, and `_Sampling` drives them."""
+"""The No-U-Turn sampler: `nuts` sets the chains up, and `Sampling` drives them."""
 
-from __future__ import annotations
-
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -15,30 +10,17 @@ import numpy as np
 from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
 from gemsbok.infer._methods.angles import centre_angles
-from gemsbok.infer._methods.mcmc.adaptation import window_ends
-from gemsbok.infer._methods.mcmc.chain_pool import ChainPool, compile_meanwhile
-from gemsbok.infer._model.initialise import Start, Starts
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Model
+from gemsbok.infer._model import Model, Start, Starts, Target
 from gemsbok.infer._results.collect import Results
-from gemsbok.infer._results.diagnostics import check_chains
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.devices import placed, spread
-from gemsbok.infer._runtime.processes import check_same, is_together, slowest
-from gemsbok.infer._runtime.progress import progress_bar
-from gemsbok.infer._runtime.seeds import host_rng, seeds
+from gemsbok.infer._runtime.draws import host_rng, seeds
 from gemsbok.infer._types import Named, Program
-from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
-
-# Importing BlackJAX starts JAX's backend, after which jax.distributed can't be initialised.
-if TYPE_CHECKING:
-    from gemsbok.infer._methods.mcmc.chain import NutsChain, NutsSettings, Transitions
 
 MAX_DENSE = 2000  # coordinates
 _AUTO_DENSE = 50
-_ROUND_SECONDS = 0.25  # between looks at the progress bar and at Ctrl-C
 
 
 @placed(spreads=True)
@@ -83,7 +65,9 @@ def nuts(
     if mass not in ("auto", "diagonal", "dense"):
         raise ValueError(f'mass must be "auto", "diagonal" or "dense", but is {mass!r}.')
     rng = host_rng(key)
+    # Importing BlackJAX starts JAX's backend, after which jax.distributed can't be initialised.
     from gemsbok.infer._methods.mcmc.chain import NutsChain, NutsSettings
+    from gemsbok.infer._methods.mcmc.sampling import Sampling, compile_meanwhile
 
     model = Model(program, args, observed)
     starts = Starts(model, init)
@@ -115,93 +99,5 @@ def nuts(
     results.compile(start.point)
     wait([compiling])
     seed, are_here = int(rng.integers(2**63)), [is_here for _, is_here in places]
-    run = _Sampling(results=results, settings=settings, seed=seed, are_here=are_here, chains=chains)
+    run = Sampling(results=results, settings=settings, seed=seed, are_here=are_here, chains=chains)
     return run.sample(num_warmup, num_samples, progress)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Sampling:
-    """The driver of NUTS: all the chains after some transitions, and the draws kept so far.
-
-    The chains advance together in rounds. A round is one call of the compiled loop for each chain,
-    and its length is chosen to take about a quarter of a second. Between rounds the host updates
-    the progress bar, sees Ctrl-C, and exchanges states with other processes. A round also ends
-    where a warm-up window does, and each chain then fits a new preconditioner to that window.
-
-    The record is replaced once a round and never changed. So Ctrl-C leaves it consistent, and a
-    posterior can keep it, to carry on from exactly there in `extend`.
-    """
-
-    results: Results
-    settings: NutsSettings
-    seed: int  # for the values that are drawn afterwards, such as discrete latents
-    are_here: list[bool]  # which chains this process advances
-    chains: list[NutsChain]
-    kept: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # positions and statistics, by round
-
-    def extend(self, num_samples: int, progress: bool) -> Posterior:
-        self.results.check_room(len(self.chains) * (self.num_kept + num_samples))
-        with self.results.placement.resumed():
-            if is_together():
-                check_same("extending", {"num_samples": num_samples}, "Give each the same.")
-            return self.sample(0, num_samples, progress)
-
-    @property
-    def num_kept(self) -> int:
-        return sum(positions.shape[1] for positions, _ in self.kept)
-
-    def sample(self, num_warmup: int, num_samples: int, progress: bool) -> Posterior:
-        """Warm up and then draw. The posterior holds the draws that were kept before, too."""
-        run, done, pace = self, 0, 2
-        refits = window_ends(num_warmup)
-        stops = sorted({*refits, num_warmup, num_warmup + num_samples} - {0})
-        window: list[list[Transitions]] = []
-        with ExitStack() as stack:
-            bar = stack.enter_context(progress_bar(stops[-1], progress))
-            advance = stack.enter_context(ChainPool(self.chains, self.are_here))
-            try:
-                while done < stops[-1]:
-                    count = min(pace, next(stop for stop in stops if stop > done) - done)
-                    tuning, began = done < num_warmup, time.monotonic()
-                    bar.set_description("Warming up" if tuning else "Sampling", refresh=not done)
-                    chains, steps = advance(run.chains, count, tuning, self.settings)
-                    done += count
-                    window += [steps] if refits and done <= refits[-1] else []
-                    if done in refits:
-                        joined = [_joined(each) for each in zip(*window, strict=True)]
-                        chains = [c.refitted(w) for c, w in zip(chains, joined, strict=True)]
-                        window = []
-                    new = np.stack([s.positions for s in steps]), np.stack([s.stats for s in steps])
-                    run = replace(run, chains=chains, kept=run.kept + (() if tuning else (new,)))
-                    bar.update(count)
-                    pace = self._pace(pace, count, time.monotonic() - began)
-            except KeyboardInterrupt:
-                if not run.kept:
-                    raise
-                warn(
-                    f"Interrupted after {run.num_kept} draws a chain. They are returned, and "
-                    "posterior.extend(n) carries on from there."
-                )
-        return run.posterior()
-
-    def _pace(self, pace: int, count: int, seconds: float) -> int:
-        """The next round's length, given that the last made `count` transitions in `seconds`."""
-        fitting = count * _ROUND_SECONDS / max(slowest(seconds), 1e-6)
-        return int(np.clip(fitting, 1, min(4 * pace, self.settings.capacity)))
-
-    def posterior(self) -> Posterior:
-        from gemsbok.infer._methods.mcmc.chain import STATS
-
-        positions, table = (np.concatenate(each, 1) for each in zip(*self.kept, strict=True))
-        stats: dict[str, np.ndarray] = {
-            name: table[..., i].astype(kind) for i, (name, kind) in enumerate(STATS.items())
-        }
-        rng = np.random.default_rng(self.seed)
-        posterior = self.results.posterior("nuts", positions, rng, stats, extend=self.extend)
-        target_accept, depth = self.settings.target_accept, self.settings.max_tree_depth
-        check_chains(posterior, self.results.model, positions, target_accept, depth)
-        return posterior
-
-
-def _joined(parts: Sequence[Transitions]) -> Transitions:
-    return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))

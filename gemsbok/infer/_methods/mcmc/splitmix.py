@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
-from gemsbok.infer._runtime.seeds import as_key
+from gemsbok.infer._runtime.draws import as_key
 
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._model import Data, Density, Model
 from gemsbok.infer._runtime.staging import Staged, stage
 
 # From a point to minus the Hessian there, in float64.
@@ -16,9 +16,7 @@ _STEP = 0.03  # standard deviations
 _MOST_ROUNDS = 10
 
 
-def by_autodiff(
-    model: Model, objective: Callable[[Data, jax.Array], jax.Array], width: int
-) -> Curvature | None:
+def by_autodiff(model: Model, objective: Density, width: int) -> Curvature | None:
     """None if JAX can't differentiate the gradient. `width` is the size of its largest array."""
 
     def curvature(data: Data, u: jax.Array) -> jax.Array:
@@ -84,9 +82,7 @@ def is_belied(gradient: Staged, u: np.ndarray, root: np.ndarray) -> bool:
     return bool(np.abs(near).max() > 0.02 + 4 * np.abs(near - far).max())
 
 
-def _differences(
-    gradient: Staged, u: np.ndarray, steps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _differences(gradient: Staged, u: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each row of steps: how far apart u + step and u - step are, and the gradient's fall."""
     with np.errstate(all="ignore"):
         above, below = (u + steps).astype(u.dtype), (u - steps).astype(u.dtype)

@@ -13,15 +13,12 @@ from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.modes.curvature import Curvature, Differences, by_autodiff, is_belied
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.initialise import Starts
-from gemsbok.infer._model.log_density import Target
-from gemsbok.infer._model.model import Data, Model
+from gemsbok.infer._model import Data, Density, Model, Starts, Target, Task
 from gemsbok.infer._model.support_maps import LOG_LENGTH_SD
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
-from gemsbok.infer._runtime.seeds import host_rng
+from gemsbok.infer._runtime.draws import host_rng
 from gemsbok.infer._runtime.staging import Staged, stage
 from gemsbok.infer._types import Named, Program
 from gemsbok.infer._warning import warn
@@ -105,10 +102,8 @@ def laplace(
     steps = rng.standard_normal((num_samples, model.size)) @ mode.root.T
     points = mode.point + _along_spheres(model, mode.point, steps)[None]
     evidence = mode.value + 0.5 * model.size * np.log(2 * np.pi) + np.linalg.slogdet(mode.root)[1]
-    points = points.astype(mode.point.dtype)
-    return results.posterior(
-        "laplace", points, rng, log_evidence=float(evidence) if prior else None
-    )
+    points, log_evidence = points.astype(mode.point.dtype), float(evidence) if prior else None
+    return results.posterior("laplace", points, rng, log_evidence=log_evidence)
 
 
 def _directions(model: Model) -> list[Path]:
@@ -178,24 +173,21 @@ def _find(
         return value
 
     gradient = stage(jax.value_and_grad(objective, 1), model.data, model.example)
-    ends = [
-        maximise(gradient, starts.find(gradient, rng).point, max_steps) for _ in range(num_starts)
-    ]
+    points = (starts.find(gradient, rng).point for _ in range(num_starts))
+    ends = [maximise(gradient, point, max_steps) for point in points]
     u = max(ends, key=lambda end: gradient.run(end)[0])
     if model.size > MAX_HESSIAN:
-        mode = _checked_by_maximising(model, gradient, u, max_steps)
+        mode = _by_maximising(model, gradient, u, max_steps)
     else:
-        mode = _by_curvature(model, gradient, by_autodiff(model, objective, gradient.width), u)
+        mode = _by_curvature(model, objective, gradient, u)
     # With no curvature to go by, a short line still shows a gradient that is plainly wrong.
     widths = np.full(model.size, 0.1) if mode.root is None else _widths_given_the_rest(mode)
     return mode._replace(problem=wrong_slope(model, gradient, mode.point, widths) or mode.problem)
 
 
-def _by_curvature(
-    model: Model, gradient: Staged, exact: Curvature | None, u: np.ndarray
-) -> _Maximum:
+def _by_curvature(model: Model, objective: Density, gradient: Staged, u: np.ndarray) -> _Maximum:
     """The mode near a point, by second derivatives if there are any and they can be trusted."""
-    if exact is not None:
+    if exact := by_autodiff(model, objective, gradient.width):
         mode = _polished(model, gradient, exact, u)
         if mode.root is not None and not is_belied(gradient, mode.point, mode.root):
             return mode
@@ -221,20 +213,16 @@ def _polished(model: Model, gradient: Staged, curvature: Curvature, u: np.ndarra
         if distance < 1e-7:
             break
     assert best is not None
+    widths = np.linalg.norm(best.root, axis=1)
     if distance > _CLOSE:
-        return best._replace(problem=_rising(model, int((moved / _widths(best)).argmax())))
+        return best._replace(problem=_rising(model, int((moved / widths).argmax())))
     # At the edge of a support the coordinate runs off, and the density levels out on the way.
-    widths = _widths(best)
     for index in np.argsort(-widths):
         step = 3 * best.root @ best.root[index] / widths[index]
         for away in (best.point + step, best.point - step):
             if gradient.run(away.astype(u.dtype))[0] > best.value - 0.01:
                 return best._replace(problem=_flat(model, index))
     return best
-
-
-def _widths(mode: _Maximum) -> np.ndarray:
-    return np.linalg.norm(mode.root, axis=1)
 
 
 def _widths_given_the_rest(mode: _Maximum) -> np.ndarray:
@@ -253,9 +241,7 @@ def _inverse_root(curvature: np.ndarray) -> tuple[np.ndarray | None, int]:
     return units[:, None] * vectors / np.sqrt(values), 0
 
 
-def _checked_by_maximising(
-    model: Model, gradient: Staged, u: np.ndarray, max_steps: int
-) -> _Maximum:
+def _by_maximising(model: Model, gradient: Staged, u: np.ndarray, max_steps: int) -> _Maximum:
     """The mode of a model that is too large for a Hessian, if no further step gains anything."""
     value, slope = gradient.run(u)
     steps = [u + (10.0**-k * slope).astype(u.dtype) for k in range(12)]

@@ -6,7 +6,7 @@ reject by the density itself, so a wrong gradient only slows them.
 
 import numpy as np
 
-from gemsbok.infer._model.model import Model
+from gemsbok.infer._model import Model
 from gemsbok.infer._runtime.staging import Staged
 
 _MOST_LINES = 16

@@ -51,17 +51,16 @@ def _advance(gradient: Staged, search: _Search) -> _Search:
         is_fine = jnp.isfinite(value) & jnp.isfinite(slope).all()
         return jnp.where(is_fine, -value, jnp.inf), jnp.where(is_fine, -slope, 0)
 
+    loss = differentiable(descend)
+
     def step(carry: tuple[int, _Search]) -> tuple[int, _Search]:
         count, (u, memory, best, lowest, stalls) = carry
         value, slope = descend(u)
         improved = value < lowest - 4 * jnp.finfo(u.dtype).eps * jnp.abs(value)
         best, lowest = jnp.where(value < lowest, u, best), jnp.minimum(value, lowest)
-        update, memory = solver.update(
-            slope, memory, u, value=value, grad=slope, value_fn=differentiable(descend)
-        )
-        return count + 1, _Search(
-            u + update, memory, best, lowest, jnp.where(improved, 0, stalls + 1)
-        )
+        update, memory = solver.update(slope, memory, u, value=value, grad=slope, value_fn=loss)
+        stalls = jnp.where(improved, 0, stalls + 1)
+        return count + 1, _Search(u + update, memory, best, lowest, stalls)
 
     def goes_on(carry: tuple[int, _Search]) -> jax.Array:
         count, search = carry

@@ -9,6 +9,7 @@ import pytest
 from gemsbok import infer, ppl
 from gemsbok.infer._methods.mcmc import chain as _chain
 from gemsbok.infer._methods.mcmc import nuts as _nuts
+from gemsbok.infer._methods.mcmc import sampling
 from gemsbok.ppl import distributions as tfd
 from tests.infer.models import KEY, NOISE, assert_moments, line, line_data, line_posterior
 
@@ -55,7 +56,7 @@ def interrupt_from(monkeypatch, step):
         return advance(self, *args)
 
     monkeypatch.setattr(_chain.NutsChain, "advance", interrupted)
-    monkeypatch.setattr(_nuts, "_ROUND_SECONDS", 0)  # or one round would make all the draws
+    monkeypatch.setattr(sampling, "_ROUND_SECONDS", 0)  # or one round would make all the draws
 
 
 @pytest.mark.filterwarnings(SHORT)

@@ -1,4 +1,4 @@
-"""Map a staged function over draws, a bounded number at a time."""
+"""Make the seeds of draws on the host, and map a staged function over draws in bounded batches."""
 
 import math
 from collections.abc import Mapping
@@ -10,13 +10,36 @@ import numpy as np
 from gemsbok._jaxpr import PyTree
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.staging import Staged
+from gemsbok.ppl._internal import typed_key
 
 MAX_RESULT_BYTES = 2**32
 _ELEMENTS_AT_ONCE = 2**22
 
 
+def host_rng(key: jax.Array) -> np.random.Generator:
+    """A NumPy generator seeded by a key: choices made on the host compile nothing."""
+    if isinstance(key, jax.core.Tracer):
+        raise TypeError("The key is traced. Fit outside jit, vmap and grad: a fit compiles itself.")
+    try:
+        return np.random.default_rng(np.asarray(jax.random.key_data(typed_key(key))))
+    except TypeError:
+        raise TypeError(
+            "After the program comes one random key, such as jax.random.key(0), and then the "
+            f"program's arguments, but got {type(key).__name__}."
+        ) from None
+
+
+def seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Raw keys, for `as_key` inside compiled code."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def as_key(seed: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
 def batch_size(staged: Staged, most: int = 500) -> int:
-    return max(1, min(most, _ELEMENTS_AT_ONCE // max(staged.width, 1)))
+    return max(1, min(most, _ELEMENTS_AT_ONCE // staged.width))
 
 
 def over_draws(staged: Staged, *inputs: PyTree) -> PyTree:
@@ -25,7 +48,6 @@ def over_draws(staged: Staged, *inputs: PyTree) -> PyTree:
     count, size = math.prod(lead), batch_size(staged)
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), inputs)
     results: Any = None
-    tree: Any
     for start in range(0, max(count, 1), size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         batch = jax.tree.map(lambda x, rows=rows: x[rows], flat)

@@ -1,0 +1,181 @@
+"""Drive all the chains of NUTS through warm-up and sampling, a round at a time."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from gemsbok._jaxpr import own_settings
+from gemsbok.infer._methods.mcmc.adaptation import window_ends
+from gemsbok.infer._methods.mcmc.chain import STATS, NutsChain, NutsSettings, Transitions
+from gemsbok.infer._results.collect import Results
+from gemsbok.infer._results.diagnostics import check_chains
+from gemsbok.infer._results.posterior import Posterior
+from gemsbok.infer._runtime.processes import (
+    agreed,
+    check_same,
+    exchange,
+    is_together,
+    progress_bar,
+    slowest,
+)
+from gemsbok.infer._warning import warn
+
+T = TypeVar("T")
+
+_ROUND_SECONDS = 0.25  # between looks at the progress bar and at Ctrl-C
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The driver of NUTS: all the chains after some transitions, and the draws kept so far.
+
+    The chains advance together in rounds. A round is one call of the compiled loop for each chain,
+    and its length is chosen to take about a quarter of a second. Between rounds the host updates
+    the progress bar, sees Ctrl-C, and exchanges states with other processes. A round also ends
+    where a warm-up window does, and each chain then fits a new preconditioner to that window.
+
+    The record is replaced once a round and never changed. So Ctrl-C leaves it consistent, and a
+    posterior can keep it, to carry on from exactly there in `extend`.
+    """
+
+    results: Results
+    settings: NutsSettings
+    seed: int  # for the values that are drawn afterwards, such as discrete latents
+    are_here: list[bool]  # which chains this process advances
+    chains: list[NutsChain]
+    kept: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # positions and statistics, by round
+
+    def extend(self, num_samples: int, progress: bool) -> Posterior:
+        self.results.check_room(len(self.chains) * (self.num_kept + num_samples))
+        with self.results.placement.resumed():
+            if is_together():
+                check_same("extending", {"num_samples": num_samples}, "Give each the same.")
+            return self.sample(0, num_samples, progress)
+
+    @property
+    def num_kept(self) -> int:
+        return sum(positions.shape[1] for positions, _ in self.kept)
+
+    def sample(self, num_warmup: int, num_samples: int, progress: bool) -> Posterior:
+        """Warm up and then draw. The posterior holds the draws that were kept before, too."""
+        run, done, pace = self, 0, 2
+        refits = window_ends(num_warmup)
+        stops = sorted({*refits, num_warmup, num_warmup + num_samples} - {0})
+        window: list[list[Transitions]] = []
+        bar = progress_bar(stops[-1], progress)
+        with bar, _ChainPool(self.chains, self.are_here) as advance:
+            try:
+                while done < stops[-1]:
+                    count = min(pace, next(stop for stop in stops if stop > done) - done)
+                    tuning, began = done < num_warmup, time.monotonic()
+                    bar.set_description("Warming up" if tuning else "Sampling", refresh=not done)
+                    chains, steps = advance(run.chains, count, tuning, self.settings)
+                    done += count
+                    window += [steps] if refits and done <= refits[-1] else []
+                    if done in refits:
+                        joined = [_joined(each) for each in zip(*window, strict=True)]
+                        chains = [c.refitted(w) for c, w in zip(chains, joined, strict=True)]
+                        window = []
+                    new = np.stack([s.positions for s in steps]), np.stack([s.stats for s in steps])
+                    run = replace(run, chains=chains, kept=run.kept + (() if tuning else (new,)))
+                    bar.update(count)
+                    pace = self._pace(pace, count, time.monotonic() - began)
+            except KeyboardInterrupt:
+                if not run.kept:
+                    raise
+                warn(
+                    f"Interrupted after {run.num_kept} draws a chain. They are returned, and "
+                    "posterior.extend(n) carries on from there."
+                )
+        return run.posterior()
+
+    def _pace(self, pace: int, count: int, seconds: float) -> int:
+        """The next round's length, given that the last made `count` transitions in `seconds`."""
+        fitting = count * _ROUND_SECONDS / max(slowest(seconds), 1e-6)
+        return int(np.clip(fitting, 1, min(4 * pace, self.settings.capacity)))
+
+    def posterior(self) -> Posterior:
+        positions, table = (np.concatenate(each, 1) for each in zip(*self.kept, strict=True))
+        stats = {name: table[..., i].astype(STATS[name]) for i, name in enumerate(STATS)}
+        rng = np.random.default_rng(self.seed)
+        posterior = self.results.posterior("nuts", positions, rng, stats, extend=self.extend)
+        target_accept, depth = self.settings.target_accept, self.settings.max_tree_depth
+        check_chains(posterior, self.results.model, positions, target_accept, depth)
+        return posterior
+
+
+def _joined(parts: Sequence[Transitions]) -> Transitions:
+    return Transitions(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def compile_meanwhile(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
+    """Compile on another thread. An error is left for the first call to raise."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(lowered.compile)
+    pool.shutdown(wait=False)
+    return future
+
+
+class _ChainPool(ExitStack):
+    """Calling it advances every chain by one round.
+
+    Every process holds every chain, and advances those that `are_here`, each on a thread. They then
+    exchange the results. If the data is sharded over the processes, all of them advance every chain
+    together instead, which is called lockstep.
+    """
+
+    def __init__(self, chains: Sequence[NutsChain], are_here: Sequence[bool]) -> None:
+        super().__init__()
+        self.own = [index for index, is_here in enumerate(are_here) if is_here]
+        density = chains[0].density
+        self.is_lockstep = density.is_global
+        # Two computations on the same shards could each wait for the other's devices. And a mesh
+        # that is set is the thread's own.
+        self.in_turn = density.is_sharded or not jax.sharding.get_abstract_mesh().empty
+        self.pool = ThreadPoolExecutor(len(chains))
+        self.callback(self.pool.shutdown, wait=True, cancel_futures=True)
+        self.x64 = chains[0].preconditioner.center.dtype.itemsize == 8
+        self.is_compiled = False
+
+    def __call__(
+        self, chains: Sequence[NutsChain], count: int, tuning: bool, settings: NutsSettings
+    ) -> tuple[list[NutsChain], list[Transitions]]:
+        if self.is_lockstep:
+            states = agreed([_changes(chain, None) for chain in chains], "sampling")
+            chains = [replace(c, **state) for c, state in zip(chains, states, strict=True)]
+        own = [chains[index] for index in self.own]
+        pairs = self._advance(own, lambda chain: chain.advance(count, tuning, settings))
+        if is_together() and not self.is_lockstep:
+            news = {
+                index: (_changes(chain, chains[index]), steps)
+                for index, (chain, steps) in zip(self.own, pairs, strict=True)
+            }
+            news = {i: each for part in exchange(news, "sampling") for i, each in part.items()}
+            pairs = [(replace(c, **news[i][0]), news[i][1]) for i, c in enumerate(chains)]
+        return [chain for chain, _ in pairs], [steps for _, steps in pairs]
+
+    def _advance(self, chains: list[NutsChain], step: Callable[[NutsChain], T]) -> list[T]:
+        def advance(chain: NutsChain) -> T:
+            # A setting made in a block is the thread's own.
+            with jax.enable_x64(self.x64), own_settings():
+                return step(chain)
+
+        if self.in_turn or not chains:
+            return list(map(advance, chains))
+        # The first call compiles, and the others wait to share it. Compiled code releases the
+        # interpreter's lock.
+        first = [] if self.is_compiled else [self.pool.submit(advance, chains[0]).result()]
+        self.is_compiled = True
+        return [*first, *self.pool.map(advance, chains[len(first) :])]
+
+
+def _changes(chain: NutsChain, before: NutsChain | None) -> dict[str, Any]:
+    """What another process needs to bring its copy up to date. It is never the data."""
+    fields = {name: value for name, value in vars(chain).items() if name != "density"}
+    return {k: v for k, v in fields.items() if before is None or v is not getattr(before, k)}
