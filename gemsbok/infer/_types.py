@@ -13,6 +13,7 @@ from gemsbok.effects._internal import Path
 Array = jax.Array | np.ndarray  # on a device, traced, or on the host
 Shape = tuple[int, ...]
 Pair = tuple[jax.Array, jax.Array]
+Rng = np.random.Generator  # a fit makes its own choices on the host
 
 # The arrays in each site's value, by the site's path: its scopes, and then its name.
 SiteValues = Mapping[Path, Sequence[Array]]

@@ -10,14 +10,14 @@ import numpy as np
 from gemsbok.infer._methods.modes.lbfgs import maximise
 from gemsbok.infer._model import Model, Starts, Target
 from gemsbok.infer._runtime.staging import Staged
-from gemsbok.infer._types import Named
+from gemsbok.infer._types import Named, Rng
 
 _MOST_GROUPS = 32  # of angles, whose cuts are looked at together
 _NEAR_THE_CUT = 8.0  # a coordinate that is 0.002 radians from it
 _STEPS = 200
 
 
-def centre_angles(model: Model, init: Named | None, rng: np.random.Generator) -> None:
+def centre_angles(model: Model, init: Named | None, rng: Rng) -> None:
     """Turn the model's charts so that each angle's mode is in the middle of its interval."""
     if not model.angles.any():
         return

@@ -1,10 +1,10 @@
 """Tempered sequential Monte Carlo: particles move from the prior to the posterior."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import numpy as np
+from tqdm.auto import tqdm
 
 from gemsbok._jaxpr import PyTree
 from gemsbok.infer._data.read import check_counts
@@ -17,7 +17,7 @@ from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.draws import as_key, batch_size, host_rng, over_draws, seeds
 from gemsbok.infer._runtime.processes import fetch, progress_bar
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import Named, Pair, Program
+from gemsbok.infer._types import Named, Pair, Program, Rng
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -88,7 +88,7 @@ def smc(
     gradient = jax.value_and_grad(tempered, 1, has_aux=True)
     density = stage(gradient, model.data, model.example, dtype.type(0))
     with progress_bar(num_chains, progress, "Tempering") as bar:
-        temper = partial(_temper, density, num_moves, rng, bar.update)
+        temper = partial(_temper, density, num_moves, rng, bar)
         particles, estimates = map(np.array, zip(*map(temper, points, likelihoods), strict=True))
     ratios = np.exp(estimates - estimates.max())
     error = float(np.std(estimates, ddof=1) / num_chains**0.5) if num_chains > 1 else np.nan
@@ -102,12 +102,7 @@ def smc(
 
 
 def _temper(
-    density: Staged,
-    num_moves: int,
-    rng: np.random.Generator,
-    report: Callable[[float], object],
-    points: np.ndarray,
-    likelihoods: np.ndarray,
+    density: Staged, moves: int, rng: Rng, bar: tqdm, points: np.ndarray, likelihoods: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """One run of SMC from draws of the prior: the final particles, and the log evidence.
 
@@ -130,11 +125,11 @@ def _temper(
         evidence += log_weights.max() + np.log(weights.mean())
         inverse_temperature = 1.0 if rise == 1 - inverse_temperature else inverse_temperature + rise
         weights = weights / weights.sum()
-        report(rise * (1 - 1e-9))
+        bar.update(rise * (1 - 1e-9))
         scale = _spread(points[weights > 0], weights[weights > 0]).astype(dtype)
         particles = seeds(rng), points, weights.astype(dtype), scale
         inputs = density.in_step((*particles, dtype.type(inverse_temperature), step_size))
-        points, likelihoods, step_size = fetch(move(density, *inputs, num_moves, at_once))
+        points, likelihoods, step_size = fetch(move(density, *inputs, moves, at_once))
         if inverse_temperature == 1:
             return points, evidence
     raise ValueError(

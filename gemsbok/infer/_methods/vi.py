@@ -19,7 +19,7 @@ from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.draws import as_key, host_rng, over_draws, seeds
 from gemsbok.infer._runtime.processes import progress_bar
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import Named, Pair, Program
+from gemsbok.infer._types import Named, Pair, Program, Rng
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -61,11 +61,8 @@ def vi(
     check_counts(num_steps=num_steps, num_particles=num_particles, num_samples=num_samples)
     _check_choice(guide, flow, params)
     rng, model = host_rng(key), Model(program, args, observed)
-    if guide == "fullrank" and model.size > MAX_FULL_RANK:
-        raise ValueError(
-            f"A full-rank guide takes up to {MAX_FULL_RANK} coordinates, and the model has "
-            f'{model.size}. Use guide="meanfield".'
-        )
+    if guide == "fullrank":
+        model.check_size(MAX_FULL_RANK, "A full-rank guide", 'Use guide="meanfield".')
     centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model)
     results = Results(target, num_samples, record)
@@ -126,7 +123,7 @@ class _FamilyObjective:
         self.target, self.batches, self.guide = target, batches, guide
         self.inputs: PyTree = None  # the data, and the center and scale of the rough fit
 
-    def prepare(self, start: np.ndarray, rng: np.random.Generator) -> None:
+    def prepare(self, start: np.ndarray, rng: Rng) -> None:
         """Fit a mean-field normal to a few fixed draws. L-BFGS copes with any scale; Adam can't."""
         model, batches, size = self.target.model, self.batches, len(start)
         noise = rng.standard_normal((_FIXED_PAIRS, size))
@@ -186,7 +183,7 @@ class _GuideObjective:
                 'against. Use guide="meanfield", or write them with MixtureSameFamily.'
             )
 
-    def prepare(self, start: np.ndarray, rng: np.random.Generator) -> None:
+    def prepare(self, start: np.ndarray, rng: Rng) -> None:
         if self.batches:
             self.batches.check_additive(start, rng)
 
@@ -216,7 +213,7 @@ def _train(
     optimizer: optax.GradientTransformation,
     num_steps: int,
     num_particles: int,
-    rng: np.random.Generator,
+    rng: Rng,
     progress: bool,
 ) -> tuple[PyTree, np.ndarray]:
     """The parameters averaged over the last quarter of the steps, and the bound at each step."""

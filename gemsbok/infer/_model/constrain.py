@@ -27,6 +27,8 @@ from gemsbok.ppl._internal import (
     weighted,
 )
 
+_Arrays = Sequence[jax.Array]
+
 
 class Task(enum.Enum):
     """What a run of the model computes."""
@@ -73,11 +75,7 @@ class ConstrainHandler(Scorer):
     is_pure = False
 
     def lane(
-        self,
-        site: Site,
-        operands: Sequence[jax.Array],
-        read: SiteInput | None,
-        live: jax.Array | None,
+        self, site: Site, operands: _Arrays, read: SiteInput | None, live: jax.Array | None
     ) -> SiteOutput:
         """Handle a site for one lane, which is one element of the vmaps around it."""
         if isinstance(site, DeterministicSite):
@@ -108,7 +106,7 @@ class _Visit:
 
     handler: ConstrainHandler
     site: RandomSite
-    params: Sequence[jax.Array]
+    params: _Arrays
     weight: jax.Array | None
 
     def output(self, key: jax.Array, read: SiteInput | None) -> SiteOutput:
@@ -121,7 +119,7 @@ class _Visit:
             return self.latent(key, read)
         return SiteOutput(read.values, self.terms(read.values))
 
-    def terms(self, values: Sequence[jax.Array]) -> Any:
+    def terms(self, values: _Arrays) -> Any:
         """The log-density of the site's values, in as much detail as the task needs."""
         source: Any = self.site.source
         if self.handler.task in (Task.UNCONSTRAIN, Task.DRAW):

@@ -12,11 +12,12 @@ from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import at, check_fits, first_where, read_array
 from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.model import Data, Model, named_values
+from gemsbok.infer._model.site_transforms import where_ran
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.draws import as_key, seeds
 from gemsbok.infer._runtime.processes import fetch
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import ByPath, Named, SiteValues
+from gemsbok.infer._types import ByPath, Named, Rng, SiteValues
 from gemsbok.ppl._internal import DeterministicSite, covers
 
 # Tries are uniform within these distances of the origin. None is a draw from the prior.
@@ -30,11 +31,7 @@ def coordinates_of(
     frees = dict(model.split(u))
     written = model.run(task, data, key, frees, given)
     for path in model.latents:
-        free, ran = written[path].free, written[path].ran
-        if ran is not None:
-            ran = ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim))
-            free = jnp.where(ran, free, frees[path])
-        frees[path] = free
+        frees[path] = where_ran(written[path].ran, written[path].free, frees[path])
     return jnp.concatenate([free.ravel() for free in frees.values()])
 
 
@@ -62,7 +59,7 @@ class Starts:
         self.model, self.given = model, _read_init(model, init)
         self.dtype = model.example.dtype
 
-    def find(self, density: Staged, rng: np.random.Generator) -> Start:
+    def find(self, density: Staged, rng: Rng) -> Start:
         """A point at which `density` gives a finite value and a finite gradient."""
         tried = []
         for u in self._tries(rng):
@@ -72,7 +69,7 @@ class Starts:
                 return start
         raise _diagnose(self.model, tried)
 
-    def _tries(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    def _tries(self, rng: Rng) -> Iterator[np.ndarray]:
         for radius in _RADII:
             u = (rng.uniform(-1, 1, self.model.size) * (radius or 1)).astype(self.dtype)
             if radius is None or self.given:

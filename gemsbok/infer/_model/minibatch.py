@@ -13,7 +13,7 @@ from gemsbok.infer._model.constrain import Task
 from gemsbok.infer._model.log_density import Target
 from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import Array, ByPath
+from gemsbok.infer._types import Array, ByPath, Rng
 
 
 class Minibatches:
@@ -57,7 +57,7 @@ class Minibatches:
     def log_density(self, batch: Data, u: jax.Array) -> jax.Array:
         return self.total(self.model.terms(Task.DENSITY, batch, u))
 
-    def check_additive(self, u: np.ndarray, rng: np.random.Generator) -> None:
+    def check_additive(self, u: np.ndarray, rng: Rng) -> None:
         """Refuse a model in which some rows' terms aren't the sum of their two halves' terms."""
         if not (half := min(self.size, self.num_rows // 2)):
             return

@@ -141,6 +141,13 @@ class Model:
         """The shape and dtype of the vector of coordinates."""
         return jax.ShapeDtypeStruct((self.size,), jax.dtypes.canonicalize_dtype(float))
 
+    def check_size(self, most: int, what: str, advice: str) -> None:
+        """Refuse more coordinates than `what` can take."""
+        if self.size > most:
+            raise ValueError(
+                f"{what} takes up to {most} coordinates, and the model has {self.size}. {advice}"
+            )
+
     def match(self, given: Mapping[Path, object], role: str) -> list[Path]:
         """The random sites that were given values. Any other name is refused."""
         for path in unmatched(given, self.site_info, list(self.uses)):

@@ -105,6 +105,13 @@ def noise_chart(source: Source, params: Sequence[jax.Array], turn: jax.Array | N
     return replace(chart, angles=np.concatenate(blank.angles), is_loose=blank.is_loose)
 
 
+def where_ran(ran: jax.Array | None, free: jax.Array, other: jax.Array) -> jax.Array:
+    """A draw's coordinates where it ran, and the others where its branch wasn't taken."""
+    if ran is None:
+        return free
+    return jnp.where(ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim)), free, other)
+
+
 def pseudo_prior(free: jax.Array, ran: jax.Array | None) -> jax.Array | float:
     """A standard normal density for the coordinates of draws in a branch that wasn't taken."""
     if ran is None:
@@ -176,9 +183,6 @@ class _NoiseRun(HandlerRun):
         entries: list[_Stretch] = []
         for name, first, given in self.given:
             term, ran, free = (x[first : first + len(given)] for x in finished(self.writes[name]))
-            if self.writes[name].ran is None:
-                entries.append(_Stretch(term, None, free))
-            else:
-                spread = ran.reshape(ran.shape + (1,) * (free.ndim - ran.ndim))
-                entries.append(_Stretch(term, ran, jnp.where(spread, free, given)))
+            ran = None if self.writes[name].ran is None else ran
+            entries.append(_Stretch(term, ran, where_ran(ran, free, given)))
         return entries

@@ -48,8 +48,7 @@ def flatten(tree: PyTree) -> dict[str, tuple[_Keys, np.ndarray]]:
     """Each array under a name that netCDF allows, with its keys."""
     flat: dict[str, tuple[_Keys, np.ndarray]] = {}
     for keys, array in _leaves(tree, []):
-        name = ".".join(str(key[0] if isinstance(key, list) else key) for key in keys)
-        name = name.replace("/", ".")
+        name = ".".join(str(k[0] if isinstance(k, list) else k) for k in keys).replace("/", ".")
         if name in flat:
             raise ValueError(f"Two sites would both be called {name!r} in ArviZ. Rename one.")
         flat[name] = keys, array
@@ -91,7 +90,7 @@ def _dataset(tree: PyTree, labels: Labels, group: str, shapes: Mapping[str, Shap
     for name, (_, array) in flat.items():
         shape = array.shape[len(lead) :]
         dims = labels.dims.get(name, []) if group != "sample_stats" else []
-        whole = shapes.get(name, shape)
+        whole = shapes.get(name, shape) if group != "sample_stats" else shape
         if len(dims) > len(whole):
             raise ValueError(f"dims gives {name!r} the axes {dims}, but it has shape {whole}.")
         dims = [*dims, *(f"{name}_dim_{i}" for i in range(len(dims), len(shape)))][: len(shape)]
@@ -120,11 +119,7 @@ def convert(groups: Mapping[str, PyTree], labels: Labels, about: Mapping[str, ob
     known = [name for tree in groups.values() for name in flatten(tree)]
     for name in labels.dims.keys() - known:
         raise ValueError(f"dims names {name!r}, which isn't a site. {suggest(name, known)}")
-    datasets = {
-        group: _dataset(tree, labels, group, {} if group == "sample_stats" else shapes)
-        for group, tree in groups.items()
-        if tree
-    }
+    datasets = {name: _dataset(tree, labels, name, shapes) for name, tree in groups.items() if tree}
     datasets["posterior"].attrs[_ATTRIBUTE] = json.dumps(about, default=str)
     if arviz().__version__.startswith("0."):
         return arviz().InferenceData(**datasets)
@@ -140,9 +135,8 @@ def summary(
     chosen = list(data.data_vars) if names is None else [names] if isinstance(names, str) else names
     for name in (name for name in chosen if name not in data.data_vars):
         raise ValueError(f"The posterior has no site {name!r}. {suggest(name, data.data_vars)}")
-    rows, tables = [], []
+    rows, tables, parts = [], [], list[np.ndarray]()
     at_once = max(1, _NUMBERS_AT_ONCE // (data.sizes["chain"] * data.sizes["draw"]))
-    parts: list[np.ndarray] = []
     for name in chosen:
         array = data[name]
         axes = [array[dim].values for dim in array.dims[2:]]

@@ -15,7 +15,7 @@ from gemsbok.infer._runtime.devices import Placement
 from gemsbok.infer._runtime.draws import as_key, bytes_of, check_room, over_draws, seeds
 from gemsbok.infer._runtime.processes import is_global
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import ByPath, SiteValues, Values
+from gemsbok.infer._types import ByPath, Named, Rng, SiteValues, Values
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import DeterministicSite, Names, as_paths, check_exist, covers
 
@@ -62,12 +62,7 @@ class Results:
         )
 
     def posterior(
-        self,
-        method: str,
-        points: np.ndarray,
-        rng: np.random.Generator,
-        stats: dict[str, np.ndarray] | None = None,
-        **more: Any,
+        self, method: str, points: np.ndarray, rng: Rng, stats: Named | None = None, **more: Any
     ) -> Posterior:
         """`points` has the shape (chains, draws, coordinates)."""
         # Draws come first, so that a longer run begins with the same keys.
@@ -81,7 +76,7 @@ class Results:
         )
         likelihood = _ModelLikelihood(model, values, self.target.is_derived)
         samples = nested(model.filled(values))
-        return Posterior(method, samples, stats or {}, origin, likelihood, **more)
+        return Posterior(method, samples, dict(stats or {}), origin, likelihood, **more)
 
     def compile(self, point: np.ndarray) -> None:
         """Do now what would delay `posterior`."""

@@ -48,6 +48,7 @@ def over_draws(staged: Staged, *inputs: PyTree) -> PyTree:
     count, size = math.prod(lead), batch_size(staged)
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), inputs)
     results: Any = None
+    tree: Any
     for start in range(0, max(count, 1), size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         batch = jax.tree.map(lambda x, rows=rows: x[rows], flat)

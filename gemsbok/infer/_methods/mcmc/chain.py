@@ -25,7 +25,7 @@ from gemsbok.infer._types import Array
 T = TypeVar("T")
 
 # Under ArviZ's names.
-STATS = {
+STATS: dict[str, type[Any]] = {
     "lp": float,
     "energy": float,
     "acceptance_rate": float,
@@ -102,12 +102,11 @@ class NutsChain:
 
     def _call(self, loop: Callable[..., T], count: int, tuning: bool, settings: NutsSettings) -> T:
         # Each array passed costs as much as a step of a small model, so they go packed.
-        center, scale = self.preconditioner
         parts = _parts(self.state, self.tuner, settings.target_accept)
-        packed = np.hstack(parts, dtype=center.dtype)
+        packed = np.hstack(parts, dtype=self.preconditioner.center.dtype)
         schedule = np.array(_Schedule(self.step, count, tuning, *self.seed), np.uint32)
         depth, capacity = settings.max_tree_depth, settings.capacity
-        return loop(self.density, schedule, center, scale, packed, depth, capacity)
+        return loop(self.density, schedule, self.preconditioner, packed, depth, capacity)
 
     def refitted(self, window: Transitions) -> "NutsChain":
         """The chain with a preconditioner fitted to a window, and a new tuner."""
@@ -148,19 +147,14 @@ def _times(scale: jax.Array, z: jax.Array) -> jax.Array:
     return (scale * z).sum(1) if len(z) <= 32 else scale @ z
 
 
-@partial(jax.jit, static_argnames=("max_tree_depth", "capacity"))
+@partial(jax.jit, static_argnames=("depth", "capacity"))
 def _advance(
-    density: Staged,
-    packed_schedule: jax.Array,
-    center: jax.Array,
-    scale: jax.Array,
-    packed: jax.Array,
-    max_tree_depth: int,
-    capacity: int,
+    density: Staged, plan: Array, linear: Preconditioner, packed: Array, depth: int, capacity: int
 ) -> tuple[jax.Array, jax.Array]:
     """The packed state after the transitions, and `capacity` rows of which the first are theirs."""
+    center, scale = map(jnp.asarray, linear)
     size, dtype, transposed = len(center), center.dtype, scale.T
-    schedule, (state, tuner, target) = _Schedule(*packed_schedule), _unpack(packed, size)
+    schedule, (state, tuner, target) = _Schedule(*plan), _unpack(packed, size)
     seed, tuning = jnp.stack([schedule.seed_high, schedule.seed_low]), schedule.is_tuning > 0
     evaluate, kernel = density.prepared(), nuts.build_kernel()
     _, tune, _ = dual_averaging_adaptation(target, gamma=0.1)
@@ -177,7 +171,7 @@ def _advance(
         step_size = jnp.exp(jnp.where(tuning, tuner.log_step_size, tuner.log_step_size_avg))
         key = jax.random.fold_in(quick_key(seed), schedule.first_step + index)
         mass = jnp.ones(size, dtype)
-        state, info = kernel(key, state, differentiable(in_z), step_size, mass, max_tree_depth)
+        state, info = kernel(key, state, differentiable(in_z), step_size, mass, depth)
         tuner = jax.tree.map(partial(jnp.where, tuning), tune(tuner, info.acceptance_rate), tuner)
         stats = {
             "lp": state.logdensity,

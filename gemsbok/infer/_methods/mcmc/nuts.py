@@ -71,11 +71,8 @@ def nuts(
 
     model = Model(program, args, observed)
     starts = Starts(model, init)
-    if mass == "dense" and model.size > MAX_DENSE:
-        raise ValueError(
-            f"A dense mass matrix takes up to {MAX_DENSE} coordinates, and the model has "
-            f'{model.size}. Use mass="diagonal".'
-        )
+    if mass == "dense":
+        model.check_size(MAX_DENSE, "A dense mass matrix", 'Use mass="diagonal".')
     centre_angles(model, init, rng)
     target = Target(model)
     results = Results(target, num_chains * num_samples, record)

@@ -16,14 +16,8 @@ from gemsbok.infer._methods.mcmc.chain import STATS, NutsChain, NutsSettings, Tr
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.diagnostics import check_chains
 from gemsbok.infer._results.posterior import Posterior
-from gemsbok.infer._runtime.processes import (
-    agreed,
-    check_same,
-    exchange,
-    is_together,
-    progress_bar,
-    slowest,
-)
+from gemsbok.infer._runtime import processes
+from gemsbok.infer._runtime.processes import check_same, exchange, is_together, progress_bar
 from gemsbok.infer._warning import warn
 
 T = TypeVar("T")
@@ -97,7 +91,7 @@ class Sampling:
 
     def _pace(self, pace: int, count: int, seconds: float) -> int:
         """The next round's length, given that the last made `count` transitions in `seconds`."""
-        fitting = count * _ROUND_SECONDS / max(slowest(seconds), 1e-6)
+        fitting = count * _ROUND_SECONDS / max(processes.slowest(seconds), 1e-6)
         return int(np.clip(fitting, 1, min(4 * pace, self.settings.capacity)))
 
     def posterior(self) -> Posterior:
@@ -147,15 +141,13 @@ class _ChainPool(ExitStack):
         self, chains: Sequence[NutsChain], count: int, tuning: bool, settings: NutsSettings
     ) -> tuple[list[NutsChain], list[Transitions]]:
         if self.is_lockstep:
-            states = agreed([_changes(chain, None) for chain in chains], "sampling")
+            states = processes.agreed([_changes(chain, None) for chain in chains], "sampling")
             chains = [replace(c, **state) for c, state in zip(chains, states, strict=True)]
         own = [chains[index] for index in self.own]
         pairs = self._advance(own, lambda chain: chain.advance(count, tuning, settings))
         if is_together() and not self.is_lockstep:
-            news = {
-                index: (_changes(chain, chains[index]), steps)
-                for index, (chain, steps) in zip(self.own, pairs, strict=True)
-            }
+            made = zip(self.own, pairs, strict=True)
+            news = {i: (_changes(chain, chains[i]), steps) for i, (chain, steps) in made}
             news = {i: each for part in exchange(news, "sampling") for i, each in part.items()}
             pairs = [(replace(c, **news[i][0]), news[i][1]) for i, c in enumerate(chains)]
         return [chain for chain, _ in pairs], [steps for _, steps in pairs]

@@ -20,7 +20,7 @@ from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.draws import host_rng
 from gemsbok.infer._runtime.staging import Staged, stage
-from gemsbok.infer._types import Named, Program
+from gemsbok.infer._types import Named, Program, Rng
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Names
 
@@ -88,11 +88,7 @@ def laplace(
     """
     check_counts(num_samples=num_samples)
     rng, model = host_rng(key), Model(program, args, observed)
-    if model.size > MAX_HESSIAN:
-        raise ValueError(
-            f"A Laplace approximation takes up to {MAX_HESSIAN} coordinates, and the model has "
-            f"{model.size}. Use infer.vi or infer.nuts."
-        )
+    model.check_size(MAX_HESSIAN, "A Laplace approximation", "Use infer.vi or infer.nuts.")
     centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model, Task.DENSITY if prior else Task.NATURAL)
     results = Results(target, num_samples, record)
@@ -142,12 +138,7 @@ def _estimate(
 
 
 def _find(
-    target: Target,
-    starts: Starts,
-    prior: bool,
-    rng: np.random.Generator,
-    num_starts: int,
-    max_steps: int,
+    target: Target, starts: Starts, prior: bool, rng: Rng, num_starts: int, max_steps: int
 ) -> _Maximum:
     """Run L-BFGS from several starts, refine the best end, and check that it is a maximum."""
     check_counts(num_starts=num_starts, max_steps=max_steps)
