@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from gemsbok import NonInvertibleError
 from gemsbok.inverse import custom_inverse, explain, ildj, inverse
@@ -67,7 +68,9 @@ def test_pieces_that_a_traced_parameter_makes_are_bounded():
 @pytest.mark.slow
 def test_cases_that_share_earlier_ones_are_solved_as_a_system():
     x = draw(0, 4)
-    found = compiled(lambda x, p: inverse(lambda v: shuffles(v, p))(shuffles(x, p)), x, 2.7)
+    jaxpr = jax.make_jaxpr(lambda x, p: inverse(lambda v: shuffles(v, p))(shuffles(x, p)))(x, 2.7)
+    # Run one operation at a time, since XLA takes exponential time to compile `shuffles` itself.
+    (found,) = jaxpr_as_fun(jaxpr)(x, 2.7)
     assert_trees_close(found, x)
 
 
