@@ -46,7 +46,7 @@ def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
     is_quick = folder in ("_jaxpr", "compat", "effects", "ppl")
-    is_quick |= request.path.name in ("test_composition.py", "test_families.py")
+    is_quick |= request.path.name in ("test_charts.py", "test_composition.py", "test_families.py")
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     if is_quick:
