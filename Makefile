@@ -16,11 +16,12 @@ example: $(VENV)/.plain
 	$(BIN)/python examples/eight_schools.py
 
 test: $(VENV)/.developer
-	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -q $(PYTEST_FLAGS) $(TESTS)
 
 # Both families run, even if the first finds a failure. FUZZ_FLAGS="--start 5000" tries other seeds.
 fuzz: $(VENV)/.developer
-	status=0; for family in simulators functions; do \
+	status=0; $(BIN)/python -m pytest -q $(PYTEST_FLAGS) -m walk --whole-walks || status=1; \
+	for family in simulators functions; do \
 	$(BIN)/python -m tests.generators $$family $(FUZZ_FLAGS) || status=1; done; exit $$status
 
 lint: $(VENV)/.developer

@@ -27,17 +27,17 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--slow-half",
-        type=int,
-        choices=(0, 1),
-        help="run every other slow test, so that two environments can share them",
+        "--whole-walks",
+        action="store_true",
+        help="run every case of the walks over TFP's classes, and not only every third",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    if (half := config.getoption("--slow-half")) is not None:
-        others = [item for item in items if item.get_closest_marker("slow")][1 - half :: 2]
-        config.hook.pytest_deselected(items=others)
+    if not config.getoption("--whole-walks"):
+        walks = [item for item in items if item.get_closest_marker("walk")]
+        others = set(walks) - set(walks[::3])
+        config.hook.pytest_deselected(items=list(others))
         items[:] = [item for item in items if item not in others]
 
 
@@ -45,8 +45,8 @@ def pytest_collection_modifyitems(config, items):
 def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
-    is_quick = folder in ("_jaxpr", "compat", "effects", "ppl")
-    is_quick |= request.path.name in ("test_charts.py", "test_composition.py", "test_families.py")
+    is_quick = folder in ("_jaxpr", "compat", "effects", "inverse", "ppl")
+    is_quick |= request.path.name in ("test_charts.py", "test_composition.py")
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     if is_quick:

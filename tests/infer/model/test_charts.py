@@ -55,7 +55,7 @@ PARTS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_chart_reaches_every_draw_and_has_its_density(wrapper, part):

@@ -174,7 +174,7 @@ def log_integrals(distribution, log_prob, points):
     return special.logsumexp(np.where(np.isfinite(terms), terms, -INF), -1)
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", CASES)
 def test_density_tails_and_draws_agree(name):
     make, points, reference = CASES[name]
@@ -268,7 +268,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", sorted(bijector_parts.MONOTONE))
 def test_tails_through_each_monotone_bijector(name):
     @jax.jit

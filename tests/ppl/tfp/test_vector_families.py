@@ -91,7 +91,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", FAMILIES)
 def test_draws_follow_the_density(name):
     @jax.jit
@@ -129,7 +129,7 @@ FIXED = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", FIXED)
 def test_draws_follow_a_fixed_density(name):
     make, other = FIXED[name]

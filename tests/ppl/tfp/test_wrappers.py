@@ -130,7 +130,7 @@ WRAPPED = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", WRAPPED)
 def test_only_elements_with_a_density_take_a_jacobian(name, both_widths):
     make, value, factors, dims = WRAPPED[name]
@@ -146,7 +146,7 @@ def test_only_elements_with_a_density_take_a_jacobian(name, both_widths):
     assert np.isfinite(own).all()
 
 
-@pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", WRAPPED)
 def test_a_program_that_transforms_a_draw_is_right_or_refused(name):
     make, value, factors, dims = WRAPPED[name]
