@@ -96,7 +96,9 @@ def marginalise(ways: Score | Sequence[Score]) -> Score:
     if isinstance(ways.dims, int):
         return Score(log_sum(ways.logp), ways.dims)
     fewest = jnp.where(ways.logp == -np.inf, ways.dims.max(0), ways.dims).min(0)
-    return Score(log_sum(jnp.where(ways.dims > fewest, -np.inf, ways.logp)), fewest)
+    # A density that isn't known may hide an atom, as a scale of zero does, so its NaN stays.
+    is_negligible = (ways.dims > fewest) & ~jnp.isnan(ways.logp)
+    return Score(log_sum(jnp.where(is_negligible, -np.inf, ways.logp)), fewest)
 
 
 def total_mass(masses: Sequence[Array]) -> Array:

@@ -226,3 +226,13 @@ def test_a_cond_whose_arms_are_written_out_is_refused_cleanly():
 
     with pytest.raises(NoDensityError, match="laplace"):
         ppl.log_prob(program)((0.5, 1))
+
+
+@pytest.mark.parametrize("atom", [0.0, 1.5])
+def test_an_atom_does_not_hide_a_part_that_has_collapsed_onto_it(atom):
+    def program(key, scale):
+        first, second = random.split(key)
+        return jnp.where(random.bernoulli(first), atom + scale * random.exponential(second), atom)
+
+    assert_allclose(densities(program, jnp.array([atom]), 2.0), 0.5, rtol=1e-5)
+    assert np.isnan(densities(program, jnp.array([atom]), 0.0))

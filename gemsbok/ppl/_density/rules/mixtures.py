@@ -75,7 +75,8 @@ class Chosen(OneOf):
         has_zero = any(isinstance(p, Constant) and p.support.bounds == (0, 0) for p in self.parts)
         if has_zero and part.is_elementwise and not part.has_atoms and root.support.bounds[0] == 0:
             # Its density at zero may be infinite, with a NaN gradient, and the mass there wins.
-            return part.score(env, [jnp.where(ys[0] == 0, 0.5, ys[0])], slack).only(ys[0] != 0)
+            score = part.score(env, [jnp.where(ys[0] == 0, 0.5, ys[0])], slack)
+            return score.only((ys[0] != 0) | jnp.isnan(score.logp))
         return part.score(env, ys, slack)
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
