@@ -236,3 +236,18 @@ def test_an_atom_does_not_hide_a_part_that_has_collapsed_onto_it(atom):
 
     assert_allclose(densities(program, jnp.array([atom]), 2.0), 0.5, rtol=1e-5)
     assert np.isnan(densities(program, jnp.array([atom]), 0.0))
+
+
+def test_arithmetic_after_a_cast_to_integers_is_not_taken_to_wrap():
+    got = densities(lambda key: random.normal(key).astype(int) + 1, jnp.array([1, 2]))
+    assert_allclose(got, np.diff(stats.norm.cdf([-1, 1, 2])), rtol=1e-5)
+
+
+def test_nested_pieces_with_traced_constants_keep_their_atoms():
+    def program(key, first, second):
+        x = random.normal(key)
+        x = jnp.where(x > 1, x, -1.0)
+        return jnp.where(x > first, x, second)
+
+    got = densities(program, jnp.array([0.5, 2]), 0.0, 0.5)
+    assert_allclose(got, [stats.norm.cdf(1), stats.norm.pdf(2)], rtol=1e-5)

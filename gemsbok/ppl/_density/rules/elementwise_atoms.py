@@ -33,6 +33,7 @@ Unary = Callable[[Array], Array]
 _BISECTIONS = 24
 # A count is taken to stay below this, when asking whether arithmetic on it may wrap around.
 _LARGE_COUNT = 2.0**12
+_ENDLESS = 2.0**31 - 1  # a bound this far out only says where a cast to an integer saturates
 
 
 class _Guess(NamedTuple):
@@ -95,8 +96,8 @@ class MappedAtoms(Mapped):
             return False
         limits = jnp.iinfo(self.outputs[0].dtype)
         low, high = self.base.support.bounds
-        least = min(high, 0) - _LARGE_COUNT if math.isinf(low) else low
-        most = max(low, 0) + _LARGE_COUNT if math.isinf(high) else high
+        least = min(high, 0) - _LARGE_COUNT if low <= -_ENDLESS else low
+        most = max(low, 0) + _LARGE_COUNT if high >= _ENDLESS else high
         low, high = output_range(self._bound_to(env), self.type, (least, most))
         return -math.inf < low < limits.min or limits.max < high < math.inf
 

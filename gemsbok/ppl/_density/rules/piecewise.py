@@ -25,6 +25,10 @@ from gemsbok.ppl._density.rules.mixtures import OneOf
 from gemsbok.ppl._density.scores import Score, marginalise, total_mass
 from gemsbok.ppl._density.spans import Span, sides, signed
 
+# Pieces of pieces multiply, so beyond this depth a function goes to the planner if it can. That is
+# the last resort, since traced parameters may then turn out to leave it not one-to-one.
+_MOST_NESTED = 4
+
 
 class Restricted(Law):
     """A law, less its mass outside some spans.
@@ -103,8 +107,10 @@ def _scales_with(side: Law, law: Law) -> bool:
     return law is side or (is_function and _scales_with(side, law.parts[0]))
 
 
-def _has_pieces(law: Law) -> bool:
-    return isinstance(law, Piecewise) or any(map(_has_pieces, law.parts))
+def _depth_of_pieces(law: Law) -> int:
+    if isinstance(law, Piecewise):
+        return 1 + _depth_of_pieces(law.sides[0])
+    return max(map(_depth_of_pieces, law.parts), default=0)
 
 
 def _spans(comparison: str, bound: Value, holds: bool, env: Env) -> list[Span]:
@@ -125,8 +131,7 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     base, is_equality = deriver.law_of(subgraph, x), test.name in ("eq", "ne")
     if is_equality and not base.has_atoms:
         return None  # it never holds, as the planner knows
-    if _has_pieces(base):
-        # Pieces of pieces multiply, so a function that is one-to-one goes to the planner.
+    if _depth_of_pieces(base) >= _MOST_NESTED:
         with suppress(NoDensityError):
             if (law := ELEMENTWISE.find(subgraph, deriver)) is not None:
                 return law
