@@ -251,3 +251,14 @@ def test_nested_pieces_with_traced_constants_keep_their_atoms():
 
     got = densities(program, jnp.array([0.5, 2]), 0.0, 0.5)
     assert_allclose(got, [stats.norm.cdf(1), stats.norm.pdf(2)], rtol=1e-5)
+
+
+def test_flags_inside_a_function_of_a_count_stay_flags():
+    def program(key):
+        first, second = random.split(key)
+        x = count(first) - 1.0
+        switched = x * random.bernoulli(second, 0.7)
+        return x + 1.0 * ((switched > -0.5) & (switched < 2.0))
+
+    with pytest.raises(NoDensityError, match="poisson"):
+        ppl.log_prob(program)(1.0)

@@ -79,7 +79,7 @@ def on_reals(entry: Value, nodes: Sequence[Node]) -> Elementwise:
         own = {entry: x}
         for node in nodes:
             args = [own[value] if value in own else env[value] for value in node.inputs]
-            if node.name in _ON_REALS and not is_inexact(node.outputs[0]):
+            if node.name in _ON_REALS and jnp.issubdtype(node.outputs[0].dtype, jnp.integer):
                 args = [jnp.asarray(arg).astype(x.dtype) for arg in args]
                 results = args if node.name == "convert_element_type" else node.apply(args)
             else:
