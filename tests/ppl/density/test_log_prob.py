@@ -1,5 +1,7 @@
 """Derived densities, against SciPy and closed forms."""
 
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from scipy import stats
 from gemsbok import NoDensityError, ppl
 from gemsbok.ppl import distributions as tfd
 from tests.checks import assert_trees_close, line_of
+from tests.ppl.density import simulators
 from tests.ppl.density.simulators import DENSITIES, REFUSED, hmm
 
 
@@ -23,11 +26,17 @@ def test_density(name):
     assert_trees_close(jax.jit(ppl.log_prob(program))(as_arrays(value)), expected, 1e-7)
 
 
+@pytest.fixture(scope="module")
+def unused_densities():
+    """The table with new arrays. JAX remembers the width in which it first read a NumPy array."""
+    return runpy.run_path(simulators.__file__)["DENSITIES"]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # the table holds float64 arrays
 @pytest.mark.parametrize("name", DENSITIES)
-def test_density_in_float32(name):
-    program, value, expected = DENSITIES[name]
+def test_density_in_float32(name, unused_densities):
+    program, value, expected = unused_densities[name]
     with jax.enable_x64(False):
         got = jax.jit(ppl.log_prob(program))(as_arrays(value))
     assert got.dtype == np.float32
