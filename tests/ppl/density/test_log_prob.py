@@ -65,6 +65,17 @@ def test_refusal_gives_the_line_of_the_hidden_draw():
     assert line_of(program, 2) in str(refusal.value)
 
 
+def test_a_choice_that_may_return_one_element_twice_is_refused():
+    def program(key, keep):
+        x = random.normal(key, (2,))
+        return jnp.where(keep, x, x[::-1])
+
+    value = np.array([0.1, 0.2])
+    assert_trees_close(ppl.log_prob(program)(value, False), stats.norm.logpdf(value).sum())
+    with pytest.raises(NoDensityError):
+        ppl.log_prob(program)(value, np.array([True, False]))
+
+
 def two_keys(function):
     return lambda key, a: function(*random.split(key), a)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -92,6 +93,8 @@ def _chosen(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     which, *cases = subgraph.last_node.inputs
     if subgraph.is_random(which):
         return None
+    if not _keeps_cells_apart(subgraph, which, cases):
+        return None
     parts = [deriver.law_of(subgraph, case) for case in cases]
     # The choice must be the same throughout a cell, so it must have been broadcast over it.
     while len(which.shape) > min(part.cell_ndims for part in parts):
@@ -105,6 +108,26 @@ def _chosen(subgraph: Subgraph, deriver: Deriver) -> Law | None:
             return None
         which = source.inputs[0]
     return Chosen(subgraph, parts, lambda env: env[which])
+
+
+def _keeps_cells_apart(subgraph: Subgraph, which: Value, cases: Sequence[Value]) -> bool:
+    """Whether no element of a draw can reach two places, each by way of another case."""
+    counts = Counter(law for case in set(cases) for law in subgraph.behind([case]).laws)
+    shared = [value for law, count in counts.items() if count > 1 for value in law.outputs]
+    varying = set(_varying_axes(which)) if shared else set()
+    for value in shared:
+        each = (follow(subgraph.steps, {value: axis}) for axis in range(len(value.shape)))
+        if not varying <= {axes.get(subgraph.outputs[0]) for axes in each}:
+            return False
+    return True
+
+
+def _varying_axes(value: Value) -> list[int]:
+    """The axes along which a value wasn't merely broadcast."""
+    node = value.node
+    if node is not None and node.name == "broadcast_in_dim":
+        return [node.params["broadcast_dimensions"][axis] for axis in _varying_axes(node.inputs[0])]
+    return [axis for axis, length in enumerate(value.shape) if length > 1]
 
 
 class Mixture(OneOf):
