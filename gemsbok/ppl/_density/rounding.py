@@ -64,6 +64,20 @@ def with_tolerance(
     return lax.stop_gradient(read(result)), tolerance_of(result, read, graph.inputs, known)
 
 
+def with_and_without_rewrites(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """A function's result as the compiler gives it, and with each operation done as written.
+
+    Under jit, `(100 + x) - 100` becomes x, unless x is a constant. That may decide a tie.
+    """
+    x = lax.optimization_barrier(x)
+    graph = Graph.of(jax.make_jaxpr(function)(x))
+    env = {graph.inputs[0]: x}
+    for node in ancestors(graph.outputs, env):
+        results = node.apply(evaluate(node.inputs, env))
+        env.update(zip(node.outputs, lax.optimization_barrier(results), strict=True))
+    return function(x), evaluate(graph.outputs, env)[0]
+
+
 def _is_real(value: Value) -> bool:
     return hasattr(value.aval, "dtype") and is_real_float(value)
 

@@ -1,12 +1,12 @@
 """Intervals of values, for the laws that can give the probability of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from gemsbok._jaxpr import is_inexact
 from gemsbok.ppl._density.rounding import Slack
@@ -92,6 +92,16 @@ def sides(comparison: str, bound: Array | float, holds: Flag) -> list[Span]:
     is_closed = holds == (comparison in ("le", "ge"))
     ends = jnp.where(is_below, -endless, bound), jnp.where(is_below, bound, endless)
     return [Span(*ends, is_closed, is_closed)]
+
+
+def stacked_spans(spans: Sequence[Span], shape: tuple[int, ...], dtype: DTypeLike) -> Span:
+    """Several spans of floats along a new first axis, for vmap."""
+    lows, highs, *flags = zip(*spans, strict=True)
+    ends = [
+        [jnp.asarray(endless if end is None else end, dtype) for end in column]
+        for column, endless in ((lows, -np.inf), (highs, np.inf))
+    ]
+    return Span(*(jnp.stack([jnp.broadcast_to(x, shape) for x in xs]) for xs in (*ends, *flags)))
 
 
 def real(value: ArrayLike) -> Array:

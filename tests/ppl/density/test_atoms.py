@@ -48,6 +48,7 @@ OF_A_COUNT = {
     "tenths_compared": lambda n: 0.1 * n > 0.3,
     "root_compared": lambda n: jnp.sqrt(n) > 0,
     "tenths_chosen": lambda n: jnp.where(0.1 * n > 0.3, 0.1 * n, -1.0),
+    "shifted_and_chosen": lambda n: jnp.where((x := (100 + 0.1 * n) - 100) > 0.35, x, 0.55),
     "censored_tenths_compared": lambda n: 0.1 * jnp.maximum(1.0 * n, 0.5) > 0.3,
     "tenths_censored": lambda n: jnp.maximum(0.1 * n, 0.3),
     "date": lambda n: DATE + n,
@@ -80,6 +81,23 @@ def test_masses_of_a_function_of_a_count(name):
 )
 def test_counts_that_arithmetic_confuses_score_nan(after):
     assert np.isnan(densities(lambda key: after(count(key)), after(jnp.array([4]))))
+
+
+def test_a_tie_that_the_compiler_decides_is_counted_once_or_refused():
+    def program(key):
+        x = (100 + 0.1 * count(key)) - 100
+        return jnp.where(x > 0.3, x, -1.0)
+
+    total = densities(program, jnp.array([-1.0, 0.3])).sum()
+    assert np.isnan(total) or np.isclose(total, MASSES[:4].sum())
+
+
+def test_a_censoring_bound_that_is_then_recoded_keeps_no_mass():
+    def program(key):
+        x = jnp.maximum(random.normal(key), 0.3)
+        return jnp.where(x > 0.3, x, -1.0)
+
+    assert_allclose(densities(program, jnp.array([-1.0, 0.3])), [stats.norm.cdf(0.3), 0], 1e-5)
 
 
 def test_few_values_that_wrap_around_are_summed():

@@ -23,7 +23,7 @@ from gemsbok._jaxpr import Graph, Node, Value, evaluate, is_inexact
 from gemsbok.inverse._internal import Solution
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, Subgraph, names
-from gemsbok.ppl._density.rounding import Slack, own_rounding
+from gemsbok.ppl._density.rounding import Slack, own_rounding, with_and_without_rewrites
 from gemsbok.ppl._density.rules.elementwise import Elementwise, Mapped, SpanEnd
 from gemsbok.ppl._density.scores import Score, marginalise
 from gemsbok.ppl._density.spans import Flag, Span, is_infinite, real, sides, signed
@@ -268,7 +268,9 @@ class MappedAtoms(Mapped):
 
         if self.on_integers:
             nearest = self._nearest_integer(env, guess.point, target)
-            point, is_closed = sign.astype(nearest.dtype) * nearest, is_within(function(nearest))
+            compiled, as_written = map(is_within, with_and_without_rewrites(function, nearest))
+            point, is_closed = sign.astype(nearest.dtype) * nearest, compiled
+            is_finite &= compiled == as_written  # or else the program has two laws
         else:
             reach = jnp.maximum(guess.slack, jnp.finfo(guess.point.dtype).tiny ** 0.5)
             outward = (side * sign).astype(guess.point.dtype) * reach

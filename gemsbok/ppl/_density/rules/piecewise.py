@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gemsbok._analysis import Interval
 from gemsbok._errors import NoDensityError
@@ -23,11 +24,12 @@ from gemsbok.ppl._density.rules.extremes import Censored
 from gemsbok.ppl._density.rules.folds import Folded
 from gemsbok.ppl._density.rules.mixtures import OneOf
 from gemsbok.ppl._density.scores import Score, marginalise, total_mass
-from gemsbok.ppl._density.spans import Span, sides, signed
+from gemsbok.ppl._density.spans import Span, sides, signed, stacked_spans
 
 # Pieces of pieces multiply, so beyond this depth a function goes to the planner if it can. That is
 # the last resort, since traced parameters may then turn out to leave it not one-to-one.
 _MOST_NESTED = 4
+_WIDENINGS = 1, 2**4, 2**8, 2**12, 2**16
 
 
 class Restricted(Law):
@@ -46,17 +48,33 @@ class Restricted(Law):
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         y, spans = signed(ys[0]), self.spans(env)
-        score = self.base.score(env, ys, slack).plus(-self.log_normaliser(env))
+        unrestricted = self.base.score(env, ys, slack)
+        score = unrestricted.plus(-self.log_normaliser(env))
         y = jnp.round(y) if self.support.is_integer else y
         is_inside = reduce(jnp.logical_or, (span.contains(y) for span in spans))
         if self.support.is_integer or not self.has_atoms or not is_inexact(y):
             return score.only(is_inside)
-        # An atom within rounding of an end is on the side where the program's floats put it.
-        window = Span(y, y).loosened(slack + own_rounding(y))
-        ends = [end for span in spans for end in (span.low, span.high) if end is not None]
-        is_near = reduce(jnp.logical_or, map(window.contains, ends))
-        has_mass = lax.stop_gradient(self.mass(env, window)) > -np.inf
-        return score.only(jnp.where(is_near & (score.dims == 0), has_mass, is_inside))
+        is_found, is_atom_inside = self._locate_atom(env, y, slack, unrestricted.logp)
+        return score.only(jnp.where(is_found & (score.dims == 0), is_atom_inside, is_inside))
+
+    def _locate_atom(self, env: Env, y: Array, slack: Slack, logp: Array) -> tuple[Array, Array]:
+        """Whether an atom of that mass lies near y, and whether the spans hold it.
+
+        The base takes a value for an atom if only rounding parts them, and an end may lie between.
+        How much the base rounds isn't known here, so ever wider windows are tried.
+        """
+
+        def holds_it(factor: Array, span: Span) -> Array:
+            window = Span(y, y).loosened(slack + factor * own_rounding(y))
+            mass = self.base.mass(env.with_(), window & span)
+            return jnp.broadcast_to(mass > logp - np.log(2), self.shape)
+
+        spans = stacked_spans([Span(-np.inf, np.inf), *self.spans(env)], self.shape, y.dtype)
+        factors = np.array(_WIDENINGS, y.dtype)
+        held = jax.vmap(jax.vmap(holds_it, (None, 0)), (0, None))(factors, spans)
+        is_found, is_inside = held[:, 0], held[:, 1:].any(1)
+        narrowest = jnp.argmax(is_found, 0)[None]
+        return is_found.any(0), jnp.take_along_axis(is_inside, narrowest, 0)[0]
 
     def mass(self, env: Env, span: Span) -> Array:
         return self.mass_before(env, span) - self.log_normaliser(env)
