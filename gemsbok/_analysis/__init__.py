@@ -91,6 +91,7 @@ from gemsbok._analysis.primitives.table import (
     is_affine,
     is_elementwise,
     linear_operands,
+    moved_operands,
     primitive_info,
     register_curves,
 )

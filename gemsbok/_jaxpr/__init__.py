@@ -23,6 +23,7 @@ from gemsbok._jaxpr.dependence import (
     bits_of,
     carry_fixpoint,
     marks,
+    only_outputs,
     union,
     used_inputs,
     vary_only,
@@ -56,6 +57,7 @@ from gemsbok._jaxpr.graph import (
     hoist_tracers,
     is_plain_call,
     lookup,
+    narrowed,
     run_nodes,
 )
 from gemsbok._jaxpr.hooks import (

@@ -148,7 +148,12 @@ def vary_only(
 
 def without_dead_code(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """The jaxpr less whatever has no effect and isn't needed, inside loops and branches too."""
-    live, _ = partial_eval.dce_jaxpr(_opened(jaxpr), [True] * len(jaxpr.out_avals), True)
+    return only_outputs(jaxpr, [True] * len(jaxpr.out_avals))
+
+
+def only_outputs(jaxpr: ClosedJaxpr, outputs: Sequence[bool]) -> ClosedJaxpr:
+    """The jaxpr with the same inputs, less all that the chosen outputs don't need."""
+    live, _ = partial_eval.dce_jaxpr(_opened(jaxpr), outputs, True)
     return jax.make_jaxpr(lambda *args: run(live, *jaxpr.consts, *args))(*jaxpr.in_avals)
 
 

@@ -15,13 +15,14 @@ import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
-from gemsbok._jaxpr.dependence import needed
+from gemsbok._jaxpr.dependence import needed, only_outputs
 from gemsbok._jaxpr.equations import EFFECT, AnyJaxpr, Params, bind, call_body, closed, context_of
 from gemsbok._jaxpr.source import Location, is_jax_function
 from gemsbok._jaxpr.tracing import Traced
@@ -200,6 +201,33 @@ class Graph:
         env = dict(zip(self.inputs, args, strict=True))
         run_nodes(self.nodes, env)
         return [lookup(env, value) for value in self.outputs]
+
+
+def narrowed(graph: Graph, is_wanted: Sequence[bool]) -> tuple[Graph, dict[Node, Node]]:
+    """The nodes that some outputs need, on the same values. The list of outputs stays whole.
+
+    A loop or a branch is cut down to its results that are needed. The dict gives the original of
+    each such node.
+    """
+    live, nodes, originals = set(compress(graph.outputs, is_wanted)), [], {}
+    for node in reversed(graph.nodes):
+        is_used = [value in live for value in node.outputs]
+        if any(is_used):
+            is_cut = not all(is_used) and node.name in ("scan", "cond", "while")
+            nodes.append(_cut_down(node, is_used) if is_cut else node)
+            originals[nodes[-1]] = node
+            live.update(nodes[-1].inputs)
+    return Graph(graph.inputs, nodes[::-1], graph.outputs), originals
+
+
+def _cut_down(node: Node, is_used: Sequence[bool]) -> Node:
+    alone = jax.make_jaxpr(lambda *args: node.apply(args))(*(value.aval for value in node.inputs))
+    graph, outputs = Graph([]), list(compress(node.outputs, is_used))
+    results = graph.splice(only_outputs(alone, is_used), node.inputs, lambda _: False)
+    if len(graph.nodes) != 1 or not set(results) <= set(graph.nodes[0].outputs):
+        return node
+    (cut,), same = graph.nodes, dict(zip(results, outputs, strict=True))
+    return replace(cut, outputs=[same.get(v, v) for v in cut.outputs], location=node.location)
 
 
 def _with_axes_in_order(eqn: JaxprEqn) -> ClosedJaxpr | None:
