@@ -3,20 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import compress, repeat
+from typing import cast
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import SELECTIONS, is_elementwise
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Graph, Location, Node, Value, is_key, is_plain_call
+from gemsbok._jaxpr import Graph, Location, Node, Value, is_key, is_plain_call, lookup, narrowed
 from gemsbok.effects._internal import effect_p
 from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.draws.find_draws import draws_in
 from gemsbok.ppl._density.env import Context
 from gemsbok.ppl._density.law import ModelNode, RandomNode, Subgraph
+from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.distribution import is_draw
 from gemsbok.ppl._density.rules.invalid_arguments import law_of_draw
@@ -26,6 +29,8 @@ _MOST_PIECES = 32
 
 # For a scan or a cond, by name: the steps that stand for it, or none if it draws nothing.
 ControlFlowRules = Mapping[str, Callable[["Body", Node], list[ModelNode]]]
+# Gives the results of a scan or a cond, from a way to read earlier values and what was recovered.
+Rerun = Callable[[Callable[[Value], Array], Found], Sequence[Array]]
 
 
 @dataclass(eq=False)
@@ -34,6 +39,10 @@ class Body:
 
     `steps` holds the graph's nodes without those that only handle keys, and with a `RandomNode`
     for each draw, and for each scan or cond that draws.
+
+    A program may also return values that are to be recovered, and not scored. Laws mustn't see
+    those, so `graph` leaves out whatever only they need. `whole` has everything, on the same
+    values, and `rerun` runs that once a law has recovered its draws.
     """
 
     graph: Graph
@@ -42,6 +51,10 @@ class Body:
     control_flow: ControlFlowRules
     split_draws: bool  # also take draws apart, which is slower to score
     steps: list[ModelNode] = field(default_factory=list)
+    whole: Graph = field(default_factory=lambda: Graph([]))
+    is_wanted: Sequence[bool] | None = None  # which outputs `graph` computes, if not all
+    inner_bodies: list["Body"] = field(default_factory=list)
+    reruns: dict[Node, Rerun] = field(default_factory=dict)  # of its scans and conds that draw
 
     @classmethod
     def of(
@@ -50,9 +63,11 @@ class Body:
         keyed: Collection[int],
         control_flow: ControlFlowRules,
         split_draws: bool,
+        is_wanted: Sequence[bool] | None = None,
     ) -> "Body":
         """The body of a whole program. `keyed` has the places of the keys among its inputs."""
-        return cls(Graph([]), Context(), set(), control_flow, split_draws).inner(jaxpr, keyed)
+        outside = cls(Graph([]), Context(), set(), control_flow, split_draws)
+        return outside.inner(jaxpr, keyed, is_wanted=is_wanted)
 
     def inner(
         self,
@@ -60,9 +75,11 @@ class Body:
         keyed: Collection[int],
         operands: Sequence[Value] = (),
         caller: Location | None = None,
+        is_wanted: Sequence[bool] | None = None,
     ) -> "Body":
         """The body of one of this one's nodes. Its first inputs stand for the operands."""
-        graph = _simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
+        whole = _simplified(Graph.of(jaxpr, _is_opened, caller)).pruned()
+        graph, originals = (whole, {}) if is_wanted is None else narrowed(whole, is_wanted)
         context = Context(open=graph.downstream(graph.inputs))
         for value, source in zip(graph.inputs, operands, strict=False):
             if not is_key(source):
@@ -70,18 +87,48 @@ class Body:
                 context.discrete.update([value] if source in self.context.discrete else [])
         keys = {graph.inputs[i] for i in keyed}
         body = Body(graph, context, keys, self.control_flow, self.split_draws)
+        body.whole, body.is_wanted = whole, is_wanted
         for node in graph.nodes:
-            body.steps += body._steps_for(node)
+            body.steps += body._steps_for(node, originals.get(node, node))
+        self.inner_bodies.append(body)
         return body
+
+    @property
+    def outputs(self) -> list[Value]:
+        """The outputs that are wanted."""
+        return list(compress(self.graph.outputs, self.is_wanted or repeat(True)))
+
+    @cached_property
+    def values(self) -> set[Value]:
+        """All that it computes, inside its scans and conds too."""
+        own = {value for node in self.whole.nodes for value in node.outputs}
+        return own.union(*(body.values for body in self.inner_bodies))
+
+    def rerun(self, args: Sequence[Array], found: Found) -> list[Array]:
+        """All the outputs, from all the inputs, with what was recovered in place of new draws."""
+        env = dict(zip(self.whole.inputs, args, strict=True))
+        read = partial(lookup, env)
+        for node in self.whole.nodes:
+            known = [found.get(value) for value in node.outputs]
+            if all(each is not None and each.where is None for each in known):
+                results: Sequence[Array | None] = [None] * len(known)
+            elif node in self.reruns:
+                results = self.reruns[node](read, found)
+            else:
+                results = node.apply(list(map(read, node.inputs)))
+            for value, own, result in zip(node.outputs, known, results, strict=True):
+                env[value] = cast(Array, result) if own is None else own.over(result)
+        return list(map(read, self.whole.outputs))
 
     @cached_property
     def readers(self) -> Counter[Value]:
         """How many nodes and outputs read each value."""
         read = (value for node in self.graph.nodes for value in set(node.inputs))
-        return Counter([*read, *self.graph.outputs])
+        return Counter([*read, *self.outputs])
 
-    def _steps_for(self, node: Node) -> list[ModelNode]:
-        if node.name in self.control_flow and (steps := self.control_flow[node.name](self, node)):
+    def _steps_for(self, node: Node, original: Node) -> list[ModelNode]:
+        rule = self.control_flow.get(node.name)
+        if rule is not None and (steps := rule(self, original)):
             return steps
         if self.keyed.isdisjoint(node.inputs):
             return [node]
@@ -206,8 +253,8 @@ def _what_it_computes(node: Node) -> Hashable:
 
 def _as_select(node: Node, x: Value, flag: Value) -> Node | None:
     """x * (x > c) is a choice between x and zero."""
-    cast = flag.node
-    test = cast.inputs[0].node if cast and cast.name == "convert_element_type" else None
+    maker = flag.node
+    test = maker.inputs[0].node if maker and maker.name == "convert_element_type" else None
     is_comparison = test is not None and test.name in ("lt", "le", "gt", "ge")
     if test and is_comparison and x in test.inputs and x.shape == flag.shape:
         zero = Value.constant(np.broadcast_to(np.zeros((), x.dtype), x.shape))

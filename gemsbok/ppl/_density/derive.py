@@ -1,12 +1,15 @@
 """Fold the steps of a subgraph into one law, by a table of rules."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+from jax import Array
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Node, Value
+from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import (
     MOST_TERMS,
     Constant,
@@ -17,6 +20,7 @@ from gemsbok.ppl._density.law import (
     Subgraph,
     names,
 )
+from gemsbok.ppl._density.observation import Mask, Observation
 
 NodeTest = Callable[[Node, Subgraph], bool]
 
@@ -64,6 +68,9 @@ class Deriver:
     rules: Sequence[Rule]
     may_be_fixed: bool = False  # an output that depends on no draw counts as an atom
     budget: int = MOST_TERMS  # how many more joint values of hidden draws may be summed over
+    # For the outputs that have missing entries, the masks of the others. A law that can't leave
+    # those entries out doesn't fit.
+    seen: Mapping[Value, Mask] = field(default_factory=dict)
 
     def derive(self, subgraph: Subgraph) -> Law:
         first_refusal = None
@@ -88,6 +95,7 @@ class Deriver:
         for rule in self.rules:
             try:
                 if rule.applies_to(subgraph) and (law := rule.find(subgraph, self)) is not None:
+                    self._check_gaps(law)
                     return law
             except NoDensityError as refusal:
                 outputs = subgraph.outputs
@@ -96,6 +104,16 @@ class Deriver:
                     raise
                 refusals.append(refusal)
         raise refusals[0]  # an earlier rule is more specific, and so says more
+
+    def _check_gaps(self, law: Law) -> None:
+        masks = [self.seen.get(value) for value in law.outputs]
+        types = [value.aval for value in law.outputs]
+
+        def score(env: Env, ys: list[Array]) -> None:
+            law.score_seen(env, Observation.of(ys, masks))
+
+        if self.seen and not Observation.of(types, masks).keeps_whole(law.cell_ndims):
+            law.subgraph.context.probe(law.inputs, score, types)
 
     def law_of(self, subgraph: Subgraph, value: Value) -> Law:
         """The law of one of a subgraph's values, whether that is random or not."""
@@ -117,7 +135,7 @@ class Deriver:
         return isinstance(step, Node) and any(test(step, subgraph) for test in tests)
 
     def _folded(self, subgraph: Subgraph, step: ModelNode, private: Subgraph) -> Subgraph:
-        law = Deriver(self.rules).first_fit(private)
+        law = Deriver(self.rules, seen=self.seen).first_fit(private)
         if law.has_atoms:
             subgraph.context.discrete.update(law.outputs)
         folded = set(private.steps) - {step}

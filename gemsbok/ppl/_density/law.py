@@ -17,6 +17,8 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Location, Node, Value, is_inexact
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.env import Context, Env
+from gemsbok.ppl._density.observation import Mask, Observation
+from gemsbok.ppl._density.recovery import Found, draw_within
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.scores import Score, certain
 from gemsbok.ppl._density.spans import Span, real, signed
@@ -33,6 +35,10 @@ class FinalRefusal(NoDensityError):
     """A refusal that no other rule for the same outputs should overrule, such as a size limit."""
 
     outputs: list[Value] | None = None
+
+
+class GapRefusal(NoDensityError):
+    """A law can't leave out the entries that are missing. Another rule's law may."""
 
 
 @dataclass(eq=False)
@@ -177,7 +183,8 @@ class Law(ABC):
     - In `__init__`, pass on the subgraph and the parts, then set `cell_ndims` and `support`.
       Only shapes and constants are known there. Raise `NoDensityError` to refuse.
     - Set `how`, the words that `describe` shows for it.
-    - Define `score`, in ordinary JAX.
+    - Define `score`, in ordinary JAX, and `recover`, which reads the same factorisation backwards.
+      Whole cells can then be missing. To leave out part of a cell, define `score_with_gaps`.
     - If it is elementwise and has a distribution function, set `has_mass` and define `mass`.
       Censoring, rounding, comparisons and extremes of it then work too.
     """
@@ -199,6 +206,45 @@ class Law(ABC):
         `env[value]` gives any input. An impossible value scores -inf, with a finite gradient.
         A value within `slack` of an atom counts as that atom, since rounding may have moved it.
         """
+
+    @abstractmethod
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        """Draw the program's draws behind the outputs, given the entries that were seen.
+
+        Most laws work out or draw their parts' values, and then ask the parts to recover from
+        those. Where `score` adds up several ways, this picks one, by its share of the sum. It is
+        given only the gaps that `score_seen` accepts, and a cell that is missing needs no care.
+        """
+
+    def score_seen(self, env: Env, given: Observation) -> Score:
+        """The log-density of the entries that were seen, with the others integrated out."""
+        if given.is_whole:
+            return self.score(env, given.ys, given.slack)
+        if not given.keeps_whole(self.cell_ndims):
+            return self.score_with_gaps(env, given)
+        score = self.score(env, given.filled(self.support.filler), given.slack)
+        return score.spread(self.cells).kept(given.seen[0])
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        """`score_seen`, where a cell is only partly seen. It may raise `GapRefusal`."""
+        raise self.gap_refusal()
+
+    def gap_refusal(self) -> GapRefusal:
+        return GapRefusal(
+            f"The missing entries of what comes from {names([self])} are tied to entries that were "
+            "seen, and no rule integrates them out. Give them values, cut the data off at the "
+            "first gap, or make them a named site of their own and infer it."
+        )
+
+    def seen_cells(self, given: Observation) -> Mask:
+        """The mask of the cells that were seen, for a law that can't leave out part of one."""
+        if not given.keeps_whole(self.cell_ndims):
+            raise self.gap_refusal()
+        return given.seen[0]
+
+    def draw_within(self, env: Env, key: Array, spans: Sequence[Span]) -> Array:
+        """For a law with `mass`, draw each element given that it lies in one of the spans."""
+        return draw_within(lambda span: self.mass(env.with_(), span), self.outputs[0], key, spans)
 
     @cached_property
     def has_mass(self) -> bool:
@@ -234,6 +280,10 @@ class Law(ABC):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.outputs[0].shape
+
+    @property
+    def cells(self) -> tuple[int, ...]:
+        return self.shape[: self.cell_ndims]
 
     @property
     def is_elementwise(self) -> bool:
@@ -283,6 +333,9 @@ class Constant(Law):
 
     def mass(self, env: Env, span: Span) -> Array:
         return certain(span.contains(signed(env[self.outputs[0]])))
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        return {}
 
 
 def typed(arrays: Sequence[Array], values: Sequence[Value]) -> list[Array]:

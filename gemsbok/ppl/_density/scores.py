@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gemsbok._jaxpr import select
 from gemsbok.ppl._density.unbroadcast import unbroadcast
 from gemsbok.ppl._tfp.log_arithmetic import log_sum
 
@@ -64,6 +65,15 @@ class Score:
     def only(self, possible: ArrayLike) -> "Score":
         return Score(jnp.where(possible, self.logp, -np.inf), self.dims)
 
+    def kept(self, seen: Array | np.ndarray | None) -> "Score":
+        """The score with the cells outside a mask left out. It must have an entry for each cell."""
+        if seen is None:
+            return self
+        terms = None if self.terms is None else select(seen, self.terms, 0)
+        is_mass = isinstance(self.dims, int) and self.dims == 0
+        dims = 0 if is_mass else select(seen, jnp.broadcast_to(self.dims, self.logp.shape), 0)
+        return Score(select(seen, self.logp, 0), dims, terms)
+
     def unless(self, is_unknown: ArrayLike) -> "Score":
         """NaN where something shows, only while scoring, that the density isn't known."""
         return Score(jnp.where(is_unknown, np.nan, self.logp), self.dims)
@@ -86,19 +96,28 @@ def stacked(scores: Sequence[Score]) -> Score:
 
 def for_each(function: Callable[[Array], Score], rows: np.ndarray) -> Score:
     """A function's score for each row, along a new first axis. It is traced only once."""
-    return unbroadcast(lambda: jax.vmap(lambda row: function(row).spread())(rows))
+    return unbroadcast(lambda: jax.vmap(lambda row: function(row).spread())(jnp.asarray(rows)))
 
 
 def marginalise(ways: Score | Sequence[Score]) -> Score:
     """Add up the exclusive ways to get a value: several scores, or the first axis of one."""
     if not isinstance(ways, Score):
         return ways[0] if len(ways) == 1 else marginalise(stacked(ways))
+    ways = leading_terms(ways)
+    return Score(log_sum(ways.logp), ways.dims)
+
+
+def leading_terms(ways: Score) -> Score:
+    """The ways along a first axis, less the densities that stand beside a mass.
+
+    The result's `dims` is that of their sum.
+    """
     if isinstance(ways.dims, int):
-        return Score(log_sum(ways.logp), ways.dims)
+        return ways
     fewest = jnp.where(ways.logp == -np.inf, ways.dims.max(0), ways.dims).min(0)
     # A density that isn't known may hide an atom, as a scale of zero does, so its NaN stays.
     is_negligible = (ways.dims > fewest) & ~jnp.isnan(ways.logp)
-    return Score(log_sum(jnp.where(is_negligible, -np.inf, ways.logp)), fewest)
+    return Score(jnp.where(is_negligible, -np.inf, ways.logp), fewest)
 
 
 def total_mass(masses: Sequence[Array]) -> Array:

@@ -1,17 +1,23 @@
 """Find the law of a cond that draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gemsbok._jaxpr import Graph, Node, Value, is_key
+from gemsbok._jaxpr import Graph, Node, Value, is_key, only_outputs
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.draws.find_draws import draws_in
 from gemsbok.ppl._density.env import Context, Env
 from gemsbok.ppl._density.law import Law, ModelNode, RandomNode, Subgraph
+from gemsbok.ppl._density.observation import (
+    Observation,
+)
+from gemsbok.ppl._density.recovery import (
+    Found,
+)
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.mixtures import Chosen
@@ -40,6 +46,12 @@ class _Arm(Law):
     def mass(self, env: Env, span: Span) -> Array:
         return self.inner.mass(self._inside(env), span)
 
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        return self.inner.score_seen(self._inside(env), given)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        return self.inner.recover(self._inside(env), key, given)
+
 
 class _Branches(Chosen):
     """A cond. Only the arm that is taken is scored, so the others' NaNs reach no gradient."""
@@ -49,10 +61,13 @@ class _Branches(Chosen):
         self.inputs, self.draws = inputs, [draw for arm in arms for draw in arm.draws]
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        dims, cells = [], self.shape[: self.cell_ndims]
+        return self.score_with_gaps(env, Observation.of(ys, slack=slack))
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        dims, cells = [], self.cells
 
         def arm(part: Law, *arrays: Array) -> tuple[Array, Array]:
-            score = part.score(Env(dict(zip(self.inputs, arrays, strict=True))), ys, slack)
+            score = part.score_seen(Env(dict(zip(self.inputs, arrays, strict=True))), given)
             score = score.reduced(self.cell_ndims).spread(cells)
             dims.append(score.dims if isinstance(score.dims, int) else -1)
             return score.logp.astype(float), jnp.broadcast_to(score.dims, cells).astype(int)
@@ -84,9 +99,13 @@ def steps_for_cond(outer: Body, node: Node) -> list[ModelNode]:
         return _as_selects(node, outer.context)
     operands = node.inputs[1:]
     keyed = [i for i, value in enumerate(operands) if value in outer.keyed]
-    if not keyed or node.inputs[0] in outer.keyed or not draws_in(node.params):
+    branches = node.params["branches"]
+    is_read = None if outer.is_wanted is None else [outer.readers[v] > 0 for v in node.outputs]
+    read = tuple(arm if is_read is None else only_outputs(arm, is_read) for arm in branches)
+    if not keyed or node.inputs[0] in outer.keyed or not draws_in({"branches": read}):
         return []
-    bodies = [outer.inner(arm, keyed, operands, node.location) for arm in node.params["branches"]]
+    bodies = [outer.inner(arm, keyed, operands, node.location, is_read) for arm in branches]
+    outer.reruns[node] = partial(_rerun, node, bodies)
     outer.keyed.update(filter(is_key, node.outputs))
     places = [i for i, v in enumerate(node.outputs) if outer.readers[v] and not is_key(v)]
     subgraph = Subgraph(outer.context, [], [node.outputs[i] for i in places])
@@ -94,6 +113,14 @@ def steps_for_cond(outer: Body, node: Node) -> list[ModelNode]:
     for body in bodies:
         inner = deriver.derive(body.subgraph([body.graph.outputs[i] for i in places]))
         pairs = zip(body.graph.inputs, operands, strict=True)
-        arms.append(_Arm(subgraph, inner, {own: v for own, v in pairs if v not in outer.keyed}))
-    inputs = [value for value in dict.fromkeys(node.inputs) if value not in outer.keyed]
-    return [RandomNode(_Branches(subgraph, arms, inputs), node.location)]
+        passed = {own: v for own, v in pairs if body.readers[own] and v not in outer.keyed}
+        arms.append(_Arm(subgraph, inner, passed))
+    inputs = dict.fromkeys([node.inputs[0], *(v for arm in arms for v in arm.passed.values())])
+    return [RandomNode(_Branches(subgraph, arms, list(inputs)), node.location)]
+
+
+def _rerun(
+    node: Node, bodies: Sequence[Body], read: Callable[[Value], Array], found: Found
+) -> list[Array]:
+    index, *operands = map(read, node.inputs)
+    return lax.switch(index, [partial(body.rerun, found=found) for body in bodies], operands)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,10 +14,23 @@ from jax.typing import ArrayLike
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Value, ancestors, is_inexact
 from gemsbok.ppl._density.axes import arrives, follow
-from gemsbok.ppl._density.control.loop import Loop, LoopLaw, StepByStep
+from gemsbok.ppl._density.control.loop import Loop, LoopLaw, Rows, StepByStep
 from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import MOST_TERMS, Law, LawSupport, Subgraph, check_size, names, typed
+from gemsbok.ppl._density.observation import (
+    Mask,
+    Observation,
+    any_within,
+    spread,
+)
+from gemsbok.ppl._density.recovery import (
+    Found,
+    merged,
+    pick,
+    pick_by_sums,
+    running_shares,
+)
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.mixtures import Summable, shared_ndims
@@ -25,6 +39,7 @@ from gemsbok.ppl._density.spans import real
 from gemsbok.ppl._tfp.log_arithmetic import log_sum
 
 Result = TypeVar("Result")
+Row = TypeVar("Row")
 
 
 class _Filter(NamedTuple):
@@ -33,6 +48,13 @@ class _Filter(NamedTuple):
     belief: Array  # the log-probability of each state, given the emissions so far
     states: list[Array]  # the hidden part of the carry, in each state
     carry: list[Array]  # the whole carry, of which only the revealed part is read
+
+
+class _Filtered(NamedTuple):
+    """What the forward algorithm gives for each step and cell."""
+
+    steps: Score  # of the emission, given those before
+    moves: Array  # the log-probability of each state before and each choice, given those so far
 
 
 class _States:
@@ -46,8 +68,7 @@ class _States:
         self.loop, self.draw, self.hidden = loop, draw, hidden
         (self.z,) = draw.outputs
         self.choices = np.asarray(draw.support.values, self.z.dtype)
-        self.carried = [own for own, _ in loop.carry]
-        before = [self.carried[i] for i in hidden]
+        before = [loop.carried[i] for i in hidden]
         after = [loop.next_carry[i] for i in hidden]
         nodes = (node for node in ancestors(after, [self.z, *given]) if self.z not in node.outputs)
         read = {value for node in nodes for value in node.inputs}
@@ -79,7 +100,9 @@ class _States:
 
         try:
             with jax.core.eval_context():
-                table = np.asarray(_for_each_pair(next_value)(values, self.choices))
+                table = np.asarray(
+                    _for_each_pair(next_value)(*map(jnp.asarray, (values, self.choices)))
+                )
         except KeyError:  # it reads something that is traced
             raise self.unreadable() from None
         if (table != table[..., :1]).any():
@@ -97,11 +120,11 @@ class _States:
         self,
         env: Env,
         ndims: int,
-        emit: Callable[[Env, Sequence[Array]], Score],
-        observed: Sequence[Value],
-        columns: list[Array],
-    ) -> Score:
-        """The log-density of each step's emission given those before, for each cell.
+        emit: Callable[[Env, Row], tuple[Score, Env]],
+        columns: Row,
+        in_play: Mask = None,
+    ) -> "_Filtered":
+        """Run the filter. `emit` scores a step's row, and adds what that reveals to the env.
 
         At each step, every state is tried with every value of the draw. The sum over those moves,
         weighted by the belief, is the emission's density, and where they land is the next belief.
@@ -120,20 +143,23 @@ class _States:
             # A start that isn't among the states would silently score -inf.
             belief = jnp.where((belief == 0).any(0), belief, np.nan)
 
-        def step(inside: Env, state: _Filter, row: list[Array]) -> tuple[_Filter, object]:
-            belief, states, carry = state
+        def step(inside: Env, state: _Filter, rows: tuple[Row, Mask]) -> tuple[_Filter, object]:
+            (belief, states, carry), (row, is_in_play) = state, rows
 
             def move(hidden: list[Array], choice: ArrayLike) -> tuple[Array, Array, list[Array]]:
                 own = dict(zip(self.hidden, hidden, strict=True))
-                before = inside.with_(self.carried, [own.get(i, x) for i, x in enumerate(carry)])
+                before = inside.with_(loop.carried, [own.get(i, x) for i, x in enumerate(carry)])
                 z = jnp.broadcast_to(choice, self.z.shape)
-                given = before.with_([self.z], [z])
-                score = joined([self.draw.score(before, [z]), emit(given, row)], ndims)
-                after = given.with_(observed, typed(row[: len(observed)], observed))
+                emission, after = emit(before.with_([self.z], [z]), row)
+                score = joined([self.draw.score(before, [z]), emission], ndims)
                 new = typed([after[value] for value in loop.next_carry], loop.next_carry)
                 return jnp.broadcast_to(score.logp, cells), jnp.broadcast_to(score.dims, cells), new
 
-            logp, dims, new = _for_each_pair(move)(states, self.choices)
+            logp, dims, new = _for_each_pair(move)(states, jnp.asarray(self.choices))
+            if is_in_play is not None:  # any way to move will do, since nothing later was seen
+                playing = spread(any_within(is_in_play, ndims), cells)
+                logp = jnp.where(playing, logp, -np.log(len(self.choices)))
+                dims = jnp.where(playing, dims, 0)
             logp = logp + belief[:, None]
             whole = marginalise(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
             logp -= jnp.where(jnp.isfinite(whole.logp), whole.logp, 0)
@@ -141,17 +167,43 @@ class _States:
             if self.values is None:
                 belief, states = log_sum(logp), [new[i][0] for i in self.hidden]
             else:
-                lands = (self.moves[..., None] == np.arange(count)).reshape(-1, count, *[1] * ndims)
-                belief = log_sum(jnp.where(lands, logp.reshape(-1, 1, *cells), -np.inf))
-            return _Filter(belief, states, [x[0, 0] for x in new]), (whole.logp, whole.dims)
+                belief = log_sum(self._by_landing(logp))
+            return _Filter(belief, states, [x[0, 0] for x in new]), _Filtered(whole, logp)
 
         belief = jnp.broadcast_to(belief, (len(belief), *cells)).astype(float)
-        return Score(*loop.run(env, step, _Filter(belief, first, start), columns)[1])
+        return loop.run(env, step, _Filter(belief, first, start), (columns, in_play))[1]
+
+    def _by_landing(self, moves: Array) -> Array:
+        """One step's moves, with an axis for the ways to land in a state and one for that state."""
+        if self.values is None:
+            return moves
+        cells, count = moves.shape[2:], len(self.values)
+        lands = (self.moves[..., None] == np.arange(count)).reshape(-1, count, *[1] * len(cells))
+        return jnp.where(lands, moves.reshape(-1, 1, *cells), -np.inf)
+
+    def backward(self, key: Array, moves: Array) -> tuple[Array, Array]:
+        """Draw a whole path: the place of each step's choice, and of the state that it lands in.
+
+        The last state is drawn from its belief. Each earlier one is drawn from its own belief,
+        weighted by the chance of the move to the state after it.
+        """
+        scan, (first, second), choices = self.loop.scan, jax.random.split(key), len(self.choices)
+        ways = jax.vmap(self._by_landing)(moves)
+        last = pick(first, Score(log_sum(ways[0 if scan.reverse else -1]), 0))
+
+        def step(state: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            shares, uniform = row
+            way = pick_by_sums(uniform, jnp.take_along_axis(shares, state[None, None], 1)[:, 0])
+            before, choice = (way, state) if self.values is None else divmod(way, choices)
+            return before, (choice, state)
+
+        uniforms = jax.random.uniform(second, (scan.length, *moves.shape[3:]), moves.dtype)
+        return scan.loop(step, last, (jax.vmap(running_shares)(ways), uniforms), backwards=True)[1]
 
     def cell_ndims(self, rest: Law | None) -> int:
         """All of the draw's axes, if each element is a chain of its own. Otherwise a refusal."""
         ndims, loop = self.draw.cell_ndims, self.loop
-        before = [self.carried[i] for i in self.hidden]
+        before = [loop.carried[i] for i in self.hidden]
         for axis in range(ndims):
             leading = self.z.shape[: axis + 1]
             start = {v: axis if v.shape[: axis + 1] == leading else None for v in before}
@@ -187,34 +239,23 @@ def _state_draw(loop: Loop, given: Sequence[Value]) -> tuple[Law, list[int]] | N
             except NoDensityError:
                 continue
             if draw.support.values is not None and len(draw.outputs) == 1:
-                return draw, _hidden_places(loop, lost, [z, *given])
+                return draw, loop.made_from(lost, [z, *given])
     return None
-
-
-def _hidden_places(loop: Loop, lost: list[Value], given: Sequence[Value]) -> list[int]:
-    """The parts of the carry that the ys don't reveal, or that are made from such parts."""
-    places = {i for i, value in enumerate(loop.next_carry) if value in lost}
-    for _ in loop.carry:
-        tainted = {loop.carry[i].inner for i in places}
-        for i, value in enumerate(loop.next_carry):
-            read = {value, *(v for node in ancestors([value], given) for v in node.inputs)}
-            places.update([i] if value not in given and read & tainted else [])
-    return sorted(places)
 
 
 class HiddenChain(LoopLaw):
     """A scan that carries a hidden finite state, and emits its ys from it."""
 
-    def __init__(self, loop: Loop, states: _States, rest: Law) -> None:
+    def __init__(self, loop: Loop, states: _States, rest: Law, revealed: Sequence[Value]) -> None:
         super().__init__(loop, rest)
-        self.states, self.ndims = states, states.cell_ndims(rest)
+        self.states, self.ndims, self.revealed = states, states.cell_ndims(rest), revealed
         self.how = f"{', '.join(states.draw.derivation)} summed out by the forward algorithm"
         self.draws = [*states.draw.draws, *rest.draws]
         self.support = replace(self.support, bounds=Law.support.bounds)
 
     @classmethod
-    def find(cls, loop: Loop) -> "HiddenChain | None":
-        if loop.derived or (found := _state_draw(loop, loop.observed)) is None:
+    def find(cls, loop: Loop, revealed: Sequence[Value]) -> "HiddenChain | None":
+        if loop.derived or (found := _state_draw(loop, revealed)) is None:
             return None
         draw, hidden = found
         whole = loop.body.subgraph(loop.observed)
@@ -224,17 +265,53 @@ class HiddenChain(LoopLaw):
             return None
         loop.body.context.discrete.update(draw.outputs)
         rest = Deriver(RULES, may_be_fixed=True).derive(whole.among(others, loop.observed))
-        return cls(loop, _States(loop, draw, hidden, loop.observed), rest)
+        return cls(loop, _States(loop, draw, hidden, revealed), rest, revealed)
 
-    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        steps = self.states.forward(env, self.ndims, self.step.score, self.loop.observed, list(ys))
-        return _total(steps, self)
+    @property
+    def fed(self) -> list[bool]:
+        given = [self.states.z, *self.revealed]
+        read = {v for value in self.loop.next_carry for v in self.loop.reads(value, given)}
+        return [y in read and y in self.revealed for y in self.loop.observed]
+
+    def _after(self, env: Env, row: Rows) -> Env:
+        observed, fed = self.loop.observed, self.fed
+        ys = typed(row.given.filled(self.step.support.filler), observed)
+        return env.with_(compress(observed, fed), compress(ys, fed))
+
+    def _filtered(self, env: Env, given: Observation, in_play: Mask) -> _Filtered:
+        def emit(known: Env, row: Rows) -> tuple[Score, Env]:
+            return self.step.score_seen(known, row.given), self._after(known, row)
+
+        return self.states.forward(env, self.ndims, emit, self.loop.rows(given), in_play)
+
+    def score_steps(self, env: Env, given: Observation, in_play: Mask) -> Score:
+        return _total(self._filtered(env, given, in_play).steps, self, given)
+
+    def recover_steps(self, env: Env, key: Array, given: Observation, in_play: Mask) -> Found:
+        states, (first, second) = self.states, jax.random.split(key)
+        places, _ = states.backward(first, self._filtered(env, given, in_play).moves)
+        rows = self.loop.rows(given)
+        # A state that nothing seen bears on is left for the program to draw.
+        bears = rows.masks[0] if given.keeps_whole(0) and rows.masks else in_play
+
+        def step(before: Env, key: Array, row: tuple[Array, Mask, Rows]) -> tuple[Found, Env]:
+            (z, is_known, own), (first, second) = row, jax.random.split(key)
+            known = before.with_([states.z], [z])
+            drawn = states.draw.recover(before, first, Observation([z], [is_known]))
+            emitted = self.step.recover(known, second, own.given)
+            return merged(drawn, emitted, self.loop.pinned(own.given)), self._after(known, own)
+
+        path = jnp.asarray(states.choices)[places]
+        bears = any_within(bears, 1 + self.ndims)
+        return self.loop.recovered(env, second, step, (path, bears, rows))
 
 
-def _total(steps: Score, law: Law) -> Score:
+def _total(steps: Score, law: Law, given: Observation) -> Score:
     """The score of all the steps. Its count of dimensions is an int again, where it can't vary."""
+    if law.is_mixed or not given.is_whole:
+        return steps.reduced(0)
     size = sum(value.size for value in law.outputs) // max(steps.logp.size, 1)
-    return (steps if law.is_mixed else Score(steps.logp, 0 if law.has_atoms else size)).reduced(0)
+    return Score(steps.logp, 0 if law.has_atoms else size).reduced(0)
 
 
 class MarkovPath(StepByStep, Summable):
@@ -276,17 +353,33 @@ class _Emissions(Law):
         self.support = LawSupport(rest.support.measure, free=free)
         self.how = f"{', '.join(path.states.draw.derivation)} summed out by the forward algorithm"
 
-    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+    def _filtered(self, env: Env, given: Observation) -> _Filtered:
         path, (z,) = self.path, self.path.outputs
 
         def in_state(label: ArrayLike) -> tuple[Array, Array]:
-            given = env.with_([z], [jnp.broadcast_to(label, z.shape).astype(z.dtype)])
-            score = self.rest.score(given, ys, slack).reduced(len(z.shape))
+            known = env.with_([z], [jnp.broadcast_to(label, z.shape).astype(z.dtype)])
+            score = self.rest.score_seen(known, given).reduced(len(z.shape))
             return score.logp, jnp.broadcast_to(score.dims, z.shape)
 
-        def emit(given: Env, row: Sequence[Array]) -> Score:
-            index = jnp.searchsorted(real(path.labels), real(given[path.loop.observed[0]]))
-            return Score(*(jnp.take_along_axis(x, index[..., None], -1)[..., 0] for x in row))
+        def emit(known: Env, row: Sequence[Array]) -> tuple[Score, Env]:
+            index = jnp.searchsorted(real(path.labels), real(known[path.loop.observed[0]]))
+            return Score(
+                *(jnp.take_along_axis(x, index[..., None], -1)[..., 0] for x in row)
+            ), known
 
-        tables = list(jax.vmap(in_state, out_axes=-1)(path.labels))
-        return _total(path.states.forward(env, len(z.shape) - 1, emit, [], tables), self)
+        tables = list(jax.vmap(in_state, out_axes=-1)(jnp.asarray(path.labels)))
+        return path.states.forward(env, len(z.shape) - 1, emit, tables)
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        return self.score_with_gaps(env, Observation.of(ys, slack=slack))
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        return _total(self._filtered(env, given).steps, self, given)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        path, (first, second, third) = self.path, jax.random.split(key, 3)
+        choice, landing = path.states.backward(first, self._filtered(env, given).moves)
+        places = choice if path.loop.observed[0] is path.states.z else landing
+        (z,) = typed([jnp.asarray(path.labels)[places]], path.outputs)
+        drawn = path.recover(env, second, Observation([z], [given.any_seen(0)]))
+        return merged(drawn, self.rest.recover(env.with_(path.outputs, [z]), third, given))

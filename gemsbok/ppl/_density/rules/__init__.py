@@ -47,4 +47,5 @@ RULES: Sequence[Rule] = (
     gaussian.NORMAL_SUM,
     mixtures.SUMMED_OUT_LATER,
     mixtures.SUMMED_OUT,
+    chain_rule.FUNCTION_OF_PART_SEEN,
 )

@@ -16,6 +16,8 @@ from gemsbok._jaxpr import Node, Value, is_inexact, is_same_jit
 from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
+from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.elementwise_chains import mapped
 from gemsbok.ppl._density.scores import Score, total_mass
@@ -55,6 +57,11 @@ class Binned(Law):
         possible = (jnp.abs(real(ys[0]) - y) <= slack) & Span(*self.bounds).contains(y)
         masses = [self.base.mass(env, span) for span in self.spans(env, y)]
         return Score(total_mass(masses), 0).only(possible)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        first, second = jax.random.split(key)
+        x = self.base.draw_within(env, first, self.spans(env, jnp.round(real(given.ys[0]))))
+        return self.base.recover(env, second, given.instead(x))
 
     def mass(self, env: Env, span: Span) -> Array:
         if not self.rises:

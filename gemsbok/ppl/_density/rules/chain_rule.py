@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
+import jax
 from jax import Array
 
 from gemsbok._analysis import MOVES
@@ -11,9 +13,11 @@ from gemsbok._errors import NoDensityError
 from gemsbok.ppl._density.atoms import is_switched
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
-from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
+from gemsbok.ppl._density.law import Law, LawSupport, RandomNode, Subgraph
+from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack
-from gemsbok.ppl._density.rules.change_of_variables import independent_ndims
+from gemsbok.ppl._density.rules.change_of_variables import Solved, independent_ndims
 from gemsbok.ppl._density.rules.elementwise import Mapped
 from gemsbok.ppl._density.rules.elementwise_chains import last_chain, mapped, on_reals
 from gemsbok.ppl._density.scores import Score, joined
@@ -41,11 +45,23 @@ class InTurn(Law):
     def reveal(self, env: Env, ys: Sequence[Array]) -> tuple[Score, Env]:
         scores = []
         for part, places in zip(self.parts, self.places, strict=True):
-            is_function = isinstance(part, Mapped) and part.reveals_base
-            reveal = cast(Mapped, part).reveal_base if is_function else part.reveal
-            score, env = reveal(env, [ys[place] for place in places])
+            score, env = _revealed(part, env, [ys[place] for place in places])
             scores.append(score)
         return joined(scores, self.cell_ndims), env
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        seen, founds = self.seen_cells(given), []
+        keys = jax.random.split(key, len(self.parts))
+        for part, places, own in zip(self.parts, self.places, keys, strict=True):
+            ys = [given.ys[place] for place in places]
+            founds.append(part.recover(env, own, Observation(ys, [seen] * len(ys))))
+            _, env = _revealed(part, env, ys)
+        return merged(*founds)
+
+
+def _revealed(part: Law, env: Env, ys: Sequence[Array]) -> tuple[Score, Env]:
+    is_function = isinstance(part, Mapped) and part.reveals_base
+    return cast(Mapped, part).reveal_base(env, ys) if is_function else part.reveal(env, ys)
 
 
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
@@ -87,4 +103,15 @@ def _first_revealing(subgraph: Subgraph) -> tuple[int, Law, Law] | None:
     return None
 
 
+def _function_of_part_seen(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    """An elementwise function has gaps where its input does, whose own law may leave them out."""
+    (output,), (entry, nodes) = subgraph.outputs, last_chain(subgraph)
+    if entry is None or deriver.seen.get(output) is None:
+        return None
+    inner = replace(deriver, seen={entry: deriver.seen[output]})
+    draw = RandomNode(inner.first_fit(subgraph.behind([entry])), nodes[0].location)
+    return Solved(replace(subgraph, steps=[draw, *nodes]))
+
+
+FUNCTION_OF_PART_SEEN = Rule(_function_of_part_seen, ends_in=lambda node, subgraph: True)
 IN_TURN = Rule(_find, reveals_draws=True)

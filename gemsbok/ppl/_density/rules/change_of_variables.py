@@ -1,9 +1,12 @@
 """Laws of one-to-one functions of draws, by the change of variables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,7 +19,10 @@ from gemsbok.ppl._density.atoms import irregular_nodes
 from gemsbok.ppl._density.axes import arrives, follow
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
+from gemsbok.ppl._density.gaps import entries_behind
 from gemsbok.ppl._density.law import Constant, Law, LawSupport, RandomNode, Subgraph, names, typed
+from gemsbok.ppl._density.observation import Mask, Observation, spread
+from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack, own_rounding, rounding
 from gemsbok.ppl._density.scores import Score, certain, joined
 from gemsbok.ppl._density.spans import real
@@ -57,10 +63,12 @@ class Solved(Law):
         is_integer = self.only_moves and union.is_integer
         self.support = LawSupport(union.measure, is_integer=is_integer, free=union.free)
         types = [value.aval for value in self.outputs]
-        spread = subgraph.context.probe(self.inputs, lambda *x: self._solve(*x).spread, types)
+        probe = subgraph.context.probe
+        self.shares_jacobian = probe(self.inputs, lambda *x: self._solve(*x).spread, types)
+        self.is_rounded = any(law.has_atoms for law in self.laws) and not self.only_moves
         for law in [] if self.only_moves else self.laws:
             is_uneven = law.support.free is not True or law.support.measure is not union.measure
-            if law.support.free is None or (spread and (is_uneven or law.is_mixed)):
+            if law.support.free is None or (self.shares_jacobian and (is_uneven or law.is_mixed)):
                 raise NoDensityError(
                     f"{names([law])} lies on a surface or mixes point masses with a density, and "
                     f"what `{between[0].name}` at {between[0].location} makes of it has no "
@@ -125,41 +133,97 @@ class Solved(Law):
         cells = jnp.broadcast_to(by_cell, value.shape[: self.cell_ndims])
         return lax.broadcast_in_dim(cells, value.shape, range(self.cell_ndims))
 
-    def reveal(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> tuple[Score, Env]:
+    def _masks_of_unknowns(self, given: Observation) -> list[Mask]:
+        """Which entries of the draws the seen outputs determine. No other may bear on those."""
+        if given.keeps_whole(self.cell_ndims):
+            return [given.seen[0]] * len(self.unknowns)
+        masks = {self.outputs[i]: given.seen[i] for i in self.observed}
+        if any(isinstance(mask, jax.Array) for mask in masks.values()):
+            are_apart = all(m is None or self.subgraph.readers[v] == 1 for v, m in masks.items())
+            if are_apart and set(masks) == set(self.unknowns):
+                return [masks[value] for value in self.unknowns]
+            raise self.gap_refusal()
+        seen = {value: np.asarray(spread(mask, value.shape)) for value, mask in masks.items()}
+        behind = entries_behind(self.subgraph, seen)
+        # The function is one-to-one, so as many outputs as there are entries behind them fix those.
+        surplus = sum(behind[v].sum() for v in self.unknowns) - sum(map(np.sum, seen.values()))
+        if surplus or self.shares_jacobian:
+            raise self.gap_refusal()
+        return [behind[value] for value in self.unknowns]
+
+    def _solved(self, env: Env, given: Observation) -> "_Solved":
+        masks, ys = self._masks_of_unknowns(given), given.filled(self.support.filler)
         solution = self._solve(env, ys)
-        env = env.with_(self.unknowns, typed(solution.unknowns, self.unknowns))
-        is_rounded = any(law.has_atoms for law in self.laws) and not self.only_moves
-        reach = self._most_in_cell(slack) + (self._tolerance(env, ys) if is_rounded else 0.0)
-        scores, start = [], 0
-        for law in self.laws:
-            own = slice(start, start := start + len(law.outputs))
+        reach = self._most_in_cell(given.slack)
+        if self.is_rounded:
+            solved = env.with_(self.unknowns, typed(solution.unknowns, self.unknowns))
+            reach += self._tolerance(solved, ys)
+        parts, filled = [], []
+        for law, own in self._slices():
             xs = solution.unknowns[own]
-            own_slack: Slack = 0.0
+            slack: Slack = 0.0
             if law.has_atoms and len(xs) == 1 and is_inexact(xs[0]):
-                own_slack = self._over(law.outputs[0], reach)
-                if is_rounded:
+                slack = self._over(law.outputs[0], reach)
+                if self.is_rounded:
                     slope = jnp.exp(lax.stop_gradient(solution.log_det[own][0]))
-                    own_slack = own_slack * slope + own_rounding(xs[0])
-            # A law made of steps runs them, and mustn't find their results given already.
-            before = env.without(law.outputs) if law.subgraph.steps else env
-            score = law.score(before, xs, own_slack)
+                    slack = slack * slope + own_rounding(xs[0])
+            parts.append(Observation.of(xs, masks[own], slack))
+            filled += parts[-1].filled(law.support.filler)
+        return _Solved(solution, parts, env.with_(self.unknowns, typed(filled, self.unknowns)))
+
+    def _slices(self) -> Iterator[tuple[Law, slice]]:
+        """Each law, with the places of its outputs among the unknowns."""
+        start = 0
+        for law in self.laws:
+            yield law, slice(start, start := start + len(law.outputs))
+
+    def reveal(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> tuple[Score, Env]:
+        return self._scored(env, Observation.of(ys, slack=slack))
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        return self._scored(env, given)[0]
+
+    def _scored(self, env: Env, given: Observation) -> tuple[Score, Env]:
+        (solution, parts, env), scores = self._solved(env, given), []
+        for (law, own), part in zip(self._slices(), parts, strict=True):
+            score = law.score_seen(_before(law, env), part)
             if solution.log_det is not None:
-                terms = None if self.only_moves else solution.log_det[own]
-                score = with_jacobian(score, law, terms, solution.inside[own])
+                terms = replace(part, ys=solution.log_det[own]).filled(0)
+                inside = replace(part, ys=solution.inside[own]).filled(True)
+                score = with_jacobian(score, law, None if self.only_moves else terms, inside)
             scores.append(score)
         points = iter(self.parts[len(self.laws) :])
-        for index, (y, value) in enumerate(zip(ys, self.outputs, strict=True)):
+        for index, (y, value) in enumerate(zip(given.ys, self.outputs, strict=True)):
+            seen = given.seen[index]
             if index not in self.observed:
-                scores.append(next(points).score(env, [y]))
+                scores.append(next(points).score_seen(env, Observation([y], [seen])))
             elif solution.log_det is not None and y.dtype != value.dtype:
                 # The cast to the output's type may have changed the value.
-                scores.append(Score(certain(y == y.astype(value.dtype)), 0))
+                scores.append(Score(certain(y == y.astype(value.dtype)), 0).kept(seen))
         score = joined(scores, self.cell_ndims)
-        if is_rounded:
+        if self.is_rounded:
             # Traced parameters may leave the function not one-to-one, which the planner marks.
             marks = [self._most_in_cell(jnp.isnan(x).astype(int)) for x in solution.log_det]
             score = score.unless(reduce(jnp.add, marks) > 0)
         return score, env
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        _, parts, env = self._solved(env, given)
+        each = zip(self.laws, jax.random.split(key, len(self.laws)), parts, strict=True)
+        return merged(*(law.recover(_before(law, env), own, part) for law, own, part in each))
+
+
+class _Solved(NamedTuple):
+    """What the inverse found."""
+
+    solution: Solution
+    parts: list[Observation]  # of each law's outputs
+    env: Env  # which knows them
+
+
+def _before(law: Law, env: Env) -> Env:
+    """A law made of steps runs them, and mustn't find their results given already."""
+    return env.without(law.outputs) if law.subgraph.steps else env
 
 
 def _one_way(x: Array) -> Array:

@@ -16,7 +16,9 @@ from gemsbok.effects._internal import EffectCall, effect_p
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.env import Context, Env
-from gemsbok.ppl._density.law import Constant, FinalRefusal, Law, LawSupport, Noise, Subgraph
+from gemsbok.ppl._density.law import Constant, FinalRefusal, Law, LawSupport, Noise, Subgraph, typed
+from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.recovery import Found, Known
 from gemsbok.ppl._density.rounding import Slack, rounding
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import Span, log_mass
@@ -126,11 +128,19 @@ class Drawn(Law):
 
         return self.per_lane(env, one_lane, *ys)
 
+    def _on_atoms(self, env: Env, ys: Sequence[Array], slack: Slack) -> Sequence[Array]:
+        if not self.snaps:
+            return ys
+        nearest = zip(ys, self._nearest(env, ys), strict=True)
+        return [self._snapped(y, near, slack if len(ys) == 1 else 0.0) for y, near in nearest]
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        seen, xs = self.seen_cells(given), self._on_atoms(env, given.ys, given.slack)
+        pairs = zip(self.outputs, typed(xs, self.outputs), strict=True)
+        return {value: Known(jnp.broadcast_to(x, value.shape), seen) for value, x in pairs}
+
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        if self.snaps:
-            nearest = zip(ys, self._nearest(env, ys), strict=True)
-            ys = [self._snapped(y, near, slack if len(ys) == 1 else 0.0) for y, near in nearest]
-        cells = self.shape[: self.cell_ndims]
+        ys, cells = self._on_atoms(env, ys, slack), self.cells
 
         def terms(d: tfd.Distribution, value: Array) -> Array:
             if is_structure(d):

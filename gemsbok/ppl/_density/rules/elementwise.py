@@ -20,6 +20,8 @@ from gemsbok._jaxpr import is_inexact
 from gemsbok.inverse._internal import Solution, solve
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph, typed
+from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rounding import Slack, with_tolerance
 from gemsbok.ppl._density.rules.change_of_variables import planner_refusal, with_jacobian
 from gemsbok.ppl._density.scores import Score
@@ -79,6 +81,9 @@ class Mapped(Law):
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return self._score_and_base(env, ys[0], slack)[0]
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        return self.base.recover(env, key, given.instead(self._solve(env, given.ys[0]).unknowns[0]))
 
     def reveal_base(self, env: Env, ys: Sequence[Array]) -> tuple[Score, Env]:
         """The score, and an env that knows the base's value too, with its rounding."""

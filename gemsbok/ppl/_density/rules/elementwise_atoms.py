@@ -23,6 +23,8 @@ from gemsbok._jaxpr import Graph, Node, Value, evaluate, is_inexact
 from gemsbok.inverse._internal import Solution
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, Subgraph, names
+from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.recovery import Found, pick
 from gemsbok.ppl._density.rounding import Slack, own_rounding, with_and_without_rewrites
 from gemsbok.ppl._density.rules.elementwise import Elementwise, Mapped, SpanEnd
 from gemsbok.ppl._density.scores import Score, marginalise
@@ -48,6 +50,14 @@ class _Guess(NamedTuple):
     def is_regular(self) -> Array:
         """Whether the inverse and its slope are finite there, so that a density can be, too."""
         return self.solution.inside[0] & jnp.isfinite(self.solution.log_det[0])
+
+
+class _Way(NamedTuple):
+    """One point of the base that may map to a value, with its share of that value's score."""
+
+    score: Score
+    point: Array
+    slack: Slack
 
 
 class MappedAtoms(Mapped):
@@ -199,12 +209,18 @@ class MappedAtoms(Mapped):
             nearest += (y - image) // jnp.where(step == 0, 1, step)
         return nearest
 
+    def _ways(self, env: Env, y: Array, slack: Slack, guess: _Guess) -> list[_Way]:
+        """The points that may map to y. The last is the one that the inverse found."""
+        special = self._breakpoints(env)
+        special += self._landmarks() if special else []
+        ways_at = self._ways_of_integers if self.on_integers else self._ways_of_reals
+        return ways_at(env, y, slack, guess, special)
+
     def _score_and_base(self, env: Env, y: Array, slack: Slack) -> tuple[Score, Array]:
         y = signed(y)
-        guess, special = self._guess(env, y, slack), self._breakpoints(env)
-        special += self._landmarks() if special else []
-        score_at = self._score_integers if self.on_integers else self._score_reals
-        score, x = score_at(env, y, slack, guess, special)
+        guess = self._guess(env, y, slack)
+        ways = self._ways(env, y, slack, guess)
+        x = ways[-1].point
         # Where the planner gives NaN, traced parameters leave the function not one-to-one.
         is_singular = jnp.isnan(guess.solution.unknowns[0]) & jnp.isfinite(real(y))
         # A function that levels off, as tanh does, takes all large values to one float.
@@ -212,44 +228,58 @@ class MappedAtoms(Mapped):
         for bound in filter(math.isinf, self.base.support.bounds if levels_off else ()):
             far = jnp.full_like(x, math.copysign(2**30, bound))
             is_singular |= (self._bound_to(env)(far) == y) & jnp.isfinite(y)
-        return score.unless(is_singular | self._wraps(env)), x
+        return marginalise([way.score for way in ways]).unless(is_singular | self._wraps(env)), x
 
-    def _score_integers(
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        y, (first, second) = signed(given.ys[0]), jax.random.split(key)
+        *others, (_, x, slack) = ways = self._ways(
+            env, y, given.slack, self._guess(env, y, given.slack)
+        )
+        index = pick(first, [way.score.spread(self.shape) for way in ways]) if others else 0
+        for place, way in enumerate(others):
+            x = jnp.where(index == place, way.point, x)
+            slack = jnp.where(index == place, way.slack, slack)
+        return self.base.recover(env, second, given.instead(x, slack))
+
+    def _ways_of_integers(
         self, env: Env, y: Array, slack: Slack, guess: _Guess, special: list[Array]
-    ) -> tuple[Score, Array]:
+    ) -> list[_Way]:
         nearest = self._nearest_integer(env, guess.point, y)
         points = [jnp.round(point).astype(nearest.dtype) for point in special]
         ways = []
         for place, point in enumerate([*points, nearest]):
             counts = self._maps_to(env, point, y, slack) & _is_none_of(point, points[:place])
-            ways.append(self.base.score(env, [point]).only(counts))
-        score = marginalise(ways)
+            ways.append(_Way(self.base.score(env, [point]).only(counts), point, 0.0))
         if not is_inexact(self.outputs[0]):
-            return score, nearest
+            return ways
         # Floats may be too coarse to tell this integer from the next.
         function, is_lost = self._bound_to(env), jnp.zeros(self.shape, bool)
         for other in (nearest - 1, nearest + 1):
             is_rival = Span(*self.base.support.bounds).contains(other) & _is_none_of(other, points)
             is_lost |= is_rival & (jnp.abs(function(other) - y) <= jnp.abs(function(nearest) - y))
-        return score.unless(is_lost & guess.is_found & counts), nearest
+        last = ways[-1].score.unless(is_lost & guess.is_found & counts)
+        return [*ways[:-1], _Way(last, nearest, 0.0)]
 
-    def _score_reals(
+    def _ways_of_reals(
         self, env: Env, y: Array, slack: Slack, guess: _Guess, special: list[Array]
-    ) -> tuple[Score, Array]:
+    ) -> list[_Way]:
+        ways = []
+        for place, point in enumerate(special):
+            reach = own_rounding(point)
+            there = self.base.score(env, [point], reach)
+            is_new = _is_none_of(point, special[:place], reach) & (there.dims == 0)
+            ways.append(
+                _Way(there.only(self._maps_to(env, point, y, slack) & is_new), point, reach)
+            )
         inner = self.base.score(env, [guess.point], guess.slack)
         is_atom, is_regular = jnp.asarray(inner.dims) == 0, guess.is_regular
         log_slope = jnp.where(is_regular & ~is_atom, guess.solution.log_det[0], 0)
         is_apart = _is_none_of(guess.point, special, guess.slack)
         is_possible = jnp.where(is_atom, guess.is_found & is_apart, is_regular)
-        ways = [inner.plus(log_slope).only(is_possible)]
-        for place, point in enumerate(special):
-            there = self.base.score(env, [point], own_rounding(point))
-            is_new = _is_none_of(point, special[:place], own_rounding(point)) & (there.dims == 0)
-            ways.append(there.only(self._maps_to(env, point, y, slack) & is_new))
         x = guess.point
         for landmark in self._landmarks():
             x = jnp.where(is_atom & (jnp.abs(x - landmark) <= guess.slack), landmark, x)
-        return marginalise(ways), x
+        return [*ways, _Way(inner.plus(log_slope).only(is_possible), x, guess.slack)]
 
     def mass(self, env: Env, span: Span) -> Array:
         return jnp.where(self._wraps(env), np.nan, super().mass(env, span))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,9 +12,11 @@ from jax.typing import ArrayLike
 from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Constant, Law, LawSupport, Subgraph
+from gemsbok.ppl._density.observation import Observation, spread
+from gemsbok.ppl._density.recovery import Found, merged, pick
 from gemsbok.ppl._density.rounding import Slack, own_rounding
 from gemsbok.ppl._density.scores import Score, marginalise
-from gemsbok.ppl._density.spans import Span, infinity_like, signed
+from gemsbok.ppl._density.spans import Flag, Span, infinity_like, signed
 from gemsbok.ppl._tfp.log_arithmetic import log_sum
 
 _SIGNS = {"max": 1, "reduce_max": 1, "reduce_or": 1, "min": -1, "reduce_min": -1, "reduce_and": -1}
@@ -57,23 +60,46 @@ class Extreme(Law):
         span = self._upright(span).mapped(self._spread)
         return self._lined_up([part.mass(env, span) for part in self.parts])
 
-    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        y = signed(ys[0])
-        scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
+    def _up_to(self, y: Array, slack: Slack, has_y: Flag) -> Span:
         reach = slack + own_rounding(y) if self.has_atoms else 0.0
-        short, within = (
-            self._masses(env, Span(high=self.sign * y, has_high=closed).loosened(reach))
-            for closed in (False, True)
-        )
+        return Span(high=self.sign * y, has_high=has_y).loosened(reach)
+
+    def _by_winner(self, env: Env, y: Array, slack: Slack) -> Score:
+        """For each contender, the score of its being the first to reach y."""
+        scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
+        short, within = (self._masses(env, self._up_to(y, slack, has)) for has in (False, True))
         own, each = self._lined_up([score.logp for score in scores]), [s.dims for s in scores]
         if not self.is_mixed:
-            return marginalise(Score(own + _others(short, within), each[0]))
+            return Score(own + _others(short, within), each[0])
         # Fixed counts stay small, or every device would hold a constant as long as the data.
         is_fixed = not self.axes and all(isinstance(count, int) for count in each)
         dims = jnp.array(each).reshape(-1, *[1] * y.ndim) if is_fixed else self._lined_up(each)
         # A density can't tie, even with a mass that is too small for a float.
         others = jnp.where(dims > 0, _others(short, short), _others(short, within))
-        return marginalise(Score(own + others, dims))
+        return Score(own + others, dims)
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        return marginalise(self._by_winner(env, signed(ys[0]), slack))
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        y, keys = signed(given.ys[0]), iter(jax.random.split(key, 1 + 2 * len(self.parts)))
+        winner = self._spread(pick(next(keys), self._by_winner(env, y, given.slack)))
+        y, slack, (seen,) = self._spread(y), self._spread(given.slack), given.seen
+        seen = None if seen is None else self._spread(spread(seen, self.shape))
+        founds = []
+        for part, place in zip(self.parts, self._places(), strict=True):
+            short = self._upright(self._up_to(y, slack, winner < place))
+            x = jnp.where(place == winner, y, part.draw_within(env, next(keys), [short]))
+            founds.append(part.recover(env, next(keys), Observation([x], [seen], slack)))
+        return merged(*founds)
+
+    def _places(self) -> list[np.ndarray]:
+        """For each part, the row that `_lined_up` gives each of its elements."""
+        if not self.axes:
+            return list(np.arange(len(self.parts)))
+        sizes = [self.parts[0].shape[axis] for axis in self.axes]
+        rows = np.arange(np.prod(sizes)).reshape(*sizes, *[1] * len(self.shape))
+        return [np.moveaxis(rows, range(len(self.axes)), self.axes)]
 
     def mass(self, env: Env, span: Span) -> Array:
         span = self._upright(span)
@@ -100,11 +126,20 @@ class Censored(Extreme):
         super().__init__(subgraph, [base, bound], (), sign)
         self.base, self.bound, self.how = base, bound, "censored"
 
+    def _censored(self, env: Env) -> Span:
+        (edge,) = self.bound.outputs
+        span = Span(high=signed(env[edge])) if self.sign > 0 else Span(low=signed(env[edge]))
+        # An atom may be at the bound.
+        return span.loosened(env.tolerance(edge)) if self.base.has_atoms else span
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        y, (first, second) = self._spread(signed(given.ys[0])), jax.random.split(key)
+        is_at = self.bound.score(env, [y], given.slack).logp == 0
+        x = jnp.where(is_at, self.base.draw_within(env, first, [self._censored(env)]), y)
+        return self.base.recover(env, second, given.instead(x, jnp.where(is_at, 0, given.slack)))
+
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        y, (edge,) = self._spread(signed(ys[0])), self.bound.outputs
-        censored = Span(high=signed(env[edge])) if self.sign > 0 else Span(low=signed(env[edge]))
-        if self.base.has_atoms:  # one of them may be at the bound
-            censored = censored.loosened(env.tolerance(edge))
+        y, censored = self._spread(signed(ys[0])), self._censored(env)
         is_at = self.bound.score(env, [y], slack).logp == 0
         free = self.base.score(env, [y], slack).only(~censored.contains(y))
         logp = jnp.where(is_at, self.base.mass(env, censored), free.logp)

@@ -13,6 +13,8 @@ from gemsbok._jaxpr import Node
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, Subgraph, check_size, names
+from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.recovery import Found, pick
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.elementwise_chains import mapped, on_reals
 from gemsbok.ppl._density.scores import Score, for_each, marginalise
@@ -37,14 +39,22 @@ class Folded(Law):
     def has_mass(self) -> bool:
         return self.base.has_mass
 
-    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        y = signed(ys[0])
-
+    def _with_each_sign(self, env: Env, y: Array, slack: Slack) -> Score:
         def with_sign(sign: Array) -> Score:
             score = self.base.score(env.with_(), [sign * y], slack)
             return score.only((sign > 0) | (y > slack) | (score.dims > 0))  # zero counts once
 
-        return marginalise(for_each(with_sign, np.array([1, -1], y.dtype))).only(y >= -slack)
+        return for_each(with_sign, np.array([1, -1], y.dtype))
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        y = signed(ys[0])
+        return marginalise(self._with_each_sign(env, y, slack)).only(y >= -slack)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        y, (first, second) = signed(given.ys[0]), jax.random.split(key)
+        is_negative = pick(first, self._with_each_sign(env, y, given.slack)) == 1
+        x = jnp.where(is_negative, -y, y)
+        return self.base.recover(env, second, given.instead(x, given.slack))
 
     def mass(self, env: Env, span: Span) -> Array:
         span = span & Span(0, infinity_like(0 if span.low is None else span.low))

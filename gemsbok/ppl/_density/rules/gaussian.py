@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from gemsbok._analysis import is_affine
-from gemsbok._jaxpr import Graph, Value, is_inexact, primal
+from gemsbok._jaxpr import Graph, Value, is_inexact, primal, select
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Noise, Subgraph, check_size, names
+from gemsbok.ppl._density.observation import Mask, Observation, any_within, spread
+from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack, rounding, with_tolerance
 from gemsbok.ppl._density.scores import Score, certain
 from gemsbok.ppl._density.spans import Span, log_mass
@@ -113,7 +117,7 @@ class NormalSum(Law):
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         if not self.is_separable:
-            return self._dense(env, ys)
+            return self._dense(env, Observation.of(ys))
         normal, is_point = self._elementwise(env)
         if not self.has_atoms:
             return Score(normal.log_prob(ys[0]), 1)
@@ -125,24 +129,100 @@ class NormalSum(Law):
         normal, is_point = self._elementwise(env)
         return jnp.where(is_point, certain(span.contains(normal.loc)), log_mass(normal, span))
 
-    def _dense(self, env: Env, ys: Sequence[Array]) -> Score:
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        return self._dense(env, given)
+
+    def _whitened(self, env: Env, given: Observation) -> "_Whitened":
         env = self._with_parameters(env)
 
         def flat(noise: list[Array]) -> tuple[Array, Array]:
-            values = jnp.concatenate([y.ravel() for y in self._function(env)(noise)])
+            values = _flat(self._function(env)(noise))
             return values, values
 
         blocks, mean = jax.jacrev(flat, has_aux=True)(self._zeros())
         jacobian = jnp.concatenate([block.reshape(self.size, -1) for block in blocks], 1)
+        residual, seen = _flat(given.filled(0)) - mean, None
+        if not given.is_whole:
+            # A missing entry becomes noise of its own, which then bears on nothing else.
+            seen = _flat(
+                [spread(m, v.shape) for m, v in zip(given.seen, self.outputs, strict=True)]
+            )
+            own = jnp.diag(~seen).astype(jacobian.dtype)
+            jacobian = jnp.concatenate([select(seen, jacobian, 0), own], 1)
+            residual = jnp.where(seen, residual, 0)
         # A QR factor of the Jacobian keeps the digits that forming the covariance would lose.
         factor = jnp.linalg.qr(jacobian.T, mode="r").T
+        return _Whitened(jacobian, factor, solve_triangular(factor, residual, lower=True), seen)
+
+    def _dense(self, env: Env, given: Observation) -> Score:
+        jacobian, factor, z, seen = self._whitened(env, given)
         scales = jnp.abs(jnp.diag(factor))
-        z = solve_triangular(factor, jnp.concatenate([y.ravel() for y in ys]) - mean, lower=True)
         terms = -0.5 * (z**2 + np.log(2 * np.pi)) - jnp.log(scales)
-        least = 16 * rounding(jnp.linalg.norm(jacobian, axis=1)) + self._rounding_of_scale(env)
-        is_regular = scales > least
-        terms = jnp.where(is_regular, terms, np.nan)
-        return Score(terms.sum(), self.size, terms.reshape(self.shape) if len(ys) == 1 else terms)
+        least = 16 * rounding(jnp.linalg.norm(jacobian, axis=1))
+        least += self._rounding_of_scale(self._with_parameters(env))
+        terms = jnp.where(scales > least, terms, np.nan)
+        terms, dims = (
+            (terms, self.size) if seen is None else (jnp.where(seen, terms, 0), seen.sum())
+        )
+        return Score(terms.sum(), dims, terms.reshape(self.shape) if len(given.ys) == 1 else terms)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        """By Matheron's rule: draw the noise afresh, and move it the least that fits the data."""
+        keys = iter(jax.random.split(key, len(self.noise_shapes) + len(self.parts)))
+        fresh = [jax.random.normal(next(keys), shape, self._dtype) for shape in self.noise_shapes]
+        move = self._elementwise_move if self.is_separable else self._dense_move
+        supply = iter(map(jnp.add, fresh, move(env, fresh, given)))
+        founds = []
+        for law, seen in zip(self.parts, self._bearing(env, given), strict=True):
+            xs = law.from_noise(env, lambda _: next(supply))
+            founds.append(law.recover(env, next(keys), Observation(xs, [seen] * len(xs))))
+            env = env.with_(law.outputs, xs)
+        return merged(*founds)
+
+    def _elementwise_move(self, env: Env, fresh: list[Array], given: Observation) -> list[Array]:
+        normal, is_point = self._elementwise(env)
+        (drawn,), pull_back = jax.vjp(self._function(env), fresh)
+        shortfall = jnp.where(is_point, 0, (given.ys[0] - drawn) / normal.scale**2)
+        return pull_back(given.instead(shortfall.astype(drawn.dtype)).filled(0))[0]
+
+    def _dense_move(self, env: Env, fresh: list[Array], given: Observation) -> list[Array]:
+        jacobian, factor, z, _ = self._whitened(env, given)
+        basis = solve_triangular(factor, jacobian[:, : self.noise_size], lower=True)
+        move = (z - basis @ _flat(fresh)) @ basis
+        parts = jnp.split(move, np.cumsum([noise.size for noise in fresh])[:-1])
+        return [part.reshape(noise.shape) for part, noise in zip(parts, fresh, strict=True)]
+
+    def _bearing(self, env: Env, given: Observation) -> list[Mask]:
+        """For each part, the entries that reach an output that was seen."""
+        if given.is_whole or not self.is_separable:
+            return [given.any_seen(0)] * len(self.parts)
+
+        def shifted(shifts: list[Array]) -> Array:
+            inner, supply = env.with_(), iter(self._zeros())
+            for law, shift in zip(self.parts, shifts, strict=True):
+                (x,) = law.from_noise(inner, lambda _: next(supply))
+                inner = inner.with_(law.outputs, [x + shift])
+            return inner[self.outputs[0]]
+
+        # A NaN goes wherever a slope does, even one that is zero.
+        zeros = [jnp.zeros(law.shape, law.outputs[0].dtype) for law in self.parts]
+        marks = jnp.where(spread(given.seen[0], self.shape), np.nan, 0)
+        (reached,) = jax.vjp(primal(shifted), zeros)[1](marks.astype(self.outputs[0].dtype))
+        pairs = zip(self.parts, reached, strict=True)
+        return [any_within(jnp.isnan(x), law.cell_ndims) for law, x in pairs]
+
+
+class _Whitened(NamedTuple):
+    """The outputs less their mean are `jacobian @ noise`, and also `factor @ z`."""
+
+    jacobian: Array
+    factor: Array  # lower triangular
+    z: Array
+    seen: Array | None
+
+
+def _flat(arrays: Sequence[ArrayLike]) -> Array:
+    return jnp.concatenate([jnp.ravel(array) for array in arrays])
 
 
 def _is_singular(graph: Graph, size: int) -> bool:

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from gemsbok._jaxpr import Node, Value
 from gemsbok.ppl._density.derive import Deriver, Rule, named
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
+from gemsbok.ppl._density.observation import Mask, Observation, spread
+from gemsbok.ppl._density.recovery import Found, Known
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.distribution import Drawn
 from gemsbok.ppl._density.scores import Score
@@ -23,10 +26,49 @@ from gemsbok.ppl._tfp.support import Measure
 class _OfLogits(Law):
     """A choice among logits, to which a subgraph's first step adds standard Gumbel noise."""
 
+    @property
+    def _noise(self) -> Value:
+        return self.subgraph.laws[0].outputs[0]
+
     def _logits(self, env: Env) -> Array:
-        (noise,) = self.subgraph.laws[0].outputs
+        noise = self._noise
         without_noise = env.with_([noise], [jnp.zeros(noise.shape, noise.dtype)])
         return without_noise[self.subgraph.last_node.inputs[0]]
+
+    def _noise_given(self, env: Env, key: Array, order: Array, axis: int, seen: Mask) -> Found:
+        """The noise, given the places of the largest noisy logits along an axis, in order.
+
+        Each of those is the largest of the ones that are left, which is a Gumbel draw again, held
+        below the one before it. All the rest are held below the last.
+        """
+        logits = jnp.moveaxis(self._logits(env), axis, -1)
+        fresh = jax.random.gumbel(key, logits.shape, logits.dtype)
+        noisy, ceiling = logits, jnp.full((*logits.shape[:-1], 1), np.inf, logits.dtype)
+
+        def below(ceiling: Array, x: Array) -> Array:
+            return -jnp.logaddexp(-ceiling, -x)
+
+        def next_largest(state: tuple[Array, ...], place: Array) -> tuple[tuple[Array, ...], None]:
+            noisy, ceiling, is_left = state
+            total = jax.nn.logsumexp(jnp.where(is_left, logits, -np.inf), -1, keepdims=True)
+            ceiling = below(ceiling, total + jnp.take_along_axis(fresh, place[..., None], -1))
+            is_it = jnp.arange(logits.shape[-1]) == place[..., None]
+            return (jnp.where(is_it, ceiling, noisy), ceiling, is_left & ~is_it), None
+
+        start: tuple[Array, ...] = noisy, ceiling, jnp.ones(logits.shape, bool)
+        (noisy, ceiling, is_left), _ = lax.scan(next_largest, start, jnp.moveaxis(order, -1, 0))
+        noisy = jnp.where(is_left, below(ceiling, logits + fresh), noisy)
+        noise = jnp.where(logits == -np.inf, fresh, noisy - logits)
+        flags = jnp.broadcast_to(spread(seen, logits.shape[:-1])[..., None], logits.shape)
+        return {self._noise: Known(*(self._as_drawn(x, axis) for x in (noise, flags)))}
+
+    def _as_drawn(self, array: Array, axis: int) -> Array:
+        """An array with the logits' axis last, in the layout that the noise was drawn in."""
+        array = jnp.moveaxis(array, -1, axis)
+        for step in reversed(self.subgraph.steps[1:-1]):
+            if isinstance(step, Node) and step.name == "transpose":
+                array = array.transpose(np.argsort(step.params["permutation"]))
+        return array
 
 
 class Softmax(_OfLogits):
@@ -48,6 +90,10 @@ class Softmax(_OfLogits):
         logp = jnp.take_along_axis(each, chosen, self.axis)
         return Score(logp.squeeze(self.axis), 0).only(jnp.abs(real(ys[0]) - index) <= slack)
 
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        index = jnp.round(real(given.ys[0])).astype(int)
+        return self._noise_given(env, key, index[..., None], self.axis, given.seen[0])
+
 
 class Ranked(_OfLogits):
     """The places of the largest few, in order. Each is a categorical draw among the rest."""
@@ -67,6 +113,9 @@ class Ranked(_OfLogits):
         total = log_sum(jnp.moveaxis(left, -1, 0))
         return Score((chosen - jnp.where(chosen == -np.inf, 0, total)).sum(-1), 0)
 
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        return self._noise_given(env, key, given.ys[0].astype(int), -1, self.seen_cells(given))
+
 
 class FirstShuffled(Law):
     """Some places of a shuffle. Which ones doesn't matter, as every order is as likely."""
@@ -85,6 +134,24 @@ class FirstShuffled(Law):
             return jnp.log(jnp.maximum(left, 0) / (len(items) - np.arange(len(y)))).sum()
 
         return Score(self.shuffle.per_lane(env, one_lane, ys[0]), 0)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        (shuffled,), node = self.shuffle.outputs, self.subgraph.last_node
+        strides = node.params["strides"] or [1]
+        taken = np.arange(node.params["start_indices"][-1], node.params["limit_indices"][-1])
+        taken = taken[:: strides[-1]]
+        places = np.argsort([*taken, *np.setdiff1d(np.arange(shuffled.shape[-1]), taken)])
+
+        def one_lane(distribution: tfd.Distribution, y: Array, ranks: Array) -> Array:
+            items = jnp.asarray(distribution.known_support.point())
+            # Of equal items, the first ones count as the ones that were seen.
+            is_used = jnp.diagonal(_seen_before(items, items)) < (items[:, None] == y).sum(-1)
+            rest = items[jnp.argsort(jnp.where(is_used, 2.0, ranks))][: len(items) - len(y)]
+            return jnp.concatenate([y.astype(items.dtype), rest])[places].astype(shuffled.dtype)
+
+        ranks = jax.random.uniform(key, shuffled.shape)
+        whole = self.shuffle.per_lane(env, one_lane, given.ys[0], ranks)
+        return {shuffled: Known(whole, self.seen_cells(given))}
 
 
 def _seen_before(y: Array, items: Array) -> Array:

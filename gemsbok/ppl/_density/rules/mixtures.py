@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,6 +28,8 @@ from gemsbok.ppl._density.law import (
     check_size,
     names,
 )
+from gemsbok.ppl._density.observation import Observation, spread
+from gemsbok.ppl._density.recovery import Found, merged, only_where, pick
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.scores import Score, for_each, joined, marginalise, stacked
 from gemsbok.ppl._density.spans import Span
@@ -81,7 +84,23 @@ class Chosen(OneOf):
         return part.score(env, ys, slack)
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        scores = [self._score_of(p, env, ys, slack).reduced(self.cell_ndims) for p in self.parts]
+        return self._taken(env, [self._score_of(part, env, ys, slack) for part in self.parts])
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        return self._taken(env, [part.score_seen(env, given) for part in self.parts])
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        index, founds = jnp.asarray(self.index(env)).astype(int), []
+        for place, own in enumerate(jax.random.split(key, len(self.parts))):
+            part, is_taken = self.parts[place], index == place
+            if index.ndim:
+                founds.append(part.recover(env, own, given.within(spread(is_taken, self.cells))))
+            else:  # a mask that is known beforehand stays so
+                founds.append(only_where(part.recover(env, own, given), is_taken))
+        return merged(*founds)
+
+    def _taken(self, env: Env, scores: Sequence[Score]) -> Score:
+        scores = [score.reduced(self.cell_ndims) for score in scores]
         logp, dims = self._pick(env, (score.logp for score in scores)), stacked(scores).dims
         return Score(logp, dims if isinstance(dims, int) else self._pick(env, dims, 0))
 
@@ -165,6 +184,20 @@ class Mixture(OneOf):
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return marginalise(self._for_each(env, lambda given: self.rest.score(given, ys, slack)))
 
+    def _for_each_seen(self, env: Env, given: Observation) -> Score:
+        return self._for_each(env, lambda known: self.rest.score_seen(known, given))
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        return marginalise(self._for_each_seen(env, given))
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        first, second, third = jax.random.split(key, 3)
+        ways = self._for_each_seen(env, given).spread((len(self.table), *self.cells))
+        z = jnp.broadcast_to(jnp.asarray(self.table)[pick(first, ways)], self.z.shape)
+        drawn = Observation([z], [given.any_seen(self.cell_ndims)])
+        rest = self.rest.recover(env.with_([self.z], [z]), third, given)
+        return merged(self.hidden.recover(env, second, drawn), rest)
+
     def mass(self, env: Env, span: Span) -> Array:
         def given_z(given: Env) -> Score:
             return Score(self.rest.mass(given, span), 0).spread(self.shape)
@@ -197,10 +230,10 @@ def _summed_out(subgraph: Subgraph, deriver: Deriver) -> Law | None:
             if len(values) > deriver.budget:
                 count = max(MOST_TERMS // max(deriver.budget, 1) * len(values), MOST_TERMS + 1)
                 check_size(f"Summing out {names([law])}", count, _USE_A_SCAN)
-            given = Deriver(deriver.rules, True, deriver.budget // len(values))
+            given = replace(deriver, may_be_fixed=True, budget=deriver.budget // len(values))
             return Mixture(subgraph, law, given.first_fit(subgraph.given(law)))
         if isinstance(law, Summable):
-            given = Deriver(deriver.rules, may_be_fixed=True)
+            given = replace(deriver, may_be_fixed=True, budget=MOST_TERMS)
             return law.summed_out(subgraph, given.first_fit(subgraph.given(law)))
     return None
 

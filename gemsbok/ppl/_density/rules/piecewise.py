@@ -16,6 +16,8 @@ from gemsbok._jaxpr import Value, is_inexact
 from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, RandomNode, Subgraph
+from gemsbok.ppl._density.observation import Observation, spread
+from gemsbok.ppl._density.recovery import Found, Known, merged, pick
 from gemsbok.ppl._density.rounding import Slack, own_rounding
 from gemsbok.ppl._density.rules.binning import FLIPPED, Binned
 from gemsbok.ppl._density.rules.elementwise import Mapped
@@ -45,6 +47,11 @@ class Restricted(Law):
         self.inputs, self.draws, self.base, self.spans = base.inputs, base.draws, base, spans
         self.cell_ndims, self.has_mass = base.cell_ndims, base.has_mass
         self.support = replace(base.support, bounds=bounds, values=None)
+        # Among what `recover` finds, this marks the elements that it was asked about.
+        self.asked = Value(base.outputs[0].aval)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        return self.base.recover(env, key, given) | {self.asked: Known(given.ys[0], given.seen[0])}
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         y, spans = signed(ys[0]), self.spans(env)
@@ -70,7 +77,7 @@ class Restricted(Law):
             return jnp.broadcast_to(mass > logp - np.log(2), self.shape)
 
         spans = stacked_spans([Span(-np.inf, np.inf), *self.spans(env)], self.shape, y.dtype)
-        factors = np.array(_WIDENINGS, y.dtype)
+        factors = jnp.array(_WIDENINGS, y.dtype)
         held = jax.vmap(jax.vmap(holds_it, (None, 0)), (0, None))(factors, spans)
         is_found, is_inside = held[:, 0], held[:, 1:].any(1)
         narrowest = jnp.argmax(is_found, 0)[None]
@@ -110,8 +117,25 @@ class Piecewise(OneOf):
         for piece, side in zip(self.parts, self.sides, strict=True):
             yield piece, side.mass_before(env, Span()) if side.is_normalised else 0.0
 
+    def _by_side(self, env: Env, ys: Sequence[Array], slack: Slack) -> list[Score]:
+        return [law.score(env, ys, slack).plus(weight) for law, weight in self._weighted(env)]
+
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        return marginalise([law.score(env, ys, slack).plus(w) for law, w in self._weighted(env)])
+        return marginalise(self._by_side(env, ys, slack))
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        keys, founds = iter(jax.random.split(key, 7)), []
+        scores = self._by_side(env, given.ys, given.slack)
+        taken = pick(next(keys), [score.spread(self.shape) for score in scores])
+        for place, (piece, side) in enumerate(zip(self.parts, self.sides, strict=True)):
+            own = given.within(taken == place)
+            founds.append(found := piece.recover(env, next(keys), own))
+            asked = found.pop(side.asked, None)
+            if side.is_normalised:  # where the piece ignores the draw, only its side is known
+                x = side.base.draw_within(env, next(keys), side.spans(env))
+                left = own.within(~spread(asked.where, side.shape)) if asked else own
+                founds.append(side.base.recover(env, next(keys), left.instead(x)))
+        return merged(*founds)
 
     def mass(self, env: Env, span: Span) -> Array:
         return total_mass([law.mass(env, span) + weight for law, weight in self._weighted(env)])

@@ -18,6 +18,8 @@ from gemsbok.ppl._density.derive import Deriver, Rule, named
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import FinalRefusal, Law, LawSupport, Subgraph, names
+from gemsbok.ppl._density.observation import Mask, Observation, spread
+from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.distribution import Drawn
 from gemsbok.ppl._density.rules.gumbel_and_shuffles import FirstShuffled
@@ -68,6 +70,19 @@ class _Moved(Law):
         is_even = all(isinstance(each, int) and each == dims[0] for each in dims)
         logp = self._forward(env, [score.logp for score in scores])
         return Score(logp, dims[0] if is_even else self._forward(env, dims))
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        founds = []
+        for place, own in enumerate(jax.random.split(key, len(self.parts))):
+            x, slack = self.back(env, given.ys[0], place), self._backward(env, place)(given.slack)
+            seen = self._seen_before(env, given.seen[0], place)
+            founds.append(self.parts[place].recover(env, own, Observation([x], [seen], slack)))
+        return merged(*founds)
+
+    def _seen_before(self, env: Env, seen: Mask, place: int) -> Mask:
+        """The mask of one law's elements that went to where the result was seen."""
+        flags, shapes = jnp.asarray(spread(seen, self.shape)), [part.shape for part in self.parts]
+        return _moved_back(lambda *xs: self.forth(env, xs), shapes, place, flags)
 
     def mass(self, env: Env, span: Span) -> Array:
         spans = [span.mapped(self._backward(env, place)) for place in range(len(self.parts))]
@@ -161,9 +176,16 @@ class Completed(Law):
         super().__init__(subgraph, simplex)
         self.at_end, self.cell_ndims = at_end, simplex.cell_ndims
 
+    def _completed(self, y: Array) -> Array:
+        parts = [y, 1 - y.sum(-1, keepdims=True)]
+        return jnp.concatenate(parts[:: 1 if self.at_end else -1], -1)
+
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        parts = [ys[0], 1 - ys[0].sum(-1, keepdims=True)]
-        return self.parts[0].score(env, [jnp.concatenate(parts[:: 1 if self.at_end else -1], -1)])
+        return self.parts[0].score(env, [self._completed(ys[0])])
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        whole = Observation([self._completed(given.ys[0])], [self.seen_cells(given)])
+        return self.parts[0].recover(env, key, whole)
 
 
 def _joined(subgraph: Subgraph, deriver: Deriver, *, with_constants: bool = False) -> Law | None:
