@@ -5,7 +5,8 @@ changing a model are all handlers. The density of an unnamed result is derived f
 
 Start with `_sample.py`, which has what a model calls, and `_joint.py`, which samples and scores
 the sites. `_sites/` defines them, `_handlers/` transforms them, `_density/` derives densities for
-`_log_prob.py` and `_simulator.py`, and `_tfp/` adapts TFP's distributions.
+`_log_prob.py`, `_recover.py` and `_simulator.py`, and `_tfp/` adapts TFP's distributions.
+`_conditioned.py` applies those densities to a model whose sites are partly given.
 """
 
 from gemsbok.effects._internal import nest
@@ -15,6 +16,7 @@ from gemsbok.ppl._handlers.intervene import block, conditional, intervene, mask,
 from gemsbok.ppl._handlers.noncenter import noncenter
 from gemsbok.ppl._joint import graph_replace, joint_log_prob, joint_sample, trace, trace_log_prob
 from gemsbok.ppl._log_prob import log_prob
+from gemsbok.ppl._recover import recover
 from gemsbok.ppl._sample import deterministic, factor, random_variable, sample
 from gemsbok.ppl._sites.seed import seed
 from gemsbok.ppl._tfp.bijectors import to_bijector
@@ -39,6 +41,7 @@ __all__ = [
     "noncenter",
     "plate",
     "random_variable",
+    "recover",
     "rv",
     "sample",
     "scale",

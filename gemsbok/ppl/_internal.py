@@ -1,6 +1,7 @@
 """What the packages above may use of `ppl`, beyond its public names. It is no public API."""
 
 # ruff: noqa: F401
+from gemsbok.ppl._conditioned import Conditioned, Evidence
 from gemsbok.ppl._density.program import trace_program
 from gemsbok.ppl._handlers.intervene import (
     NamedPlate,
@@ -13,6 +14,7 @@ from gemsbok.ppl._handlers.intervene import (
     mask,
     without_names,
 )
+from gemsbok.ppl._handlers.opener import NamedValues, OpenedRun, Opener
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result, weight_of
 from gemsbok.ppl._joint import Recorder, joint_log_prob, joint_sample
 from gemsbok.ppl._log_prob import derived_log_prob

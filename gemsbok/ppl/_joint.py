@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gemsbok._jaxpr import PyTree, with_auto_axes
-from gemsbok.effects._internal import HandlerResult, Request, Written, by_scope, entries, finished
+from gemsbok.effects._internal import HandlerResult, Request, Written, by_scope, entries
+from gemsbok.ppl._conditioned import Conditioned, Evidence
 from gemsbok.ppl._handlers.intervene import (
     Names,
     Program,
@@ -80,9 +81,7 @@ def joint_log_prob(program: Program) -> Callable[..., Any]:
             return program(key, *args, **kwargs)
 
         run, is_incomplete = _scored(model, values)
-        if is_incomplete:
-            return _summed_out(model, run) + run.total(FactorSite)
-        return run.total()
+        return _summed_out(model, run) if is_incomplete else run.total()
 
     return with_auto_axes(log_density)
 
@@ -95,26 +94,13 @@ def _scored(model: Program, values: Values) -> tuple[ScoringRun, bool]:
 
 
 def _summed_out(model: Program, scored: ScoringRun) -> Array:
-    """The sites' joint density, with the unnamed draws that they depend on summed out.
-
-    The sites' values are taken as a program's result, whose density is derived from its jaxpr.
-    """
-    uses = scored.done.uses
-    paths = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
-    for path in paths:
-        site = uses[path].operation.as_a(Site)
-        if site.weighted or site.plates or not uses[path].certain:
-            raise NotImplementedError(
-                f"{site} is masked, scaled, in a plate or in one branch only, and the program "
-                "also has draws without a name. Name those draws, or move them into a simulator."
-            )
-
-    def random_sites(key: Array) -> list[Array]:
-        run = SiteRun(_RandomRecorder())
-        run.call(lambda: model(key))
-        return [finished(run.writes[path]) for path in paths]
-
-    return derived_log_prob(random_sites, [scored.read(path, scored.done) for path in paths])
+    """The sites' joint density, with the unnamed draws that they depend on summed out."""
+    records, done = scored.written(), scored.done
+    random = [site.path for site in records if isinstance(site, RandomSite)]
+    given = Conditioned(model, {path: Evidence(scored.read(path, done)) for path in random})
+    terms = [score.logp for _, score in given.scores(given.bearing)]
+    terms += [each.log_prob for site, each in records.items() if site.path not in given.bearing]
+    return sum((term.sum() for term in terms if term is not None), jnp.zeros(()))
 
 
 class _RandomRecorder(Recorder):

@@ -10,7 +10,7 @@ from gemsbok._jaxpr import PyTree, with_auto_axes
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import NamedPlate, Program, without_names
 from gemsbok.ppl._sample import random_variable
-from gemsbok.ppl._sites.handler import arrays_like
+from gemsbok.ppl._sites.handler import arrays_with_gaps
 from gemsbok.ppl._sites.operations import is_distribution
 
 
@@ -19,8 +19,9 @@ def log_prob(program: Any) -> Callable[..., Any]:
 
     The program takes a key, and draws with jax.random or `random_variable`. The value has the
     result's structure and shapes, and the log-density is one number: -inf for an impossible
-    value. Where there is no density, or none that can be derived exactly, it raises
-    `NoDensityError`. A distribution may stand for the program that draws from it.
+    value. Entries that are masked, with `np.ma`, are integrated out. Where there is no density, or
+    none that can be derived exactly, it raises `NoDensityError`. A distribution may stand for the
+    program that draws from it.
 
     >>> lognormal = lambda key: jax.numpy.exp(jax.random.normal(key))
     >>> round(float(log_prob(lognormal)(1.0)), 4)
@@ -45,7 +46,7 @@ def log_prob(program: Any) -> Callable[..., Any]:
 def derived_log_prob(program: Program, value: PyTree, *, may_be_fixed: bool = False) -> Array:
     """With `may_be_fixed`, an output that isn't random counts as a point mass."""
     traced = trace_program(lambda key: without_names(lambda: program(key)))
-    values = arrays_like(value, traced.out_tree, traced.jaxpr.out_avals, "The value")
+    values, seen = arrays_with_gaps(value, traced.out_tree, traced.jaxpr.out_avals, "The value")
     if not values:
         return jax.numpy.zeros(())
-    return Density.of(traced.jaxpr, may_be_fixed=may_be_fixed).score(values).logp.sum()
+    return Density.of(traced.jaxpr, may_be_fixed=may_be_fixed, seen=seen).score(values).logp.sum()

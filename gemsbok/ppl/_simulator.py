@@ -9,46 +9,72 @@ import numpy as np
 from jax import Array
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import KEPT, Location, PyTree, Skeleton, Traced
-from gemsbok.effects._internal import Arrays, active_handlers
+from gemsbok._jaxpr import KEPT, Location, PyTree, Skeleton, Traced, only_outputs
+from gemsbok.effects._internal import Arrays, activating, active_handlers
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import without_names
-from gemsbok.ppl._sites.draws import Draw, Source, weighted
+from gemsbok.ppl._handlers.opener import OpenedRun, Opener
+from gemsbok.ppl._sites.draws import DERIVING, Draw, Source, weighted
+from gemsbok.ppl._sites.operations import Site
 from gemsbok.ppl._tfp.support import Support
 
 
 class SimulatorSource(Source):
-    """A traced function of a key. Its params are the tracers that it closed over."""
+    """A traced function of a key. Its params are the tracers that it closed over.
+
+    `traced` returns the function's result, and a list of the named values inside it.
+    """
 
     label = "simulator"
 
-    def __init__(self, traced: Traced, name: Hashable) -> None:
-        self.traced, self.name, self.location = traced, name, Location.here()
-        types, self.skeleton = Skeleton.partition(traced.out_types, lambda _: True)
+    def __init__(self, traced: Traced, name: Hashable, inner: tuple[Site, ...]) -> None:
+        self.traced, self.name, self.inner, self.location = traced, name, inner, Location.here()
+        types, self.skeleton = Skeleton.partition(traced.out_types[0], lambda _: True)
         self.out_types = tuple(aval.update(weak_type=False) for aval in types)
 
     @classmethod
     def of(
         cls, simulator: Callable[[Array], PyTree], key: Array, name: Hashable
     ) -> tuple["SimulatorSource", list[Array]]:
-        traced = trace_program(lambda key: without_names(lambda: simulator(key)), key)
+        inner: list[Site] = []
+
+        def with_names(key: Array) -> PyTree:
+            run = OpenedRun(Opener())
+            out = run.call(lambda: simulator(key))
+            inner.extend(named := run.named())
+            return out, list(named.values())
+
+        try:
+            traced = trace_program(with_names, key)
+        except (ValueError, NotImplementedError):
+            # Names that can't be recorded, such as one that is used twice, don't spoil the density.
+            inner.clear()
+            traced = trace_program(lambda key: (without_names(lambda: simulator(key)), []), key)
         if KEPT in traced.jaxpr.effects:
             raise NotImplementedError(
                 f"The simulator of the site {name!r} at {Location.here()} holds a sow, an "
                 "effect or a ppl.sample that a handler outside is waiting for, and a simulator "
                 "doesn't run when it is scored. Move that out, or wrap the simulator in ppl.seed."
             )
-        return cls(traced.detached(), name), traced.captured
+        return cls(traced.detached(), name, tuple(inner)), traced.captured
 
     def sample(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
+        return self.sample_all(key, params)[: len(self.out_types)]
+
+    def sample_all(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
         if Draw in active_handlers().watched:
             return replay(self.traced.with_captured(params), key)
         return jax.tree.leaves(self.traced(key, captured=params))
 
     def density(self, params: Arrays) -> Density:
+        jaxpr = self.traced.with_captured(params)
+        if self.inner:
+            is_result = [i < len(self.out_types) for i in range(len(jaxpr.out_avals))]
+            with activating(DERIVING):
+                jaxpr = only_outputs(jaxpr, is_result)
         try:
-            return Density.of(self.traced.with_captured(params))
+            return Density.of(jaxpr)
         except NoDensityError as error:
             raise NoDensityError(
                 f"The site {self.name!r} at {self.location} has no density. {error}"

@@ -145,13 +145,10 @@ class ScoringRun(SiteRun):
             for each in self.done.seen
         )
 
-    def total(self, sort: type = Site) -> Array:
-        """The sum of the terms of all sites of one sort."""
-        terms = [
-            _summed(record.log_prob)
-            for site, record in self.written().items()
-            if isinstance(site, sort) and record.log_prob is not None
-        ]
+    def total(self) -> Array:
+        """The sum of all sites' terms."""
+        records = self.written().values()
+        terms = [_summed(record.log_prob) for record in records if record.log_prob is not None]
         return sum(terms[1:], terms[0]) if terms else jnp.zeros(())
 
 

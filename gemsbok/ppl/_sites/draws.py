@@ -51,14 +51,20 @@ class Source:
         label: Its name in messages and tables.
         skeleton: The pytree structure of a value.
         out_types: The types of a value's arrays.
+        inner: The named values inside it, if it is a simulator.
     """
 
     label: str
     skeleton: Skeleton
     out_types: tuple[ShapedArray, ...]
+    inner: tuple[Operation, ...] = ()
 
     def sample(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
         raise NotImplementedError
+
+    def sample_all(self, key: Array, params: Arrays, name: Hashable = None) -> list[Array]:
+        """The arrays of a value, and then those of the names inside."""
+        return self.sample(key, params, name)
 
     def log_prob(self, values: Arrays, params: Arrays, weight: Array | None = None) -> Array:
         """One term for each independent part of the value, on its leading axes.

@@ -130,6 +130,16 @@ def arrays_like(value: PyTree, tree: PyTreeDef, types: Types, what: str) -> list
     return arrays
 
 
+def arrays_with_gaps(
+    value: PyTree, tree: PyTreeDef, types: Types, what: str
+) -> tuple[list[Array], list[np.ndarray | None]]:
+    """`arrays_like`, and for each array that is masked, a flag for each entry that isn't."""
+    plain = jax.tree.map(lambda x: x.filled(0) if np.ma.is_masked(x) else x, value)
+    arrays = arrays_like(plain, tree, types, what)
+    parts = tree.flatten_up_to(value)
+    return arrays, [~np.ma.getmaskarray(x) if np.ma.is_masked(x) else None for x in parts]
+
+
 def _as_array(part: object, what: str) -> Array:
     if np.ma.is_masked(part):
         raise ValueError(f"{what} has masked entries. Fill them, and leave them out with ppl.mask.")

@@ -1,0 +1,131 @@
+"""A program, given the values of some of its sites."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr import PyTree, reached
+from gemsbok.effects._internal import Path
+from gemsbok.ppl._density.keys import check_keys
+from gemsbok.ppl._density.program import Density, replayed, trace_program
+from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._handlers.opener import NamedValues, Opened, OpenedRun, Opener
+from gemsbok.ppl._sites.draws import Draw
+from gemsbok.ppl._sites.operations import FactorSite, Site
+
+
+class Evidence(NamedTuple):
+    """The value of a random site, with a mask of the entries that are given if some aren't."""
+
+    arrays: Sequence[Array]
+    seen: np.ndarray | None = None
+
+
+class Conditioned:
+    """A model, and evidence on some of its random sites. All its other randomness is *unknown*.
+
+    The model is traced so that each site still draws, but one that is wholly given passes on its
+    given value. Such a site then links nothing to anything else. The draws of the given sites are
+    taken as a program's result, so the rules for densities apply: they fall into independent
+    groups, and each group's law sums out, or recovers, the unknowns behind it.
+
+    Attributes:
+        names: The model's named values.
+        varying: The sites whose parameters, or values if they aren't random, depend on unknowns.
+        bearing: The given sites that depend on unknowns, or have some among their own entries.
+            Any other site's term is as usual, and says nothing about them.
+    """
+
+    def __init__(self, model: Callable[[Array], object], evidence: Mapping[Path, Evidence]) -> None:
+        self.evidence = evidence
+        whole = {path: each.arrays for path, each in evidence.items() if each.seen is None}
+        run = _GivenRun(Opener(frozenset(whole), drops_factors=True), whole)
+
+        def opened(key: Array) -> list[Opened]:
+            run.call(lambda: model(key))
+            return list(run.opened().values())
+
+        self._traced = trace_program(opened)
+        self.uses = {use.operation.path: use for use in run.done.uses.values()}
+        self.names = NamedValues(run.done.uses)
+        self._paths = [path for path in self.uses if path in run.writes]
+        marks = zip(self._paths, reached(self._traced, True), strict=True)
+        self.varying = {path for path, each in marks if each.inputs}
+        self.bearing = [path for path in evidence if path in self.varying or path not in whole]
+
+    def site(self, path: Path) -> Site:
+        return self.uses[path].operation.as_a(Site)
+
+    def check_keys(self) -> None:
+        """Refuse a model that uses one key twice."""
+        check_keys(replayed(self._traced.jaxpr), lambda operation: isinstance(operation, Draw))
+
+    def scores(
+        self, paths: Sequence[Path], left_out: Collection[Path] = ()
+    ) -> list[tuple[list[Path], Score]]:
+        """For each independent group of those given sites, its sites and its score.
+
+        The sites in `left_out` count as wholly missing.
+        """
+        density, values, owners = self._density(paths, [], left_out)
+        groups = [list(dict.fromkeys(owners[i] for i in places)) for places in density.places]
+        return list(zip(groups, density.scores(values), strict=True))
+
+    def recover(self, key: Array, wanted: Sequence[Path]) -> tuple[list[list[Array]], Array]:
+        """Draw some named values given the evidence, and say whether the evidence is possible."""
+        owners = {self.names.owners[path][0] for path in wanted if path in self.names.owners}
+        paths = [path for path in self.evidence if path in self.bearing or path in owners]
+        drawn = [path for path in wanted if path in paths or path not in self.evidence]
+        density, values, _ = self._density(paths, drawn)
+        results, is_possible = density.recover(key, values)
+        supply = iter(results[len(values) :])
+        found = {p: [next(supply) for _ in self.names.sites[p].out_types] for p in drawn}
+        return [
+            found[p] if p in found else list(self.evidence[p].arrays) for p in wanted
+        ], is_possible
+
+    def _density(
+        self, paths: Sequence[Path], wanted: Sequence[Path], left_out: Collection[Path] = ()
+    ) -> tuple[Density, list[Array], list[Path]]:
+        """The density of those sites' draws, their given arrays, and the site that has each."""
+        self._check(paths)
+
+        def program(key: Array) -> PyTree:
+            opened = dict(zip(self._paths, self._traced(key), strict=True))
+            return [[self.names.arrays(path, opened) for path in each] for each in (paths, wanted)]
+
+        owners = [path for path in paths for _ in self.evidence[path].arrays]
+        seen = [np.asarray(False) if p in left_out else self.evidence[p].seen for p in owners]
+        density = Density.of(trace_program(program).jaxpr, seen=seen, in_groups=True)
+        return density, [x for path in paths for x in self.evidence[path].arrays], owners
+
+    def _check(self, paths: Sequence[Path]) -> None:
+        for path in self.varying:
+            if isinstance(site := self.site(path), FactorSite):
+                raise NoDensityError(
+                    f"{site} depends on a value that is neither given nor fitted, so the draws "
+                    "alone don't say how that is distributed. Write the factor as an observed site."
+                )
+        for path in paths:
+            site = self.site(path)
+            if site.weighted or site.plates or not self.uses[path].runs_in_every_lane:
+                raise NotImplementedError(
+                    f"{site} is masked, scaled, in a plate or in one branch only, and it has "
+                    "hidden or missing values behind it. Mask its data instead, with np.ma, and "
+                    "draw it in every branch."
+                )
+
+
+class _GivenRun(OpenedRun):
+    """A run in which the given sites read their arrays."""
+
+    def __init__(self, handler: Opener, given: Mapping[Path, Sequence[Array]]) -> None:
+        super().__init__(handler)
+        self.given = given
+
+    def read(self, name: object, summary: object) -> PyTree:
+        return list(map(jax.numpy.asarray, self.given[name])) if name in self.given else None  # type: ignore[index]
