@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gemsbok._jaxpr import Node, Value, is_inexact
+from gemsbok._jaxpr import Node, PyTree, Value, is_inexact
 from gemsbok.effects._internal import EffectCall, effect_p
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.env import Context, Env
 from gemsbok.ppl._density.law import Constant, FinalRefusal, Law, LawSupport, Noise, Subgraph, typed
-from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.observation import Observation, spread
 from gemsbok.ppl._density.recovery import Found, Known
 from gemsbok.ppl._density.rounding import Slack, rounding
 from gemsbok.ppl._density.scores import Score
@@ -27,6 +27,7 @@ from gemsbok.ppl._tfp.corrections.samplers import off_the_pole
 from gemsbok.ppl._tfp.corrections.tails import has_tails
 from gemsbok.ppl._tfp.distributions import log_prob, public_class
 from gemsbok.ppl._tfp.load import tfd
+from gemsbok.ppl._tfp.marginals import NoMarginalError, completed, dimensions_seen, log_prob_of_seen
 from gemsbok.ppl._tfp.support import Measure, Support
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, support_of
 from gemsbok.ppl._tfp.wrapper_supports.axes import per_event, repeated_axes, wraps
@@ -71,6 +72,7 @@ class Drawn(Law):
         self.cell_ndims = len(self.shape) - event_ndims(part) if is_array else len(self.lanes)
         self.batch_axes = [a for a in range(self.cell_ndims) if a - len(self.shape) not in axes]
         self.manifold, self.snaps = support.shape, support.has_atoms
+        self.is_array = is_array
         self.has_own_atoms = support.nearest is not None
         self.support = _law_support(support, self.is_elementwise)
         self.dims, values = _fixed_dims(support, self.outputs, self.cell_ndims), self.support.values
@@ -104,29 +106,31 @@ class Drawn(Law):
         return one_lane(traced, arrays)
 
     def per_cell(
-        self, env: Env, function: Callable[..., Array], ys: Sequence[Array | Span]
+        self, env: Env, function: Callable[..., Array], ys: Sequence[PyTree], **by_lane: Array
     ) -> Array:
         """`function(distribution, value)`, for the distribution inside any Independent or Sample.
 
         The result has the value's first axes, so each repeat of that distribution is a cell.
+        The function also gets its lane's part of each array in `by_lane`.
         """
         own = self.shape[len(self.lanes) :]
 
-        def one_lane(distribution: tfd.Distribution, *leaves: Array) -> Array:
+        def one_lane(distribution: tfd.Distribution, extras: PyTree, *leaves: Array) -> Array:
             if is_structure(distribution):
                 return function(distribution, self.operation.source.skeleton.combine(leaves))
             part, axes = _innermost(distribution)
             if not axes:
-                return function(part, leaves[0])
+                return function(part, leaves[0], **extras)
             places, front = [len(own) + axis for axis in axes], range(len(axes))
 
             def moved(x: Array) -> Array:
-                return jnp.moveaxis(jnp.broadcast_to(x, own), places, front)
+                module = np if isinstance(x, np.ndarray) else jnp  # a known mask stays known
+                return module.moveaxis(module.broadcast_to(x, own), places, front)
 
-            result = function(part, jax.tree.map(moved, leaves[0]))
+            result = function(part, jax.tree.map(moved, leaves[0]), **extras)
             return jnp.moveaxis(result, front, places) if jnp.ndim(result) else result
 
-        return self.per_lane(env, one_lane, *ys)
+        return self.per_lane(env, one_lane, by_lane, *ys)
 
     def _on_atoms(self, env: Env, ys: Sequence[Array], slack: Slack) -> Sequence[Array]:
         if not self.snaps:
@@ -135,7 +139,12 @@ class Drawn(Law):
         return [self._snapped(y, near, slack if len(ys) == 1 else 0.0) for y, near in nearest]
 
     def recover(self, env: Env, key: Array, given: Observation) -> Found:
-        seen, xs = self.seen_cells(given), self._on_atoms(env, given.ys, given.slack)
+        if given.keeps_whole(self.cell_ndims):
+            xs = self._on_atoms(env, given.ys, given.slack)
+        else:
+            keys = jax.random.split(key, self.shape[: len(self.lanes)])
+            xs = [self._per_cell_with_gaps(env, completed, given, key=keys)]
+        seen = given.any_seen(self.cell_ndims)
         pairs = zip(self.outputs, typed(xs, self.outputs), strict=True)
         return {value: Known(jnp.broadcast_to(x, value.shape), seen) for value, x in pairs}
 
@@ -157,6 +166,26 @@ class Drawn(Law):
         if self.dims is not None:
             return Score(logp, self.dims)
         return Score(logp, self._spread(self.per_cell(env, dims, ys), cells))
+
+    def score_with_gaps(self, env: Env, given: Observation) -> Score:
+        logp = self._per_cell_with_gaps(env, log_prob_of_seen, given)
+        if self.dims == 0:
+            return Score(logp, 0)
+        dims = self._per_cell_with_gaps(env, lambda d, _, seen: dimensions_seen(d, seen), given)
+        return Score(logp, dims)
+
+    def _per_cell_with_gaps(
+        self, env: Env, function: Callable[..., Array], given: Observation, **by_lane: Array
+    ) -> Array:
+        """`per_cell`, for a function of the distribution, the value and what was seen of it."""
+        if not self.is_array:
+            raise self.gap_refusal()
+        (y,) = self._on_atoms(env, given.filled(0), given.slack)
+        pair = jnp.broadcast_to(y, self.shape), spread(given.seen[0], self.shape)
+        try:
+            return self.per_cell(env, lambda d, xs, **kw: function(d, *xs, **kw), [pair], **by_lane)
+        except NoMarginalError:
+            raise self.gap_refusal() from None
 
     def _spread(self, array: Array, shape: tuple[int, ...]) -> Array:
         """An array with the lanes' axes in front, and others that broadcast from the right."""

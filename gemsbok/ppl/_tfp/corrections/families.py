@@ -200,11 +200,11 @@ def _geometric(d: Distribution, value: Array) -> Array:
     return times_log(value, failure) + success
 
 
-def _is_single_precision(value: Array) -> bool:
+def is_single_precision(value: Array) -> bool:
     return bool(jnp.finfo(value.dtype).bits < 64)
 
 
-def _log_peak(count: Array) -> Array:
+def log_peak(count: Array) -> Array:
     """The log-probability of a count under the Poisson with that mean, by Stirling's series."""
     is_small = count < 4
     small, z = jnp.where(is_small, count, 1), jnp.where(is_small, count + 4, count)
@@ -215,7 +215,7 @@ def _log_peak(count: Array) -> Array:
     return jnp.where(is_small, back, 0) - 0.5 * jnp.log(z) - LOG_ROOT_TWO_PI - series
 
 
-def _log_poisson(count: Array, rate: Array, log_rate: Array) -> Array:
+def log_poisson(count: Array, rate: Array, log_rate: Array) -> Array:
     """The usual formula is a small difference of terms as large as the count, which float32 loses.
 
     This one measures from the peak, so its terms are only as large as `count - rate`.
@@ -224,41 +224,41 @@ def _log_poisson(count: Array, rate: Array, log_rate: Array) -> Array:
     is_near = jnp.abs(gap) < count / 2
     near = jnp.log1p(jnp.where(is_near, gap, 0) / positive)
     log_ratio = jnp.where(is_near, near, log_rate - jnp.log(positive))
-    return times_log(count, log_ratio) - gap + jnp.where(count == 0, 0, _log_peak(count))
+    return times_log(count, log_ratio) - gap + jnp.where(count == 0, 0, log_peak(count))
 
 
 def _poisson(d: Distribution, value: Array) -> Array:
     rate = parameter(d, "rate") if is_given(d, "rate") else jnp.exp(d.log_rate)
     log_rate = log(rate) if is_given(d, "rate") else d.log_rate
-    if _is_single_precision(value):
-        return _log_poisson(value, rate, log_rate)
+    if is_single_precision(value):
+        return log_poisson(value, rate, log_rate)
     return times_log(value, log_rate) - rate - gammaln(value + 1)
 
 
 def _share_of(total: Array, count: Array, log_share: Array, share: Array) -> Array:
     """Counts with a fixed total are independent Poisson counts, given that total."""
-    return _log_poisson(count, total * share, log(total) + log_share)
+    return log_poisson(count, total * share, log(total) + log_share)
 
 
 def _binomial(d: Distribution, value: Array) -> Array:
     total, (success, failure) = d.total_count, log_chances(d)
     rest = total - value
-    if not _is_single_precision(value):
+    if not is_single_precision(value):
         ways = -tfp.math.lbeta(1 + value, 1 + rest) - jnp.log1p(total)
         return ways + times_log(value, success) + times_log(rest, failure)
     p = parameter(d, "probs") if is_given(d, "probs") else jax.nn.sigmoid(d.logits)
     q = 1 - p if is_given(d, "probs") else jax.nn.sigmoid(-d.logits)
     both = _share_of(total, value, success, p) + _share_of(total, rest, failure, q)
-    return both - jnp.where(total == 0, 0, _log_peak(total))
+    return both - jnp.where(total == 0, 0, log_peak(total))
 
 
 def _multinomial(d: Distribution, value: Array) -> Array:
     total, logs = d.total_count, log_shares(d)
-    if not _is_single_precision(value):
+    if not is_single_precision(value):
         return gammaln(total + 1) + jnp.sum(times_log(value, logs) - gammaln(value + 1), -1)
     probs = parameter(d, "probs") if is_given(d, "probs") else jax.nn.softmax(d.logits)
     each = _share_of(total[..., None], value, logs, probs / probs.sum(-1, keepdims=True))
-    return each.sum(-1) - jnp.where(total == 0, 0, _log_peak(total))
+    return each.sum(-1) - jnp.where(total == 0, 0, log_peak(total))
 
 
 def _negative_binomial(d: Distribution, value: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,11 @@ from gemsbok.ppl._tfp.wrapper_supports.composites import has_listed_blocks, spli
 
 
 def _mixture(d: Distribution, value: Array) -> Array:
-    terms = mixtures.component_terms(d, value)
+    return weighted_sum(d, value, mixtures.component_terms(d, value))
+
+
+def weighted_sum(d: Distribution, value: Array, terms: Array) -> Array:
+    """A mixture's log-density, from those of its components along a first axis."""
     weights, log_weights = mixtures.component_weights(d, value)
     if terms.ndim < weights.ndim:  # only the weights have the first axes of the batch
         terms = jnp.expand_dims(terms, tuple(range(1, 1 + weights.ndim - terms.ndim)))
@@ -66,7 +70,23 @@ def _hidden_markov(d: Distribution, value: Array, mask: Array | None = None) -> 
         point = jnp.asarray(support_of(emissions).point(), value.dtype)
         one = point[(0,) * max(point.ndim - event_ndims(emissions), 0)]
         value = jnp.where(over_events(emissions, mask), one, value)
-    seen = d._observation_log_probs(value, mask)  # steps, then the batch, then the states
+    return filtered_states(d, d._observation_log_probs(value, mask)).log_prob
+
+
+class FilteredStates(NamedTuple):
+    """The log-density of each state together with the data so far."""
+
+    earlier: Array  # for each step but the last
+    last: Array
+    moves: Array  # the log-probabilities of the transitions out of each earlier step
+
+    @property
+    def log_prob(self) -> Array:
+        return log_sum(jnp.moveaxis(self.last, -1, 0))
+
+
+def filtered_states(d: Distribution, seen: Array) -> FilteredStates:
+    """From the log-densities of the emissions: steps, then the batch, then the states."""
     count = int(d.transition_distribution.batch_shape[-1])
 
     def for_each_state(choice: Distribution) -> Array:
@@ -76,15 +96,17 @@ def _hidden_markov(d: Distribution, value: Array, mask: Array | None = None) -> 
     moves = for_each_state(d.transition_distribution)
     varies = d._time_varying_transition_distribution
 
-    def step(before: Array, now: PyTree) -> tuple[Any, None]:
+    def step(before: Array, now: PyTree) -> tuple[Array, Array]:
         ways = before[..., None] + (now[1] if varies else moves)
-        return log_sum(jnp.moveaxis(ways, -2, 0)) + now[0], None
+        return log_sum(jnp.moveaxis(ways, -2, 0)) + now[0], before
 
     first = for_each_state(d.initial_distribution) + seen[0]
     shape = np.broadcast_shapes(first.shape, (*d.batch_shape, count))
     each = seen[1:], jnp.moveaxis(moves, -3, 0) if varies else None
     first = jnp.broadcast_to(first, shape).astype(jnp.result_type(first, moves))
-    return log_sum(jnp.moveaxis(lax.scan(step, first, each)[0], -1, 0))
+    last, earlier = lax.scan(step, first, each)
+    by_step = each[1] if varies else jnp.broadcast_to(moves, (len(earlier), *moves.shape))
+    return FilteredStates(earlier, last, by_step)
 
 
 def shielded(d: Distribution, keep: Array) -> Distribution:
