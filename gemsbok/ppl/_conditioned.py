@@ -1,28 +1,36 @@
 """A program, given the values of some of its sites."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import PyTree, reached
+from gemsbok._jaxpr import reached
 from gemsbok.effects._internal import Path
 from gemsbok.ppl._density.keys import check_keys
 from gemsbok.ppl._density.program import Density, replayed, trace_program
 from gemsbok.ppl._density.scores import Score
-from gemsbok.ppl._handlers.opener import NamedValues, Opened, OpenedRun, Opener
+from gemsbok.ppl._handlers.opener import GivenRun, NamedValues, Opened, Opener
 from gemsbok.ppl._sites.draws import Draw
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
 
 class Evidence(NamedTuple):
-    """The value of a random site, with a mask of the entries that are given if some aren't."""
+    """The value of a random site, or some of it.
+
+    Attributes:
+        seen: If some entries are missing, a mask of the others, for each array.
+        is_apart: Whether nothing depends on the missing entries, and the site's own term can leave
+            them out. They are then no unknowns.
+    """
 
     arrays: Sequence[Array]
-    seen: np.ndarray | None = None
+    seen: Sequence[np.ndarray] | None = None
+    is_apart: bool = False
 
 
 class Conditioned:
@@ -40,10 +48,15 @@ class Conditioned:
             Any other site's term is as usual, and says nothing about them.
     """
 
-    def __init__(self, model: Callable[[Array], object], evidence: Mapping[Path, Evidence]) -> None:
+    def __init__(
+        self,
+        model: Callable[[Array], object],
+        evidence: Mapping[Path, Evidence],
+        names: NamedValues | None = None,
+    ) -> None:
         self.evidence = evidence
-        whole = {path: each.arrays for path, each in evidence.items() if each.seen is None}
-        run = _GivenRun(Opener(frozenset(whole), drops_factors=True), whole)
+        whole = {p: each.arrays for p, each in evidence.items() if not each.seen or each.is_apart}
+        run = GivenRun(Opener(frozenset(whole), drops_factors=True), whole)
 
         def opened(key: Array) -> list[Opened]:
             run.call(lambda: model(key))
@@ -51,7 +64,7 @@ class Conditioned:
 
         self._traced = trace_program(opened)
         self.uses = {use.operation.path: use for use in run.done.uses.values()}
-        self.names = NamedValues(run.done.uses)
+        self.names = names or NamedValues(run.done.uses)
         self._paths = [path for path in self.uses if path in run.writes]
         marks = zip(self._paths, reached(self._traced, True), strict=True)
         self.varying = {path for path, each in marks if each.inputs}
@@ -64,14 +77,9 @@ class Conditioned:
         """Refuse a model that uses one key twice."""
         check_keys(replayed(self._traced.jaxpr), lambda operation: isinstance(operation, Draw))
 
-    def scores(
-        self, paths: Sequence[Path], left_out: Collection[Path] = ()
-    ) -> list[tuple[list[Path], Score]]:
-        """For each independent group of those given sites, its sites and its score.
-
-        The sites in `left_out` count as wholly missing.
-        """
-        density, values, owners = self._density(paths, [], left_out)
+    def scores(self, paths: Sequence[Path]) -> list[tuple[list[Path], Score]]:
+        """For each independent group of those given sites, its sites and its score."""
+        density, values, owners = self._density(paths, [])
         groups = [list(dict.fromkeys(owners[i] for i in places)) for places in density.places]
         return list(zip(groups, density.scores(values), strict=True))
 
@@ -79,29 +87,33 @@ class Conditioned:
         """Draw some named values given the evidence, and say whether the evidence is possible."""
         owners = {self.names.owners[path][0] for path in wanted if path in self.names.owners}
         paths = [path for path in self.evidence if path in self.bearing or path in owners]
-        drawn = [path for path in wanted if path in paths or path not in self.evidence]
-        density, values, _ = self._density(paths, drawn)
-        results, is_possible = density.recover(key, values)
-        supply = iter(results[len(values) :])
-        found = {p: [next(supply) for _ in self.names.sites[p].out_types] for p in drawn}
-        return [
-            found[p] if p in found else list(self.evidence[p].arrays) for p in wanted
-        ], is_possible
+        drawn = [path for path in wanted if path not in self.evidence or self.evidence[path].seen]
+        if paths:
+            density, values, _ = self._density(paths, drawn)
+            results, is_possible = density.recover(key, values)
+            supply = iter(results[len(values) :])
+        else:
+            supply = iter(jax.tree.leaves(self._arrays(key, drawn)))
+            is_possible = jnp.asarray(True)
+        found = {path: list(each.arrays) for path, each in self.evidence.items()}
+        found |= {p: [next(supply) for _ in self.names.sites[p].out_types] for p in drawn}
+        return [found[path] for path in wanted], is_possible
+
+    def _arrays(self, key: Array, paths: Sequence[Path]) -> list[list[Array]]:
+        opened = dict(zip(self._paths, self._traced(key), strict=True))
+        return [self.names.arrays(path, opened) for path in paths]
 
     def _density(
-        self, paths: Sequence[Path], wanted: Sequence[Path], left_out: Collection[Path] = ()
+        self, paths: Sequence[Path], wanted: Sequence[Path]
     ) -> tuple[Density, list[Array], list[Path]]:
         """The density of those sites' draws, their given arrays, and the site that has each."""
         self._check(paths)
-
-        def program(key: Array) -> PyTree:
-            opened = dict(zip(self._paths, self._traced(key), strict=True))
-            return [[self.names.arrays(path, opened) for path in each] for each in (paths, wanted)]
-
+        given = [self.evidence[path] for path in paths]
+        seen = [mask for each in given for mask in each.seen or [None] * len(each.arrays)]
+        program = trace_program(lambda key: self._arrays(key, [*paths, *wanted]))
+        density = Density.of(program.jaxpr, seen=seen, in_groups=True)
         owners = [path for path in paths for _ in self.evidence[path].arrays]
-        seen = [np.asarray(False) if p in left_out else self.evidence[p].seen for p in owners]
-        density = Density.of(trace_program(program).jaxpr, seen=seen, in_groups=True)
-        return density, [x for path in paths for x in self.evidence[path].arrays], owners
+        return density, [x for each in given for x in each.arrays], owners
 
     def _check(self, paths: Sequence[Path]) -> None:
         for path in self.varying:
@@ -118,14 +130,3 @@ class Conditioned:
                     "hidden or missing values behind it. Mask its data instead, with np.ma, and "
                     "draw it in every branch."
                 )
-
-
-class _GivenRun(OpenedRun):
-    """A run in which the given sites read their arrays."""
-
-    def __init__(self, handler: Opener, given: Mapping[Path, Sequence[Array]]) -> None:
-        super().__init__(handler)
-        self.given = given
-
-    def read(self, name: object, summary: object) -> PyTree:
-        return list(map(jax.numpy.asarray, self.given[name])) if name in self.given else None  # type: ignore[index]

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from gemsbok.ppl._conditioned import Conditioned, Evidence
 from gemsbok.ppl._density.program import trace_program
+from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._handlers.intervene import (
     NamedPlate,
     Names,
@@ -14,13 +15,15 @@ from gemsbok.ppl._handlers.intervene import (
     mask,
     without_names,
 )
-from gemsbok.ppl._handlers.opener import NamedValues, OpenedRun, Opener
+from gemsbok.ppl._handlers.opener import NamedValues, OpenedRun, Opener, inner_names
+from gemsbok.ppl._handlers.parents import WATCHING_INTERVENTIONS, Parents, parents_of, sites_of
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result, weight_of
 from gemsbok.ppl._joint import Recorder, joint_log_prob, joint_sample
 from gemsbok.ppl._log_prob import derived_log_prob
+from gemsbok.ppl._recover import unless_impossible
 from gemsbok.ppl._simulator import SimulatorSource
-from gemsbok.ppl._sites.draws import DistributionSource, Draw, Source, typed_key, weighted
-from gemsbok.ppl._sites.handler import SiteRun, site_types
+from gemsbok.ppl._sites.draws import DERIVING, DistributionSource, Draw, Source, typed_key, weighted
+from gemsbok.ppl._sites.handler import EVERY_SITE, SiteRun, site_types
 from gemsbok.ppl._sites.operations import (
     DeterministicSite,
     FactorSite,

@@ -55,14 +55,15 @@ def recover(program: Program) -> Callable[..., dict[Any, Any]]:
                 f"The program can't return the value that recover was given at {Location.here()}: "
                 "its log-density is -inf or NaN. Check the value and the arguments with log_prob."
             )
-        named = traced.out_tree.unflatten([_unless_impossible(x, is_possible) for x in results])[1]
+        named = traced.out_tree.unflatten([unless_impossible(x, is_possible) for x in results])[1]
         pairs = zip(sites, named, strict=True)
         return by_scope({site: site.skeleton.combine(arrays) for site, arrays in pairs})
 
     return with_auto_axes(recovered)
 
 
-def _unless_impossible(x: Array, is_possible: Array) -> Array:
+def unless_impossible(x: Array, is_possible: Array) -> Array:
+    """A recovered array, or a blank if the value that it was recovered from is impossible."""
     if is_key(x):
         return x
     x = jnp.asarray(x)

@@ -45,7 +45,44 @@ def intervene(program: Program, values: Values | None = None, /, **named: PyTree
     """
     fixed = {**(values or {}), **named}
     handler = _Intervener(paths_of(fixed))
-    return lambda *args, **kwargs: SiteRun(handler, fixed).call(lambda: program(*args, **kwargs))
+
+    def intervened(*args: object, **kwargs: object) -> Any:
+        is_watched = Intervention in effects.active_handlers().watched
+        run = SiteRun(handler, _marked(fixed) if is_watched else fixed)
+        return run.call(lambda: program(*args, **kwargs))
+
+    return intervened
+
+
+class Intervention(Operation):
+    """Marks the value that a site was fixed at, for those who ask what depends on it."""
+
+    is_identity = is_scoped = True
+
+    def describe(self) -> str:
+        return f"the intervention on {show(self.path)}"
+
+
+def _marked(values: Values, scopes: Path = ()) -> Values:
+    def mark(name: Hashable, leaf: PyTree) -> Array:
+        x, here = jnp.asarray(leaf), Location.here()
+        types = (jax.typeof(x),)
+        marker = Intervention(
+            kind=Intervention, location=here, out_types=types, name=name, scopes=scopes
+        )
+        return effects.perform(marker, [x])[0]
+
+    return {
+        name: _marked(value, (*scopes, name))
+        if isinstance(value, Mapping)
+        else jax.tree.map(functools.partial(mark, name), value, is_leaf=_is_array_like)
+        for name, value in values.items()
+    }
+
+
+def _is_array_like(value: object) -> bool:
+    """Whether a list is one long array of numbers, which shouldn't be marked one by one."""
+    return isinstance(value, list) and len(value) > 16 and isinstance(value[0], int | float)
 
 
 def conditional(program: Program, names: Names) -> Program:

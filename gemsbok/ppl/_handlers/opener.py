@@ -1,6 +1,6 @@
 """Record a program's sites together with the names inside its simulators."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,16 @@ from jax import Array
 from jax.core import ShapedArray
 
 from gemsbok._jaxpr import PyTree, is_inexact, is_key
-from gemsbok.effects._internal import HandlerResult, Path, Request, Use, Written, finished
+from gemsbok.effects._internal import (
+    Handler,
+    HandlerResult,
+    Path,
+    Request,
+    Summary,
+    Use,
+    Written,
+    finished,
+)
 from gemsbok.ppl._handlers.score import typed_result
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun
 from gemsbok.ppl._sites.operations import DeterministicSite, FactorSite, RandomSite, Site
@@ -42,9 +51,8 @@ class Opener(SiteHandler):
                 values = site.source.sample_all(key, operands, site.name)
             else:
                 values = list(map(jnp.asarray, operands[: len(site.out_types)]))
-            numbers = (jnp.sum(jnp.real(x)).astype(float) for x in operands if not is_key(x))
             count = len(site.out_types)
-            return Opened(values[:count], values[count:], sum(numbers, jnp.zeros(())))
+            return Opened(values[:count], values[count:], one_number(operands))
 
         opened = request.per_lane(one_lane)
         written = Written(opened, request.live, jax.tree.map(_blank, opened))
@@ -58,6 +66,12 @@ class Opener(SiteHandler):
                 for x, is_own in zip(results, lanes.batched_out, strict=True)
             ]
         return HandlerResult(results, written=written, is_default=True)
+
+
+def one_number(arrays: Sequence[Array]) -> Array:
+    """A scalar that depends on all the arrays, for an analysis of dependence."""
+    numbers = (jnp.sum(jnp.real(x)).astype(float) for x in arrays if not is_key(x))
+    return sum(numbers, jnp.zeros(()))
 
 
 def _blank(like: Array) -> Array:
@@ -77,6 +91,17 @@ class OpenedRun(SiteRun):
         return {site: names.arrays(path, values) for path, site in names.sites.items()}
 
 
+class GivenRun(OpenedRun):
+    """A run in which some sites read their arrays, which have been checked already."""
+
+    def __init__(self, handler: Handler, given: Mapping[Any, Sequence[Array]]) -> None:
+        super().__init__(handler)
+        self.given = given
+
+    def read(self, name: Hashable, summary: Summary) -> PyTree:
+        return list(map(jnp.asarray, self.given[name])) if name in self.given else None
+
+
 class NamedValues:
     """A program's named values, under the paths that results show them by.
 
@@ -88,7 +113,7 @@ class NamedValues:
         owners: For each name inside a simulator, that simulator's site and the name's arrays in it.
     """
 
-    def __init__(self, uses: Mapping[Hashable, Use]) -> None:
+    def __init__(self, uses: Mapping[Any, Use]) -> None:
         self.sites: dict[Path, Site] = {}
         self.owners: dict[Path, tuple[Path, slice]] = {}
         outer = [(use.operation.as_a(Site), use.axes) for use in uses.values()]

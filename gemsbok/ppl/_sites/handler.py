@@ -20,6 +20,9 @@ T = TypeVar("T")
 Values = Mapping[Any, PyTree]  # by name, in dicts by scope
 Types = Sequence[ShapedArray | jax.ShapeDtypeStruct]
 
+# A handler's `given` for one that may replace any site's value: every path starts with this one.
+EVERY_SITE: frozenset[Path] = frozenset([()])
+
 _ADVICE = {
     "twice": "Give each site its own name, put them in scopes with nest, or use lax.scan.",
     "while": "A site needs a fixed number of values: use lax.scan, with lax.cond to stop early.",
