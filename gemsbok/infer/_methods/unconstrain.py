@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import PyTree, own_settings
 from gemsbok.effects._internal import nested
-from gemsbok.infer._model import Data, Model, Starts, Target
+from gemsbok.infer._model import Data, Gaps, HiddenValues, Model, Starts, Target
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import Placement, placed
@@ -29,7 +30,8 @@ class Unconstrained:
             holds the arguments and the observed data, so a jit can take it as an argument.
         start: A vector at which the density and its gradient are finite.
         constrain: From a vector to the values of the latent and deterministic sites. If any of
-            those are discrete they are drawn, and it takes a key as well.
+            those are discrete they are drawn, and it takes a key as well. Given a key, it also
+            draws the hidden values that the density sums out.
         to_posterior: From an array of shape (chains, draws, len(start)) to a Posterior.
     """
 
@@ -59,7 +61,7 @@ def unconstrain(
     1.0
     """
     rng = host_rng(key)
-    model = Model(program, args, observed)
+    model = Model(program, args, observed, Gaps.IMPUTED)
     starts, target = Starts(model, init), Target(model)
     start, seed = starts.find(target.gradient, rng).point, rng.integers(2**63)
 
@@ -76,8 +78,13 @@ def unconstrain(
     def constrain(u: ArrayLike, key: jax.Array | None = None) -> dict[Any, Any]:
         if key is None and target.draws_values:
             raise TypeError("Some of this model's values are drawn: call constrain(vector, key).")
-        key = jax.random.key(0) if key is None else key
-        return nested(model.filled(target.values(model.data, key, as_vector(u))))
+        inputs = model.data, jax.random.key(0) if key is None else key, as_vector(u)
+        values = target.values(*inputs)
+        return nested(model.filled(values if key is None else {**values, **hidden()(*inputs)}))
+
+    @cache
+    def hidden() -> HiddenValues:
+        return HiddenValues(target, list(HiddenValues.types(target)))
 
     def to_posterior(points: ArrayLike) -> Posterior:
         points = np.asarray(points, start.dtype)

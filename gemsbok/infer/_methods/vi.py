@@ -12,7 +12,16 @@ from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.guides import Family, Flow, FlowFamily, GuideProgram, NormalFamily
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model import Data, Minibatches, Model, Starts, Target, Task, coordinates_of
+from gemsbok.infer._model import (
+    Data,
+    Gaps,
+    Minibatches,
+    Model,
+    Starts,
+    Target,
+    Task,
+    coordinates_of,
+)
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
@@ -60,7 +69,8 @@ def vi(
     """
     check_counts(num_steps=num_steps, num_particles=num_particles, num_samples=num_samples)
     _check_choice(guide, flow, params)
-    rng, model = host_rng(key), Model(program, args, observed)
+    gaps = Gaps.IMPUTED if flow or callable(guide) else Gaps.CHEAPEST
+    rng, model = host_rng(key), Model(program, args, observed, gaps)
     if guide == "fullrank":
         model.check_size(MAX_FULL_RANK, "A full-rank guide", 'Use guide="meanfield".')
     centre_angles(model, init, rng)

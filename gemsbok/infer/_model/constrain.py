@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from gemsbok._errors import NonInvertibleError
 from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import EffectCall, Path, Shards, Summary
-from gemsbok.infer._model.site_info import EVERY_SITE, SiteInfo
+from gemsbok.infer._model.site_info import SiteInfo
 from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.support_maps import box
 from gemsbok.ppl._internal import (
@@ -36,6 +36,7 @@ class Task(enum.Enum):
     DENSITY = "the density of the coordinates"
     NATURAL = "the density of the values, without Jacobians"
     TERMS = "the density of the values, with a term for each observation"
+    INNER = "the values, with the names inside latent simulators"
     UNCONSTRAIN = "the coordinates of the values given"
     DRAW = "the coordinates of the values given, and of prior draws for the other latents"
 
@@ -58,6 +59,7 @@ class SiteOutput(NamedTuple):
     prior: Any = None  # the part of a latent's term that the prior draws from
     free: Any = None  # its coordinates
     ran: Any = None  # where it ran, if it is in a branch
+    inner: Any = None  # the arrays of the names inside its simulator
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,14 @@ class ConstrainHandler(Scorer):
     An observed site takes its data. A latent takes its coordinates through its chart. The chart is
     made at the site, from the parameters that the site has in this run, so a support may depend on
     earlier latents.
+
+    The sites in `summed_out` have missing entries that `Target` integrates out. Here those are
+    drawn, as a discrete latent is, so that whatever depends on them depends on the key.
     """
 
     task: Task = Task.DENSITY
     site_info: Mapping[Path, SiteInfo] = field(default_factory=dict, compare=False)
+    summed_out: frozenset[Path] = frozenset()
 
     is_pure = False
 
@@ -94,6 +100,7 @@ class ConstrainHandler(Scorer):
             jnp.zeros(()) if entry.prior is None else entry.prior.astype(float),
             None if entry.free is None else entry.free.astype(float),
             jnp.ones((), bool),
+            entry.inner,
         )
 
     def pooled(self, call: EffectCall, record: PyTree, shards: Shards | None) -> PyTree:
@@ -113,6 +120,9 @@ class _Visit:
         """What the site writes, according to what it was given."""
         if read is None:
             return SiteOutput(self.site.source.sample(key, self.params, self.site.name))
+        if read.missing is not None and self.site.path in self.handler.summed_out:
+            (drawn,) = self.output(key, None).values
+            return SiteOutput([jnp.where(read.missing, drawn, read.values[0])])
         if read.missing is not None:
             return self.with_gaps(read)
         if read.free is not None:
@@ -122,7 +132,7 @@ class _Visit:
     def terms(self, values: _Arrays) -> Any:
         """The log-density of the site's values, in as much detail as the task needs."""
         source: Any = self.site.source
-        if self.handler.task in (Task.UNCONSTRAIN, Task.DRAW):
+        if self.handler.task in (Task.INNER, Task.UNCONSTRAIN, Task.DRAW):
             return None
         if self.handler.task is Task.TERMS and self.weight is None:
             if not isinstance(source, DistributionSource):
@@ -146,6 +156,8 @@ class _Visit:
                 ) from error
         free = chart.draw(key) if task is Task.DRAW else read.free
         values, density = chart.constrain(free)
+        if task is Task.INNER and chart.inner is not None:
+            return SiteOutput(values, inner=chart.inner(free))
         if task is not Task.DENSITY:
             terms = self.terms(values)
             return SiteOutput(values, terms, None if terms is None else terms.sum(), free)
@@ -182,8 +194,8 @@ class _Visit:
 class ConstrainRun(SiteRun):
     """One run under a `ConstrainHandler`, in which each site reads its `SiteInput`."""
 
-    def __init__(self, task: Task, info: Mapping[Path, SiteInfo], readings: dict[Path, SiteInput]):
-        super().__init__(ConstrainHandler(given=EVERY_SITE, task=task, site_info=info))
+    def __init__(self, handler: ConstrainHandler, readings: dict[Path, SiteInput]) -> None:
+        super().__init__(handler)
         self.readings = readings
 
     def read(self, name: Any, summary: Summary) -> SiteInput | None:

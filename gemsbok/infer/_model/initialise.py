@@ -10,8 +10,9 @@ import numpy as np
 from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import at, check_fits, first_where, read_array
+from gemsbok.infer._model.by_name import imputed_name, leaves, match, named_values
 from gemsbok.infer._model.constrain import Task
-from gemsbok.infer._model.model import Data, Model, named_values
+from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.site_transforms import where_ran
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.draws import as_key, seeds
@@ -102,16 +103,18 @@ def _check_room_to_move(model: Model, density: Staged, u: np.ndarray) -> None:
 
 def _read_init(model: Model, init: Named | None) -> ByPath[Path, list[Any]]:
     given = named_values(init, "init")
-    if given.keys() >= set(model.latents):  # a full draw from an earlier fit
-        extra = [*model.paths(DeterministicSite), *model.discrete]
-        given = {p: v for p, v in given.items() if not covers(extra, p)}
+    if given and given.keys() >= set(model.latents):  # a full draw from an earlier fit
+        extra = [*model.paths(DeterministicSite), *model.discrete, *map(imputed_name, model.tied)]
+        extra += [path[: len(owner)] for path, (owner, _) in model.names.owners.items()]
+        kept = [p for p in given if p in model.latents or not covers(extra, p)]
+        given = {path: given[path] for path in kept}
     values = ByPath[Path, list[Any]]()
-    for path in model.match(given, "init"):
+    for path in match(given, model.uses, "init"):
         what = f"The init for {model.site(path)}"
         if path not in model.latents:
             state = "observed" if path in model.data.observed else "discrete, and is summed out"
             raise ValueError(f"{what} can't be used: the site is {state}. Leave it out of init.")
-        values[path], parts = [], model.leaves(path, given[path], what)
+        values[path], parts = [], leaves(model.site(path), given[path], what)
         for part, wanted in zip(parts, model.types(path), strict=True):
             array, missing = read_array(part, what)
             if missing is not None:

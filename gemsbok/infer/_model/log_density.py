@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,15 +16,15 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import PyTree, Traced, any_marked, marks, reached, trace, union
 from gemsbok.effects._internal import Path, nested
 from gemsbok.infer._data.copies import Copier
-from gemsbok.infer._model.constrain import Task
+from gemsbok.infer._model.constrain import SiteOutput, Task
 from gemsbok.infer._model.forward_mode import needs_forward_mode, with_forward_gradient
 from gemsbok.infer._model.model import Data, Model
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE
 from gemsbok.infer._runtime.cache import MemoKey, Work
 from gemsbok.infer._runtime.staging import Staged
-from gemsbok.infer._types import ByPath, SiteValues, Values
-from gemsbok.ppl._internal import block, joint_log_prob, mask
+from gemsbok.infer._types import ByPath, Pair, SiteValues, Values
+from gemsbok.ppl._internal import joint_log_prob
 
 # Discrete latents with this many joint values or fewer are tried one by one, and then drawn.
 MAX_COMBINATIONS = 4096
@@ -49,12 +49,13 @@ class Target:
     units.
 
     The density must not depend on a key. If it does, the program has hidden draws: discrete
-    latents, or draws without a name. They are summed out in the first of these ways that works:
+    latents, missing entries, or draws without a name. They are summed out in the first of these
+    ways that works:
 
     - `_enumerate` scores every joint value of the discrete latents, if there are few. One of those
       values is then drawn from its posterior, so the latents appear among the results.
-    - `_derive` asks `joint_log_prob`, which follows the program's structure, as in a mixture or a
-      hidden Markov model. The hidden values are lost.
+    - `_derive` follows the program's structure, as in a mixture or a hidden Markov model.
+      `HiddenValues` draws the values afterwards.
     - `_enumerate` is tried again, with a higher limit.
 
     The outcome is one traced function from the data, a key and the coordinates to an `Evaluation`.
@@ -78,7 +79,9 @@ class Target:
         self.is_derived, self.has_prior = False, True
         self._traced = self._trace(partial(self._direct, self.task))
         by_key = self._by_key()
-        if any(_densities(by_key)) and not self._enumerate(_FEW):
+        if model.summed_out:
+            self._derive(by_key)
+        elif any(_densities(by_key)) and not self._enumerate(_FEW):
             try:
                 self._derive(by_key)
             except (NoDensityError, NotImplementedError) as error:
@@ -132,10 +135,16 @@ class Target:
     def _direct(
         self, task: Task, data: Data, key: jax.Array, u: jax.Array, given: SiteValues | None = None
     ) -> Evaluation:
-        """One run of the program, with each site's term added to the prior or to the likelihood."""
-        model, frees = self.model, self.model.split(u)
-        written = model.run(task, data, key, frees, given)
-        prior, likelihood = [], []
+        """One run of the program."""
+        frees = self.model.split(u)
+        written = self.model.run(task, data, key, frees, given)
+        return Evaluation(*self._totals(task, written, frees), self.model.recorded(written))
+
+    def _totals(
+        self, task: Task, written: Mapping[Path, SiteOutput], frees: Mapping[Path, jax.Array]
+    ) -> Pair:
+        """Add each site's term to the prior or to the likelihood."""
+        model, prior, likelihood = self.model, [], []
         for path, entry in written.items():
             if entry.term is None:
                 continue
@@ -151,7 +160,7 @@ class Target:
                 likelihood += [entry.term.sum(), -jnp.where(ran, stand_in, 0).sum()]
             else:
                 (prior if path in model.discrete else likelihood).append(entry.term.sum())
-        return Evaluation(_total(prior), _total(likelihood), model.recorded(written))
+        return _total(prior), _total(likelihood)
 
     def _by_forward_mode(self, old: Traced, data: Data, key: jax.Array, u: jax.Array) -> Evaluation:
         parts = with_forward_gradient(lambda d, u: old.part(_densities, d, jax.random.key(0), u))
@@ -218,39 +227,40 @@ class Target:
 
     def _derive(self, by_key: Evaluation) -> None:
         """Sum the hidden draws out by the program's structure, as joint_log_prob does."""
-        model, direct = self.model, self._traced
+        model, task = self.model, self.task
         self._check_fixed(by_key)
-        if model.imputed:
-            raise NotImplementedError(f"{model.site(model.imputed[0])} needs imputing too.")
 
         def derived(data: Data, key: jax.Array, u: jax.Array) -> Evaluation:
-            prior, values = direct.part(lambda point: (point.prior, point.values), data, key, u)
-            total = self._joint(data, {p: values[p] for p in model.latents}, model.discrete)
-            if self.task is Task.DENSITY:
-                total += prior - self._direct(Task.NATURAL, data, key, u).prior
-            if by_key.prior:
-                prior = jnp.zeros(())
+            frees = model.split(u)
+            written = model.run(task, data, key, frees)
+            values = model.recorded(written)
+            given = model.conditioned(data, {path: values[path] for path in model.blocks})
+            if model.survey.may_misuse_keys:
+                given.check_keys()
+            others = {path: entry for path, entry in written.items() if path not in given.bearing}
+            prior, likelihood = self._totals(task, others, frees)
+            likelihood += _total([score.logp.sum() for _, score in given.scores(given.bearing)])
+            charted = [path for path in given.bearing if path in model.blocks]
+            if charted and task is Task.DENSITY:  # the two runs differ by the Jacobians
+                natural = model.run(Task.NATURAL, data, key, frees)
+                jacobians = {p: written[p].term - natural[p].term for p in charted}
+                only = {p: written[p]._replace(term=x, prior=x) for p, x in jacobians.items()}
+                more = self._totals(task, only, frees)
+                prior, likelihood = prior + more[0], likelihood + more[1]
+            self.has_prior = model.latents.isdisjoint(charted)
             kept = ByPath((p, v) for p, v in values.items() if not any_marked(by_key.values[p]))
-            return Evaluation(prior, total - prior, kept)
+            return Evaluation(prior, likelihood, kept)
 
         self._traced, self.is_derived = self._trace(derived), True
-        self.has_prior = not by_key.prior
-
-    def _joint(self, data: Data, latents: SiteValues, hidden: list[Path] | None) -> jax.Array:
-        model, program = self.model, self.model.traced.program
-        if data.missing and hidden is not None:
-            program = mask(program, nested({p: ~missing for p, missing in data.missing.items()}))
-        if hidden:
-            program = block(program, hidden)
-        given: SiteValues = {**latents, **data.observed}
-        values = {path: model.site(path).skeleton.combine(v) for path, v in given.items()}
-        return joint_log_prob(program)(nested(values), *model.traced.skeleton.combine(data.args))
 
     def _audit(self, data: Data, u: jax.Array) -> jax.Array:
         """Trace `joint_log_prob`, only because it refuses a program that uses one key twice."""
-        values = self.values(data, jax.random.key(0), u)
-        latents = (*self.model.latents, *self.model.discrete)
-        return self._joint(data, {path: values[path] for path in latents}, None)
+        model, values = self.model, self.values(data, jax.random.key(0), u)
+        given = {path: values[path] for path in (*model.latents, *model.discrete)} | data.observed
+        named = nested({path: model.site(path).skeleton.combine(v) for path, v in given.items()})
+        return joint_log_prob(model.traced.program)(
+            named, *model.traced.skeleton.combine(data.args)
+        )
 
     def _check_fixed(self, varies: Evaluation) -> None:
         for path in self.model.latents:

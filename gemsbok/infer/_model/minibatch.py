@@ -34,8 +34,8 @@ class Minibatches:
         self.size, self.num_rows = size, max(lengths)
         if size > self.num_rows:
             raise ValueError(f"batch_size is {size}, but the data has only {self.num_rows} rows.")
-        if full.imputed:
-            raise _refusal(f"{full.site(full.imputed[0])} is imputed", "Drop its missing rows.")
+        for path in full.tied:
+            raise _refusal(f"{full.site(path)} is imputed", "Drop its missing rows.")
         if target.is_derived or target.options:
             raise _refusal("a discrete latent is summed out", "Use MixtureSameFamily instead.")
         has_rows = jax.tree.map(lambda x: x.shape[:1] == (self.num_rows,), full.data)

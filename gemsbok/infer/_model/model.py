@@ -1,30 +1,60 @@
 """A program bound to its data: checked, traced once, with its latents laid out in one vector."""
 
+import enum
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemsbok._jaxpr import PyTree, bits_of, marks, reached, trace, union
-from gemsbok.effects._internal import Path, entries, show, suggest_path, unmatched
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr import PyTree, all_eqns, bits_of, marks, reached, trace, union
+from gemsbok.effects._internal import Path
 from gemsbok.infer._data import read
 from gemsbok.infer._data.copies import on_device
 from gemsbok.infer._data.read import at, read_array
-from gemsbok.infer._model.constrain import ConstrainRun, SiteInput, SiteOutput, Task
+from gemsbok.infer._model.by_name import imputed_name, leaves, match, named_values
+from gemsbok.infer._model.constrain import (
+    ConstrainHandler,
+    ConstrainRun,
+    SiteInput,
+    SiteOutput,
+    Task,
+)
 from gemsbok.infer._model.site_info import check_support, survey
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
 from gemsbok.infer._runtime.cache import Memo, MemoKey, Work, types_of
 from gemsbok.infer._types import Array, ByPath, Named, Program, Shape, SiteValues
 from gemsbok.infer._warning import warn
-from gemsbok.ppl._internal import FactorSite, Measure, Site, site_types
+from gemsbok.ppl._internal import (
+    EVERY_SITE,
+    Conditioned,
+    Evidence,
+    FactorSite,
+    Measure,
+    NamedValues,
+    Site,
+    site_types,
+)
 
 # All the coordinates: as one vector, or split by site.
 Coordinates = jax.Array | Mapping[Path, jax.Array]
+
+# Leaving entries out may take a dense matrix, at each step of a sampler. Past this many elements,
+# and this many for each number in the data, imputing them is cheaper.
+_MOST_DENSE, _MOST_FOR_EACH = 2**18, 256
+
+
+class Gaps(enum.Enum):
+    """What becomes of missing entries that are tied to others, if they could be imputed."""
+
+    LEFT_OUT = "left out wherever the law allows"
+    CHEAPEST = "the same, unless that takes a large dense matrix"
+    IMPUTED = "imputed, so that the coordinates don't depend on which rules there are"
 
 
 class Data(NamedTuple):
@@ -62,9 +92,9 @@ class Model:
         shares = ppl.sample("shares", tfd.Dirichlet(np.ones(3)))  # from u[1:3]
         ppl.sample("y", tfd.Normal(shares @ x, scale))           # observed, so it has none
 
-    Missing entries of the data are left out of the density where that is exact. Otherwise they are
-    imputed: they get coordinates after the latents'. Discrete latents get none; `Target` sums them
-    out.
+    A missing entry that nothing depends on just has no term. One that is *tied* to other entries
+    is integrated out by `Target` where the law allows. Otherwise it is imputed: it gets a
+    coordinate after the latents'. Discrete latents get none; `Target` sums them out.
 
     Making a model checks the data. After that, `run` is the one way to evaluate the program. It
     takes the data as an argument, so that compiled code can be used again with other data.
@@ -75,14 +105,21 @@ class Model:
         site_info: What is known of each random site before anything runs.
         data: The arrays that a compiled fit takes.
         gaps: For each observed site that has missing entries, a mask of them.
-        latents, discrete, imputed: The paths of the sites of each kind.
+        latents, discrete: The paths of the continuous latents and of the discrete ones.
+        tied: The sites with tied gaps. Each is either in `imputed` or in `summed_out`.
         blocks: Where each continuous latent and each imputed site lies in `u`.
         size: The length of `u`.
         angles: A mask of the coordinates whose interval is as long as a circle.
         memo: Work that is shared with earlier fits of an equal model.
     """
 
-    def __init__(self, program: Program, args: tuple[PyTree, ...], observed: Named | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        args: tuple[PyTree, ...],
+        observed: Named | None,
+        gaps: Gaps = Gaps.CHEAPEST,
+    ) -> None:
         given = named_values(observed, "observed")
         self.traced = traced = TracedProgram(program, args)
         masked = frozenset(path for path, value in given.items() if _has_gaps(value))
@@ -92,7 +129,7 @@ class Model:
         self.uses, self.site_info = self.survey.uses, self.survey.site_info
         self.data = Data(traced.args, ByPath(), ByPath())
         self.gaps: dict[Path, np.ndarray] = {}
-        for path in self.match(given, "observed"):
+        for path in match(given, self.uses, "observed"):
             self._observe(path, given[path])
         read.check_aligned([*args, *(given[path] for path in self.data.observed)])
         if observed is None and traced.args and not self.paths(FactorSite):
@@ -112,9 +149,11 @@ class Model:
             if shape is not None:
                 self._allot(path, (*self.uses[path].axes, *shape))
         self.latents = dict.fromkeys(self.blocks).keys()  # in order, and quick to search
-        self.imputed: list[Path] = []
-        for path in self._needed_gaps():
-            self.imputed.append(path)
+        self.tied: dict[Path, str] = {}  # with the reason
+        self.tied = self._tied_gaps()
+        self.summed_out = self._left_out(gaps)
+        self.imputed = [path for path in self.tied if path not in self.summed_out]
+        for path in self.imputed:
             self._allot(path, (int(self.gaps[path].sum()),))
         self.angles = np.zeros(self.size, bool)
         for path in self.latents:
@@ -127,11 +166,25 @@ class Model:
         """Turn the charts of angles by those shares of a circle. What was staged isn't changed."""
         self.data = self.data._replace(turns=on_device(turns.astype(self.example.dtype)))
 
+    @cached_property
+    def names(self) -> NamedValues:
+        """The named values, those inside simulators included."""
+        return NamedValues(self.uses)
+
     def site(self, path: Path) -> Site:
-        return cast(Site, self.uses[path].operation)
+        use = self.uses.get(path)
+        return self.names.sites[path] if use is None else cast(Site, use.operation)
 
     def types(self, path: Path) -> list[jax.ShapeDtypeStruct]:
-        return site_types(self.uses[path])
+        if path in self.uses:
+            return site_types(self.uses[path])
+        return [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self.site(path).out_types]
+
+    def recorded_types(self, path: Path) -> list[jax.ShapeDtypeStruct]:
+        """As `types`, but of only the missing entries if the site is observed."""
+        if path not in self.gaps:
+            return self.types(path)
+        return [jax.ShapeDtypeStruct((int(self.gaps[path].sum()),), self.types(path)[0].dtype)]
 
     def paths(self, sort: type) -> list[Path]:
         return [path for path in self.uses if isinstance(self.site(path), sort)]
@@ -148,30 +201,10 @@ class Model:
                 f"{what} takes up to {most} coordinates, and the model has {self.size}. {advice}"
             )
 
-    def match(self, given: Mapping[Path, object], role: str) -> list[Path]:
-        """The random sites that were given values. Any other name is refused."""
-        for path in unmatched(given, self.site_info, list(self.uses)):
-            if path in self.uses:
-                raise ValueError(
-                    f"{role} names {self.site(path)}, which isn't random. Name a site made with "
-                    "ppl.sample."
-                )
-            hint = suggest_path(path, list(self.uses))
-            raise ValueError(f"{role} names {show(path)}, but the program has no such site. {hint}")
-        return [path for path in self.site_info if path in given]
-
-    def leaves(self, path: Path, value: PyTree, what: str) -> list[PyTree]:
-        """The parts of a value that a user gave, one for each array of the site."""
-        tree = self.site(path).skeleton.tree
-        try:
-            return tree.flatten_up_to(value)
-        except ValueError:
-            raise ValueError(f"{what} must have the structure {tree}.") from None
-
     def _observe(self, path: Path, value: PyTree) -> None:
         what, types = f"The data for {self.site(path)}", self.types(path)
         arrays = []
-        for part, wanted in zip(self.leaves(path, value, what), types, strict=True):
+        for part, wanted in zip(leaves(self.site(path), value, what), types, strict=True):
             array, missing = read_array(part, what)
             read.check_fits(array, wanted, what)
             check_support(array, missing, self.site_info[path].support, what)
@@ -193,26 +226,83 @@ class Model:
         self.blocks[path] = Block(self.size, shape)
         self.size += math.prod(shape)
 
-    def _needed_gaps(self) -> list[Path]:
-        """The sites whose missing entries can't just be left out."""
-        needed, feeding = [], self._feeding_others()
+    def _tied_gaps(self) -> dict[Path, str]:
+        """The sites whose missing entries can't just go without a term, and why."""
+        tied, feeding = {}, self._feeding_others()
         for path, gaps in self.gaps.items():
             event = tuple(range(-self.site_info[path].joint_rank, 0))
             if (gaps.any(event) != gaps.all(event)).any():
-                reason = "its density ties that entry to others"
+                tied[path] = "its density ties that entry to others"
             elif path in feeding:
-                reason = "other values depend on that entry"
-            else:
+                tied[path] = "other values depend on that entry"
+        return tied
+
+    def _left_out(self, policy: Gaps) -> list[Path]:
+        """The tied sites whose missing entries are integrated out."""
+        needed = [path for path in self.tied if not self._can_impute(path)]
+        optional = [path for path in self.tied if path not in needed]
+        chosen = needed
+        # Without latents, the missing entries are all that there is to fit.
+        if optional and self.latents and policy is not Gaps.IMPUTED:
+            singles = [[path] for path in optional] if len(optional) > 1 else []
+            for more in [optional, *singles]:
+                if self._why_not_left_out([*chosen, *more], policy) is None:
+                    chosen = [*chosen, *more]
+                if len(chosen) == len(self.tied):
+                    break
+        if needed and chosen == needed and (reason := self._why_not_left_out(needed, None)):
+            path = needed[0]
+            raise ValueError(
+                f"The data for {self.site(path)} is missing{at(np.argwhere(self.gaps[path])[0])}, "
+                f"and {self.tied[path]}. It can't be left out, and only a continuous value between "
+                "bounds can be imputed. Split the data at the gap, drop its row, or give the "
+                f"missing value a site of its own. The reason: {reason}"
+            )
+        return chosen
+
+    def _can_impute(self, path: Path) -> bool:
+        info = self.site_info[path]
+        return info.support.measure is Measure.CONTINUOUS and info.is_box
+
+    def _why_not_left_out(self, paths: Sequence[Path], policy: Gaps | None) -> str | None:
+        """What stops those sites' gaps from being integrated out. No policy means no choice."""
+
+        def scores(data: Data, values: SiteValues) -> list[jax.Array]:
+            given = self.conditioned(data, values)
+            if policy is not None and not given.varying.isdisjoint(self.latents):
+                raise NotImplementedError("The prior could no longer be told from the likelihood.")
+            return [score.logp for _, score in given.scores(given.bearing)]
+
+        known = [*self.latents, *(path for path in self.tied if path not in paths)]
+        try:
+            traced = trace(scores, self.data, ByPath((p, self.recorded_types(p)) for p in known))
+        except (NoDensityError, NotImplementedError) as error:
+            return str(error)
+        sizes = (getattr(v.aval, "size", 0) for eqn in all_eqns(traced.jaxpr) for v in eqn.outvars)
+        most = max(_MOST_DENSE, _MOST_FOR_EACH * sum(self.gaps[path].size for path in paths))
+        is_costly = policy is Gaps.CHEAPEST and max(sizes, default=0) > most
+        return "It takes a large matrix." if is_costly else None
+
+    def conditioned(self, data: Data, values: SiteValues) -> Conditioned:
+        """The program given its data and some recorded values. All else is unknown."""
+        evidence = {}
+        for path in self.site_info:
+            if (arrays := self._given(path, data, values)) is None:
                 continue
-            info = self.site_info[path]
-            if info.support.measure is not Measure.CONTINUOUS or not info.is_box:
-                raise ValueError(
-                    f"The data for {self.site(path)} is missing{at(np.argwhere(gaps)[0])}, and "
-                    f"{reason}. Only a continuous value between bounds can be imputed. Split the "
-                    "data at the gap, drop its row, or give the missing value a site of its own."
-                )
-            needed.append(path)
-        return needed
+            has_gaps = path in self.gaps and not (path in self.tied and path in values)
+            seen = [~self.gaps[path]] if has_gaps else None
+            evidence[path] = Evidence(arrays, seen, is_apart=path not in self.tied)
+        program = partial(self.traced.replay_with_draws, arrays=data.args)
+        return Conditioned(program, evidence, self.names)
+
+    def _given(self, path: Path, data: Data, values: SiteValues) -> list[jax.Array] | None:
+        """A site's data or recorded value in its own dtypes, with any gaps that are recorded."""
+        if (arrays := data.observed.get(path, values.get(path))) is None:
+            return None
+        pairs = zip(arrays, self.types(path), strict=True)
+        typed = [jnp.asarray(x).astype(t.dtype) for x, t in pairs]
+        is_filled = path in self.tied and path in values
+        return [self.spread(path, values[path][0], typed[0])] if is_filled else typed
 
     def _feeding_others(self) -> set[Path]:
         """The sites whose missing entries some term or other value depends on."""
@@ -248,21 +338,19 @@ class Model:
         given, readings = given or {}, {}
         frees, turns = self.split(u), self.split(data.turns)
         for path in self.site_info:
-            values = data.observed.get(path, given.get(path))
-            if values is not None:
-                pairs = zip(values, self.types(path), strict=True)
-                values = [jnp.asarray(x).astype(t.dtype) for x, t in pairs]
-            free, missing, probe = frees.get(path), data.missing.get(path), (probes or {}).get(path)
+            values, free = self._given(path, data, given), frees.get(path)
+            missing, probe = data.missing.get(path), (probes or {}).get(path)
             if missing is not None and free is not None:
                 free = self.spread(path, free, jnp.zeros(missing.shape))
-            elif missing is not None and path in self.imputed:
-                values, missing = [self.spread(path, given[path][0], values[0])], None  # type: ignore[index]
+            elif path in self.tied and path in given:
+                missing = None
             if probe is not None:
                 probe = jnp.broadcast_to(probe, self.uses[path].axes)
             if values is not None or free is not None:
                 turn = turns.get(path) if np.any(self.site_info[path].angles) else None
                 readings[path] = SiteInput(values, free, missing, probe, turn)
-        run = ConstrainRun(task, self.site_info, readings)
+        drawn = frozenset(path for path in self.tied if path not in frees)
+        run = ConstrainRun(ConstrainHandler(EVERY_SITE, task, self.site_info, drawn), readings)
         run.call(lambda: self.traced.replay(key, data.args))
         written = ByPath((site.path, entry) for site, entry in run.written().items())
         for path in written:
@@ -298,12 +386,15 @@ class Model:
         flat = full.ravel().at[np.flatnonzero(self.gaps[path])].set(imputed.astype(full.dtype))
         return flat.reshape(full.shape)
 
+    def missing_entries(self, path: Path, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [arrays[0].ravel()[np.flatnonzero(self.gaps[path])]]
+
     def recorded(self, written: Mapping[Path, SiteOutput]) -> ByPath[Path, list[Any]]:
         """The values that belong in a posterior: never the data, and only the imputed entries."""
         values = ByPath()
         for path, entry in written.items():
             if path in self.imputed:
-                values[path] = [entry.values[0].ravel()[np.flatnonzero(self.gaps[path])]]
+                values[path] = self.missing_entries(path, entry.values)
             elif path not in self.data.observed and not isinstance(self.site(path), FactorSite):
                 values[path] = entry.values
         return values
@@ -312,10 +403,10 @@ class Model:
         """Recorded values under their public names, each in the structure that its site has."""
         named = {}
         for path, arrays in values.items():
-            if path not in self.imputed:
+            if path not in self.tied:
                 named[path] = self.site(path).skeleton.combine(arrays)
                 continue
-            if (name := imputed_name(path)) in self.uses:
+            if (name := imputed_name(path)) in self.uses or name in values:
                 raise ValueError(f"{self.site(name)} has the name of imputed values. Rename it.")
             named[name] = arrays[0]
         return named
@@ -323,19 +414,6 @@ class Model:
     def describe(self, index: int) -> str:
         """The site that a coordinate belongs to."""
         return next(str(self.site(p)) for p, b in self.blocks.items() if index < b.where.stop)
-
-
-def imputed_name(path: Path) -> Path:
-    return (*path[:-1], f"{path[-1]}_imputed")
-
-
-def named_values(values: PyTree, role: str) -> dict[Path, Any]:
-    """Every path into a dict of dicts, or into a data frame's columns."""
-    if hasattr(values, "columns"):
-        values = dict(values.items())
-    if not isinstance(values, Mapping | None):
-        raise TypeError(f'{role} is a dict by site, as in {{"y": y}}, not {type(values).__name__}.')
-    return dict(entries(values or {}))
 
 
 def _has_gaps(value: PyTree) -> bool:

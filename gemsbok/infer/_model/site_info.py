@@ -16,6 +16,7 @@ from gemsbok.infer._model.site_transforms import chart_for, support_for
 from gemsbok.infer._model.transforms import NoChartError
 from gemsbok.infer._types import Array, Program, Shape
 from gemsbok.ppl._internal import (
+    EVERY_SITE,
     DistributionSource,
     Measure,
     RandomSite,
@@ -28,9 +29,6 @@ from gemsbok.ppl._internal import (
 )
 
 _Paths = frozenset[Path]
-
-# A handler's `given` for one that may replace any site's value: every path starts with this one.
-EVERY_SITE: _Paths = frozenset([()])
 
 
 @dataclass

@@ -98,10 +98,14 @@ def noise_chart(source: Source, params: Sequence[jax.Array], turn: jax.Array | N
         run.call(lambda: source.sample(key, params))
         return jnp.concatenate([jnp.zeros(0), *(each.free.ravel() for each in run.entries())])
 
+    def inner(u: jax.Array) -> list[jax.Array]:
+        values = _NoiseRun(u, turn).call(lambda: source.sample_all(jax.random.key(0), params))
+        return values[len(source.out_types) :]
+
     def unconstrain(values: Sequence[jax.Array]) -> jax.Array:
         return inverse(lambda u: constrain(u)[0], jnp.zeros(size))(list(values))
 
-    chart = Chart((size,), constrain, unconstrain, draw, is_reparameterised=True)
+    chart = Chart((size,), constrain, unconstrain, draw, is_reparameterised=True, inner=inner)
     return replace(chart, angles=np.concatenate(blank.angles), is_loose=blank.is_loose)
 
 

@@ -1,24 +1,27 @@
 """A program with its arguments, traced once, and advice for a program that fails to trace."""
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
 from gemsbok._jaxpr import (
     NEEDS_VALUES,
     PyTree,
     Skeleton,
+    all_eqns,
     discharged,
+    is_random,
     line_in,
     trace,
     under_users_settings,
 )
-from gemsbok.effects._internal import activating
+from gemsbok.effects._internal import ActiveHandlers, activating
 from gemsbok.infer._data.copies import Copier, on_device
 from gemsbok.infer._data.index_checks import check_data
 from gemsbok.infer._data.read import is_data, read_arguments, tables
 from gemsbok.infer._model.constrain import ConstrainHandler
 from gemsbok.infer._runtime.cache import Memo
 from gemsbok.infer._types import Program
-from gemsbok.ppl._internal import accepts
+from gemsbok.ppl._internal import DERIVING, accepts
 
 KEY_TYPE = jax.eval_shape(jax.random.key, 0)
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, IndexError)
@@ -27,7 +30,10 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, I
 class TracedProgram:
     """A program with its arguments, traced once. Later changes to its data can't reach it."""
 
-    def __init__(self, program: Program, args: tuple[PyTree, ...]) -> None:
+    def __init__(
+        self, program: Program, args: tuple[PyTree, ...], watching: ActiveHandlers | None = None
+    ) -> None:
+        self._interest = ConstrainHandler().interest | (watching or ActiveHandlers())
         if not callable(program):
             raise TypeError(f"Expected a program, a function of a key, but got {program!r}.")
         self.program, given = program, read_arguments(args)
@@ -58,10 +64,15 @@ class TracedProgram:
         def sites_only(key: jax.Array, arrays: list[jax.Array]) -> None:
             under_users_settings(self.program)(key, *skeleton.combine(arrays))
 
-        with activating(ConstrainHandler().interest):
-            jaxpr = discharged(trace(sites_only, KEY_TYPE, self.args).jaxpr)
+        def traced(interest: ActiveHandlers) -> ClosedJaxpr:
+            with activating(interest):
+                return copier(discharged(trace(sites_only, KEY_TYPE, self.args).jaxpr))
+
         copier = Copier()
-        self._jaxpr = copier(jaxpr)
+        self._jaxpr = self._with_draws = traced(self._interest)
+        self.has_unnamed_draws = any(map(is_random, all_eqns(self._jaxpr)))
+        if self.has_unnamed_draws:
+            self._with_draws = traced(self._interest | DERIVING)
         self.holds_objects = copier.met_objects
         # Then its gradient may not be the slope of its density.
         self.may_alter_slopes = copier.met_objects or copier.met_own_slopes
@@ -70,6 +81,11 @@ class TracedProgram:
     def replay(self, key: jax.Array, arrays: list[jax.Array]) -> None:
         """Run the program's sites again, for the handler that is at work."""
         jax.core.eval_jaxpr(self._jaxpr.jaxpr, self.constants, key, *arrays)
+
+    def replay_with_draws(self, key: jax.Array, arrays: list[jax.Array]) -> None:
+        """As `replay`, but a draw without a name is one operation, which a density can find."""
+        constants = map(on_device, self._with_draws.consts)
+        jax.core.eval_jaxpr(self._with_draws.jaxpr, list(constants), key, *arrays)
 
 
 def _advice(error: Exception, program: Program, num_args: int) -> str | None:

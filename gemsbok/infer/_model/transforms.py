@@ -59,6 +59,7 @@ class Chart:
     angles: np.ndarray | bool = False  # as in SupportMap
     is_direction: bool = False  # as in SupportMap
     is_loose: bool = False  # it covers more than the support, and the density rules out the rest
+    inner: Callable[[jax.Array], list[jax.Array]] | None = None  # the names inside a simulator
 
 
 def chart_of(d: tfd.Distribution, shape: Shape, turn: jax.Array | None = None) -> Chart:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gemsbok._jaxpr import marks, reached, trace
 from gemsbok.effects._internal import Path, nested, show
-from gemsbok.infer._model import Data, Model, Task, imputed_name
+from gemsbok.infer._model import Data, Model, Target, Task, imputed_name
 from gemsbok.infer._results import quick_check
 from gemsbok.infer._results.arviz import diagnostics, flatten
 from gemsbok.infer._results.posterior import Posterior
@@ -84,6 +84,8 @@ def check_mixing(
 
 def _latents(posterior: Posterior, model: Model) -> Iterator[tuple[str, np.ndarray]]:
     for path in [*posterior._origin.latents, *map(imputed_name, model.imputed)]:
+        if path in model.discrete and path not in Target(model).value_types:
+            continue  # it is drawn exactly at each point, so it mixes no worse than they do
         value = reduce(getitem, path, posterior.samples)
         yield from ((name, array) for name, (_, array) in flatten(nested({path: value})).items())
 

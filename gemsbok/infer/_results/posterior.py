@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn, Protocol
 
 import jax
 import numpy as np
 
+from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import PyTree
 from gemsbok.effects._internal import Path
 from gemsbok.infer._data.read import check_counts
@@ -43,8 +45,8 @@ class Posterior:
 
     Attributes:
         method: The name of the function that made it, such as "nuts".
-        samples: NumPy arrays of shape (chains, draws, ...) by name, for the latent and the
-            deterministic sites. A scope is a dict.
+        samples: NumPy arrays of shape (chains, draws, ...) by name, for the latents, the
+            deterministic sites and the names inside simulators. A scope is a dict.
         stats: What the method recorded for each draw, under ArviZ's names.
         log_evidence: The log of the marginal likelihood: estimated by `smc`, approximated by
             `laplace`, bounded from below by `vi`, and otherwise None.
@@ -91,7 +93,8 @@ class Posterior:
     def log_likelihood(self, num_samples: int | None = None) -> dict[Any, Any]:
         """The log-density of each observation at each draw, by site.
 
-        The terms of a site with missing entries are those of the others, along one axis.
+        A row's own label and missing entries are summed out, and a step of a series is given the
+        earlier ones. The terms of a site with missing rows are those of the others, along one axis.
         `num_samples` takes only that many of each chain's draws, evenly spaced.
         """
         if num_samples is None:
@@ -129,15 +132,17 @@ class Posterior:
         included by default if it has up to 25 million numbers. `posterior_predictive` and `prior`
         take what `predict` returned.
         """
-        if log_likelihood is None:
-            size = self._likelihood.size * self._shape[0] * self._shape[1]
-            log_likelihood = 0 < size <= _SMALL_LIKELIHOOD
+        terms = self.log_likelihood() if log_likelihood else {}
+        size = self._likelihood.size * self._shape[0] * self._shape[1]
+        if log_likelihood is None and 0 < size <= _SMALL_LIKELIHOOD:
+            with suppress(NoDensityError, NotImplementedError):  # the draws are still worth having
+                terms = self.log_likelihood()
         observed = {path[0] for path in self._origin.observed}
         groups = {
             "posterior": self.samples,
             "sample_stats": self.stats,
             "observed_data": self._likelihood.observed(),
-            "log_likelihood": self.log_likelihood() if log_likelihood else {},
+            "log_likelihood": terms,
             "posterior_predictive": posterior_predictive or {},
             "prior": {k: v for k, v in (prior or {}).items() if k not in observed},
             "prior_predictive": {k: v for k, v in (prior or {}).items() if k in observed},

@@ -46,6 +46,7 @@ class Work(enum.Enum):
     DENSITY = "the traced density: the task"
     GRADIENT = "its staged gradient: the task"
     VALUES = "the staged map from coordinates to values: the task, and the sites left out"
+    HIDDEN = "the traced recovery of hidden values: the task, and the names wanted"
     START = "the staged map from initial values to coordinates: the task"
     SAMPLER = "the compiling of NUTS, which only warms JAX's cache: its static settings"
     CENTRED = "the latents whose priors depend on other latents: none"

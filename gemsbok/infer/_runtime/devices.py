@@ -1,6 +1,7 @@
 """Decide under which mesh, in which processes and on which devices a fit runs."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -48,24 +49,26 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
     """
 
     def decorate(method: Callable[..., object]) -> Any:
+        keys = int("key" in inspect.signature(method).parameters)  # before the program's arguments
+
         @functools.wraps(method)
-        def wrapped(program: Program, key: jax.Array, /, *args: PyTree, **options: Any) -> Any:
+        def wrapped(program: Program, /, *args: PyTree, **options: Any) -> Any:
             _check_keywords(method, options)
-            arrays = list(_arrays([*args, options.get("observed")]))
+            arrays = list(_arrays([*args[keys:], options.get("observed")]))
             is_shared = _check_spans_all(arrays) or (spreads and _is_spread(options.get("devices")))
             current = _current_mesh()
             meshes = [current] if current else [x.sharding.mesh for x in arrays if explicit_mesh(x)]
             with together(is_shared), own_settings():
                 if is_together():
-                    _check_call(method.__name__, key, options)
+                    _check_call(method.__name__, args[:keys], options)
                 try:
                     with _using(current if keeps_mesh else None):
-                        return method(program, key, *args, **options)
+                        return method(program, *args, **options)
                 except Exception as error:
                     if isinstance(error, OutOfStepError) or not (meshes and is_about_meshes(error)):
                         raise
                 with _using(meshes[0]):
-                    return method(program, key, *args, **options)
+                    return method(program, *args, **options)
 
         return wrapped
 
@@ -73,8 +76,9 @@ def placed(*, spreads: bool = False, keeps_mesh: bool = False) -> Callable[[Meth
 
 
 def _check_keywords(method: Callable[..., object], options: Mapping[str, object]) -> None:
-    known = method.__kwdefaults__ or {}
-    for name in options.keys() - known.keys():
+    parameters = inspect.signature(method).parameters.values()
+    known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    for name in options.keys() - set(known):
         raise TypeError(
             f"{method.__name__} has no option {name!r}. {suggest(name, known)} The program's own "
             "arguments go by position, after the key, and data for sites in observed."
@@ -125,14 +129,14 @@ def _is_spread(devices: Sequence[Any] | None) -> bool:
     return len(owners) > 1
 
 
-def _check_call(name: str, key: jax.Array, options: dict[str, Any]) -> None:
+def _check_call(name: str, keys: Sequence[jax.Array], options: dict[str, Any]) -> None:
     plain = {k: v for k, v in options.items() if isinstance(v, int | float | str | np.number)}
     plain.pop("progress", None)
     if (devices := options.get("devices")) is not None:
         plain["devices"] = str([device.id for device in devices])
     processes.check_same(
         f"starting {name}",
-        {"keys": key, "options": sorted(plain.items())},
+        {"keys": list(keys), "options": sorted(plain.items())},
         "All make one fit together, so give each the same. For a separate fit in each process, "
         "use local data and pass devices=jax.local_devices() to nuts.",
     )

@@ -53,13 +53,12 @@ def test_a_label_for_each_row_is_summed_out(model):
 
 
 def test_prediction_does_not_silently_redraw_what_was_summed_out():
-    posterior = infer.unconstrain(named_labels, KEY, observed={"y": Y}).to_posterior(
-        np.zeros((1, 500, 1))
-    )
+    posterior = infer.mle(named_labels, KEY, observed={"y": Y}, record=[])
+    assert set(posterior.samples) == {"gap"}
     with pytest.raises(ValueError, match=r"summed out.*redraw"):
         infer.predict(named_labels, KEY, posterior=posterior)
-    y = infer.predict(named_labels, KEY, posterior=posterior, redraw="z")["y"]
-    assert abs(y.mean() - 0.3) < 0.05
+    y = infer.predict(named_labels, KEY, posterior=posterior, redraw="z", num_samples=500)["y"]
+    assert abs(y.mean() - 0.3 * posterior.samples["gap"].item()) < 0.05
 
 
 def test_an_unbounded_count_is_refused_with_advice():

@@ -13,7 +13,7 @@ from gemsbok.infer._methods.angles import centre_angles
 from gemsbok.infer._methods.modes.curvature import Curvature, Differences, by_autodiff, is_belied
 from gemsbok.infer._methods.modes.gradient_check import wrong_slope
 from gemsbok.infer._methods.modes.lbfgs import maximise
-from gemsbok.infer._model import Data, Density, Model, Starts, Target, Task
+from gemsbok.infer._model import Data, Density, Gaps, Model, Starts, Target, Task
 from gemsbok.infer._model.support_maps import LOG_LENGTH_SD
 from gemsbok.infer._results.collect import Results
 from gemsbok.infer._results.posterior import Posterior
@@ -37,15 +37,17 @@ def map_estimate(
     *args: PyTree,
     observed: Named | None = None,
     init: Named | None = None,
+    record: Names | None = None,
     num_starts: int = 4,
     max_steps: int = 2000,
 ) -> Posterior:
     """The values with the highest posterior density, in the units that the model has.
 
     The result has one draw, the best of `num_starts` climbs. `stats["lp"]` is its log-density.
+    Hidden values that were summed out are drawn once, given the estimate.
     """
-    model = Model(program, args, observed)
-    return _estimate("map_estimate", model, key, init, num_starts, max_steps)
+    model = Model(program, args, observed, Gaps.LEFT_OUT)
+    return _estimate("map_estimate", model, key, init, record, num_starts, max_steps)
 
 
 @placed()
@@ -56,6 +58,7 @@ def mle(
     *args: PyTree,
     observed: Named | None = None,
     init: Named | None = None,
+    record: Names | None = None,
     num_starts: int = 4,
     max_steps: int = 2000,
 ) -> Posterior:
@@ -63,7 +66,8 @@ def mle(
 
     The result has one draw, and `stats["lp"]` is its log-likelihood.
     """
-    return _estimate("mle", Model(program, args, observed), key, init, num_starts, max_steps)
+    model = Model(program, args, observed, Gaps.LEFT_OUT)
+    return _estimate("mle", model, key, init, record, num_starts, max_steps)
 
 
 @placed()
@@ -87,7 +91,7 @@ def laplace(
     are the usual standard errors.
     """
     check_counts(num_samples=num_samples)
-    rng, model = host_rng(key), Model(program, args, observed)
+    rng, model = host_rng(key), Model(program, args, observed, Gaps.LEFT_OUT)
     model.check_size(MAX_HESSIAN, "A Laplace approximation", "Use infer.vi or infer.nuts.")
     centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model, Task.DENSITY if prior else Task.NATURAL)
@@ -125,16 +129,22 @@ class _Maximum(NamedTuple):
 
 
 def _estimate(
-    method: str, model: Model, key: jax.Array, init: Named | None, *effort: int
+    method: str,
+    model: Model,
+    key: jax.Array,
+    init: Named | None,
+    record: Names | None,
+    *effort: int,
 ) -> Posterior:
     rng = host_rng(key)
     centre_angles(model, init, rng)
     starts, target = Starts(model, init), Target(model, Task.NATURAL)
+    results = Results(target, 1, record)
     mode = _find(target, starts, method != "mle", rng, *effort)
     if mode.problem:
         warn(f"The estimate may not be a maximum: {mode.problem}")
     stats = {"lp": np.full((1, 1), mode.value)}
-    return Results(target, 1).posterior(method, mode.point[None, None], rng, stats)
+    return results.posterior(method, mode.point[None, None], rng, stats)
 
 
 def _find(
