@@ -7,9 +7,10 @@ the source, start with `_methods/unconstrain.py`, the shortest method, and
 docs/internals/fitting.md.
 """
 
+from gemsbok.infer._methods.after_the_fit.log_likelihood import log_likelihood
+from gemsbok.infer._methods.after_the_fit.predict import predict
 from gemsbok.infer._methods.mcmc.nuts import nuts
 from gemsbok.infer._methods.modes.estimates import laplace, map_estimate, mle
-from gemsbok.infer._methods.predict import predict
 from gemsbok.infer._methods.smc import smc
 from gemsbok.infer._methods.unconstrain import Unconstrained, unconstrain
 from gemsbok.infer._methods.vi import vi
@@ -22,6 +23,7 @@ __all__ = [
     "Unconstrained",
     "laplace",
     "load",
+    "log_likelihood",
     "map_estimate",
     "mle",
     "nuts",

@@ -1,30 +1,42 @@
-"""Run a program forward, from the prior or from a posterior's draws."""
+"""Run a program forward, from the prior or from a posterior's draws, and given any data."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from gemsbok._jaxpr import PyTree
+from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr import PyTree, is_key
 from gemsbok.effects._internal import Path, Use, entries, nested, show
 from gemsbok.infer._data.read import check_counts
-from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
+from gemsbok.infer._methods.after_the_fit import traps
+from gemsbok.infer._methods.after_the_fit.fitted import Fitted
+from gemsbok.infer._methods.after_the_fit.roles import Roles, padded, roles_of
+from gemsbok.infer._model import imputed_name
+from gemsbok.infer._model.traced_program import TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.draws import as_key, check_room, evenly, host_rng, over_draws, seeds
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import ByPath, Program, Values
+from gemsbok.infer._types import Array, ByPath, Named, Program, SiteValues, Values
 from gemsbok.ppl._internal import (
+    WATCHING_INTERVENTIONS,
+    Conditioned,
+    Evidence,
+    FactorSite,
+    NamedValues,
     Names,
-    RandomSite,
-    Recorder,
-    Site,
-    SiteRun,
+    OpenedRun,
+    Opener,
     as_paths,
     check_exist,
     covers,
     intervene,
-    site_types,
+    parents_of,
+    sites_of,
 )
 
 
@@ -35,107 +47,191 @@ def predict(
     /,
     *args: PyTree,
     posterior: Posterior | None = None,
+    observed: Named | None = None,
+    grow: Names = (),
     redraw: Names = (),
     names: Names | None = None,
     num_samples: int | None = None,
 ) -> dict[Any, Any]:
-    """Simulate `program(key, *args)`, and return arrays of shape (chains, draws, ...) by site.
+    """Simulate `program(key, *args)`, and return arrays of shape (chains, draws, ...) by name.
 
     Without a `posterior` every site is drawn from the prior, 1000 times by default. With one, the
     latents take its draws, and all else is made anew: the sites that were observed, deterministic
-    sites, and the latents named in `redraw`, such as the effects of new groups. `args` may differ
+    sites, and the latents named in `redraw`, such as the effects of other groups. `args` may differ
     from the fit's. `names` limits what is returned, and `num_samples` sets the draws a chain.
+
+    With `observed`, whatever the posterior lacks is drawn given that data, exactly. Masked entries
+    are drawn, and a value with fewer rows than its site is the site's start, so the rest is a
+    forecast. The posterior isn't updated. `grow` names latents that now have more rows: the fitted
+    ones stay, and the others are drawn given those.
     """
     if num_samples is not None:
         check_counts(num_samples=num_samples)
     if not isinstance(posterior, Posterior | None) or any(isinstance(a, Posterior) for a in args):
         raise TypeError("Pass what a fit returned by keyword: predict(..., posterior=posterior).")
-    rng, traced = host_rng(key), TracedProgram(program, args)
-    uses = _sites(traced)
-    lead, fixed = (1, num_samples or 1000), ByPath[Path, Any]()
+    rng, lead, fitted = host_rng(key), (1, num_samples or 1000), None
+    traced = TracedProgram(program, args, WATCHING_INTERVENTIONS)
     if posterior is not None:
-        _check_columns(posterior._origin.columns, traced.columns)
         chains, draws = posterior._shape
         lead = (chains, num_samples or draws)
-        picks = evenly(lead[1], draws)
-        fixed = jax.tree.map(lambda x: x[:, picks], _fixed(posterior, uses, as_paths(redraw)))
-    else:
-        check_exist(as_paths(redraw), list(uses))
-    wanted = [path for path in uses if path not in fixed]
-    if names is not None:
-        check_exist(as_paths(names), list(uses))
-        wanted = [path for path in uses if covers(as_paths(names), path)]
+        fitted = Fitted(posterior, evenly(lead[1], draws))
+        fitted.check_columns(traced.columns)
+    uses = sites_of(partial(traced.replay, arrays=traced.args))
+    if all(isinstance(use.operation, FactorSite) for use in uses.values()):
+        raise ValueError("The program has no named site to predict. Name one with ppl.sample.")
+    check_exist([*as_paths(redraw), *as_paths(grow)], list(uses))
+    roles = roles_of(uses, fitted, observed, as_paths(redraw), as_paths(grow))
+    prediction = _Prediction(traced, uses, roles, fitted)
+    prediction.choose(names)
     check_room(
-        {str(uses[path].operation): site_types(uses[path]) for path in wanted},
+        {str(site := prediction.names.sites[p]): site.out_types for p in prediction.wanted},
         lead[0] * lead[1],
         "Lower num_samples, choose sites with names=, or predict some rows at a time.",
     )
-
-    skeletons = {path: cast(Site, use.operation).skeleton for path, use in uses.items()}
-
-    def simulate(arrays: list[jax.Array], seed: jax.Array, values: dict[Path, PyTree]) -> PyTree:
-        given = {path: skeletons[path].combine(v) for path, v in values.items()}
-        run = SiteRun(Recorder())
-        run.call(lambda: intervene(traced.replay, nested(given))(as_key(seed), arrays))
-        written = {site.path: value for site, value in run.written().items()} | values
-        return ByPath((path, written[path]) for path in wanted)
-
-    keys = seeds(rng, *lead)
-    staged = stage(simulate, traced.args, keys[0, 0], jax.tree.map(lambda x: x[0, 0], fixed))
-    values = over_draws(staged, keys, fixed)
-    return nested({path: skeletons[path].combine(v) for path, v in values.items()})
+    prediction.check_parents()
+    return nested(prediction.names.combined(prediction.run(seeds(rng, *lead))))
 
 
-def _check_columns(fitted: Sequence[tuple[str, ...]], given: Sequence[tuple[str, ...]]) -> None:
-    """A model that reads `.values` would mix the columns up."""
-    for old, new in zip(fitted, given, strict=False):
-        if old != new and sorted(old) == sorted(new):
+class _Prediction:
+    """One call of `predict`: what is wanted, and what it is to be drawn given.
+
+    A kept latent is usually *fixed*, as by an intervention. If it depends on something that is
+    drawn given the data, such as its row's label, it says something about that too. It is then
+    *evidence*, like the data and the fitted entries of a latent that grows.
+    """
+
+    def __init__(
+        self, traced: TracedProgram, uses: Mapping[Path, Use], roles: Roles, fitted: Fitted | None
+    ) -> None:
+        self.traced, self.uses, self.roles, self.fitted = traced, uses, roles, fitted
+        self.names, self.fixed = NamedValues(uses), list(roles.kept)
+        self.wanted: list[Path] = []
+        self.draws: Values = ByPath()  # from the posterior
+        if fitted is not None:
+            self.draws.update((path, fitted.draws(path)) for path in (*roles.kept, *roles.grown))
+
+    def choose(self, chosen: Names | None) -> None:
+        """Set `wanted`. By default it is every name whose value doesn't come from the posterior."""
+        names, kept = self.names, set(self.roles.kept)
+        of_kept = {path for path, (owner, _) in names.owners.items() if owner in kept}
+        paths = [p for p, site in names.sites.items() if not any(map(is_key, site.out_types))]
+        if chosen is None:
+            self.wanted = [path for path in paths if path not in kept and path not in of_kept]
+            return
+        check_exist(as_paths(chosen), list(names.sites))
+        self.wanted = [path for path in paths if covers(as_paths(chosen), path)]
+        for path in of_kept.intersection(self.wanted):
+            if self.fitted is not None and path in self.fitted:
+                self.draws[path] = self.fitted.draws(path)
+            elif (owner := names.owners[path][0]) in self.fixed:
+                self.fixed.remove(owner)
+
+    def check_parents(self) -> None:
+        """Warn of traps, and find the kept latents that are evidence."""
+        uses, roles, fitted = self.uses, self.roles, self.fitted
+        if fitted is None:
+            return traps.warn_of_factors(uses, list(uses))
+        in_the_fit = [*dict(entries(fitted.posterior.samples)), *fitted.origin.observed]
+        in_the_fit += fitted.origin.summed_out
+        present = {path[:end] for path in uses for end in range(1, len(path) + 1)}
+        gone = [path for path in in_the_fit if path not in present]
+        parents = parents_of(partial(self.traced.replay, arrays=self.traced.args), uses, gone)
+        unknown = {*roles.lacking, *(path for path, each in roles.data.items() if each.seen)}
+        for path in (*roles.kept, *roles.grown):
+            own = parents[path]
+            if changes := traps.changed_parents(roles, fitted, own):
+                traps.warn_of_kept(uses, path, changes)
+            redrawn = [parent for parent in own.sites if parent in roles.redrawn]
+            if redrawn and path in roles.grown:
+                raise NotImplementedError(
+                    f"{uses[path].operation} can't grow from its fitted entries, since it depends "
+                    f"on {show(redrawn[0])}, which is drawn anew. Pass that site's data in "
+                    "observed, or redraw both."
+                )
+            is_evidence = own.has_unnamed or not unknown.isdisjoint(own.sites)
+            if roles.data and is_evidence and not redrawn and path in self.fixed:
+                self.fixed.remove(path)
+        latents = {path for path in roles.redrawn if path not in fitted.origin.observed}
+        traps.warn_of_factors(uses, [p for p in uses if not latents.isdisjoint(parents[p].sites)])
+        traps.warn_of_series(uses, fitted, traps.resized(uses, roles, fitted), parents)
+
+    def run(self, keys: np.ndarray) -> Values:
+        """The wanted values, for keys of shape (chains, draws)."""
+        try:
+            values, is_possible = self._over_draws(keys)
+        except (NoDensityError, NotImplementedError) as error:
+            if not (self.roles.data or self.roles.grown):
+                raise
+            if not self._use_imputed():
+                raise type(error)(
+                    "The prediction can't be drawn exactly, given what is observed and kept. "
+                    f"{error} Or fit the model to this data, with the entries to predict masked."
+                ) from error
+            return self.run(keys)
+        if not is_possible.all():
+            given = " and ".join(map(show, [*self.roles.data, *self.roles.grown]))
             raise ValueError(
-                f"A data frame has its columns in the order {list(new)}, but the fit had them as "
-                f"{list(old)}. Put them in that order, as with frame[columns]."
+                f"The values given for {given} are impossible at {(~is_possible).sum()} of the "
+                f"{is_possible.size} draws, so nothing can be drawn given them. Check that they "
+                "are in the support, or fit the model to them."
             )
+        return values
 
+    def _use_imputed(self) -> bool:
+        """Fill the data's gaps from the posterior, if it was fitted to just this data."""
+        fitted, count = self.fitted, len(self.draws)
+        for path, given in self.roles.data.items():
+            if fitted is not None and given.seen and fitted.has_imputed(path, given):
+                self.draws[path] = fitted.draws(imputed_name(path))
+        return len(self.draws) > count
 
-def _sites(traced: TracedProgram) -> dict[Any, Use]:
-    run = SiteRun(Recorder())
-    jax.eval_shape(lambda *args: run.call(lambda: traced.replay(*args)), KEY_TYPE, traced.args)
-    if not run.done.uses:
-        raise ValueError("The program has no named site to predict. Name one with ppl.sample.")
-    return dict(run.done.uses)
+    def _over_draws(self, keys: np.ndarray) -> tuple[Values, np.ndarray]:
+        data = ByPath((path, list(each.arrays)) for path, each in self.roles.data.items())
+        example = jax.tree.map(lambda x: x[0, 0], self.draws)
+        staged = stage(self._one, (self.traced.args, data), keys[0, 0], example)
+        return over_draws(staged, keys, self.draws)
 
+    def _one(
+        self, inputs: tuple[list[jax.Array], SiteValues], seed: jax.Array, draws: SiteValues
+    ) -> tuple[Values, jax.Array]:
+        (args, data), key = inputs, as_key(seed)
+        fixed = nested(self.names.combined({path: draws[path] for path in self.fixed}))
+        found = {p: v for p, v in draws.items() if p not in data and p not in self.roles.grown}
+        wanted = [path for path in self.wanted if path not in found]
+        if evidence := self._evidence(data, draws):
+            program = intervene(partial(self.traced.replay_with_draws, arrays=args), fixed)
+            drawn, is_possible = Conditioned(program, evidence, self.names).recover(key, wanted)
+        else:
+            run, is_possible = OpenedRun(Opener(drops_factors=True)), jnp.asarray(True)
+            run.call(lambda: intervene(self.traced.replay, fixed)(key, args))
+            opened = run.opened()
+            drawn = [self.names.arrays(path, opened) for path in wanted]
+        found.update(zip(wanted, drawn, strict=True))
+        return ByPath((path, list(found[path])) for path in self.wanted), is_possible
 
-def _fixed(posterior: Posterior, uses: Mapping[Path, Any], redraw: list[Path]) -> Values:
-    """The posterior's draws for the program's random sites."""
-    check_exist(redraw, list(uses))
-    origin, samples = posterior._origin, dict(entries(posterior.samples))
-    random = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
-    fixed, new = ByPath[Path, Any](), []
-    for path in random:
-        site = uses[path].operation
-        if path in origin.observed or covers(redraw, path):
-            continue
-        if path in origin.summed_out:
-            raise ValueError(
-                f"{site} was summed out, so the posterior has no draws of it. To draw it anew "
-                f"given the other latents, as for new units, pass redraw=[{show(path)}]."
-            )
-        if path not in samples:
-            new.append(site)
-            continue
-        fixed[path] = jax.tree.leaves(samples[path])
-        shapes = [x.shape[2:] for x in fixed[path]], [t.shape for t in site_types(uses[path])]
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"The posterior's draws for {site} have shape {', '.join(map(str, shapes[0]))}, "
-                f"but with these arguments it has shape {', '.join(map(str, shapes[1]))}. To draw "
-                f"it anew, as for new groups, pass redraw=[{show(path)}]."
-            )
-    unused = [path for path in origin.latents if path not in random]
-    # Then the program is probably another model, or the same one parameterised another way.
-    if new and (not fixed or any(path in uses for path in unused)):
-        raise ValueError(
-            f"The posterior has no draws for {new[0]}, and the program doesn't draw "
-            f"{', '.join(map(show, unused)) or 'its latents'}. Pass the program that was fitted, "
-            f"or redraw=[{show(new[0].path)}] to draw that site from its prior."
-        )
-    return fixed
+    def _evidence(self, data: SiteValues, draws: SiteValues) -> dict[Path, Evidence]:
+        evidence, fixed = {}, set(self.fixed)
+        for path in self.uses:
+            if path in data and path in draws:
+                evidence[path] = self._filled(path, data[path][0], draws[path][0])
+            elif path in data:
+                evidence[path] = self.roles.data[path]._replace(arrays=data[path])
+            elif path in self.roles.grown:
+                lengths = [each.shape[0] for each in self.names.sites[path].out_types]
+                arrays = list(map(padded, draws[path], lengths))
+                seen = [
+                    np.arange(len(new)) < len(old)
+                    for old, new in zip(draws[path], arrays, strict=True)
+                ]
+                evidence[path] = Evidence(arrays, seen)
+            elif path in draws and path not in fixed:
+                evidence[path] = Evidence(draws[path])
+        return evidence
+
+    def _filled(self, path: Path, array: Array, imputed: Array) -> Evidence:
+        """A site's data, with the entries that the fit imputed."""
+        assert self.fitted is not None
+        gaps = self.fitted.gaps(path)
+        flat = jnp.ravel(array).at[np.flatnonzero(gaps)].set(imputed.astype(array.dtype))
+        seen = None if gaps.shape == array.shape else [np.arange(len(array)) < len(gaps)]
+        return Evidence([flat.reshape(array.shape)], seen)

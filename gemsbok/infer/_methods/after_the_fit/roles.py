@@ -1,0 +1,127 @@
+"""Decide where each random site of a prediction gets its value from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from gemsbok.effects._internal import Path, Use, show
+from gemsbok.infer._data.read import as_site_array, check_fits, read_array
+from gemsbok.infer._methods.after_the_fit.fitted import Fitted, is_start_of, other_shapes
+from gemsbok.infer._model.by_name import leaves, match, named_values
+from gemsbok.infer._types import Named
+from gemsbok.ppl._internal import Evidence, RandomSite, Site, covers, site_types
+
+
+@dataclass
+class Roles:
+    """A program's random sites, by what a prediction does with them.
+
+    Attributes:
+        data: The sites that are observed, in whole or in part.
+        kept: The latents that take the posterior's draws.
+        grown: Those that take them for their first entries.
+        lacking: The hidden values that the posterior has no draws of for these arguments. They are
+            drawn given the data and the latents.
+        redrawn: The sites that are drawn anew, given only their parents.
+    """
+
+    data: dict[Path, Evidence]
+    kept: list[Path] = field(default_factory=list)
+    grown: list[Path] = field(default_factory=list)
+    lacking: list[Path] = field(default_factory=list)
+    redrawn: list[Path] = field(default_factory=list)
+
+
+def roles_of(
+    uses: Mapping[Path, Use],
+    fitted: Fitted | None,
+    observed: Named | None,
+    redraw: Sequence[Path],
+    grow: Sequence[Path],
+) -> Roles:
+    given = named_values(observed, "observed")
+    roles = Roles({path: _read(uses[path], given[path]) for path in match(given, uses, "observed")})
+    random = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
+    new = []
+    for path in random:
+        use = uses[path]
+        if sum([path in roles.data, covers(redraw, path), path in grow]) > 1:
+            raise ValueError(f"Name {use.operation} in only one of observed, redraw and grow.")
+        if path in roles.data:
+            continue
+        if fitted is None or path in fitted.origin.observed or covers(redraw, path):
+            roles.redrawn.append(path)
+        elif path in fitted or path in fitted.origin.summed_out:
+            _place_latent(roles, use, fitted, covers(grow, path), bool(roles.data))
+        else:
+            roles.redrawn.append(path)
+            new.append(use.operation)
+    for path in grow:
+        if not any(covers([path], other) for other in (*roles.kept, *roles.grown, *roles.lacking)):
+            raise ValueError(
+                f"grow names {show(path)}, which isn't a latent that the posterior has draws of. "
+                "Name the random site that has become longer. To continue data, use observed."
+            )
+    unused = [path for path in fitted.origin.latents if path not in random] if fitted else []
+    # Then the program is probably another model, or the same one parameterised another way.
+    if new and (not (roles.kept or roles.grown) or any(path in uses for path in unused)):
+        raise ValueError(
+            f"The posterior has no draws for {new[0]}, and the program doesn't draw "
+            f"{', '.join(map(show, unused)) or 'its latents'}. Pass the program that was fitted, "
+            f"or redraw=[{show(new[0].path)}] to draw that site from its prior."
+        )
+    return roles
+
+
+def _place_latent(roles: Roles, use: Use, fitted: Fitted, grows: bool, has_data: bool) -> None:
+    site, path = use.operation, use.operation.path
+    old, new = fitted.shapes(path) or [], [each.shape for each in site_types(use)]
+    if path not in fitted:
+        if not has_data:
+            raise ValueError(
+                f"{site} was summed out, and the posterior has no draws of it. To draw it given "
+                "the data, pass that as observed. To draw it anew given the other latents, as for "
+                f"new units, pass redraw=[{show(path)}]."
+            )
+        roles.lacking.append(path)
+    elif old == new:
+        roles.kept.append(path)
+    elif grows and len(old) == len(new) and all(map(is_start_of, old, new)):
+        roles.grown.append(path)
+    elif has_data and not grows and _is_discrete(fitted.draws(path)):
+        roles.lacking.append(path)
+    else:
+        longer = "Only its first axis may grow, and none may shrink."
+        if not grows:
+            longer = f"To add to its fitted entries, as for a forecast, pass grow=[{show(path)}]."
+        raise ValueError(
+            f"{other_shapes(site, old, new)} {longer} To draw all of it anew, as for other groups, "
+            f"pass redraw=[{show(path)}]."
+        )
+
+
+def _is_discrete(draws: Sequence[np.ndarray]) -> bool:
+    return all(x.dtype.kind != "f" or (x == np.round(x)).all() for x in draws)
+
+
+def _read(use: Use, value: object) -> Evidence:
+    """A site's data, with missing rows added if it is shorter than the site."""
+    site = use.operation.as_a(Site)
+    what, arrays, seen = f"The data for {site}", [], []
+    for part, wanted in zip(leaves(site, value, what), site_types(use), strict=True):
+        array, missing = read_array(part, what)
+        mask = np.broadcast_to(True, array.shape) if missing is None else ~missing
+        if array.shape != wanted.shape and is_start_of(array.shape, wanted.shape):
+            array, mask = (padded(np.asarray(x), wanted.shape[0]) for x in (array, mask))
+        check_fits(array, wanted, what)
+        arrays.append(as_site_array(array, wanted.dtype))
+        seen.append(mask)
+    return Evidence(arrays, None if all(mask.all() for mask in seen) else seen)
+
+
+def padded(array: np.ndarray | jax.Array, length: int) -> np.ndarray:
+    """An array with zeros after its rows. It stays a JAX array if it is one."""
+    widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return (np if isinstance(array, np.ndarray) else jax.numpy).pad(array, widths)

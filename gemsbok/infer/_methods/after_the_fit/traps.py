@@ -1,0 +1,100 @@
+"""Warn where a prediction may not mean what its user thinks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import cast
+
+import jax
+
+from gemsbok._errors import NoDensityError
+from gemsbok.effects._internal import Path, Use, show
+from gemsbok.infer._methods.after_the_fit.fitted import Fitted
+from gemsbok.infer._methods.after_the_fit.roles import Roles
+from gemsbok.infer._warning import warn
+from gemsbok.ppl._internal import (
+    DistributionSource,
+    FactorSite,
+    Parents,
+    RandomSite,
+    SimulatorSource,
+    joint_rank,
+    site_types,
+)
+
+Uses = Mapping[Path, Use]
+
+
+def warn_of_factors(uses: Uses, paths: Sequence[Path]) -> None:
+    if factors := [
+        str(uses[p].operation) for p in paths if isinstance(uses[p].operation, FactorSite)
+    ]:
+        warn(
+            f"The prediction leaves out {' and '.join(factors)}, since draws are made from the "
+            "sites' distributions alone. If that is part of the prior, fit the model with "
+            "observed={} to draw from it."
+        )
+
+
+def changed_parents(roles: Roles, fitted: Fitted, parents: Parents) -> list[str]:
+    """How the things that a latent depends on differ from what they were in the fit."""
+    changes = [f"{show(path)} was intervened on" for path in parents.interventions]
+    for path in parents.sites:
+        if path in roles.redrawn:
+            changes.append(f"{show(path)} is drawn anew")
+        elif path in roles.data and not fitted.is_continued_by(path, roles.data[path]):
+            changes.append(f"{show(path)} is given other values")
+    return changes
+
+
+def warn_of_kept(uses: Uses, path: Path, changes: Sequence[str]) -> None:
+    warn(
+        f"The prediction keeps the posterior's draws of {uses[path].operation}, though it depends "
+        f"on what has changed: {' and '.join(changes)}. The change doesn't pass through it. To let "
+        f"it respond, pass redraw=[{show(path)}]. To hold a site at its data, use observed."
+    )
+
+
+def resized(uses: Uses, roles: Roles, fitted: Fitted) -> dict[Path, list[int]]:
+    """The sites that are drawn anew at another size than in the fit, and the axes that differ."""
+    found = {}
+    for path in roles.redrawn:
+        if (shapes := fitted.shapes(path)) and (types := site_types(uses[path])):
+            pairs = enumerate(zip(shapes[0], types[0].shape, strict=False))
+            if axes := [axis for axis, (old, new) in pairs if old != new]:
+                found[path] = axes
+    return found
+
+
+def warn_of_series(
+    uses: Uses, fitted: Fitted, axes: Mapping[Path, list[int]], parents: Mapping[Path, Parents]
+) -> None:
+    for path, use in ((path, uses[path]) for path in axes):
+        is_recurrent = path in parents[path].sites or (use.loops and parents[path].has_unnamed)
+        own = max(axes[path]) - len(use.axes)
+        if (is_recurrent and min(axes[path]) < len(use.axes)) or _links_entries(use, own):
+            way = f"observed={{{show(path)}: values}}"
+            if path not in fitted.origin.observed:
+                way = f"grow=[{show(path)}] in place of redraw"
+            warn(
+                f"The entries of {use.operation} depend on each other, and it is simulated afresh "
+                "at a new length, from its start. So this is no forecast: it doesn't continue the "
+                f"values that were fitted. To continue them, pass {way}."
+            )
+
+
+def _links_entries(use: Use, axis: int) -> bool:
+    """Whether one draw's entries depend on each other along one of its own axes."""
+    site, cell_ndims = use.operation.as_a(RandomSite), [0]
+    if axis < 0 or (len(site.out_types) != 1 and isinstance(site.source, DistributionSource)):
+        return False
+
+    def note(*operands: jax.Array) -> None:
+        source, params = site.source, site.params(operands)
+        if isinstance(source, DistributionSource):
+            cell_ndims[0] = site.out_types[0].ndim - joint_rank(source.distribution(params))
+        else:
+            cell_ndims[0] = cast(SimulatorSource, source).density(params).law.cell_ndims
+
+    with suppress(NoDensityError, NotImplementedError):
+        jax.eval_shape(use.call.vmap(note), *use.call.split(use.call.in_types)[0])
+    return axis >= cell_ndims[0]
