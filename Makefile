@@ -18,10 +18,10 @@ example: $(VENV)/.plain
 test: $(VENV)/.developer
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS) $(TESTS)
 
-# Both families run, even if the first finds a failure. FUZZ_FLAGS="--start 5000" tries other seeds.
+# All the families run, even if one finds a failure. FUZZ_FLAGS="--start 5000" tries other seeds.
 fuzz: $(VENV)/.developer
 	status=0; $(BIN)/python -m pytest -q $(PYTEST_FLAGS) -m walk --whole-walks || status=1; \
-	for family in simulators functions; do \
+	for family in simulators recoveries functions; do \
 	$(BIN)/python -m tests.generators $$family $(FUZZ_FLAGS) || status=1; done; exit $$status
 
 lint: $(VENV)/.developer

@@ -116,6 +116,18 @@ def simulate(simulator: Simulator, count: int, seed: int) -> Draws:
     return Draws(values, moves, is_singular, types)
 
 
+def simulate_with_names(simulator: Simulator, count: int, seed: int):
+    """A batch of the program's results, and of the values that it names."""
+
+    def one(lane):
+        twins = _Twins(lane, jnp.zeros(()), seed, 0)
+        result = simulator.define(twins.names())(None, *simulator.arguments)
+        return result, {name: jnp.stack(steps) for name, steps in twins.named.items()}
+
+    with jax.enable_x64(simulator.x64):
+        return jax.vmap(one)(np.zeros(count, bool))
+
+
 def _is_singular(jacobians: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """Whether the rows that move are dependent. Random rows stand in for the others."""
     rows = np.where(
@@ -129,7 +141,7 @@ class _Twins:
     """Stand-ins for the modules that a generated program uses."""
 
     def __init__(self, lane, push, seed: int, direction: int) -> None:
-        self.lane, self.push = lane, push
+        self.lane, self.push, self.named = lane, push, {}
         self.rng = np.random.default_rng([seed, 0])
         self.directions = np.random.default_rng([seed, 1 + direction])
 
@@ -173,9 +185,14 @@ class _Twins:
             ),
             "ppl": SimpleNamespace(
                 rv=lambda draw: lambda key: draw(None),
+                deterministic=self.record,
                 bijectors=SimpleNamespace(Scale=lambda scale: lambda x: scale * x),
             ),
         }
+
+    def record(self, name, value):
+        self.named.setdefault(name, []).append(value)
+        return value
 
     def draw(self, name, *args, shape=None, **kwargs):
         dtype, twin = DISCRETE.get(name) or (float, CONTINUOUS[name])

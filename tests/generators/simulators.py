@@ -19,6 +19,9 @@ statements. Its holes are filled as follows, and a hole that comes twice gets th
 
 A random hole is sometimes filled with a value that the program already has, and a number with one
 of the program's parameters. A new sampler also needs its twin in `simulation.py`.
+
+The recovery of every random hole is checked. To have a value inside a template checked too, such as
+a scan's state, name it with `ppl.deterministic`, outside any branch.
 """
 
 import itertools
@@ -258,6 +261,7 @@ JOINED_RESULTS: Table = [
         "def {f}(state, k):\n"
         "    move, noise = random.split(k)\n"
         "    state = random.bernoulli(move, jnp.where(state, {p}, {p2}))\n"
+        "    ppl.deterministic('{f}', state)\n"
         "    return state, jnp.where(state, {c}, {c2}) + random.normal(noise)\n"
         "lax.scan({f}, random.bernoulli({key2}, 0.5), random.split({key}, 2))[1]",
     ),

@@ -11,6 +11,7 @@ from tests.generators.verdict import Verdict
 
 ORACLES = {
     "simulators": "tests.generators.check_density",
+    "recoveries": "tests.generators.check_recovery",
     "functions": "tests.generators.check_inverse",
 }
 PREFIX = "verdict: "  # sets our lines apart from whatever a library prints

@@ -6,7 +6,9 @@ import pytest
 from jax import random
 from scipy import stats
 
+from tests.generators import check_recovery
 from tests.generators.check_density import DRAWS, MODULES, check, judge
+from tests.generators.check_recovery import differs
 from tests.generators.simulation import as_rows, simulate
 from tests.generators.simulators import EVERYTHING, Grammar, Simulator, candidates
 
@@ -14,6 +16,12 @@ from tests.generators.simulators import EVERYTHING, Grammar, Simulator, candidat
 @pytest.mark.parametrize("seed", range(60))
 def test_a_density_is_right_or_refused(seed):
     verdict = check(seed)
+    assert not verdict.is_failure, verdict.detail
+
+
+@pytest.mark.parametrize("seed", range(60, 75))
+def test_what_has_a_density_is_recovered(seed):
+    verdict = check_recovery.check(seed)
     assert not verdict.is_failure, verdict.detail
 
 
@@ -122,6 +130,15 @@ def test_the_oracle_tells_a_true_density_from_faulty_ones(name):
     assert judge(draws, lambda y: np.log(true(y))) == ("right", "")
     kinds = {fault: judge(draws, lambda y, f=f: np.log(f(y))).kind for fault, f in faulty.items()}
     assert kinds == dict.fromkeys(faulty, "wrong")
+
+
+def test_the_oracle_tells_a_true_recovery_from_faulty_ones():
+    hidden, noise, fresh = np.random.default_rng(0).normal(size=(3, 3000))
+    y = hidden + noise
+    truth = np.c_[y, hidden]
+    assert differs(truth, np.c_[y, y / 2 + fresh / 2**0.5]) is None
+    for faulty in (fresh, y / 2, y / 2 + fresh, y / 2 + fresh / 2**0.5 + 0.2):
+        assert differs(truth, np.c_[y, faulty])
 
 
 def test_the_oracle_tells_a_refusal_from_a_crash():
