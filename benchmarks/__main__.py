@@ -6,7 +6,17 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-NAMES = ["density", "flows", "harvest", "tracing", "fitting", "scale", "reversible", "planning"]
+NAMES = [
+    "density",
+    "recovery",
+    "flows",
+    "harvest",
+    "tracing",
+    "fitting",
+    "scale",
+    "reversible",
+    "planning",
+]
 
 
 def main():
