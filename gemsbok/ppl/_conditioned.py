@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
             them out. They are then no unknowns.
     """
 
-    arrays: Sequence[Array]
+    arrays: Sequence[Array | np.ndarray]
     seen: Sequence[np.ndarray] | None = None
     is_apart: bool = False
 
@@ -95,7 +95,7 @@ class Conditioned:
         else:
             supply = iter(jax.tree.leaves(self._arrays(key, drawn)))
             is_possible = jnp.asarray(True)
-        found = {path: list(each.arrays) for path, each in self.evidence.items()}
+        found = {path: list(map(jnp.asarray, each.arrays)) for path, each in self.evidence.items()}
         found |= {p: [next(supply) for _ in self.names.sites[p].out_types] for p in drawn}
         return [found[path] for path in wanted], is_possible
 
@@ -109,11 +109,13 @@ class Conditioned:
         """The density of those sites' draws, their given arrays, and the site that has each."""
         self._check(paths)
         given = [self.evidence[path] for path in paths]
-        seen = [mask for each in given for mask in each.seen or [None] * len(each.arrays)]
+        seen = [
+            each.seen[i] if each.seen else None for each in given for i in range(len(each.arrays))
+        ]
         program = trace_program(lambda key: self._arrays(key, [*paths, *wanted]))
         density = Density.of(program.jaxpr, seen=seen, in_groups=True)
         owners = [path for path in paths for _ in self.evidence[path].arrays]
-        return density, [x for each in given for x in each.arrays], owners
+        return density, [jnp.asarray(x) for each in given for x in each.arrays], owners
 
     def _check(self, paths: Sequence[Path]) -> None:
         for path in self.varying:

@@ -15,7 +15,7 @@ from gemsbok.infer._model import Data, Model, Task
 from gemsbok.infer._model.traced_program import KEY_TYPE
 from gemsbok.infer._runtime.draws import check_room, over_draws
 from gemsbok.infer._runtime.staging import stage
-from gemsbok.infer._types import ByPath, SiteValues
+from gemsbok.infer._types import ByPath, SiteValues, Values
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import Conditioned, DistributionSource, RandomSite, Score
 
@@ -97,7 +97,7 @@ class Pointwise:
                 )
         return traced or self._trace(self.given, by_row=False)
 
-    def _types(self, paths: Sequence[Path]) -> SiteValues:
+    def _types(self, paths: Sequence[Path]) -> Values:
         return ByPath((path, self.model.recorded_types(path)) for path in paths)
 
     def _trace(self, given: Sequence[Path], by_row: bool) -> Traced:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
+from jax.typing import ArrayLike
 
 from gemsbok._jaxpr import PyTree, is_inexact, is_key
 from gemsbok.effects._internal import (
@@ -94,7 +95,7 @@ class OpenedRun(SiteRun):
 class GivenRun(OpenedRun):
     """A run in which some sites read their arrays, which have been checked already."""
 
-    def __init__(self, handler: Handler, given: Mapping[Any, Sequence[Array]]) -> None:
+    def __init__(self, handler: Handler, given: Mapping[Any, Sequence[ArrayLike]]) -> None:
         super().__init__(handler)
         self.given = given
 

@@ -44,9 +44,10 @@ def nuts(
     """Draw from the posterior of `program(key, *args)` given the `observed` sites.
 
     `init` gives starting values for any of the latents. `mass="auto"` is dense for up to 50
-    coordinates. `record` names the deterministic sites to keep; by default all but huge ones are.
-    Chains take `devices` in turn; by default they share the CPU, or spread over the accelerators,
-    of every process. Ctrl-C returns the draws made so far, and `Posterior.extend` makes more.
+    coordinates. `record` names the deterministic sites and hidden values to keep; by default all
+    but huge ones are. Chains take `devices` in turn; by default they share the CPU, or spread over
+    the accelerators, of every process. Ctrl-C returns the draws made so far, and `Posterior.extend`
+    makes more.
 
     >>> import jax
     >>> from gemsbok import ppl
