@@ -81,5 +81,5 @@ bottom.fill_between(years, recession, alpha=0.5, label="derived")
 bottom.plot(past, their_recession, "k", linewidth=0.8, label="statsmodels")
 bottom.set_ylabel("Probability of recession")
 for axes in (top, bottom):
-    axes.legend(loc="upper center", ncols=2)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
 figure.savefig("gdp_regimes.png")

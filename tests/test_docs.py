@@ -78,6 +78,6 @@ def test_example_runs(script, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)
     assert not re.search(r"\bnan\b", printed, re.IGNORECASE)
-    if script.stem in ("garch", "tobit"):  # each prints its fit beside an independent one
+    if script.stem in ("garch", "gdp_regimes", "tobit"):  # each prints an independent fit too
         ours, theirs = np.array([line.split()[-2:] for line in printed.splitlines()[1:]], float).T
         np.testing.assert_allclose(ours, theirs, atol=2e-3)
