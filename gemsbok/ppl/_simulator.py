@@ -1,5 +1,6 @@
 """A simulator as the source of a site."""
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Literal
 
@@ -67,14 +68,24 @@ class SimulatorSource(Source):
             return replay(self.traced.with_captured(params), key)
         return jax.tree.leaves(self.traced(key, captured=params))
 
-    def density(self, params: Arrays) -> Density:
+    def rewritten(self, traced: Traced) -> "SimulatorSource":
+        """The same site's source, with another function that returns the same."""
+        source = copy.copy(self)
+        source.traced = traced
+        return source
+
+    def plain_density(self, params: Arrays) -> Density:
+        """`density`, for a caller that shows no refusal."""
         jaxpr = self.traced.with_captured(params)
         if self.inner:
             is_result = [i < len(self.out_types) for i in range(len(jaxpr.out_avals))]
             with activating(DERIVING):
                 jaxpr = only_outputs(jaxpr, is_result)
+        return Density.of(jaxpr)
+
+    def density(self, params: Arrays) -> Density:
         try:
-            return Density.of(jaxpr)
+            return self.plain_density(params)
         except NoDensityError as error:
             raise NoDensityError(
                 f"The site {self.name!r} at {self.location} has no density. {error}"

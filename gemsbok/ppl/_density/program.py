@@ -80,6 +80,7 @@ class Density:
         may_be_fixed: bool = False,
         seen: Sequence[Mask] | None = None,
         in_groups: bool = False,
+        may_unroll: bool = True,
     ) -> "Density":
         """From a jaxpr made by `trace_program`, whose constants may be tracers.
 
@@ -103,7 +104,7 @@ class Density:
             return cls(body, list(map(deriver.derive, parts)), groups, masks)
 
         # The slower ways in: draws taken apart or moved into a scan, then short scans unrolled.
-        ways, refusals = [(False, 0), (True, 0), (True, _MOST_UNROLLED)], {}
+        ways, refusals = [(False, 0), (True, 0), (True, _MOST_UNROLLED)][: 2 + may_unroll], {}
         with activating(DERIVING):
             rolled = replayed(jaxpr)
             check_keys(rolled, lambda operation: isinstance(operation, Draw))

@@ -13,10 +13,11 @@ from jax import Array
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import PyTree, bits_of, discharged, is_key, marks, own_settings, reached, trace
-from gemsbok.effects._internal import HandlerResult, Operation, Request, Written, by_scope
+from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Request, Written, by_scope
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg
 from gemsbok.ppl._joint import Recorder
+from gemsbok.ppl._latents.handler import latents_of
 from gemsbok.ppl._simulator import SimulatorSource
 from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Types, paths_of, site_types
 from gemsbok.ppl._sites.operations import FactorSite, RandomSite, Site
@@ -138,11 +139,18 @@ class _Inspector(SiteHandler):
             if isinstance(site, RandomSite):
                 inputs = tuple(site.params(inputs))
                 if isinstance(source := site.source, SimulatorSource):
-                    self.derivations[site.path] = _derivation(partial(source.density, inputs))
+                    self.derivations[site.path] = _derivation_of_site(source, inputs)
             return sum((jnp.sum(x).astype(float) for x in inputs if not is_key(x)), jnp.zeros(()))
 
         written = Written(request.per_lane(one_lane), request.live)
         return HandlerResult(request.read or [], written=written)
+
+
+def _derivation_of_site(source: SimulatorSource, params: Arrays) -> str:
+    if (latents := latents_of(source)) is None:
+        return _derivation(partial(source.density, params))
+    draws = [f"{d.source.label} at {Path(str(d.location)).name}" for d in latents.split.latents]
+    return f"latent in a fit: {', '.join(draws)}; then {'; '.join(latents.derivation)}"
 
 
 def _derivation(find: Callable[[], Density]) -> str:

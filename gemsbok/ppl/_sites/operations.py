@@ -36,6 +36,7 @@ class RandomSite(Site):
 
     source: Source
     seeded: bool  # its key came from `seed`, so nothing else uses it
+    latent_of: Hashable = None  # the name of the simulator site that it was a hidden draw of
 
     def params(self, operands: Arrays) -> Arrays:
         return operands[1 : len(operands) - self.weighted]
