@@ -1,7 +1,7 @@
 """What the packages above may use of `effects`, beyond its public names. It is no public API."""
 
 # ruff: noqa: F401
-from gemsbok.effects._core.call import EffectCall
+from gemsbok.effects._core.call import EffectCall, Lanes
 from gemsbok.effects._core.frame import ByName, HandledEqn, Result
 from gemsbok.effects._core.handler import (
     Handler,
@@ -21,7 +21,7 @@ from gemsbok.effects._core.operation import (
     activating,
     active_handlers,
 )
-from gemsbok.effects._core.primitive import effect_p, perform
+from gemsbok.effects._core.primitive import bind_call, effect_p, perform
 from gemsbok.effects._core.summary import ARM, ARMS, Summary, Use
 from gemsbok.effects._core.writes import finished
 from gemsbok.effects._rules.control_flow import named_jit

@@ -10,12 +10,16 @@ from jax import Array
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import reached
-from gemsbok.effects._internal import Path
+from gemsbok.effects._internal import Path, activating
+from gemsbok.ppl._density.body import Body
+from gemsbok.ppl._density.control import CONTROL_FLOW
+from gemsbok.ppl._density.gaps import entries_behind
 from gemsbok.ppl._density.keys import check_keys
+from gemsbok.ppl._density.observation import spread
 from gemsbok.ppl._density.program import Density, replayed, trace_program
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._handlers.opener import GivenRun, NamedValues, Opened, Opener
-from gemsbok.ppl._sites.draws import Draw
+from gemsbok.ppl._sites.draws import DERIVING, Draw
 from gemsbok.ppl._sites.operations import FactorSite, Site
 
 
@@ -99,6 +103,28 @@ class Conditioned:
         found |= {p: [next(supply) for _ in self.names.sites[p].out_types] for p in drawn}
         return [found[path] for path in wanted], is_possible
 
+    def come_first(self, paths: Sequence[Path]) -> bool:
+        """Whether those sites' missing entries can be drawn given only their own other entries.
+
+        They can if they have no unknown parents, and no other entry that was seen depends on them,
+        as with the future noise of a series.
+        """
+        every = [*paths, *(path for path in self.bearing if path not in paths)]
+        with activating(DERIVING):
+            jaxpr = replayed(trace_program(lambda key: self._arrays(key, every)).jaxpr)
+            body = Body.of(jaxpr, [0], CONTROL_FLOW, split_draws=False)
+        pairs = zip(body.outputs, self._masks(every), strict=True)
+        seen = [(value, np.asarray(spread(mask, value.shape))) for value, mask in pairs]
+        own = dict(seen[: len(self._masks(paths))])
+        behind = entries_behind(body.subgraph(body.outputs), dict(seen))
+        drawn = [value for law in body.subgraph(list(own)).laws for value in law.outputs]
+        are_all = sum(value.size for value in drawn) == sum(value.size for value in own)
+        return are_all and sum(behind[v].sum() for v in drawn) == sum(map(np.sum, own.values()))
+
+    def _masks(self, paths: Sequence[Path]) -> list[np.ndarray | None]:
+        given = [self.evidence[path] for path in paths]
+        return [e.seen[i] if e.seen else None for e in given for i in range(len(e.arrays))]
+
     def _arrays(self, key: Array, paths: Sequence[Path]) -> list[list[Array]]:
         opened = dict(zip(self._paths, self._traced(key), strict=True))
         return [self.names.arrays(path, opened) for path in paths]
@@ -109,11 +135,8 @@ class Conditioned:
         """The density of those sites' draws, their given arrays, and the site that has each."""
         self._check(paths)
         given = [self.evidence[path] for path in paths]
-        seen = [
-            each.seen[i] if each.seen else None for each in given for i in range(len(each.arrays))
-        ]
         program = trace_program(lambda key: self._arrays(key, [*paths, *wanted]))
-        density = Density.of(program.jaxpr, seen=seen, in_groups=True)
+        density = Density.of(program.jaxpr, seen=self._masks(paths), in_groups=True)
         owners = [path for path in paths for _ in self.evidence[path].arrays]
         return density, [jnp.asarray(x) for each in given for x in each.arrays], owners
 

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from gemsbok.ppl._conditioned import Conditioned, Evidence
-from gemsbok.ppl._density.program import trace_program
+from gemsbok.ppl._density.program import replayed, trace_program
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._handlers.intervene import (
     NamedPlate,

@@ -145,10 +145,13 @@ class Target:
     ) -> Pair:
         """Add each site's term to the prior or to the likelihood."""
         model, prior, likelihood = self.model, [], []
+        inside = set(model.simulator_draws)
         for path, entry in written.items():
             if entry.term is None:
                 continue
-            if path in model.latents:
+            if path in inside and task is Task.NATURAL:  # they are part of a simulator's likelihood
+                likelihood += [entry.term.sum(), pseudo_prior(frees[path], entry.ran)]
+            elif path in model.latents:
                 prior += [entry.prior.sum(), pseudo_prior(frees[path], entry.ran)]
                 if model.site(path).weighted:
                     likelihood.append((entry.term - entry.prior).sum())

@@ -24,7 +24,7 @@ from gemsbok.infer._model.constrain import (
     SiteOutput,
     Task,
 )
-from gemsbok.infer._model.site_info import check_support, survey
+from gemsbok.infer._model.site_info import Survey, check_support, survey
 from gemsbok.infer._model.site_transforms import pseudo_prior
 from gemsbok.infer._model.traced_program import KEY_TYPE, TracedProgram
 from gemsbok.infer._runtime.cache import Memo, MemoKey, Work, types_of
@@ -37,8 +37,11 @@ from gemsbok.ppl._internal import (
     FactorSite,
     Measure,
     NamedValues,
+    RandomSite,
     Site,
     site_types,
+    sites_of,
+    with_latent_draws,
 )
 
 # All the coordinates: as one vector, or split by site.
@@ -121,11 +124,14 @@ class Model:
         gaps: Gaps = Gaps.CHEAPEST,
     ) -> None:
         given = named_values(observed, "observed")
-        self.traced = traced = TracedProgram(program, args)
-        masked = frozenset(path for path, value in given.items() if _has_gaps(value))
-        roles = frozenset(given), masked
-        find_sites = partial(survey, traced.replay, (KEY_TYPE, traced.args), *roles)
-        self.survey = traced.memo.get(MemoKey(Work.SURVEY, roles), find_sites)
+        traced = TracedProgram(program, args)
+        try:
+            self.survey = _survey(traced, given)
+        except NoDensityError:  # a simulator may still have one, given some of its draws
+            paths = match(given, sites_of(partial(traced.replay, arrays=traced.args)), "observed")
+            traced = TracedProgram(with_latent_draws(program, paths), args)
+            self.survey = _survey(traced, given)
+        self.traced = traced
         self.uses, self.site_info = self.survey.uses, self.survey.site_info
         self.data = Data(traced.args, ByPath(), ByPath())
         self.gaps: dict[Path, np.ndarray] = {}
@@ -188,6 +194,11 @@ class Model:
 
     def paths(self, sort: type) -> list[Path]:
         return [path for path in self.uses if isinstance(self.site(path), sort)]
+
+    @property
+    def simulator_draws(self) -> list[Path]:
+        """The latents that are a simulator's own draws, which no rule integrates out."""
+        return [p for p in self.latents if self.site(p).as_a(RandomSite).latent_of is not None]
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
@@ -414,6 +425,12 @@ class Model:
     def describe(self, index: int) -> str:
         """The site that a coordinate belongs to."""
         return next(str(self.site(p)) for p, b in self.blocks.items() if index < b.where.stop)
+
+
+def _survey(traced: TracedProgram, given: Mapping[Path, PyTree]) -> Survey:
+    roles = frozenset(given), frozenset(path for path, value in given.items() if _has_gaps(value))
+    find_sites = partial(survey, traced.replay, (KEY_TYPE, traced.args), *roles)
+    return traced.memo.get(MemoKey(Work.SURVEY, roles), find_sites)
 
 
 def _has_gaps(value: PyTree) -> bool:

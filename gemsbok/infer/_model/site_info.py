@@ -22,6 +22,7 @@ from gemsbok.ppl._internal import (
     RandomSite,
     Scorer,
     ScoringRun,
+    SimulatorSource,
     Site,
     Support,
     joint_rank,
@@ -90,6 +91,8 @@ class _Surveyor(Scorer):
 
     def of_observed(self, site: RandomSite, params: Sequence[jax.Array]) -> SiteInfo:
         if len(site.out_types) != 1:
+            if isinstance(site.source, SimulatorSource):
+                site.source.density(params)  # for its refusal, if it has none
             return SiteInfo()
         source, (aval,) = site.source, site.out_types
         support, rank = support_for(source, params), 0

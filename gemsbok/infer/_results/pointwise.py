@@ -43,6 +43,12 @@ class Pointwise:
     def __init__(self, model: Model, known: Collection[Path]) -> None:
         self.model, self._cautions = model, list[str]()
         self.given = [path for path in model.latents if path in known]
+        if draws := " and ".join(str(model.site(path)) for path in model.simulator_draws):
+            self._cautions.append(
+                f"The pointwise log-likelihood is given the simulator's draws that are latents: "
+                f"{draws}. Each row has informed its own, so leave-one-out estimates from it may "
+                "be too hopeful. If each row or group has one such draw, use ppl.integrate."
+            )
         hidden = [path for path in (*model.discrete, *model.tied) if path in known]
         traced = self._with_fewest_given(hidden)
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from gemsbok._analysis import CUMULATIVE, move, moved_operands
-from gemsbok._jaxpr import Node, Value
+from gemsbok._jaxpr import Node, Scan, Value
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.law import ModelNode, Subgraph
+from gemsbok.ppl._density.observation import spread
 
 
 def entries_behind(subgraph: Subgraph, seen: Mapping[Value, np.ndarray]) -> dict[Value, np.ndarray]:
@@ -53,4 +54,19 @@ def _pulled_back(
     lined_up = np.moveaxis(flags, list(apart.values()), range(len(apart)))
     slices = lined_up.any(tuple(range(len(apart), flags.ndim)))
     others = tuple(axis for axis in range(len(source.shape)) if axis not in apart)
-    return np.broadcast_to(np.expand_dims(slices, others), source.shape)
+    reached = np.broadcast_to(np.expand_dims(slices, others), source.shape)
+    if isinstance(step, Node) and step.name == "scan":
+        return reached & np.asarray(
+            spread(_steps_behind(step, source, output, flags), source.shape)
+        )
+    return reached
+
+
+def _steps_behind(node: Node, source: Value, output: Value, flags: np.ndarray) -> np.ndarray | None:
+    """A row of a scan's xs reaches only the rows of its ys from that step on."""
+    scan = Scan.of(node.params)
+    consts, carry, _ = scan.split_inputs(node.inputs)
+    if source in [*consts, *carry] or output not in scan.split_outputs(node.outputs)[1]:
+        return None
+    order, steps = 1 if scan.reverse else -1, flags.any(tuple(range(1, flags.ndim)))
+    return np.logical_or.accumulate(steps[::order])[::order]

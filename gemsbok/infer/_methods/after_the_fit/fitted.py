@@ -58,6 +58,11 @@ class Fitted:
         """Whether the draws of a site's missing entries were made given just this data."""
         return imputed_name(path) in self and self.is_continued_by(path, given, and_no_more=True)
 
+    def has_draws_of_simulator(self, path: Path) -> bool:
+        """Whether the fit may have taken some draws of a site's simulator as latents."""
+        beside = (other[-1] for other in self.origin.latents if other[:-1] == path[:-1])
+        return any(str(name).startswith(f"{path[-1]}_draw_") for name in beside)
+
     def gaps(self, path: Path) -> np.ndarray:
         return np.isnan(self._data[path])
 

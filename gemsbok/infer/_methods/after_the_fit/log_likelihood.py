@@ -12,7 +12,7 @@ from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
 from gemsbok.infer._runtime.draws import evenly
 from gemsbok.infer._types import ByPath, Named, Program, Values
-from gemsbok.ppl._internal import Evidence
+from gemsbok.ppl._internal import Evidence, RandomSite
 
 
 @placed()
@@ -48,6 +48,14 @@ def log_likelihood(
 def _draws(model: Model, fitted: Fitted) -> Values:
     """The posterior's draws that still fit the program. Whatever it lacks will be summed out."""
     draws: Values = ByPath()
+    for site in (model.site(path).as_a(RandomSite) for path in model.simulator_draws):
+        owner = (*site.scopes, site.latent_of)
+        if not fitted.is_continued_by(owner, _evidence(model, owner), and_no_more=True):
+            raise NotImplementedError(
+                f"{model.site(owner)} has a density only given {site}, and the posterior's draws "
+                "of that belong to the data that was fitted. If each row or group has one such "
+                "draw, wrap the simulator in ppl.integrate."
+            )
     for path in (*model.latents, *model.discrete):
         old, new = fitted.shapes(path), [each.shape for each in model.types(path)]
         if path in fitted and old == new:

@@ -16,6 +16,7 @@ from gemsbok.infer._methods.after_the_fit import traps
 from gemsbok.infer._methods.after_the_fit.fitted import Fitted
 from gemsbok.infer._methods.after_the_fit.roles import Roles, padded, roles_of
 from gemsbok.infer._model import imputed_name
+from gemsbok.infer._model.by_name import match, named_values
 from gemsbok.infer._model.traced_program import TracedProgram
 from gemsbok.infer._results.posterior import Posterior
 from gemsbok.infer._runtime.devices import placed
@@ -37,6 +38,7 @@ from gemsbok.ppl._internal import (
     intervene,
     parents_of,
     sites_of,
+    with_latent_draws,
 )
 
 
@@ -77,6 +79,11 @@ def predict(
         fitted = Fitted(posterior, evenly(lead[1], draws))
         fitted.check_columns(traced.columns)
     uses = sites_of(partial(traced.replay, arrays=traced.args))
+    if fitted is not None and observed is not None:
+        paths = match(named_values(observed, "observed"), uses, "observed")
+        if paths := list(filter(fitted.has_draws_of_simulator, paths)):
+            traced = TracedProgram(with_latent_draws(program, paths), args, WATCHING_INTERVENTIONS)
+            uses = sites_of(partial(traced.replay, arrays=traced.args))
     if all(isinstance(use.operation, FactorSite) for use in uses.values()):
         raise ValueError("The program has no named site to predict. Name one with ppl.sample.")
     check_exist([*as_paths(redraw), *as_paths(grow)], list(uses))
@@ -200,7 +207,7 @@ class _Prediction:
         wanted = [path for path in self.wanted if path not in found]
         if evidence := self._evidence(data, draws):
             program = intervene(partial(self.traced.replay_with_draws, arrays=args), fixed)
-            drawn, is_possible = Conditioned(program, evidence, self.names).recover(key, wanted)
+            drawn, is_possible = self._recover(program, evidence, key, wanted)
         else:
             run, is_possible = OpenedRun(Opener(drops_factors=True)), jnp.asarray(True)
             run.call(lambda: intervene(self.traced.replay, fixed)(key, args))
@@ -208,6 +215,27 @@ class _Prediction:
             drawn = [self.names.arrays(path, opened) for path in wanted]
         found.update(zip(wanted, drawn, strict=True))
         return ByPath((path, list(found[path])) for path in self.wanted), is_possible
+
+    def _recover(
+        self,
+        program: Program,
+        evidence: Mapping[Path, Evidence],
+        key: jax.Array,
+        wanted: list[Path],
+    ) -> tuple[list[list[jax.Array]], jax.Array]:
+        given, grown = Conditioned(program, evidence, self.names), self.roles.grown
+        try:
+            return given.recover(key, wanted)
+        except NoDensityError:
+            if not (grown and self.roles.data and given.come_first(grown)):
+                raise
+        # The data doesn't bear on the latents' new entries, so no rule needs to join the two.
+        first, second = jax.random.split(key)
+        own = Conditioned(program, {path: evidence[path] for path in grown}, self.names)
+        whole, is_possible = own.recover(first, grown)
+        evidence = {**evidence, **dict(zip(grown, map(Evidence, whole), strict=True))}
+        drawn, fits = Conditioned(program, evidence, self.names).recover(second, wanted)
+        return drawn, is_possible & fits
 
     def _evidence(self, data: SiteValues, draws: SiteValues) -> dict[Path, Evidence]:
         evidence, fixed = {}, set(self.fixed)

@@ -51,7 +51,10 @@ def roles_of(
             raise ValueError(f"Name {use.operation} in only one of observed, redraw and grow.")
         if path in roles.data:
             continue
-        if fitted is None or path in fitted.origin.observed or covers(redraw, path):
+        if fitted is not None and (name := use.operation.as_a(RandomSite).latent_of) is not None:
+            _check_is_fitted_data(roles, uses[(*path[:-1], name)], fitted)
+            _place_latent(roles, use, fitted, grows=True, has_data=True)
+        elif fitted is None or path in fitted.origin.observed or covers(redraw, path):
             roles.redrawn.append(path)
         elif path in fitted or path in fitted.origin.summed_out:
             _place_latent(roles, use, fitted, covers(grow, path), bool(roles.data))
@@ -73,6 +76,16 @@ def roles_of(
             f"or redraw=[{show(new[0].path)}] to draw that site from its prior."
         )
     return roles
+
+
+def _check_is_fitted_data(roles: Roles, use: Use, fitted: Fitted) -> None:
+    site = use.operation
+    if not fitted.is_continued_by(site.path, roles.data[site.path]):
+        raise NotImplementedError(
+            f"The fit took some draws of {site} as latents, so a prediction can be given only the "
+            "data that was fitted, or a longer series that starts with it. Fit the model to this "
+            "data, with the entries to predict masked."
+        )
 
 
 def _place_latent(roles: Roles, use: Use, fitted: Fitted, grows: bool, has_data: bool) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import cast
 
 import jax
 
+from gemsbok._analysis import CUMULATIVE
 from gemsbok._errors import NoDensityError
+from gemsbok._jaxpr import all_eqns
 from gemsbok.effects._internal import Path, Use, show
 from gemsbok.infer._methods.after_the_fit.fitted import Fitted
 from gemsbok.infer._methods.after_the_fit.roles import Roles
@@ -18,6 +19,7 @@ from gemsbok.ppl._internal import (
     RandomSite,
     SimulatorSource,
     joint_rank,
+    replayed,
     site_types,
 )
 
@@ -84,17 +86,22 @@ def warn_of_series(
 
 def _links_entries(use: Use, axis: int) -> bool:
     """Whether one draw's entries depend on each other along one of its own axes."""
-    site, cell_ndims = use.operation.as_a(RandomSite), [0]
+    site, found = use.operation.as_a(RandomSite), []
     if axis < 0 or (len(site.out_types) != 1 and isinstance(site.source, DistributionSource)):
         return False
 
     def note(*operands: jax.Array) -> None:
         source, params = site.source, site.params(operands)
         if isinstance(source, DistributionSource):
-            cell_ndims[0] = site.out_types[0].ndim - joint_rank(source.distribution(params))
-        else:
-            cell_ndims[0] = cast(SimulatorSource, source).density(params).law.cell_ndims
+            found.append(axis >= site.out_types[0].ndim - joint_rank(source.distribution(params)))
+            return
+        assert isinstance(source, SimulatorSource)
+        try:
+            found.append(axis >= source.density(params).law.cell_ndims)
+        except (NoDensityError, NotImplementedError):
+            eqns = all_eqns(replayed(source.traced.with_captured(params)))
+            found.append(any(eqn.primitive.name in ("scan", *CUMULATIVE) for eqn in eqns))
 
     with suppress(NoDensityError, NotImplementedError):
         jax.eval_shape(use.call.vmap(note), *use.call.split(use.call.in_types)[0])
-    return axis >= cell_ndims[0]
+    return any(found)

@@ -163,6 +163,12 @@ def _find(
             f"The missing entries of {model.site(model.imputed[0])} are maximised over, not "
             "averaged over, which makes scales too small. infer.nuts averages over them."
         )
+    if draws := " and ".join(str(model.site(path)) for path in model.simulator_draws):
+        warn(
+            f"No rule integrates out a simulator's draws, so they are latents: {draws}. The mode "
+            "is maximised over them, not averaged over, so scales may be far off. Use infer.nuts, "
+            "or ppl.integrate if each row or group has one such draw."
+        )
 
     def objective(data: Data, u: jax.Array) -> jax.Array:
         value = target.log_density(data, u) if prior else target.parts(data, u)[1]
