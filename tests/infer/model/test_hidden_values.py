@@ -135,6 +135,15 @@ def test_held_out_rows_get_labels_of_their_own():
     assert_allclose(terms, np.broadcast_to(expected, (1, 2, 12)))
 
 
+def test_new_rows_are_classified_and_old_labels_are_not_kept_in_silence():
+    fit, new = at(mixture, [1.5], y=Y), Y[::-1].copy()
+    with pytest.warns(infer.InferenceWarning, match="belong to the rows that were fitted"):
+        infer.predict(mixture, KEY, posterior=fit, observed={"y": new})
+    z = infer.predict(mixture, KEY, posterior=fit, observed={"y": new}, redraw="z")["z"]
+    on, off = 0.3 * norm.pdf(new, 1.5), 0.7 * norm.pdf(new)
+    assert_allclose(z.mean((0, 1)), on / (on + off), atol=0.035)
+
+
 def test_a_latent_with_a_label_says_something_about_it():
     @ppl.seed
     def model():

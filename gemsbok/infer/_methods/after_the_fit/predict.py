@@ -160,6 +160,7 @@ class _Prediction:
                 self.fixed.remove(path)
         latents = {path for path in roles.redrawn if path not in fitted.origin.observed}
         traps.warn_of_factors(uses, [p for p in uses if not latents.isdisjoint(parents[p].sites)])
+        traps.warn_of_old_labels(uses, roles, fitted, parents)
         traps.warn_of_series(uses, fitted, traps.resized(uses, roles, fitted), parents)
 
     def run(self, keys: np.ndarray) -> Values:

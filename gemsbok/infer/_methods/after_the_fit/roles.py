@@ -53,11 +53,11 @@ def roles_of(
             continue
         if fitted is not None and (name := use.operation.as_a(RandomSite).latent_of) is not None:
             _check_is_fitted_data(roles, uses[(*path[:-1], name)], fitted)
-            _place_latent(roles, use, fitted, grows=True, has_data=True)
+            _place_latent(roles, use, fitted, grows=True)
         elif fitted is None or path in fitted.origin.observed or covers(redraw, path):
             roles.redrawn.append(path)
         elif path in fitted or path in fitted.origin.summed_out:
-            _place_latent(roles, use, fitted, covers(grow, path), bool(roles.data))
+            _place_latent(roles, use, fitted, covers(grow, path))
         else:
             roles.redrawn.append(path)
             new.append(use.operation)
@@ -88,11 +88,11 @@ def _check_is_fitted_data(roles: Roles, use: Use, fitted: Fitted) -> None:
         )
 
 
-def _place_latent(roles: Roles, use: Use, fitted: Fitted, grows: bool, has_data: bool) -> None:
+def _place_latent(roles: Roles, use: Use, fitted: Fitted, grows: bool) -> None:
     site, path = use.operation, use.operation.path
     old, new = fitted.shapes(path) or [], [each.shape for each in site_types(use)]
     if path not in fitted:
-        if not has_data:
+        if not roles.data:
             raise ValueError(
                 f"{site} was summed out, and the posterior has no draws of it. To draw it given "
                 "the data, pass that as observed. To draw it anew given the other latents, as for "
@@ -103,7 +103,7 @@ def _place_latent(roles: Roles, use: Use, fitted: Fitted, grows: bool, has_data:
         roles.kept.append(path)
     elif grows and len(old) == len(new) and all(map(is_start_of, old, new)):
         roles.grown.append(path)
-    elif has_data and not grows and _is_discrete(fitted.draws(path)):
+    elif not grows and any(are_labels_of(use, fitted, each) for each in roles.data.values()):
         roles.lacking.append(path)
     else:
         longer = "Only its first axis may grow, and none may shrink."
@@ -115,7 +115,12 @@ def _place_latent(roles: Roles, use: Use, fitted: Fitted, grows: bool, has_data:
         )
 
 
-def _is_discrete(draws: Sequence[np.ndarray]) -> bool:
+def are_labels_of(use: Use, fitted: Fitted, data: Evidence) -> bool:
+    """Whether a fitted latent is discrete, and has an entry for each row of some data."""
+    rows = {each.shape[:1] for each in (*site_types(use), *data.arrays)}
+    if len(rows) > 1 or () in rows:
+        return False
+    draws = fitted.draws(use.operation.path)
     return all(x.dtype.kind != "f" or (x == np.round(x)).all() for x in draws)
 
 

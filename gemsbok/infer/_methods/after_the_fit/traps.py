@@ -10,7 +10,7 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import all_eqns
 from gemsbok.effects._internal import Path, Use, show
 from gemsbok.infer._methods.after_the_fit.fitted import Fitted
-from gemsbok.infer._methods.after_the_fit.roles import Roles
+from gemsbok.infer._methods.after_the_fit.roles import Roles, are_labels_of
 from gemsbok.infer._warning import warn
 from gemsbok.ppl._internal import (
     DistributionSource,
@@ -54,6 +54,19 @@ def warn_of_kept(uses: Uses, path: Path, changes: Sequence[str]) -> None:
         f"on what has changed: {' and '.join(changes)}. The change doesn't pass through it. To let "
         f"it respond, pass redraw=[{show(path)}]. To hold a site at its data, use observed."
     )
+
+
+def warn_of_old_labels(
+    uses: Uses, roles: Roles, fitted: Fitted, parents: Mapping[Path, Parents]
+) -> None:
+    for child, data in roles.data.items():
+        for path in (path for path in parents[child].sites if path in roles.kept):
+            if are_labels_of(uses[path], fitted, data) and not fitted.is_continued_by(child, data):
+                warn(
+                    f"The prediction keeps the posterior's draws of {uses[path].operation}, which "
+                    f"belong to the rows that were fitted, though {show(child)} is given other "
+                    f"values. To draw it given those, pass redraw=[{show(path)}]."
+                )
 
 
 def resized(uses: Uses, roles: Roles, fitted: Fitted) -> dict[Path, list[int]]:
