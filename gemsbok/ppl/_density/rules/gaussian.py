@@ -1,7 +1,7 @@
 """The law of any affine function of normal draws."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,50 +12,74 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from gemsbok._analysis import is_affine
-from gemsbok._jaxpr import Graph, Value, is_inexact, primal, select
+from gemsbok._jaxpr import Graph, is_inexact, select
 from gemsbok.ppl import distributions
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
-from gemsbok.ppl._density.law import Law, LawSupport, Noise, Subgraph, check_size, names
-from gemsbok.ppl._density.observation import Mask, Observation, any_within, spread
-from gemsbok.ppl._density.recovery import Found, merged
+from gemsbok.ppl._density.law import (
+    FinalRefusal,
+    Law,
+    LawSupport,
+    Noise,
+    Subgraph,
+    check_size,
+    names,
+)
+from gemsbok.ppl._density.normals.affine import AffineInNoise
+from gemsbok.ppl._density.observation import Observation
 from gemsbok.ppl._density.rounding import Slack, rounding, with_tolerance
+from gemsbok.ppl._density.rules.random_effects import RandomEffects
 from gemsbok.ppl._density.scores import Score, certain
 from gemsbok.ppl._density.spans import Span, log_mass
 from gemsbok.ppl._tfp.load import tfd
 from gemsbok.ppl._tfp.support import Measure
 
-_MOST_COVARIANCE_ENTRIES = 2**24
+_MOST_COVARIANCE_ENTRIES = 2**24  # for one cell
+_MOST_IN_ALL_CELLS = 2**27
 _MOST_CHECKED = 256
+# For so few outputs a dense covariance is as fast as any, and it allows a row to have no noise.
+_MOST_ALWAYS_DENSE = 32
 
 
-class NormalSum(Law):
+class NormalSum(AffineInNoise):
     """An affine function of normal draws, which is normal again.
 
     Each part is written as a function of standard normal noise, so the outputs are m + J noise,
-    and their covariance is J J'. If no noise reaches two elements, the law is elementwise and
-    takes linear time. Otherwise it is one dense multivariate normal.
+    and their covariance is J J'. The cells are along the leading axes that no noise reaches across,
+    and each is one dense multivariate normal. If no noise reaches two elements at all, the law is
+    *separable*, and each element is a plain normal.
     """
 
     how = "normals added"
-    is_normal = True
 
     def __init__(self, subgraph: Subgraph) -> None:
-        super().__init__(subgraph, *subgraph.laws)
-        self.noise_shapes: list[tuple[int, ...]] = []
+        super().__init__(subgraph, [])
         self.graph = graph = subgraph.context.probe(self.inputs, self._trace)
         is_real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in self.outputs)
         self.is_affine = is_real and is_affine(graph, graph.inputs)
-        is_single = len(self.outputs) == 1
-        self.is_separable = is_single and all(_separates(graph, x) for x in graph.inputs)
-        self.size = sum(value.size for value in self.outputs)
         self.noise_size = sum(map(math.prod, self.noise_shapes))
-        if self.is_separable:
-            self.cell_ndims, self.has_mass = len(self.shape), True
+        # The terms of several small outputs come in one row, which doesn't run with any cells.
+        is_single = len(self.outputs) == 1
+        most = (
+            min(len(v.shape) for v in self.outputs) if is_single or self.size > _MOST_CHECKED else 0
+        )
+        self.cell_ndims, self.cell_axes = _cell_axes(graph, most)
+        self.is_separable = self.has_mass = self.is_elementwise
         # Noise that is multiplied by a draw may vanish, and leave a point mass.
         if all(law.has_atoms for law in subgraph.laws):
             self.support = LawSupport(Measure.MIXED)
+
+    @property
+    def cell_size(self) -> int:
+        """How many elements of the outputs are in one cell."""
+        return sum(math.prod(value.shape[self.cell_ndims :]) for value in self.outputs)
+
+    @property
+    def cell_noise(self) -> int:
+        """How many elements of noise may reach one cell."""
+        reaching = sum(math.prod(self.noise_shapes[place]) for place in self.cell_axes)
+        return reaching // max(math.prod(self.cells), 1)
 
     def _trace(self, env: Env) -> Graph:
         def record(shape: tuple[int, ...]) -> Array:
@@ -64,20 +88,6 @@ class NormalSum(Law):
 
         Law.from_noise(self, env, record)
         return Graph.of(jax.make_jaxpr(self._function(env))(self._zeros()), lambda _: True).pruned()
-
-    @property
-    def _dtype(self) -> np.dtype:
-        return jnp.result_type(*(v.dtype for v in self.outputs), jnp.float32)
-
-    def _zeros(self) -> list[Array]:
-        return [jnp.zeros(shape, self._dtype) for shape in self.noise_shapes]
-
-    def _function(self, env: Env) -> Callable[[list[Array]], list[Array]]:
-        def of_noise(noise: list[Array]) -> list[Array]:
-            supply = iter(noise)
-            return Law.from_noise(self, env.with_(), lambda _: next(supply))
-
-        return primal(of_noise)
 
     def _with_parameters(self, env: Env) -> Env:
         """Computed ahead of `primal`, parameters keep the derivatives that the user gave them."""
@@ -92,8 +102,7 @@ class NormalSum(Law):
         linear = jax.linearize(self._function(env), self._zeros())[1]
 
         def response(size: Array) -> Array:
-            outputs = linear([zero + size for zero in self._zeros()])
-            return jnp.concatenate([y.ravel() for y in outputs])
+            return self._by_cell(linear([zero + size for zero in self._zeros()]))
 
         return 4 * with_tolerance(response, [jnp.asarray(0.7, self._dtype)])[1]
 
@@ -132,52 +141,55 @@ class NormalSum(Law):
     def score_with_gaps(self, env: Env, given: Observation) -> Score:
         return self._dense(env, given)
 
+    def _by_cell(self, arrays: Sequence[ArrayLike]) -> Array:
+        """Arrays of the outputs' shapes, as a vector for each cell."""
+        sizes = (math.prod(value.shape[self.cell_ndims :]) for value in self.outputs)
+        pairs = zip(arrays, sizes, strict=True)
+        return jnp.concatenate([jnp.reshape(x, (*self.cells, size)) for x, size in pairs], -1)
+
+    def _noise_by_cell(self, noise: Sequence[Array]) -> Array:
+        """Arrays of the noise's shapes, as a vector for each cell."""
+        moved = (
+            jnp.moveaxis(noise[i], axes, range(len(axes))) for i, axes in self.cell_axes.items()
+        )
+        return jnp.concatenate([x.reshape(*self.cells, -1) for x in moved], -1)
+
     def _whitened(self, env: Env, given: Observation) -> "_Whitened":
-        env = self._with_parameters(env)
+        function = self._function(self._with_parameters(env))
+        mean, pull_back = jax.vjp(lambda noise: self._by_cell(function(noise)), self._zeros())
 
-        def flat(noise: list[Array]) -> tuple[Array, Array]:
-            values = _flat(self._function(env)(noise))
-            return values, values
+        def row(unit: Array) -> Array:  # cells share no noise, so one pass serves them all
+            return self._noise_by_cell(*pull_back(jnp.zeros_like(mean) + unit))
 
-        blocks, mean = jax.jacrev(flat, has_aux=True)(self._zeros())
-        jacobian = jnp.concatenate([block.reshape(self.size, -1) for block in blocks], 1)
-        residual, seen = _flat(given.filled(0)) - mean, None
+        units = jnp.eye(self.cell_size, dtype=mean.dtype)
+        jacobian = jax.vmap(row, out_axes=-2)(units)
+        residual, seen = self._by_cell(given.filled(0)) - mean, None
         if not given.is_whole:
             # A missing entry becomes noise of its own, which then bears on nothing else.
-            seen = _flat(
-                [spread(m, v.shape) for m, v in zip(given.seen, self.outputs, strict=True)]
-            )
-            own = jnp.diag(~seen).astype(jacobian.dtype)
-            jacobian = jnp.concatenate([select(seen, jacobian, 0), own], 1)
+            seen = self._by_cell(self._seen_entries(given))
+            own = select(seen, 0, jnp.broadcast_to(units, (*self.cells, *units.shape)))
+            jacobian = jnp.concatenate([select(seen, jacobian, 0), own], -1)
             residual = jnp.where(seen, residual, 0)
         # A QR factor of the Jacobian keeps the digits that forming the covariance would lose.
-        factor = jnp.linalg.qr(jacobian.T, mode="r").T
-        return _Whitened(jacobian, factor, solve_triangular(factor, residual, lower=True), seen)
+        factor = jnp.linalg.qr(jacobian.mT, mode="r").mT
+        z = solve_triangular(factor, residual[..., None], lower=True)[..., 0]
+        return _Whitened(jacobian, factor, z, seen)
 
     def _dense(self, env: Env, given: Observation) -> Score:
         jacobian, factor, z, seen = self._whitened(env, given)
-        scales = jnp.abs(jnp.diag(factor))
+        scales = jnp.abs(jnp.linalg.diagonal(factor))
         terms = -0.5 * (z**2 + np.log(2 * np.pi)) - jnp.log(scales)
-        least = 16 * rounding(jnp.linalg.norm(jacobian, axis=1))
+        least = 16 * rounding(jnp.linalg.norm(jacobian, axis=-1))
         least += self._rounding_of_scale(self._with_parameters(env))
         terms = jnp.where(scales > least, terms, np.nan)
-        terms, dims = (
-            (terms, self.size) if seen is None else (jnp.where(seen, terms, 0), seen.sum())
-        )
-        return Score(terms.sum(), dims, terms.reshape(self.shape) if len(given.ys) == 1 else terms)
+        dims = self.cell_size if seen is None else seen.sum(-1)
+        terms = terms if seen is None else jnp.where(seen, terms, 0)
+        return Score(terms.sum(-1), dims, terms if self.outputs[1:] else terms.reshape(self.shape))
 
-    def recover(self, env: Env, key: Array, given: Observation) -> Found:
-        """By Matheron's rule: draw the noise afresh, and move it the least that fits the data."""
-        keys = iter(jax.random.split(key, len(self.noise_shapes) + len(self.parts)))
-        fresh = [jax.random.normal(next(keys), shape, self._dtype) for shape in self.noise_shapes]
-        move = self._elementwise_move if self.is_separable else self._dense_move
-        supply = iter(map(jnp.add, fresh, move(env, fresh, given)))
-        founds = []
-        for law, seen in zip(self.parts, self._bearing(env, given), strict=True):
-            xs = law.from_noise(env, lambda _: next(supply))
-            founds.append(law.recover(env, next(keys), Observation(xs, [seen] * len(xs))))
-            env = env.with_(law.outputs, xs)
-        return merged(*founds)
+    def _move(self, env: Env, noise: list[Array], given: Observation) -> list[Array]:
+        return (self._elementwise_move if self.is_separable else self._dense_move)(
+            env, noise, given
+        )
 
     def _elementwise_move(self, env: Env, fresh: list[Array], given: Observation) -> list[Array]:
         normal, is_point = self._elementwise(env)
@@ -187,42 +199,19 @@ class NormalSum(Law):
 
     def _dense_move(self, env: Env, fresh: list[Array], given: Observation) -> list[Array]:
         jacobian, factor, z, _ = self._whitened(env, given)
-        basis = solve_triangular(factor, jacobian[:, : self.noise_size], lower=True)
-        move = (z - basis @ _flat(fresh)) @ basis
-        parts = jnp.split(move, np.cumsum([noise.size for noise in fresh])[:-1])
-        return [part.reshape(noise.shape) for part, noise in zip(parts, fresh, strict=True)]
-
-    def _bearing(self, env: Env, given: Observation) -> list[Mask]:
-        """For each part, the entries that reach an output that was seen."""
-        if given.is_whole or not self.is_separable:
-            return [given.any_seen(0)] * len(self.parts)
-
-        def shifted(shifts: list[Array]) -> Array:
-            inner, supply = env.with_(), iter(self._zeros())
-            for law, shift in zip(self.parts, shifts, strict=True):
-                (x,) = law.from_noise(inner, lambda _: next(supply))
-                inner = inner.with_(law.outputs, [x + shift])
-            return inner[self.outputs[0]]
-
-        # A NaN goes wherever a slope does, even one that is zero.
-        zeros = [jnp.zeros(law.shape, law.outputs[0].dtype) for law in self.parts]
-        marks = jnp.where(spread(given.seen[0], self.shape), np.nan, 0)
-        (reached,) = jax.vjp(primal(shifted), zeros)[1](marks.astype(self.outputs[0].dtype))
-        pairs = zip(self.parts, reached, strict=True)
-        return [any_within(jnp.isnan(x), law.cell_ndims) for law, x in pairs]
+        basis = solve_triangular(factor, jacobian[..., : self.cell_noise], lower=True)
+        noise, put_back = jax.vjp(self._noise_by_cell, fresh)
+        shortfall = z - jnp.einsum("...ij,...j->...i", basis, noise)
+        return put_back(jnp.einsum("...i,...ij->...j", shortfall, basis).astype(noise.dtype))[0]
 
 
 class _Whitened(NamedTuple):
-    """The outputs less their mean are `jacobian @ noise`, and also `factor @ z`."""
+    """In each cell, the outputs less their mean are `jacobian @ noise`, and also `factor @ z`."""
 
     jacobian: Array
     factor: Array  # lower triangular
     z: Array
     seen: Array | None
-
-
-def _flat(arrays: Sequence[ArrayLike]) -> Array:
-    return jnp.concatenate([jnp.ravel(array) for array in arrays])
 
 
 def _is_singular(graph: Graph, size: int) -> bool:
@@ -250,13 +239,47 @@ def _is_singular(graph: Graph, size: int) -> bool:
     return bool((scales <= least).any())
 
 
-def _separates(graph: Graph, noise: Value) -> bool:
-    """Whether each element of one noise array reaches at most one element of the result."""
-    (result,) = graph.outputs
-    if result not in graph.downstream([noise]):
-        return True
-    reached = {follow(graph.nodes, {noise: axis}).get(result) for axis in range(len(noise.shape))}
-    return all(length == 1 or axis in reached for axis, length in enumerate(result.shape))
+def _cell_axes(graph: Graph, most: int) -> tuple[int, dict[int, list[int]]]:
+    """How many leading axes of the results no noise reaches across, up to `most`.
+
+    Also, by its place, each array of noise that reaches them, with the axes that run with those.
+    """
+    shape, found = graph.outputs[0].shape, {}
+    for place, noise in enumerate(graph.inputs):
+        if results := graph.downstream([noise]).intersection(graph.outputs):
+            found[place] = {}
+            for axis in range(len(noise.shape) if most else 0):
+                axes = follow(graph.nodes, {noise: axis})
+                if len(ends := {axes.get(result) for result in results}) == 1:
+                    found[place][ends.pop()] = axis
+
+    def is_apart(axis: int) -> bool:
+        is_even = all(value.shape[axis] == shape[axis] for value in graph.outputs)
+        return is_even and (shape[axis] == 1 or all(axis in axes for axes in found.values()))
+
+    count = next((axis for axis in range(most) if not is_apart(axis)), most)
+    long = [axis for axis in range(count) if shape[axis] != 1]
+    return count, {place: [axes[axis] for axis in long] for place, axes in found.items()}
+
+
+def _as_random_effects(law: NormalSum, may_be_dense: bool) -> RandomEffects | None:
+    """The same law as a mixed model, if it is one and that is the cheaper way to score it."""
+    if law.size <= _MOST_ALWAYS_DENSE:
+        return None
+    effects = RandomEffects(law.subgraph, law.noise_shapes, law.cell_ndims)
+    if effects.counts is None:
+        return None
+    columns, _, dense, crossed = effects.counts
+    is_cheaper = 2 * (columns + dense + crossed) <= law.cell_size
+    if may_be_dense and not (is_cheaper and effects.cell_ndims == law.cell_ndims):
+        return None
+    try:
+        effects.check_limits()
+    except FinalRefusal:
+        if may_be_dense:
+            return None
+        raise
+    return effects
 
 
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
@@ -267,10 +290,21 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
         return None
     if law.is_separable:
         return law
+    if law.has_atoms or law.cell_noise < law.cell_size:
+        return None
+    in_one, in_all = law.cell_size * law.cell_noise, law.size * law.cell_noise
+    most_in_all = max(_MOST_IN_ALL_CELLS, 64 * law.size)
+    may_be_dense = in_one <= _MOST_COVARIANCE_ENTRIES and in_all <= most_in_all
+    if effects := _as_random_effects(law, may_be_dense):
+        return effects
     what = f"The covariance that {names(subgraph.laws)} give"
-    advice = "Make the shared draw a named site and infer it."
-    check_size(what, law.size * law.noise_size, advice, _MOST_COVARIANCE_ENTRIES)
-    return None if law.has_atoms or _is_singular(law.graph, law.size) else law
+    advice = (
+        "Make the shared draw a named site and infer it. Random effects have no such limit, "
+        "if each element of the result also has noise of its own."
+    )
+    check_size(what, in_one, advice, _MOST_COVARIANCE_ENTRIES)
+    check_size(what, in_all, advice, most_in_all)
+    return None if _is_singular(law.graph, law.size) else law
 
 
 NORMAL_SUM = Rule(_find)
