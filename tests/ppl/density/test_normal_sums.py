@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from gemsbok import ppl
+from gemsbok.ppl._density.program import Density, trace_program
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["float32", "float64"])
@@ -91,3 +92,39 @@ def test_a_ref_inside_a_vmapped_scan_of_draws():
     y = np.array([[0.3, -1], [2, 0.5]])
     got = jax.jit(ppl.log_prob(lambda key: jax.vmap(series)(random.split(key))))(y)
     assert_allclose(got, stats.norm.logpdf(y, 0, 3).sum(), rtol=1e-5)
+
+
+FACTOR = np.linalg.cholesky([[1.0, 0.7, 0.2], [0.7, 1.0, 0.5], [0.2, 0.5, 1.0]])
+
+
+def test_many_rows_with_partial_gaps_are_scored_one_by_one():
+    rng, rows = np.random.default_rng(0), 5000
+    y, seen = rng.normal(size=(rows, 3)), rng.random((rows, 3)) < 0.7
+    jaxpr = trace_program(lambda key: random.normal(key, (rows, 3)) @ FACTOR.T).jaxpr
+    score = jax.jit(lambda y: Density.of(jaxpr, seen=[seen]).score([y]))(y)
+
+    expected = np.zeros(rows)
+    for pattern in np.unique(seen[seen.any(1)], axis=0):
+        has_it, part = (seen == pattern).all(1), FACTOR[pattern]
+        expected[has_it] = stats.multivariate_normal.logpdf(
+            y[has_it][:, pattern], cov=part @ part.T
+        )
+    assert_allclose(score.logp, expected, rtol=1e-4)
+    assert_allclose(score.terms.sum(1), expected, rtol=1e-4)
+    assert_allclose(score.dims, seen.sum(1))
+
+
+def test_cells_with_gaps_are_recovered_whatever_axis_their_noise_runs_along():
+    rows, mixing = 6000, FACTOR[:2]
+
+    def program(key):
+        common, own = random.split(key)
+        z = ppl.deterministic("z", random.normal(common, (3, rows)))
+        return (mixing @ z).T, z[0] + random.normal(own, (rows,))
+
+    first = np.ma.array(np.full((rows, 2), 1.5), mask=np.tile([True, False], (rows, 1)))
+    z = jax.jit(lambda key: ppl.recover(program)(key, (first, np.ones(rows)))["z"])(random.key(0))
+    matrix = np.array([[*mixing[1], 0], [1, 0, 0, 1]])
+    inverse = np.linalg.pinv(matrix)
+    assert_allclose(z.mean(1), (inverse @ [1.5, 1])[:3], atol=0.05)
+    assert_allclose(np.cov(z), (np.eye(4) - inverse @ matrix)[:3, :3], atol=0.06)

@@ -57,6 +57,8 @@ def reads_of_noise(
     dense: set[Value] = set()
 
     def add(value: Value, read: Read) -> None:
+        if not read.index.key.digits and (read.index.table < 0).any():
+            read = read._replace(may_count=read.may_count & (read.index.table >= 0))
         if value in behind and read.may_count.any():
             earlier = reads[value].get(read.index.name)
             reads[value][read.index.name] = read if earlier is None else earlier.plus(read)

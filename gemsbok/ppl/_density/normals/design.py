@@ -115,8 +115,7 @@ def design_of(graph: Graph, context: Context, env: Env, dtype: np.dtype) -> Desi
         for read in own_reads
     ]
     own, shared = _own_and_shared(reads)
-    has_noise = (read.may_count & (read.index.table >= 0) for read in own)
-    if not reduce(np.logical_or, has_noise, np.False_).all():
+    if not reduce(np.logical_or, (read.may_count for read in own), np.False_).all():
         return None
 
     apart, overlapping = _apart_and_overlapping(_joined(shared, rows))
@@ -185,15 +184,30 @@ def _joined(reads: Sequence[Read], rows: Rows) -> list[Read]:
     """Make one read of those that no row has both of, as the parts of a concatenation give."""
     joined: list[Read] = []
     for read in reads:
-        key, table = read.index.key, read.index.table
-        for place, (index, coefficient, _) in enumerate(joined):
-            if index.key is key and (np.minimum(index.table, table) < 0).all():
-                either = jnp.where(rows.look_up(table >= 0, key), read.coefficient, coefficient)
-                joined[place] = Read(Index(key, np.maximum(index.table, table)), either, np.True_)
+        for place, earlier in enumerate(joined):
+            if both := _as_one(earlier, read, rows):
+                joined[place] = both
                 break
         else:
             joined.append(read)
     return joined
+
+
+def _as_one(first: Read, second: Read, rows: Rows) -> Read | None:
+    key, tables = first.index.key, (first.index.table, second.index.table)
+    if key is second.index.key and (np.minimum(*tables) < 0).all():
+        is_second, index = rows.look_up(tables[1] >= 0, key), Index(key, np.maximum(*tables))
+    elif not (first.may_count & second.may_count).any() and _overlap(first.index, second.index):
+        is_second = second.may_count
+        index = rows.either(is_second, first.index, second.index)
+    else:
+        return None
+    coefficient = jnp.where(is_second, second.coefficient, first.coefficient)
+    return Read(index, coefficient, first.may_count | second.may_count)
+
+
+def _overlap(first: Index, second: Index) -> bool:
+    return bool(np.isin(first.elements, second.elements).any())
 
 
 def _nested(reads: Sequence[Read]) -> tuple[list[list[Read]], list[Read]]:

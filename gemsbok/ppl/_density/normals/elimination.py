@@ -85,7 +85,7 @@ class _GroupStep:
         return products
 
     def _less(self, other: Stacked, weights: Array) -> Stacked:
-        data = other.data - _spread(self.column.data, weights, self.level.groups)
+        data = other.data + _spread(self.column.data, -weights, self.level.groups)
         return Stacked(data, other.prior - _spread(self.column.prior, weights, self.prior_groups))
 
     def remove(self, other: Stacked) -> Stacked:
@@ -158,10 +158,11 @@ def groups_of_effects(levels: Sequence[Level], groups: ByRow) -> Array:
     """The group of each effect, from those of the rows, which must be larger than the levels'."""
     found = []
     for level in levels:
-        if level.groups is groups:
-            own = jnp.arange(level.count, dtype=np.int32)
-        else:  # an empty group bears on nothing, so it may lie anywhere
-            own = jnp.zeros(level.count, np.int32).at[level.groups].max(groups)
+        own: ByRow = np.arange(level.count, dtype=np.int32)
+        if isinstance(level.groups, np.ndarray) and isinstance(groups, np.ndarray):
+            own[level.groups] = groups
+        elif level.groups is not groups:  # an empty group bears on nothing, and may lie anywhere
+            own = jnp.zeros_like(own).at[level.groups].max(groups)
         found += [own] * len(level.columns)
     return jnp.concatenate(found)
 

@@ -164,6 +164,20 @@ class Rows:
     def numbers(self, index: Index) -> ByRow:
         return self.look_up(index.table.astype(np.int32), index.key)
 
+    def either(self, is_second: np.ndarray, first: Index, second: Index) -> Index:
+        """The second index in some rows, and the first in the others."""
+        if not (first.key.digits or second.key.digits):
+            return Index(self.key, np.where(is_second, second.table, first.table))
+        size = first.key.size + second.key.size
+        new = Digit(size, [Index(self.key, np.arange(self.count))])
+        digit = self._digits.setdefault((first.key, second.key, is_second.tobytes()), new)
+        key = self._keys.setdefault((digit,), Key(size, (digit,)))
+        low, high = (
+            self.look_up(np.arange(x.key.size, dtype=np.int32), x.key) for x in (first, second)
+        )
+        self._arrays[key] = jnp.where(is_second, high + first.key.size, low)
+        return Index(key, np.concatenate([first.table, second.table]))
+
     def read(self, value: Value, index: Index) -> ByRow:
         """The elements of a value that doesn't depend on the noise."""
         if (table := self._static(value, index)) is not None:

@@ -1,7 +1,7 @@
 """The law of rows that share normal effects by group, and each have normal noise of their own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -112,24 +112,27 @@ class RandomEffects(AffineInNoise):
             design, r = design.only(seen), jnp.where(seen, r, 0)
             variance = jnp.where(seen, variance, 1)
         weights = jax.lax.rsqrt(jnp.where(variance > 0, variance, np.nan))
-        return _Whitened(design.times(weights), (weights * r).astype(self._dtype), variance, seen)
+        # The fit is linear in r, so a weight that all rows share can wait, which saves some passes.
+        r, unit = (weights * r, jnp.ones((), r.dtype)) if weights.ndim else (r, weights)
+        return _Whitened(design.times(weights), r.astype(self._dtype), unit, variance, seen)
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return self.score_with_gaps(env, Observation.of(ys))
 
     def score_with_gaps(self, env: Env, given: Observation) -> Score:
-        design, r, variance, seen = self._whitened(env, given, None)
-        fitted, constants = fit(design, r), -0.5 * jnp.log(2 * np.pi * variance)
+        design, r, unit, variance, seen = self._whitened(env, given, None)
+        constants = -0.5 * jnp.log(2 * np.pi * variance)
         dims: Array | int = self.size // math.prod(self.cells)
         if seen is not None:
             constants, dims = jnp.where(seen, constants, 0), self._sums_of_rows(seen)
-        misfit = self._sums_of_rows(fitted.residuals**2)
-        penalty = self._sums_of_effects(design, fitted.effects**2 + fitted.log_dets)
-        logp = self._sums_of_rows(constants) - 0.5 * (misfit + penalty)
+        residuals, effects, log_dets = fit(design, r)
+        squares, by_cell = (unit * effects) ** 2, self._sums_of_effects(design)
+        misfit = unit**2 * self._sums_of_rows(residuals**2) + by_cell(squares)
+        logp = self._sums_of_rows(constants) - 0.5 * (misfit + by_cell(log_dets))
         # Where the rows' own noise is lost in the rounding of the effects, nothing is known.
-        rounding = (16 * jnp.finfo(r.dtype).eps) ** 2 * self._sums_of_rows(r**2)
-        is_unknown = rounding > misfit + penalty + dims
-        if (terms := terms_by_row(design, r)) is not None:
+        rounding = by_cell(squares * jnp.exp(log_dets + 2 * math.log(16 * jnp.finfo(r.dtype).eps)))
+        is_unknown = rounding > misfit + dims
+        if (terms := terms_by_row(design, unit * r)) is not None:
             terms = (terms + constants).reshape(-1 if self.outputs[1:] else self.shape)
             terms = select(is_unknown, np.nan, terms)
         return Score(jnp.where(is_unknown, np.nan, logp), dims, terms)
@@ -140,17 +143,18 @@ class RandomEffects(AffineInNoise):
             return x.reshape(*self.cells, -1).sum(-1)
         return jnp.full(self.cells, x * (self.size // math.prod(self.cells)))
 
-    def _sums_of_effects(self, design: Design, x: Array) -> Array:
+    def _sums_of_effects(self, design: Design) -> Callable[[Array], Array]:
+        """A function that sums, for each cell, something that each effect has."""
         if (count := math.prod(self.cells)) == 1:
-            return x.sum().reshape(self.cells)
-        cells = np.arange(count, dtype=np.int32).repeat(self.size // count)
-        sums = jax.ops.segment_sum(x, groups_of_effects(design.levels, cells), count)
-        return sums.reshape(self.cells)
+            return lambda x: x.sum().reshape(self.cells)
+        of_rows = np.arange(count, dtype=np.int32).repeat(self.size // count)
+        cells = groups_of_effects(design.levels, of_rows)
+        return lambda x: jax.ops.segment_sum(x, cells, count).reshape(self.cells)
 
     def _move(self, env: Env, noise: list[Array], given: Observation) -> list[Array]:
-        design, r, _, _ = self._whitened(env, given, noise)
+        design, r, unit, _, _ = self._whitened(env, given, noise)
         ends = firsts(self.graph.inputs)
-        parts = jnp.split(_as_noise(design, fit(design, r), ends[-1]), ends[1:-1])
+        parts = jnp.split(_as_noise(design, fit(design, unit * r), ends[-1]), ends[1:-1])
         return [part.reshape(shape) for part, shape in zip(parts, self.noise_shapes, strict=True)]
 
 
@@ -158,8 +162,9 @@ class _Whitened(NamedTuple):
     """The rows less their mean, and their design, both over the scale of each row's own noise."""
 
     design: Design
-    r: Array
-    variance: Array  # of that noise
+    r: Array  # which is still to be multiplied by `unit`
+    unit: Array
+    variance: Array  # of each row's own noise
     seen: Array | None
 
 
