@@ -60,7 +60,7 @@ for name, a, b in zip(names, ours, theirs, strict=True):
     print(f"{name:16}{a:12.3f}{b:12.3f}")
 
 draw = jax.vmap(lambda key: ppl.recover(simulate)(key, weight, *estimates)["growth"])
-growth = jax.jit(draw)(random.split(random.key(1), 1000))
+growth = np.asarray(jax.jit(draw)(random.split(random.key(1), 1000)))
 predicted = other.fe_params + np.array([other.random_effects[i] for i in range(len(pigs))])
 
 figure = Figure(figsize=(7, 5), layout="constrained")

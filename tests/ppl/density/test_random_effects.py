@@ -15,7 +15,9 @@ from scipy import linalg, stats
 from gemsbok import NoDensityError, ppl
 from gemsbok.ppl import distributions as tfd
 from gemsbok.ppl._density.program import Density, trace_program
-from gemsbok.ppl._density.rules import random_effects
+from gemsbok.ppl._density.rules import gaussian, random_effects
+from tests.generators.check_density import check
+from tests.generators.simulators import EVERYTHING
 
 ROWS, HOW = 60, random_effects.RandomEffects.how
 RNG = np.random.default_rng(0)
@@ -175,6 +177,26 @@ def test_generated_models(seed):
     assert_right(model, is_traced=seed % 2 == 0, has_gaps=rng.random() < 0.5)
 
 
+GROUPED = "{f} = {scale} * random.normal({key}, shape=(2,))[jnp.array([0, {i}, -1])]\n"
+AMONG_OTHER_RULES = EVERYTHING._replace(
+    elementwise_results=[
+        (1, GROUPED + "{f} * jnp.array([1.0, {c}, 1.0]) + {p} * random.normal({key2}, shape=(3,))"),
+        (1, GROUPED + "jnp.exp(ppl.rv(tfd.Normal({f}, {scale2}))({key2}) / 2)"),
+        (1, GROUPED + "{f} + {c} * {flag}.sum() + random.normal({key2}, shape=(3,))"),
+        (1, "{c} * random.normal({key}, shape=()) + {scale} * random.normal({key2}, shape=(2,))"),
+        (1, "random.normal({key}, shape=(1, 1)) + {p} * random.normal({key2}, shape=(1, 3))"),
+    ],
+    joined_results=[],
+)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_generated_simulators_match_their_own_draws(seed, monkeypatch):
+    monkeypatch.setattr(gaussian, "_MOST_ALWAYS_DENSE", 0)  # simulation judges only a few rows
+    verdict = check(seed, AMONG_OTHER_RULES)
+    assert not verdict.is_failure, verdict.detail
+
+
 def value_of(model, is_traced=True):
     """The derived log-density at some rows, and the true one."""
     (moments, types), program = affine_map(model), program_of(model)
@@ -325,6 +347,26 @@ def test_float32_keeps_its_digits_when_effects_dwarf_the_noise(count, prior):
         logp, slope = jax.jit(jax.value_and_grad(density))(200.0, y, group)
     assert_allclose(logp, exact(200.0), rtol=2e-6)
     assert_allclose(slope, (exact(200.01) - exact(199.99)) / 0.02, rtol=1e-2)
+
+
+def test_crossed_effects_in_float32_are_right_or_nan():
+    def program(key, scale, g, h):
+        a, b, noise = random.split(key, 3)
+        effects = random.normal(a, (40,))[g] + random.normal(b, (21,))[h]  # the last is empty
+        return scale * effects + random.normal(noise, g.shape)
+
+    def expected(scale):
+        matrix = np.hstack([scale * np.eye(40)[g], scale * np.eye(21)[h], np.eye(len(g))])
+        return terms_of(y, 0, matrix).sum()
+
+    rng = np.random.default_rng(0)
+    g, h = rng.integers(40, size=800), rng.integers(20, size=800)
+    y = np.float32(500 * (rng.normal(size=40)[g] + rng.normal(size=20)[h]) + rng.normal(size=800))
+    with jax.enable_x64(False):
+        density = jax.jit(ppl.log_prob(program))
+        crossed, in_fact_nested = density(y, 500.0, g, h), density(y, 500.0, g, g // 2)
+    assert_allclose(crossed, expected(500), rtol=1e-5)
+    assert np.isnan(in_fact_nested)
 
 
 def test_second_derivatives_and_a_noise_scale_of_zero():

@@ -7,4 +7,5 @@ function, where it is a model with random effects, to a density whose cost is li
    `indices.py` keeps track of which elements those are, even where an index is traced.
 2. `design.py` sorts that noise into each row's own, and nested, dense and crossed effects.
 3. `elimination.py` integrates the effects out, and `row_by_row.py` does so one row at a time.
+   `groups.py` has the sums by group that this takes.
 """

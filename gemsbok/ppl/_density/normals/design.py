@@ -45,6 +45,7 @@ class Design:
         dense_places: Where those effects are in the noise.
         crossed: The effects that are left. Their places count along `crossed_places`.
         crossed_places: Where those effects are in the noise.
+        factors: For each of them, the first crossed column that may read it.
     """
 
     own: list[Column]
@@ -53,6 +54,7 @@ class Design:
     dense_places: np.ndarray
     crossed: list[Column]
     crossed_places: np.ndarray
+    factors: np.ndarray
 
     @property
     def rows(self) -> int:
@@ -68,6 +70,12 @@ class Design:
     def variance(self) -> Array:
         """Of each row's own noise, or of every row's."""
         return jnp.asarray(reduce(add, (column.coefficients**2 for column in self.own)))
+
+    def matrix(self, last: Array) -> Array:
+        """The coefficients of the nested columns, then the dense columns, and then one more."""
+        nested = (z for level in self.levels for _, z in level.columns)
+        columns = [*(jnp.broadcast_to(z, self.rows) for z in nested), self.dense, last]
+        return jnp.column_stack(columns).astype(last.dtype)
 
     def times(self, weights: Array) -> "Design":
         """The design with each row multiplied by its weight."""
@@ -101,6 +109,7 @@ class Design:
             dense_places=np.concatenate([self.dense_places, self.crossed_places]),
             crossed=[],
             crossed_places=each[:0],
+            factors=each[:0],
         )
 
 
@@ -148,15 +157,20 @@ def _level(reads: Sequence[Read], rows: Rows) -> Level:
     return Level(rows.numbers(index.groups), len(index.distinct), columns)
 
 
-def _crossed(reads: Sequence[Read], rows: Rows) -> tuple[list[Column], np.ndarray]:
-    """Columns that count along just the elements that they read, and those elements."""
-    elements, columns = np.unique(_in_a_row([read.index.elements for read in reads])), []
+def _crossed(reads: Sequence[Read], rows: Rows) -> tuple[list[Column], np.ndarray, np.ndarray]:
+    """A design's `crossed`, `crossed_places` and `factors`."""
+    each, columns = [read.index.elements for read in reads], []
+    elements, first = np.unique(_in_a_row(each), return_index=True)
     for read in reads:
         places = rows.numbers(Index(read.index.key, elements.searchsorted(read.index.table)))
         if not places.ndim:
             places = np.full(rows.count, places)
         columns.append(Column(places, _column(read, rows).coefficients))
-    return columns, elements
+    return (
+        columns,
+        elements,
+        np.repeat(np.arange(len(each)), np.array([len(x) for x in each], int))[first],
+    )
 
 
 def _in_a_row(places: Sequence[np.ndarray]) -> np.ndarray:

@@ -19,22 +19,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.linalg import cho_solve
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
 
-from gemsbok._jaxpr import select
-from gemsbok.ppl._density.normals.design import Column, Design, Level
-from gemsbok.ppl._density.normals.indices import ByRow, pick
+from gemsbok.ppl._density.normals.design import Design, Level
+from gemsbok.ppl._density.normals.groups import by_row, from_groups, group_sums
+from gemsbok.ppl._density.normals.indices import ByRow
 
 # A sum of more terms than this, taken one by one in float32, is worth correcting.
 _LONGEST_ROUGH_SUM = 1024
-
-
-class Stacked(NamedTuple):
-    """A column, or a matrix of several: its rows of data, and the prior rows met so far."""
-
-    data: Array
-    prior: Array
 
 
 class Fit(NamedTuple):
@@ -51,107 +44,111 @@ class Fit(NamedTuple):
 
 def fit(design: Design, r: Array) -> Fit:
     """Fit the effects of a design in which each row's own noise has the scale 1."""
-    steps = _steps(design)
-    log_dets = [step.log_dets for step in steps]
-
-    def left_of(column: Array) -> Stacked:
-        return reduce(lambda x, step: step.remove(x), steps, Stacked(column, jnp.zeros(0, r.dtype)))
-
-    left, crossed = left_of(r), jnp.zeros(0, r.dtype)
+    steps, left = _orthogonalised(design, r)
+    log_dets, crossed = [step.log_dets for step in steps], jnp.zeros(0, r.dtype)
     if design.crossed:
-        count = len(design.crossed_places)
-        factor = _crossed_factor(design, steps)
-        sums = (_sums(z, left.data, places, count) for places, z in design.crossed)
-        crossed = cho_solve((factor, True), reduce(add, sums))
-        left = left_of(r - reduce(add, (z * pick(crossed, at) for at, z in design.crossed)))
-        log_dets.append(2 * jnp.log(jnp.diag(factor)))
-    effects = jnp.concatenate([-left.prior, crossed])
-    return Fit(left.data, effects, jnp.concatenate(log_dets))
+        crossed, of_crossed = _fit_crossed(design, steps, left)
+        left, log_dets = _left_of(r - _rows_of(design, crossed), steps), [*log_dets, of_crossed]
+    effects = jnp.concatenate([-left.earlier[design.rows :], -left.own, crossed])
+    return Fit(left.data(design), effects, jnp.concatenate(log_dets))
+
+
+class _Left(NamedTuple):
+    """What a step leaves of a column, or of a matrix of several."""
+
+    earlier: Array  # in the rows of data, and then in the prior rows of earlier steps
+    own: Array  # in the prior rows of its own effects
+
+    @classmethod
+    def of(cls, columns: Array) -> "_Left":
+        return cls(columns, columns[:0])
+
+    @property
+    def whole(self) -> Array:
+        return jnp.concatenate(self)
+
+    def data(self, design: Design) -> Array:
+        return self.earlier[: design.rows]
 
 
 class _GroupStep:
     """A column with an effect for each group, from which all earlier columns have been removed."""
 
-    def __init__(self, column: Stacked, level: Level, prior_groups: ByRow) -> None:
-        self.column, self.level, self.prior_groups = column, level, prior_groups
-        self.precision = 1 + self._products(column)
-        self.log_dets = jnp.log(self.precision)
+    def __init__(self, column: Array, groups: ByRow, squares: Array) -> None:
+        self.column, self.groups, self.precision = column, groups, 1 + squares
+        self.count, self.log_dets = len(squares), jnp.log(self.precision)
 
-    def _products(self, other: Stacked) -> Array:
-        (data, prior), (groups, count, _) = self.column, self.level
-        products = _sums(data, other.data, groups, count)
-        if len(prior):
-            products += _sums(prior, other.prior, self.prior_groups, count)
-        return products
+    def _products(self, other: Array) -> Array:
+        return group_sums(self.column, other, self.groups, self.count)
 
-    def _less(self, other: Stacked, weights: Array) -> Stacked:
-        data = other.data + _spread(self.column.data, -weights, self.level.groups)
-        return Stacked(data, other.prior - _spread(self.column.prior, weights, self.prior_groups))
+    def remove(self, other: Array, products: Array | None = None) -> _Left:
+        products = self._products(other) if products is None else products
+        own = by_row(-1 / self.precision, products)
+        other += from_groups(self.column, own, self.groups)
+        if len(other) > _LONGEST_ROUGH_SUM * self.count and other.dtype == np.float32:
+            correction = by_row(-1 / self.precision, self._products(other) + own)
+            other, own = other + from_groups(self.column, correction, self.groups), own + correction
+        return _Left(other, own)
 
-    def remove(self, other: Stacked) -> Stacked:
-        """What is left of other columns, which gain this one's prior rows."""
-        weights = _by_row(1 / self.precision, self._products(other))
-        other = self._less(other, weights)
-        is_rough = len(other.data) > _LONGEST_ROUGH_SUM * self.level.count
-        if is_rough and weights.dtype == np.float32:
-            correction = _by_row(1 / self.precision, self._products(other) - weights)
-            other, weights = self._less(other, correction), weights + correction
-        return Stacked(other.data, jnp.concatenate([other.prior, -weights]))
-
-    def overlap(self, crossed: Sequence[Column], count: int) -> Array:
+    def overlap(self, design: Design) -> Array:
         """The products of each group's column, at length 1, with each crossed effect's."""
-        groups, size = self.level.groups * np.int32(count), self.level.count * count
-        sums = reduce(add, (_sums(self.column.data, z, groups + at, size) for at, z in crossed))
+        column, count = self.column, len(design.crossed_places)
+        column = column[: design.rows] if column.ndim else column
+        firsts, size = self.groups[: design.rows] * np.int32(count), self.count * count
+        sums = reduce(add, (group_sums(column, z, firsts + at, size) for at, z in design.crossed))
         return sums.reshape(-1, count) / jnp.sqrt(self.precision)[:, None]
 
 
 class _DenseStep:
     """The dense columns, once the nested ones have been removed from them."""
 
-    def __init__(self, columns: Stacked) -> None:
-        rows, count = columns.data.shape
-        basis, factor = jnp.linalg.qr(
-            jnp.concatenate([*columns, jnp.eye(count, dtype=columns.data.dtype)])
-        )
-        self.data, self.prior = basis[:rows], basis[rows:]
+    def __init__(self, columns: Array) -> None:
+        prior = jnp.eye(columns.shape[1], dtype=columns.dtype)
+        basis, factor = jnp.linalg.qr(jnp.concatenate([columns, prior]))
+        self.earlier, self.own = basis[: len(columns)], basis[len(columns) :]
         self.log_dets = 2 * jnp.log(jnp.abs(jnp.diag(factor)))
 
-    def remove(self, other: Stacked) -> Stacked:
-        left = Stacked(other.data, jnp.pad(other.prior, (0, self.data.shape[1])))
-        for _ in range(2):  # the second pass corrects the rounding in sums over all the rows
-            weights = left.data @ self.data + left.prior @ self.prior
-            left = Stacked(left.data - self.data @ weights, left.prior - self.prior @ weights)
-        return left
+    def remove(self, other: Array) -> _Left:
+        own = jnp.zeros_like(other, shape=(len(self.own), *other.shape[1:]))
+        # A second pass corrects the rounding in sums over all the rows.
+        for _ in range(2 if other.dtype == np.float32 else 1):
+            weights = self.earlier.T @ other + self.own.T @ own
+            other, own = other - self.earlier @ weights, own - self.own @ weights
+        return _Left(other, own)
 
-    def overlap(self, crossed: Sequence[Column], count: int) -> Array:
-        return reduce(add, (_sums(z, self.data, places, count) for places, z in crossed)).T
+    def overlap(self, design: Design) -> Array:
+        basis, count = self.earlier[: design.rows], len(design.crossed_places)
+        return reduce(add, (group_sums(z, basis, at, count) for at, z in design.crossed)).T
 
 
-def _steps(design: Design) -> list[_GroupStep | _DenseStep]:
-    """Make the nested and the dense columns orthogonal, in that order."""
-    dtype, steps = design.dense.dtype, list[_GroupStep | _DenseStep]()
-    nested = [jnp.asarray(z, dtype) for level in design.levels for _, z in level.columns]
-    # The first column is kept apart, because it may be one number for all rows.
-    later = [jnp.broadcast_to(z, design.rows)[:, None] for z in nested[1:]]
-    matrix = jnp.concatenate([*later, design.dense], 1)
-    rest = Stacked(matrix, matrix[:0])
-    for level, prior_groups in zip(design.levels, _prior_groups(design.levels), strict=True):
+_Step = _GroupStep | _DenseStep
+
+
+def _left_of(columns: Array, steps: Sequence[_Step]) -> _Left:
+    return reduce(lambda left, step: step.remove(left.whole), steps, _Left.of(columns))
+
+
+def _orthogonalised(design: Design, r: Array) -> tuple[list[_Step], _Left]:
+    """A step for each nested column and one for the dense ones, and what they leave of r."""
+    nested = [jnp.asarray(z, r.dtype) for level in design.levels for _, z in level.columns]
+    if len(nested) == 1 and not design.dense.size:
+        # No matrix is needed, so a coefficient that all rows share can stay one number.
+        (z,), ((groups, count, _),) = nested, design.levels
+        step = _GroupStep(z, groups, group_sums(z, z, groups, count))
+        return [step], step.remove(r)
+    left, steps = _Left.of(design.matrix(r)), list[_Step]()
+    for place, level in enumerate(design.levels):
+        of_effects = groups_of_effects(design.levels[: place + 1], level.groups)
         for _ in level.columns:
-            if steps:
-                column = Stacked(*(part[:, 0] for part in rest))
-                rest = Stacked(*(part[:, 1:] for part in rest))
-            else:
-                column = Stacked(nested[0], jnp.zeros(0, dtype))
-            steps.append(step := _GroupStep(column, level, prior_groups[: len(column.prior)]))
-            rest = step.remove(rest) if rest.data.size else rest
-    return [*steps, _DenseStep(rest)] if rest.data.size else steps
-
-
-def _prior_groups(levels: Sequence[Level]) -> list[Array]:
-    """For each level, the group in it of each effect of that level and of those before it."""
-    return [
-        groups_of_effects(levels[: place + 1], level.groups) for place, level in enumerate(levels)
-    ]
+            matrix = left.whole
+            groups = jnp.concatenate([level.groups, of_effects[: len(matrix) - design.rows]])
+            products = group_sums(matrix[:, 0], matrix, groups, level.count)
+            steps.append(step := _GroupStep(matrix[:, 0], groups, products[:, 0]))
+            left = step.remove(matrix[:, 1:], products[:, 1:])
+    if design.dense.size:
+        steps.append(last := _DenseStep(left.whole[:, :-1]))
+        return steps, last.remove(left.whole[:, -1])
+    return steps, _Left(left.earlier[:, 0], left.own[:, 0])
 
 
 def groups_of_effects(levels: Sequence[Level], groups: ByRow) -> Array:
@@ -167,50 +164,50 @@ def groups_of_effects(levels: Sequence[Level], groups: ByRow) -> Array:
     return jnp.concatenate(found)
 
 
-def _crossed_factor(design: Design, steps: Sequence[_GroupStep | _DenseStep]) -> Array:
-    """A Cholesky factor of the crossed effects' precision, with the others integrated out."""
-    count = len(design.crossed_places)
+def _fit_crossed(design: Design, steps: Sequence[_Step], left: _Left) -> tuple[Array, Array]:
+    """The crossed effects and their log-determinants, given what the steps leave of r.
+
+    Their precision is a difference of matrices. That cancels most along the sum of one factor's
+    effects, which the other effects can nearly stand in for. So each such sum takes the place of
+    one of its effects, which changes no determinant, and its column is worked out row by row.
+    """
+    count, dtype = len(design.crossed_places), left.own.dtype
+
+    def by_effect(rows: Array) -> Array:
+        return reduce(add, (group_sums(z, rows, at, count) for at, z in design.crossed))
+
     products = (
-        _sums(z, other, places * np.int32(count) + other_places, count**2)
+        group_sums(z, other, places * np.int32(count) + other_places, count**2)
         for places, z in design.crossed
         for other_places, other in design.crossed
     )
-    alone = reduce(add, products).reshape(count, count) + jnp.eye(count, dtype=design.dense.dtype)
-    overlaps = [step.overlap(design.crossed, count) for step in steps]
-    factor = jnp.linalg.cholesky(reduce(lambda matrix, x: matrix - x.T @ x, overlaps, alone))
-    # Where the subtraction has left little but rounding, the density isn't known.
-    least = 16 * count * jnp.finfo(factor.dtype).eps * jnp.diag(alone)
-    is_unknown = jnp.diag(factor) ** 2 < jnp.minimum(least, jnp.diag(alone) / 16)
-    return select(is_unknown, np.nan, factor)
+    alone = reduce(add, products).reshape(count, count) + jnp.eye(count, dtype=dtype)
+    overlaps = [step.overlap(design) for step in steps]
+    precision = reduce(lambda matrix, x: matrix - x.T @ x, overlaps, alone)
+
+    members = np.equal.outer(design.factors, np.unique(design.factors)).astype(dtype)
+    sums = _left_of(_rows_of(design, members), steps)
+    places = jnp.argmax(members * jnp.diag(alone)[:, None], 0)  # not those of empty groups
+    corner = members.T @ members + sums.whole.T @ sums.whole
+    edge = (members + by_effect(sums.data(design))).at[places].set(corner)
+    factor = jnp.linalg.cholesky(precision.at[:, places].set(edge).at[places].set(edge.T))
+    targets = by_effect(left.data(design)).at[places].set(left.whole @ sums.whole)
+    solved = cho_solve((factor, True), targets)
+    effects = solved.at[places].set(0) + members @ solved[places]
+
+    sizes = jnp.diag(alone).at[places].set(jnp.diag(corner))
+    is_known = _survives_rounding(*lax.stop_gradient((factor, sizes)), design.rows)
+    return jnp.where(is_known, effects, np.nan), 2 * jnp.log(jnp.diag(factor))
 
 
-def _by_row(factors: Array, array: Array) -> Array:
-    return array * (factors[:, None] if factors.ndim and array.ndim == 2 else factors)
+def _rows_of(design: Design, crossed: ByRow) -> Array:
+    """What some crossed effects add to each row. There may be a column for each set of them."""
+    return reduce(add, (from_groups(jnp.asarray(z), crossed, at) for at, z in design.crossed))
 
 
-def _sums(z: ByRow, x: ByRow, groups: ByRow, count: int) -> Array:
-    """For each group, the sum of z x over its rows. A factor that all rows share is taken out."""
-    z, x = jnp.asarray(z), jnp.asarray(x)
-    if z.ndim == 0:
-        return (
-            z * x * _sizes(groups, count).astype(x.dtype)
-            if x.ndim == 0
-            else z * _added(x, groups, count)
-        )
-    return x * _added(z, groups, count) if x.ndim == 0 else _added(_by_row(z, x), groups, count)
-
-
-def _added(x: Array, groups: ByRow, count: int) -> Array:
-    sums = jnp.zeros((count, *x.shape[1:]), x.dtype).at[jnp.broadcast_to(groups, len(x))]
-    return sums.add(x, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _sizes(groups: ByRow, count: int) -> ByRow:
-    if isinstance(groups, np.ndarray):
-        return np.bincount(groups, minlength=count)
-    return _added(jnp.ones(len(groups), np.int32), groups, count)
-
-
-def _spread(z: Array, weights: Array, groups: ByRow) -> Array:
-    """For each row, z times the weight of its group."""
-    return pick(z * weights, groups) if z.ndim == 0 else _by_row(z, pick(weights, groups))
+def _survives_rounding(factor: Array, sizes: Array, rows: int) -> Array:
+    """Whether a log-determinant is near the truth, if the diagonal is rounded as `sizes` are."""
+    inverse = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+    eps = jnp.finfo(factor.dtype).eps
+    errors = eps * sizes * (inverse**2).sum(0)
+    return (errors.max() < 0.05) & (errors.sum() < 0.01 + 100 * eps * rows)

@@ -27,13 +27,11 @@ def terms_by_row(design: Design, r: Array) -> Array | None:
     if design.rows * design.width**2 > max(_MOST_WORK, design.rows * 32**2):
         return None
     design = design.without_crossed()
-    nested = [jnp.broadcast_to(z, r.shape) for level in design.levels for _, z in level.columns]
-    matrix = jnp.column_stack([*nested, design.dense, r])
     groups = [jnp.asarray(level.groups) for level in design.levels]
     widths = [len(level.columns) for level in design.levels]
     if design.dense.size:
         groups, widths = [*groups, jnp.zeros(r.shape, np.int32)], [*widths, design.dense.shape[1]]
-    return _terms(matrix, groups, tuple(widths))
+    return _terms(design.matrix(r), groups, tuple(widths))
 
 
 # The checkpoint keeps a gradient that doesn't need the terms from saving every step of them.

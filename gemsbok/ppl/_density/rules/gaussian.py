@@ -271,7 +271,8 @@ def _as_random_effects(law: NormalSum, may_be_dense: bool) -> RandomEffects | No
         return None
     columns, _, dense, crossed = effects.counts
     is_cheaper = 2 * (columns + dense + crossed) <= law.cell_size
-    if may_be_dense and not (is_cheaper and effects.cell_ndims == law.cell_ndims):
+    loses_small_cells = effects.cell_ndims < law.cell_ndims and law.cell_size <= _MOST_CHECKED
+    if may_be_dense and (loses_small_cells or not is_cheaper):
         return None
     try:
         effects.check_limits()

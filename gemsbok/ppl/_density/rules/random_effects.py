@@ -25,7 +25,7 @@ MOST_NESTED_COLUMNS = 64
 MOST_UNNESTED_EFFECTS = 4096  # dense and crossed ones, which share one matrix
 MOST_ENTRIES = 2**27  # of the matrices that tie those to the rows, and to the nested effects
 # Up to this many entries, crossed effects get dense columns, which lose fewer digits.
-_MOST_WRITTEN_OUT = 2**14
+_MOST_WRITTEN_OUT = 2**16
 
 
 class Counts(NamedTuple):
