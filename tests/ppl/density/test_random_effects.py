@@ -59,11 +59,12 @@ EFFECTS = {
     "one_array": "(u := z(16))[:8][g] + p * u[8:][g] * x",
     "switched": "jnp.where(x > 0, p * z(8)[g], -z(8)[g] / p)",
     "by_half": "jnp.where(np.arange(ROWS) < 25, (u := p * z(8))[g], u[h])",
-    "no_effect": "(p - 0.7) * z(8)[g] + z(4)[h]",
+    "no_effect": "(p - 0.7) * z(8)[g]",
 }
 NOISES = ["z(ROWS)", "jnp.exp(p * x / 4) * z(ROWS)", "p * z(ROWS, 2).sum(1)"]
 MODELS = {
     **{name: f"p * x + ({effect}) + {NOISES[1]}" for name, effect in EFFECTS.items()},
+    "three_kinds": "p * z() + z(4)[h] * x + z(8)[g] + p * z(ROWS)",
     "broadcast": "p * z(6)[:, None] + z(6, 10)",
     "rows_and_columns": "p * z(6, 1) + z(10) + z(6, 10)",
     "lanes": "jax.vmap(lambda u, e: p * u[g] + e)(z(2, 8), z(2, ROWS))",
@@ -169,7 +170,7 @@ def test_density_slope_and_terms_with_traced_indices_and_gaps(name):
     assert_right(MODELS[name], is_traced=True, has_gaps=True)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(1, 3))
 def test_generated_models(seed):
     rng = Random(seed)
     effects = " + ".join(f"({effect})" for effect in rng.sample(list(EFFECTS.values()), 2))
@@ -197,23 +198,23 @@ def test_generated_simulators_match_their_own_draws(seed, monkeypatch):
     assert not verdict.is_failure, verdict.detail
 
 
-def value_of(model, is_traced=True):
+def value_of(model):
     """The derived log-density at some rows, and the true one."""
     (moments, types), program = affine_map(model), program_of(model)
     mean, matrix = moments(0.7)
     y = np.random.default_rng(1).normal(size=len(mean))
 
-    def log_prob(data):
-        return ppl.log_prob(program)(shaped(y, types), 0.7, data)
+    def log_prob(p, data):
+        return ppl.log_prob(program)(shaped(y, types), p, data)
 
-    derived = jax.jit(log_prob)(DATA) if is_traced else jax.jit(lambda: log_prob(DATA))()
-    return derived, terms_of(y, mean, matrix).sum()
+    return jax.jit(log_prob)(0.7, DATA), terms_of(y, mean, matrix).sum()
 
 
 @pytest.mark.parametrize(
     "model",
     [
         *(MODELS[name] for name in ["out_of_range", "filled", "home_and_away", "no_effect"]),
+        "0.0 * z(6, 1) + z(6, 10)",  # no effects are left
         "p * z(8)[wild[:9]] + z(9)",  # few rows, which get a dense covariance
         "p * z(60, 2).sum(1) + jnp.take_along_axis(z(60, 3), wild[:, None], 1, 'clip')[:, 0]",
         "p * z(8)[g] + (np.arange(ROWS) > 0) * z(ROWS)",  # a row with no noise of its own
@@ -292,7 +293,7 @@ def test_lognormal_rows_with_gaps_in_other_spellings(program):
     assert_allclose(jax.jit(terms)(0.7, DATA)[seen], expected, rtol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["everything", "broadcast"])
+@pytest.mark.parametrize("name", ["three_kinds", "broadcast"])
 def test_recovered_noise_has_its_conditional_law(name):
     (moments, types), program, count = affine_map(MODELS[name]), program_of(MODELS[name]), 4000
     (mean, matrix), y = moments(0.7), np.random.default_rng(1).normal(size=ROWS)

@@ -7,7 +7,7 @@ but for all rows at once, and with each row's place in a value kept apart from t
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +22,8 @@ MOST_READS = 32  # of one array by one row. Noise that is read more widely has d
 _ELEMENTWISE = {"add", "add_any", "convert_element_type", "div", "mul", "neg", "select_n", "sub"}
 
 
-class Read(NamedTuple):
+@dataclass(frozen=True)
+class Read:
     """Each row has a term `coefficient * array[index]`."""
 
     index: Index
@@ -37,7 +38,8 @@ class Read(NamedTuple):
     def plus(self, other: "Read") -> "Read":
         """The sum of two reads of the same elements. What is left when they cancel is no noise."""
         total = self.coefficient + other.coefficient
-        is_rounding = abs(total) <= rounding(abs(self.coefficient) + abs(other.coefficient))
+        size = jnp.abs(self.coefficient) + jnp.abs(other.coefficient)
+        is_rounding = jnp.abs(total) <= rounding(size)
         total -= jnp.where(is_rounding, lax.stop_gradient(total), 0)
         return Read(self.index, total, self.may_count | other.may_count)
 
@@ -58,7 +60,7 @@ def reads_of_noise(
 
     def add(value: Value, read: Read) -> None:
         if not read.index.key.digits and (read.index.table < 0).any():
-            read = read._replace(may_count=read.may_count & (read.index.table >= 0))
+            read = replace(read, may_count=read.may_count & (read.index.table >= 0))
         if value in behind and read.may_count.any():
             earlier = reads[value].get(read.index.name)
             reads[value][read.index.name] = read if earlier is None else earlier.plus(read)
@@ -78,7 +80,7 @@ def reads_of_noise(
                 for read in reads[value].values():
                     for operand, earlier in _pulled_back(rows, value, read, noisy, width):
                         add(
-                            operand, earlier._replace(coefficient=earlier.coefficient.astype(dtype))
+                            operand, replace(earlier, coefficient=earlier.coefficient.astype(dtype))
                         )
             except Untraceable:
                 dense.update(behind[value])
@@ -101,16 +103,16 @@ def _pulled_back(
         raise Untraceable
     if node.name == "gather":
         index, is_inside = rows.gathered(node, read.index)
-        yield node.inputs[0], read.times(is_inside)._replace(index=index)
+        yield node.inputs[0], replace(read.times(is_inside), index=index)
     elif node.name in ("dot_general", "reduce_sum"):
         yield from _summands(rows, node, read, noisy.index(True), width)
     elif rows.only_moves(node):
-        yield from ((x, read._replace(index=index)) for x, index in rows.moved(value, read.index))
+        yield from ((x, replace(read, index=index)) for x, index in rows.moved(value, read.index))
     elif node.name in _ELEMENTWISE:
         indices = [rows.broadcast(x, value, read.index) for x in node.inputs]
         for place in itertools.compress(range(len(noisy)), noisy):
             slope = _slope(rows, node, place, indices)
-            yield node.inputs[place], read.times(slope)._replace(index=indices[place])
+            yield node.inputs[place], replace(read.times(slope), index=indices[place])
     else:
         raise Untraceable
 
@@ -155,7 +157,7 @@ def _summands(
             read.index.instead(raveled([point[axis] for axis in axes], x.shape))
             for x, axes in zip(node.inputs, labels, strict=True)
         ]
-        term = read._replace(index=indices[place])
+        term = replace(read, index=indices[place])
         if node.name == "dot_general":
             term = term.times(rows.read(node.inputs[1 - place], indices[1 - place]))
         yield operand, term

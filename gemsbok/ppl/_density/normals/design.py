@@ -30,7 +30,7 @@ class Level(NamedTuple):
     """Effects by group. Each column has one effect for each group, such as a slope."""
 
     groups: ByRow  # of each row
-    count: int  # of the groups, of which some may be empty
+    size: int  # how many groups there are, of which some may be empty
     columns: list[Column]
 
 
@@ -62,7 +62,7 @@ class Design:
 
     @property
     def width(self) -> int:
-        """How many columns of effects there are, where a crossed effect counts as one."""
+        """How many columns of effects there are, where each crossed effect counts as one."""
         nested = sum(len(level.columns) for level in self.levels)
         return nested + len(self.dense_places) + len(self.crossed_places)
 
@@ -85,7 +85,7 @@ class Design:
         """The design with zeros in the rows outside a mask, whatever they held."""
         return self._mapped(lambda x: jnp.where(seen, x, 0), select(seen, self.dense, 0))
 
-    def _mapped(self, function: Callable[[ByRow], Array], dense: Array) -> "Design":
+    def _mapped(self, function: Callable[[ByRow], ByRow], dense: Array) -> "Design":
         def mapped(columns: list[Column]) -> list[Column]:
             return [Column(places, function(coefficients)) for places, coefficients in columns]
 
@@ -119,12 +119,12 @@ def design_of(graph: Graph, context: Context, env: Env, dtype: np.dtype) -> Desi
     found, dense = reads_of_noise(graph, rows, dtype)
     starts = dict(zip(graph.inputs, firsts(graph.inputs), strict=False))
     reads = [
-        read._replace(index=read.index.instead(read.index.table + starts[noise]))
+        replace(read, index=read.index.instead(read.index.table + starts[noise]))
         for noise, own_reads in found.items()
         for read in own_reads
     ]
     own, shared = _own_and_shared(reads)
-    if not reduce(np.logical_or, (read.may_count for read in own), np.False_).all():
+    if not np.all(sum(read.may_count.astype(int) for read in own)):
         return None
 
     apart, overlapping = _apart_and_overlapping(_joined(shared, rows))
@@ -145,7 +145,7 @@ def design_of(graph: Graph, context: Context, env: Env, dtype: np.dtype) -> Desi
 
 
 def _column(read: Read, rows: Rows) -> Column:
-    (index, coefficients, _), is_read = read, read.index.table >= 0
+    index, coefficients, is_read = read.index, read.coefficient, read.index.table >= 0
     if not is_read.all():
         coefficients = jnp.where(rows.look_up(is_read, index.key), coefficients, 0)
     return Column(rows.numbers(index), coefficients)
@@ -166,11 +166,8 @@ def _crossed(reads: Sequence[Read], rows: Rows) -> tuple[list[Column], np.ndarra
         if not places.ndim:
             places = np.full(rows.count, places)
         columns.append(Column(places, _column(read, rows).coefficients))
-    return (
-        columns,
-        elements,
-        np.repeat(np.arange(len(each)), np.array([len(x) for x in each], int))[first],
-    )
+    readers = _in_a_row([np.full(len(own), place) for place, own in enumerate(each)])
+    return columns, elements, readers[first]
 
 
 def _in_a_row(places: Sequence[np.ndarray]) -> np.ndarray:
@@ -186,7 +183,7 @@ def _apart_and_overlapping(reads: Sequence[Read]) -> tuple[list[Read], list[Read
 
 
 def _own_and_shared(reads: Sequence[Read]) -> tuple[list[Read], list[Read]]:
-    own, (apart, shared) = [], _apart_and_overlapping(reads)
+    own, (apart, shared) = list[Read](), _apart_and_overlapping(reads)
     for read in apart:
         index = read.index
         is_own = not index.key.digits and len(index.elements) == (index.table >= 0).sum()

@@ -50,7 +50,7 @@ def fit(design: Design, r: Array) -> Fit:
         crossed, of_crossed = _fit_crossed(design, steps, left)
         left, log_dets = _left_of(r - _rows_of(design, crossed), steps), [*log_dets, of_crossed]
     effects = jnp.concatenate([-left.earlier[design.rows :], -left.own, crossed])
-    return Fit(left.data(design), effects, jnp.concatenate(log_dets))
+    return Fit(left.data(design), effects, jnp.concatenate([effects[:0], *log_dets]))
 
 
 class _Left(NamedTuple):
@@ -142,7 +142,7 @@ def _orthogonalised(design: Design, r: Array) -> tuple[list[_Step], _Left]:
         for _ in level.columns:
             matrix = left.whole
             groups = jnp.concatenate([level.groups, of_effects[: len(matrix) - design.rows]])
-            products = group_sums(matrix[:, 0], matrix, groups, level.count)
+            products = group_sums(matrix[:, 0], matrix, groups, level.size)
             steps.append(step := _GroupStep(matrix[:, 0], groups, products[:, 0]))
             left = step.remove(matrix[:, 1:], products[:, 1:])
     if design.dense.size:
@@ -153,9 +153,9 @@ def _orthogonalised(design: Design, r: Array) -> tuple[list[_Step], _Left]:
 
 def groups_of_effects(levels: Sequence[Level], groups: ByRow) -> Array:
     """The group of each effect, from those of the rows, which must be larger than the levels'."""
-    found = []
+    found: list[ByRow] = [np.zeros(0, np.int32)]
     for level in levels:
-        own: ByRow = np.arange(level.count, dtype=np.int32)
+        own: ByRow = np.arange(level.size, dtype=np.int32)
         if isinstance(level.groups, np.ndarray) and isinstance(groups, np.ndarray):
             own[level.groups] = groups
         elif level.groups is not groups:  # an empty group bears on nothing, and may lie anywhere

@@ -128,9 +128,9 @@ class _Formula(NamedTuple):
 
 
 class _Start(NamedTuple):
-    """Where a gather's slices start along one axis: the elements `index` of its second operand."""
+    """Where a gather's slices start along one axis: these elements of its second operand."""
 
-    index: Index
+    elements: Index
     last: int  # a later start is moved back to this
     digit: Digit | None  # None if it is static
 
@@ -244,7 +244,7 @@ class Rows:
         is_inside: ByRow = np.asarray(True)
         for start in starts:
             if start.digit or node.params["mode"] == _FILLING:
-                first = self.read(node.inputs[1], start.index)
+                first = self.read(node.inputs[1], start.elements)
                 clipped = _clipped(first, start.last)
                 if node.params["mode"] == _FILLING:
                     is_inside = is_inside & (first == clipped)

@@ -64,7 +64,8 @@ def _without_effects(matrix: Array, is_first: Array, width: int) -> tuple[Array,
     def take_in(factor: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         row, starts_group = inputs
         factor = jnp.where(starts_group, prior, factor)
-        row, (factor, widened) = lax.scan(rotate, row, (factor, jnp.arange(width)))
+        row, rotated = lax.scan(rotate, row, (factor, jnp.arange(width)))
+        factor, widened = rotated
         return factor, (row[width:], widened.sum())
 
     return lax.scan(take_in, prior, (matrix, is_first))[1]

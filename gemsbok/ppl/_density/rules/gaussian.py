@@ -244,7 +244,7 @@ def _cell_axes(graph: Graph, most: int) -> tuple[int, dict[int, list[int]]]:
 
     Also, by its place, each array of noise that reaches them, with the axes that run with those.
     """
-    shape, found = graph.outputs[0].shape, {}
+    shape, found = graph.outputs[0].shape, dict[int, dict[int | None, int]]()
     for place, noise in enumerate(graph.inputs):
         if results := graph.downstream([noise]).intersection(graph.outputs):
             found[place] = {}

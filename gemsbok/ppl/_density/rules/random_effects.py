@@ -78,7 +78,7 @@ class RandomEffects(AffineInNoise):
     def _count(self, env: Env) -> Counts | None:
         if (design := self._design(env)) is None:
             return None
-        columns = [level.count for level in design.levels for _ in level.columns]
+        columns = [level.size for level in design.levels for _ in level.columns]
         dense, crossed = len(design.dense_places), len(design.crossed_places)
         return Counts(len(columns), sum(columns), dense, crossed)
 
