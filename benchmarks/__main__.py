@@ -9,6 +9,8 @@ from importlib.metadata import version
 NAMES = [
     "density",
     "recovery",
+    "state_space",
+    "random_effects",
     "flows",
     "harvest",
     "tracing",

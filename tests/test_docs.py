@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Starting processes is slow, so infer/runtime/test_processes.py alone runs that example.
 SCRIPTS = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/two_processes.py"})
+BESIDE_ANOTHER_FIT = ("garch", "gdp_regimes", "mixed_model", "tobit")
 
 
 def snippets(page):
@@ -78,6 +79,6 @@ def test_example_runs(script, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)
     assert not re.search(r"\bnan\b", printed, re.IGNORECASE)
-    if script.stem in ("garch", "gdp_regimes", "tobit"):  # each prints an independent fit too
+    if script.stem in BESIDE_ANOTHER_FIT:
         ours, theirs = np.array([line.split()[-2:] for line in printed.splitlines()[1:]], float).T
         np.testing.assert_allclose(ours, theirs, atol=2e-3)

@@ -15,7 +15,7 @@ Other packages import only the names below.
 from gemsbok._analysis.elements.index_maps import BlockLink, Link, MaskLink, cut, place
 from gemsbok._analysis.elements.movement import Move, move, outgrows_a_table
 from gemsbok._analysis.elements.ndslice import NDSlice, spans, within
-from gemsbok._analysis.elements.sets import Elements
+from gemsbok._analysis.elements.sets import Elements, as_range
 from gemsbok._analysis.limits import (
     LONGEST_UNROLLED,
     MOST_CASES,

@@ -231,6 +231,12 @@ JOINED_RESULTS: Table = [
     (0.3, "jnp.stack([{x} + {y}, {x} - {y}])"),
     (0.5, "{x} + random.normal({key}, shape=(2,))"),
     (0.3, "jnp.tile(random.normal({key}, shape=(1,)), 2) + random.normal({key2}, shape=(2,))"),
+    (
+        0.5,
+        "{f} = {scale} * random.normal({key}, shape=(2,))[jnp.array([0, {i}, -1])]\n"
+        "{f} * jnp.array([1.0, {c}, 1.0]) + {scale2} * random.normal({key2}, shape=(3,))",
+    ),
+    (0.3, "{x} * jnp.array([1.0, {c}]) + random.normal({key}, shape=(1, 2, 2)).sum(2)"),
     (0.3, "jnp.convolve(random.normal({key}, shape=(3,)), jnp.array([1.0, {p}]), 'valid')"),
     (0.5, "jax.vmap(lambda k: jnp.maximum(random.normal(k), {c}))(random.split({key}, 2))"),
     (0.3, "lax.map(lambda j: j + random.normal(random.fold_in({key}, j)), jnp.arange(2))"),

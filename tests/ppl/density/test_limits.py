@@ -13,7 +13,7 @@ from gemsbok import NoDensityError, ppl
 
 def shared_noise(key):
     common, own = random.split(key)
-    return random.normal(common) + random.normal(own, (5000,))
+    return random.normal(common) + jnp.cumsum(random.normal(own, (5000,)))
 
 
 def many_states(key):
