@@ -9,7 +9,7 @@ Start with `support`, and then `distributions`. The others are:
 - `support_table` and `wrapper_supports`: each class's support.
 - `transformed`: the support and density of a distribution under a bijector.
 - `marginals`: the density of a part of an event, and draws of the rest.
-- `counts`: masses of counts whose rate or chances are integrated out.
+- `counts`: stable densities of counts, and of their rates and chances.
 - `templates`: how a distribution passes through a jaxpr.
 - `bijectors` and `bijector_parts`: bijectors as invertible functions, and what is known of each.
 - `extra_distributions`: those that jax.random has and TFP lacks.

@@ -1,7 +1,7 @@
 """Distributions that jax.random can sample and TFP doesn't have."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ class ClosedForm:
     batch_shape: Any
     log_tails: Callable[[Any], tuple[Array, Array]] | None = None  # of P(X <= x) and P(X > x)
     event_shape: Any = ()
+    parameters: Mapping[str, Array] = field(default_factory=dict)  # those that a rule reads
 
     def __post_init__(self) -> None:
         for name in ("batch_shape", "event_shape"):
@@ -35,10 +36,6 @@ class ClosedForm:
     @property
     def dtype(self) -> np.dtype:
         return default_float()
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return {}
 
     def log_prob(self, value: Array) -> Array:
         return checked_log_prob(self, value, self.density)
@@ -64,7 +61,10 @@ def trials_until_success(p: Array) -> ClosedForm:
         upper = xlog1py(x, -p)
         return jnp.log(-jnp.expm1(upper)), upper
 
-    return ClosedForm(integer_range(1), lambda x: xlog1py(x - 1, -p) + jnp.log(p), p.shape, tails)
+    def density(x: Array) -> Array:
+        return xlog1py(x - 1, -p) + jnp.log(p)
+
+    return ClosedForm(integer_range(1), density, p.shape, tails, parameters={"probs": p})
 
 
 def fisher(above: Array, below: Array) -> ClosedForm:

@@ -72,7 +72,7 @@ class Drawn(Law):
         self.cell_ndims = len(self.shape) - event_ndims(part) if is_array else len(self.lanes)
         self.batch_axes = [a for a in range(self.cell_ndims) if a - len(self.shape) not in axes]
         self.manifold, self.snaps = support.shape, support.has_atoms
-        self.is_array = is_array
+        self.is_array, self.family = is_array, public_class(without_broadcast(part))
         self.has_own_atoms = support.nearest is not None
         self.support = _law_support(support, self.is_elementwise)
         self.dims, values = _fixed_dims(support, self.outputs, self.cell_ndims), self.support.values
@@ -106,8 +106,8 @@ class Drawn(Law):
         return one_lane(traced, arrays)
 
     def per_cell(
-        self, env: Env, function: Callable[..., Array], ys: Sequence[PyTree], **by_lane: Array
-    ) -> Array:
+        self, env: Env, function: Callable[..., T], ys: Sequence[PyTree], **by_lane: Array
+    ) -> T:
         """`function(distribution, value)`, for the distribution inside any Independent or Sample.
 
         The result has the value's first axes, so each repeat of that distribution is a cell.
@@ -115,7 +115,7 @@ class Drawn(Law):
         """
         own = self.shape[len(self.lanes) :]
 
-        def one_lane(distribution: tfd.Distribution, extras: PyTree, *leaves: Array) -> Array:
+        def one_lane(distribution: tfd.Distribution, extras: PyTree, *leaves: Array) -> T:
             if is_structure(distribution):
                 return function(distribution, self.operation.source.skeleton.combine(leaves))
             part, axes = _innermost(distribution)
@@ -128,7 +128,9 @@ class Drawn(Law):
                 return module.moveaxis(module.broadcast_to(x, own), places, front)
 
             result = function(part, jax.tree.map(moved, leaves[0]), **extras)
-            return jnp.moveaxis(result, front, places) if jnp.ndim(result) else result
+            return jax.tree.map(
+                lambda x: jnp.moveaxis(x, front, places) if jnp.ndim(x) else x, result
+            )
 
         return self.per_lane(env, one_lane, by_lane, *ys)
 
@@ -277,6 +279,10 @@ def _innermost(d: tfd.Distribution) -> tuple[tfd.Distribution, tuple[int, ...]]:
         return d, ()
     part, axes = _innermost(d.distribution)
     return part, (*repeated_axes(d), *axes) if wraps(d, "Sample") else axes
+
+
+def without_broadcast(d: tfd.Distribution) -> tfd.Distribution:
+    return without_broadcast(d.distribution) if public_class(d) is tfd.BatchBroadcast else d
 
 
 def _fixed_dims(support: Support, outputs: Sequence[Value], cell_ndims: int) -> int | None:

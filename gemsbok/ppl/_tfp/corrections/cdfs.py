@@ -30,7 +30,7 @@ def _from_upper(upper: Array) -> Tails:
     return log_difference(0.0, upper), upper
 
 
-def _gamma(a: Array | float, x: Array) -> Tails:
+def gamma_tails(a: Array | float, x: Array) -> Tails:
     """Where a tail is too small for a float, its expansion gives the log directly."""
     a, x = jnp.broadcast_arrays(jnp.asarray(a, x.dtype), x)
     lower, upper = lax.igamma(a, x), lax.igammac(a, x)
@@ -48,7 +48,7 @@ def _gamma(a: Array | float, x: Array) -> Tails:
     return lower, upper
 
 
-def _beta(a: Array | float, b: Array | float, x: Array, rest: Array) -> Tails:
+def beta_tails(a: Array | float, b: Array | float, x: Array, rest: Array) -> Tails:
     a, b, x, rest = jnp.broadcast_arrays(*(jnp.asarray(v, rest.dtype) for v in (a, b, x, rest)))
     lower, upper = tfp.math.betainc(a, b, x), tfp.math.betainc(b, a, rest)
     lower, upper = _log_beta(lower, a, b, x), _log_beta(upper, b, a, rest)
@@ -91,7 +91,7 @@ def _half_cauchy(z: Array) -> Tails:
 
 def _half_student(d: Distribution, x: Array) -> Tails:
     square = ((x - d.loc) / d.scale) ** 2
-    return _beta(0.5, d.df / 2, square / (d.df + square), d.df / (d.df + square))
+    return beta_tails(0.5, d.df / 2, square / (d.df + square), d.df / (d.df + square))
 
 
 def _gumbel(z: Array) -> Tails:
@@ -109,7 +109,9 @@ def _laplace(d: Distribution, z: Array) -> Array:
 
 def _generalized_normal(d: Distribution, z: Array) -> Array:
     is_centre = z == 0  # where the power has no derivative, though the CDF has one
-    outer = _gamma(1 / d.power, jnp.abs(jnp.where(is_centre, 1, z)) ** d.power)[1] - math.log(2)
+    outer = gamma_tails(1 / d.power, jnp.abs(jnp.where(is_centre, 1, z)) ** d.power)[1] - math.log(
+        2
+    )
     slope = jnp.exp(-gammaln(1 + 1 / d.power))
     lower = jnp.where(z < 0, outer, log_difference(0.0, outer))
     return jnp.where(is_centre, slope * z - math.log(2), lower)
@@ -210,7 +212,7 @@ def _noncentral_chi2(d: Distribution, x: Array) -> Tails:
     steps = jnp.arange(256, dtype=x.dtype).reshape(-1, *[1] * middle.ndim)
     count = jnp.maximum(jnp.floor(middle - reach), 0) + stride * steps
     weights = jnp.log(stride) + xlogy(count, rate) - rate - gammaln(count + 1)
-    lower, upper = _gamma(half + count, x / 2)
+    lower, upper = gamma_tails(half + count, x / 2)
     return log_sum(weights + lower), log_sum(weights + upper)
 
 
@@ -229,7 +231,7 @@ def _truncated(log_mass: Callable[[Distribution, Array, Array], Array]) -> Tails
 def _pert(d: Distribution, x: Array) -> Tails:
     width = d.high - d.low
     a, b = (1 + d.temperature * gap / width for gap in (d.peak - d.low, d.high - d.peak))
-    return _beta(a, b, (x - d.low) / width, (d.high - x) / width)
+    return beta_tails(a, b, (x - d.low) / width, (d.high - x) / width)
 
 
 def _chances(d: Distribution) -> tuple[Array, Array]:
@@ -254,18 +256,18 @@ CDFS: dict[str, TailsRule] = {
     **dict.fromkeys(["Bernoulli", "Categorical", "FiniteDiscrete", "ProbitBernoulli"], _summed),
     **dict.fromkeys(["OrderedLogistic", "StoppingRatioLogistic"], _summed),
     "Bates": from_cdf,
-    "Beta": lambda d, x: _beta(d.concentration1, d.concentration0, x, 1 - x),
-    "Binomial": lambda d, x: _beta(d.total_count - x, x + 1, *_chances(d)),
+    "Beta": lambda d, x: beta_tails(d.concentration1, d.concentration0, x, 1 - x),
+    "Binomial": lambda d, x: beta_tails(d.total_count - x, x + 1, *_chances(d)),
     "Cauchy": _symmetric(lambda d, z: jnp.log(jnp.arctan2(1, -z) / np.pi)),
-    "Chi": lambda d, x: _gamma(d.df / 2, x * x / 2),
-    "Chi2": lambda d, x: _gamma(d.df / 2, x / 2),
+    "Chi": lambda d, x: gamma_tails(d.df / 2, x * x / 2),
+    "Chi2": lambda d, x: gamma_tails(d.df / 2, x / 2),
     "ContinuousBernoulli": _continuous_bernoulli,
     "Deterministic": lambda d, x: (log(1.0 * (d.loc <= x)), log(1.0 * (d.loc > x))),
     "Empirical": _empirical,
-    "ExpGamma": lambda d, x: _gamma(d.concentration, jnp.exp(x) * _rate(d)),
+    "ExpGamma": lambda d, x: gamma_tails(d.concentration, jnp.exp(x) * _rate(d)),
     "Exponential": lambda d, x: _from_upper(-d.rate * x),
     "ExponentiallyModifiedGaussian": _modified_gaussian,
-    "Gamma": lambda d, x: _gamma(d.concentration, x * _rate(d)),
+    "Gamma": lambda d, x: gamma_tails(d.concentration, x * _rate(d)),
     "GeneralizedExtremeValue": lambda d, x: _gumbel(families.reduced(d, x)),
     "GeneralizedNormal": _symmetric(_generalized_normal),
     "GeneralizedPareto": lambda d, x: _from_upper(-families.reduced(d, x)),
@@ -274,20 +276,22 @@ CDFS: dict[str, TailsRule] = {
     "HalfCauchy": lambda d, x: _half_cauchy((x - d.loc) / d.scale),
     "HalfNormal": lambda d, x: _half_normal(x / d.scale),
     "HalfStudentT": _half_student,
-    "InverseGamma": lambda d, x: _gamma(d.concentration, d.scale / x)[::-1],
+    "InverseGamma": lambda d, x: gamma_tails(d.concentration, d.scale / x)[::-1],
     "InverseGaussian": _inverse_gaussian,
     "Kumaraswamy": _kumaraswamy,
     "Laplace": _symmetric(_laplace),
     "Logistic": lambda d, x: _logistic((x - d.loc) / d.scale),
     "Moyal": lambda d, x: _half_normal(jnp.exp((d.loc - x) / d.scale / 2))[::-1],
-    "NegativeBinomial": lambda d, x: _beta(d.total_count, x + 1, *_chances(d)),
+    "NegativeBinomial": lambda d, x: beta_tails(d.total_count, x + 1, *_chances(d)),
     "NoncentralChi2": _noncentral_chi2,
     "Normal": _symmetric(lambda d, z: log_ndtr(z)),
     "PERT": _pert,
     "Pareto": lambda d, x: _from_upper(d.concentration * jnp.log(d.scale / x)),
-    "Poisson": lambda d, x: _gamma(x + 1, d.rate_parameter() + 0 * x)[::-1],
+    "Poisson": lambda d, x: gamma_tails(x + 1, d.rate_parameter() + 0 * x)[::-1],
     "RelaxedBernoulli": _relaxed_bernoulli,
-    "SigmoidBeta": lambda d, x: _beta(d.concentration1, d.concentration0, sigmoid(x), sigmoid(-x)),
+    "SigmoidBeta": lambda d, x: beta_tails(
+        d.concentration1, d.concentration0, sigmoid(x), sigmoid(-x)
+    ),
     "StudentT": _symmetric(_student),
     "Triangular": _triangular,
     "TruncatedCauchy": _truncated(lambda d, low, high: log(families.cauchy_angle(d, low, high))),

@@ -166,6 +166,13 @@ def is_given(d: Distribution, name: str) -> bool:
     return d.parameters.get(name) is not None
 
 
+def chances(d: Distribution) -> tuple[Array, Array]:
+    """The probabilities of a success and of a failure."""
+    if is_given(d, "probs"):
+        return parameter(d, "probs"), 1 - parameter(d, "probs")
+    return jax.nn.sigmoid(d.logits), jax.nn.sigmoid(-d.logits)
+
+
 def log_chances(d: Distribution) -> tuple[Array, Array]:
     """The log-probabilities of a success and of a failure."""
     if is_given(d, "probs"):
@@ -206,6 +213,12 @@ def is_single_precision(value: Array) -> bool:
 
 def log_peak(count: Array) -> Array:
     """The log-probability of a count under the Poisson with that mean, by Stirling's series."""
+    if not is_single_precision(count):  # which can afford the plain formula, up to a point
+        is_small = count < 1000
+        small, z = jnp.where(is_small, count, 1), jnp.where(is_small, 1, count)
+        series = -0.5 * jnp.log(z) - LOG_ROOT_TWO_PI - (1 / 12 - 1 / (360 * z * z)) / z
+        plain = small * (jnp.log(jnp.where(small > 0, small, 1)) - 1) - gammaln(small + 1)
+        return jnp.where(is_small, plain, series)
     is_small = count < 4
     small, z = jnp.where(is_small, count, 1), jnp.where(is_small, count + 4, count)
     series = (1 / 12 + (-1 / 360 + 1 / (1260 * z * z)) / (z * z)) / z
@@ -241,14 +254,18 @@ def _share_of(total: Array, count: Array, log_share: Array, share: Array) -> Arr
 
 
 def _binomial(d: Distribution, value: Array) -> Array:
-    total, (success, failure) = d.total_count, log_chances(d)
-    rest = total - value
-    if not is_single_precision(value):
-        ways = -tfp.math.lbeta(1 + value, 1 + rest) - jnp.log1p(total)
-        return ways + times_log(value, success) + times_log(rest, failure)
-    p = parameter(d, "probs") if is_given(d, "probs") else jax.nn.sigmoid(d.logits)
-    q = 1 - p if is_given(d, "probs") else jax.nn.sigmoid(-d.logits)
-    both = _share_of(total, value, success, p) + _share_of(total, rest, failure, q)
+    return log_binomial(value, d.total_count, chances(d), log_chances(d))
+
+
+def log_binomial(
+    count: Array, total: Array, shares: tuple[Array, Array], logs: tuple[Array, Array]
+) -> Array:
+    """The binomial mass, from the probabilities of a success and of a failure, and their logs."""
+    (p, q), (success, failure), rest = shares, logs, total - count
+    if not is_single_precision(count):
+        ways = -tfp.math.lbeta(1 + count, 1 + rest) - jnp.log1p(total)
+        return ways + times_log(count, success) + times_log(rest, failure)
+    both = _share_of(total, count, success, p) + _share_of(total, rest, failure, q)
     return both - jnp.where(total == 0, 0, log_peak(total))
 
 
