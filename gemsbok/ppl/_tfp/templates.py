@@ -16,8 +16,15 @@ import numpy as np
 from jax import Array
 
 from gemsbok._jaxpr import PyTree, Traced, is_inexact, trace
-from gemsbok.ppl._tfp.distributions import log_prob
-from gemsbok.ppl._tfp.load import Distribution, constructor_arguments, is_from_tfp, unwrapped_class
+from gemsbok.ppl._tfp.distributions import checked_class, log_prob, public_class
+from gemsbok.ppl._tfp.load import (
+    Distribution,
+    constructor_arguments,
+    is_from_tfp,
+    tfd,
+    tfp,
+    unwrapped_class,
+)
 from gemsbok.ppl._tfp.support import Support
 from gemsbok.ppl._tfp.support_table import event_ndims, support_of
 from gemsbok.ppl._tfp.wrapper_supports.assemble import joint_measure
@@ -177,6 +184,14 @@ def _untraced(support: Support) -> Support:
     return Support(support.measure, shape=shape, free=support.free)
 
 
+_GAUSSIAN_PROCESSES = tfd.GaussianProcess, tfd.GaussianProcessRegressionModel
+
+
+def _mean_and_factor(process: Distribution) -> tuple[Array, Array]:
+    normal = process.get_marginal_distribution()
+    return normal.mean(), normal.scale.to_dense()
+
+
 @dataclass(frozen=True, eq=False)
 class TracedDistribution:
     """Stands in for a distribution whose functions close over tracers.
@@ -193,6 +208,8 @@ class TracedDistribution:
     dtype: Any
     # Where there are point masses, what the support says about a value: `counted` and `snapped`.
     support_at: Traced | None
+    # For a Gaussian process, the mean and a root of the covariance, from which gaps are left out.
+    normal: Traced | None = None
     captured: tuple[Any, ...] = ()
 
     @classmethod
@@ -205,7 +222,16 @@ class TracedDistribution:
             support_at = trace(lambda x: (support.counted(x), support.snapped(x)), types)
         if getattr(event, "rank", 0) is None:
             event = type(event)(types.shape[types.ndim - event_ndims(d) :])
-        return cls(sampler, scorer, _untraced(support), d.batch_shape, event, d.dtype, support_at)
+        is_process = public_class(d) in _GAUSSIAN_PROCESSES and event.rank == 1
+        normal = trace(lambda _: _mean_and_factor(d), ()) if is_process else None
+        fixed = _untraced(support)
+        return cls(sampler, scorer, fixed, d.batch_shape, event, d.dtype, support_at, normal)
+
+    def get_marginal_distribution(self) -> Distribution:
+        assert self.normal is not None
+        mean, factor = self._call(self.normal, ())
+        operator = tfp.tf2jax.linalg.LinearOperatorFullMatrix(factor)
+        return checked_class(tfd.MultivariateNormalLinearOperator)(mean, operator)
 
     @property
     def known_support(self) -> Support:
@@ -222,7 +248,9 @@ class TracedDistribution:
 
     @property
     def functions(self) -> list[Traced]:
-        return [f for f in (self.sampler, self.scorer, self.support_at) if f is not None]
+        return [
+            f for f in (self.sampler, self.scorer, self.support_at, self.normal) if f is not None
+        ]
 
     def _call(self, function: Traced, argument: PyTree) -> PyTree:
         place = next(i for i, each in enumerate(self.functions) if each is function)

@@ -180,6 +180,7 @@ def test_in_float32(name):
 
 
 @pytest.mark.slow
+@pytest.mark.walk
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_missing_entries_are_drawn_given_the_seen_ones(name):
     def program(key):
@@ -225,6 +226,17 @@ def test_seen_entries_that_exceed_the_whole_are_impossible(name):
     y = np.ma.array([5.0, 0.0, 4.0], mask=[0, 1, 0])
     density = jax.value_and_grad(lambda p: ppl.log_prob(FAMILIES[name][0](p))(y))
     assert_allclose(jax.jit(density)(1.3), [-np.inf, 0])
+
+
+def test_a_process_whose_mean_function_holds_a_tracer():
+    def program(key, p):
+        kernel = psd_kernels.ExponentiatedQuadratic(np.ones(()))
+        process = tfd.GaussianProcess(kernel, POINTS[:, None], lambda x: p * x[:, 0], jitter=0.0)
+        return ppl.rv(process)(key)
+
+    y = np.ma.array(MEAN, mask=~SEEN[0])
+    got = jax.jit(lambda p: ppl.log_prob(program)(y, p))(1.3)
+    assert_allclose(got, normal(1.3 * POINTS, KERNEL)(MEAN, SEEN[0]))
 
 
 def test_a_family_without_a_rule_is_refused():

@@ -127,6 +127,13 @@ _IN_A_JIT = [
 # JAX inlines these, so they are found by their structure.
 _BINOMIAL = Sampler("binomial", lambda n, p: d.Binomial(n, probs=p), reads=arguments.whole_trials)
 _TRIANGULAR = Sampler("triangular", lambda a, m, b: d.Triangular(a, b, m), arguments.of_triangular)
+_MULTINOMIAL = Sampler(
+    "multinomial",
+    lambda n, p: d.Multinomial(n, probs=p),
+    event_ranks=(0, 1),
+    event_ndims=1,
+    reads=arguments.whole_trials,
+)
 JIT_NAMES = frozenset(sampler.jit_name for sampler in (*_IN_A_JIT, _BINOMIAL, _TRIANGULAR))
 
 
@@ -218,6 +225,7 @@ def recognise_jit(params: Mapping[str, Any]) -> Call | None:
 
 def fold_inlined(graph: Graph) -> Graph:
     """The graph, with each use of an inlined sampler as one node."""
+    _fold_multinomials(graph)
     if not any(node.name == "sqrt" for node in graph.nodes):
         return graph
     keyed = [node for node in graph.nodes if any(map(is_key, node.inputs))]
@@ -245,6 +253,47 @@ def _folded(node: Node, sampler: Sampler, arity: int, key_type: ShapedArray) -> 
             function = Function(sampler.name, functools.partial(_draw, sampler, call, value.aval))
             return Node(function, {}, found, [value], node.location)
     return None
+
+
+def _fold_multinomials(graph: Graph) -> None:
+    """Make one draw of each multinomial whose chances come from a Dirichlet, to pair it with that.
+
+    Any other stays a scan of binomials, of which a program may also return just the first few.
+    """
+    shares = graph.downstream(
+        v for node in filter(_is_dirichlet, graph.nodes) for v in node.outputs
+    )
+    for index, node in enumerate(graph.nodes):
+        value = node.outputs[0] if node.outputs else None
+        scan = (
+            node
+            if node.name == "scan"
+            else node.inputs[0].node
+            if node.name == "transpose"
+            else None
+        )
+        if value is None or value not in shares or scan is None or scan.name != "scan":
+            continue
+        value = node.outputs[-1]
+        keys = [x for x in scan.inputs if is_key(x)]
+        if len(keys) != 1 or not value.shape or not is_inexact(value):
+            continue
+        key_type, whole = keys[0].aval.update(shape=()), value.aval.update(weak_type=False)
+        counts = whole.update(shape=whole.shape[:-1])
+        pattern = reference(_multinomial, key_type, counts, whole, inline=lambda _: False)
+        if found := match(pattern, value):
+            call = functools.partial(_multinomial, shape=value.shape)
+            function = Function("multinomial", functools.partial(_draw, _MULTINOMIAL, call, whole))
+            graph.nodes[index] = Node(function, {}, found, [value], node.location)
+
+
+def _multinomial(key: Array, n: Array, p: Array, shape: tuple[int, ...] | None = None) -> Array:
+    return random.multinomial(key, n, jnp.broadcast_to(p, shape or p.shape), dtype=p.dtype)
+
+
+def _is_dirichlet(node: Node) -> bool:
+    source = getattr(getattr(node.params.get("call"), "operation", None), "source", None)
+    return node.params.get("name") == "_dirichlet" or getattr(source, "label", "") == "Dirichlet"
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,6 +11,7 @@ from gemsbok._jaxpr import own_settings
 from gemsbok.ppl._tfp.distributions import checked_class, log_prob, public_class
 from gemsbok.ppl._tfp.load import Distribution, tfd, with_static_shapes
 from gemsbok.ppl._tfp.support_table import event_ndims, is_structure, lineage, support_of
+from gemsbok.ppl._tfp.templates import TracedDistribution
 from gemsbok.ppl._tfp.wrapper_supports.axes import in_full
 
 # A flag for each entry of a value. A rule may save work if it is NumPy's, and so known beforehand.
@@ -75,6 +76,8 @@ def _laid_out(d: Distribution, x: Array, seen: Seen) -> tuple[Array, Seen]:
 
 
 def _rule(d: Distribution) -> Marginals:
+    if isinstance(d, TracedDistribution) and d.normal is not None:
+        return MARGINALS["GaussianProcess"]
     if public_class(d) is None or is_structure(d):  # a user's class may have another density
         raise NoMarginalError
     support = support_of(d)

@@ -1,10 +1,10 @@
 """The law of data whose hidden rate, precision or chances have a conjugate prior."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from dataclasses import replace
+from functools import partial
 from itertools import takewhile
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,107 +12,22 @@ import numpy as np
 from jax import Array, lax
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Value, select
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, ModelNode, RandomNode, Subgraph
-from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.observation import Observation, spread
 from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import mixtures
 from gemsbok.ppl._density.rules.compounds import families as f
-from gemsbok.ppl._density.rules.compounds.links import Dependence, Form, Link
+from gemsbok.ppl._density.rules.compounds.children import Child, Evidence, Hidden, child_of
 from gemsbok.ppl._density.rules.compounds.members import Compound, Member, member_of
-from gemsbok.ppl._density.rules.compounds.pairs import PAIRS, Pair
 from gemsbok.ppl._density.rules.compounds.routes import Groups
 from gemsbok.ppl._density.rules.switches import Switched
 from gemsbok.ppl._density.scores import Score, joined
 from gemsbok.ppl._density.spans import Span
 from gemsbok.ppl._density.unbroadcast import unbroadcast
 from gemsbok.ppl._tfp.parameters import default_float
-
-
-@dataclass(frozen=True)
-class Hidden:
-    """A draw from a family of priors."""
-
-    law: Law
-    member: Member
-
-    @property
-    def value(self) -> Value:
-        return self.law.outputs[0]
-
-    @property
-    def has_classes(self) -> bool:
-        return self.member.family is f.Dirichlet
-
-    def drawn(self, x: Array) -> Array:
-        """The draw, from its family's value."""
-        x = self.member.transform(x) if self.member.transform else x
-        return x.astype(self.value.dtype)
-
-    def at(self, env: Env, x: Array) -> Env:
-        return env.with_([self.value], [self.drawn(x)])
-
-    def dependence(self, env: Env, data: Member) -> Dependence:
-        bounds = 0, np.inf if self.member.family is f.Gamma else 1
-        return Dependence.of(lambda x: data.parameters(self.at(env, x)), self.value, bounds)
-
-
-@dataclass(frozen=True)
-class Child:
-    """One output's law given the hidden draw, and how the two are paired."""
-
-    law: Law
-    member: Member
-    hidden: Hidden
-    pair: Pair
-    link: Link
-
-    @property
-    def _place(self) -> int:
-        return self.member.family.parameter_names().index(self.pair.parameter)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """That of the linked parameter."""
-        return (*self.law.cells, *self.hidden.value.shape[-1:][: self.hidden.has_classes])
-
-    @property
-    def is_one_to_one(self) -> bool:
-        return self.link.route.is_one_to_one(self.shape)
-
-    def groups(self, env: Env) -> Groups:
-        if self.link.route.is_direct:  # which needs no index
-            return Groups(self.link.route, self.hidden.value.shape, self.shape, env.__getitem__)
-        return self.hidden.dependence(env, self.member).groups(self._place)
-
-    def unit_parameters(self, env: Env) -> f.Family:
-        return self.member.parameters(self.hidden.at(env, jnp.ones(self.hidden.value.shape)))
-
-    def turned(self, pair: Sequence[Array]) -> f.Statistics:
-        """Successes and failures change places where the chance is one less the hidden draw."""
-        return tuple(pair[::-1] if self.link.form is Form.COMPLEMENT else pair)
-
-    def evidence(self, env: Env, given: Observation) -> "_Evidence":
-        (y,), seen = given.filled(self.law.support.filler), given.seen[0]
-        y = self.member.variate(jnp.broadcast_to(y, self.law.shape), given.slack)
-        each = self.pair.statistics(self.unit_parameters(env), jnp.where(jnp.isfinite(y), y, 0))
-        # An impossible value or an invalid parameter must not spoil the posterior for the others.
-        is_usable = reduce(jnp.logical_and, [jnp.isfinite(x) & (x >= 0) for x in each])
-        each = tuple(jnp.where(is_usable, x, 0) for x in each)
-        if seen is not None:
-            each = tuple(select(seen, x, 0) for x in each)
-            is_usable = select(seen, is_usable, True)
-        is_usable = is_usable.all(-1) if self.hidden.has_classes else is_usable
-        return _Evidence(self.turned(each), is_usable, self.groups(env))
-
-
-class _Evidence(NamedTuple):
-    statistics: f.Statistics  # for each element of the linked parameter
-    is_usable: Array
-    groups: Groups
 
 
 class Conjugate(Compound):
@@ -159,11 +74,11 @@ class Conjugate(Compound):
             Observation([y], [seen], slack) for y, seen in zip(given.ys, given.seen, strict=True)
         ]
         pairs = list(zip(self.children, parts, strict=True))
-        if not all(part.keeps_whole(child.law.cell_ndims) for child, part in pairs):
+        if not all(child.allows(part) for child, part in pairs):
             raise self.gap_refusal()
         return pairs
 
-    def _updated(self, env: Env, given: Observation) -> tuple[f.Prior, f.Prior, list[_Evidence]]:
+    def _updated(self, env: Env, given: Observation) -> tuple[f.Prior, f.Prior, list[Evidence]]:
         prior = posterior = self._prior(env)
         found = [child.evidence(env, part) for child, part in self._split(given)]
         for statistics, _, groups in found:
@@ -207,7 +122,7 @@ class Conjugate(Compound):
         x, parts = posterior.draw(first), self._split(given)
         # A hidden element that no seen entry bears on is left for the program to draw.
         uses = sum(
-            evidence.groups.pooled(part.instead(jnp.ones(child.shape)).filled(0)[0])
+            evidence.groups.pooled(1.0 * spread(part.any_seen(child.law.cell_ndims), child.shape))
             for (child, part), evidence in zip(parts, found, strict=True)
         )
         is_used = jnp.asarray(uses[..., 0] if self.hidden.has_classes else uses) > 0
@@ -217,7 +132,7 @@ class Conjugate(Compound):
         return merged(self.hidden.law.recover(env, second, drawn), *founds)
 
 
-def _ratios_in_turn(prior: f.Prior, centre: Array, evidence: _Evidence) -> Array:
+def _ratios_in_turn(prior: f.Prior, centre: Array, evidence: Evidence) -> Array:
     """Each element's share of log p(h) - log p(h | y), if the data update the prior in order."""
     statistics, _, groups = evidence
     start, centre = prior.mapped(groups.spread), groups.spread(centre)
@@ -238,23 +153,6 @@ def _own_ndims(children: Sequence[Child]) -> int:
         return len(found) == 1 and any(own is not None or length == 1 for own, length in found)
 
     return len(list(takewhile(is_own, range(min(child.law.cell_ndims for child in children)))))
-
-
-def _child(subgraph: Subgraph, hidden: Hidden, law: Law) -> Child | None:
-    if (member := member_of(law)) is None or member.transform:
-        return None
-    kinds = hidden.member.family, member.family
-    if (pair := next((pair for pair in PAIRS if (pair.prior, pair.data) == kinds), None)) is None:
-        return None
-    traced = subgraph.context.probe(subgraph.inputs, lambda env: hidden.dependence(env, member))
-    names = member.family.parameter_names()
-    link = traced.link(names.index(pair.parameter))
-    others = [place for place, name in enumerate(names) if name not in (pair.parameter, "rest")]
-    if link is None or not pair.accepts(link) or any(map(traced.reaches, others)):
-        return None
-    if hidden.has_classes and link.route.class_axis != law.cell_ndims:
-        return None
-    return Child(law, member, hidden, pair, link)
 
 
 def _opened(subgraph: Subgraph) -> Subgraph:
@@ -282,7 +180,7 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
             continue
         hidden = Hidden(law, member)
         try:
-            children = [_child(opened, hidden, simpler.law_of(rest, y)) for y in rest.outputs]
+            children = [child_of(opened, hidden, simpler.law_of(rest, y)) for y in rest.outputs]
         except NoDensityError:
             continue
         if all(children):

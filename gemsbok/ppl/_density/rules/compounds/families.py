@@ -11,11 +11,11 @@ from typing import Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, random
 from jax.scipy.special import betaln, xlogy
 
 from gemsbok.ppl import distributions
+from gemsbok.ppl._density.rules.compounds.links import nan_unless
 from gemsbok.ppl._tfp import counts
 from gemsbok.ppl._tfp.corrections.cdfs import Tails, beta_tails, gamma_tails
 from gemsbok.ppl._tfp.corrections.families import log_binomial
@@ -44,7 +44,7 @@ class Family:
     def only_where(self, is_known: Array) -> Self:
         """The parameters, with the first NaN where a flag is false, which makes the density NaN."""
         first, *others = jax.tree.leaves(self)
-        return type(self)(first * jnp.where(is_known, 1, np.nan), *others)
+        return type(self)(nan_unless(first, is_known), *others)
 
     @classmethod
     def parameter_names(cls) -> list[str]:
@@ -148,6 +148,14 @@ class Dirichlet(Prior):
 class Normal(Family):
     loc: Array
     scale: Array
+
+
+@_record
+class NormalVector(Family):
+    """Normals that are correlated within a cell."""
+
+    loc: Array
+    scale: Array  # for each cell, an array that depends on other values as its noise's effect does
 
 
 @_record

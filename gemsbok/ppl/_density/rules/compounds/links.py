@@ -15,7 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gemsbok._analysis import IDENTITIES, Interval, StaticInfo, is_elementwise, moved_operands
+from gemsbok._analysis import (
+    IDENTITIES,
+    Interval,
+    StaticInfo,
+    is_elementwise,
+    linear_operands,
+    moved_operands,
+)
 from gemsbok._jaxpr import Graph, Node, PyTree, Value
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.rules.compounds.routes import Groups, Route
@@ -44,6 +51,22 @@ class Link(NamedTuple):
 Links = dict[Value, Link | None]
 
 
+@jax.jit
+def nan_unless(array: Array, is_valid: Array) -> Array:
+    """A check of some parameters. Links pass through it, as it only ever makes a score NaN."""
+    return array * jnp.where(is_valid, 1, np.nan)
+
+
+def _is_check(node: Node) -> bool:
+    return node.name == "jit" and node.params["name"] == nan_unless.__name__
+
+
+def _has_filler(node: Node) -> bool:
+    """Whether a gather may give a number of its own. A NaN is harmless, as the score is NaN too."""
+    filler = node.params.get("fill_value")
+    return filler is not None and not np.isnan(filler)
+
+
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {"gt": operator.gt, "lt": operator.lt}
 
@@ -53,13 +76,24 @@ class _Finder:
         (hidden,) = graph.inputs
         self.info, self.bounds, self.is_count = StaticInfo(), bounds, is_count
         self.links: Links = {hidden: Link(Route.start(hidden))}
+        self.zeros: set[Value] = (
+            set()
+        )  # whatever the hidden draw is, as a standard normal's mean is
         for node in graph.nodes:
-            if any(value in self.links for value in node.inputs) and not self._is_zero(node):
+            if _is_check(node):
+                if node.inputs[0] in self.links:
+                    self.links[node.outputs[0]] = self.links[node.inputs[0]]
+            elif self._gives_zeros(node):
+                self.zeros.update(node.outputs)
+            elif any(value in self.links for value in node.inputs):
                 self.links.update({value: self._link(node, value) for value in node.outputs})
 
-    def _is_zero(self, node: Node) -> bool:
-        """Whether a product is zero whatever the hidden draw is, as a standard normal's mean is."""
-        return node.name in ("div", "mul") and self.info.zeros(node.outputs[0]).is_whole
+    def _gives_zeros(self, node: Node) -> bool:
+        groups = [] if _has_filler(node) else linear_operands(node)
+        return any(all(self._is_zero(node.inputs[i]) for i in group) for group in groups)
+
+    def _is_zero(self, value: Value) -> bool:
+        return value in self.zeros or (value.node is None and self._number(value) == 0)
 
     def _number(self, value: Value) -> float | None:
         """The number that every element of a constant is."""
@@ -80,12 +114,8 @@ class _Finder:
             return self.links.get(node.inputs[node.outputs.index(output)])
         if moved_operands(node):
             return self._moved(node, output)
-        if node.name == "reduce_sum":
-            link = self.links[node.inputs[0]]
-            route = link and link.form is Form.POWER and link.route.kept_by(node, 0)
-            return link._replace(route=route, is_scaled=True) if link and route else None
         if not is_elementwise(node):
-            return None
+            return self._homogeneous(node)
         first, *others = (self._operand(node, value) for value in node.inputs)
         if not others:
             return first and self._unary(node, first)
@@ -96,6 +126,16 @@ class _Finder:
             return link and self._with_known(node.name, link, other, is_first=bool(first))
         return None
 
+    def _homogeneous(self, node: Node) -> Link | None:
+        """A linear map or a matrix's root, along axes whose elements share one hidden element."""
+        place, *others = (i for i, value in enumerate(node.inputs) if value in self.links)
+        is_root, link = node.name == "cholesky", self.links[node.inputs[place]]
+        is_linear = range(place, place + 1) in linear_operands(node)
+        if others or link is None or link.form is not Form.POWER or not (is_linear or is_root):
+            return None
+        route, power = link.route.kept_by(node, place), link.power / 2 if is_root else link.power
+        return route and Link(route, Form.POWER, power, is_scaled=True)
+
     def _moved(self, node: Node, output: Value) -> Link | None:
         places = moved_operands(node)
         links = [self.links.get(node.inputs[place]) for place in places]
@@ -103,9 +143,7 @@ class _Finder:
         known = [link for link in links if link is not None]
         if len(known) < len(links) or any(value in self.links for value in indices):
             return None
-        filler = node.params.get("fill_value")  # a NaN there is harmless, as it makes the score NaN
-        is_filled = filler is not None and not np.isnan(filler)
-        if len({(link.form, link.power) for link in known}) > 1 or is_filled:
+        if len({(link.form, link.power) for link in known}) > 1 or _has_filler(node):
             return None
         route = Route.after(node, output, [link.route for link in known])
         return known[0]._replace(route=route, is_scaled=any(link.is_scaled for link in known))
@@ -154,7 +192,7 @@ class _Finder:
 
     def _with_known(self, name: str, link: Link, other: Value, *, is_first: bool) -> Link | None:
         number = self._number(other)
-        is_zero = number == 0 or (name in ("add", "sub") and self.info.zeros(other).is_whole)
+        is_zero = number == 0 or other in self.zeros
         if name == "add" or (name == "sub" and is_first):
             if is_zero:
                 return link
@@ -207,7 +245,7 @@ class Dependence(NamedTuple):
         is_count: bool = False,
     ) -> "Dependence":
         like = jax.ShapeDtypeStruct(hidden.shape, hidden.dtype)
-        graph = Graph.of(jax.make_jaxpr(function)(like), lambda _: True).pruned()
+        graph = Graph.of(jax.make_jaxpr(function)(like), lambda node: not _is_check(node)).pruned()
         return cls(graph, _Finder(graph, bounds, is_count).links)
 
     def link(self, place: int) -> Link | None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok._analysis import always, is_affine
-from gemsbok._jaxpr import Node, Value, is_inexact, primal
+from gemsbok._jaxpr import Graph, Node, Value, is_inexact, is_plain_call, match, primal, reference
 from gemsbok.ppl._density.draws.arguments import chance
 from gemsbok.ppl._density.draws.samplers import sampler_name
 from gemsbok.ppl._density.env import Env
@@ -28,7 +28,7 @@ from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import Span, log_mass
 from gemsbok.ppl._density.unbroadcast import unbroadcast
 from gemsbok.ppl._tfp.corrections.families import chances, is_given
-from gemsbok.ppl._tfp.load import Distribution
+from gemsbok.ppl._tfp.load import Distribution, tfd
 from gemsbok.ppl._tfp.parameters import default_float
 from gemsbok.ppl._tfp.support import concrete
 from gemsbok.ppl._tfp.support_table import parameter
@@ -100,7 +100,7 @@ def member_of(law: Law) -> Member | None:
         return member
     if isinstance(law, Softmax):
         return Member(f.Categorical, partial(_classes, law))
-    return _of_threshold(law) or _of_normal(law)
+    return _of_threshold(law) or _of_choice(law) or _of_normal(law)
 
 
 def _classes(law: Softmax, env: Env) -> f.Categorical:
@@ -189,7 +189,9 @@ def _is_narrow(value: Value) -> bool:
     return value.dtype != bool and value.dtype.itemsize < 4
 
 
-def _is_standard_uniform(law: Drawn) -> bool:
+def _is_standard_uniform(law: Law) -> bool:
+    if not isinstance(law, Drawn) or law.family is not tfd.Uniform or _is_narrow(law.outputs[0]):
+        return False
     answers = []
 
     def inspect(d: Distribution, like: Array) -> Array:
@@ -277,11 +279,10 @@ def _of_threshold(law: Law) -> Member | None:
     if len(steps) != 2 or not isinstance(node := steps[1], Node) or not law.is_elementwise:
         return None
     order = {"lt": 1, "le": 1, "gt": -1, "ge": -1}.get(node.name)
-    if order is None or not isinstance(uniform := law.subgraph.laws[0], Drawn):
+    if order is None or not _is_standard_uniform(law.subgraph.laws[0]):
         return None
     drawn, threshold = node.inputs[::order]
-    is_uniform = getattr(uniform.family, "__name__", "") == "Uniform" and _of_draw(uniform)
-    if not is_uniform or law.subgraph.is_random(threshold) or drawn.shape != law.shape:
+    if law.subgraph.is_random(threshold) or drawn.shape != law.shape:
         return None
 
     def parameters(env: Env) -> f.Binomial:
@@ -289,6 +290,29 @@ def _of_threshold(law: Law) -> Member | None:
         return f.Binomial(jnp.ones_like(p), p, 1 - p)
 
     return Member(f.Binomial, parameters)
+
+
+def _of_choice(law: Law) -> Member | None:
+    """jax.random.choice with replacement, which looks a uniform up among the running weights."""
+    node, laws = law.subgraph.producers.get(law.outputs[0]), law.subgraph.laws
+    if not isinstance(node, Node) or node.params.get("name") != "searchsorted" or len(laws) != 1:
+        return None
+
+    def choose(weights: Array, uniform: Array) -> Array:
+        sums = jnp.cumsum(weights)
+        return jnp.searchsorted(sums, sums[-1] * (1 - uniform))
+
+    def is_opened(node: Node) -> bool:
+        return is_plain_call(node) and node.params.get("name") != "searchsorted"
+
+    types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs[-2:])
+    found = match(reference(choose, *types, inline=is_opened), law.outputs[0])
+    if found is None or found[1:] != laws[0].outputs or not _is_standard_uniform(laws[0]):
+        return None
+    weights, shape = found[0], (*law.shape, *found[0].shape)
+    if found[1].shape != law.shape:
+        return None
+    return Member(f.Categorical, lambda env: f.Categorical(jnp.broadcast_to(env[weights], shape)))
 
 
 def _of_normal(law: Law) -> Member | None:
@@ -310,3 +334,39 @@ def _of_normal(law: Law) -> Member | None:
 
     law.subgraph.context.probe(law.inputs, parameters)
     return Member(f.Normal, parameters) if shapes == [law.shape] else None
+
+
+def as_normal_vectors(law: Law) -> Member | None:
+    """A law of any shape of cell, if it is affine in normal noise."""
+    laws = law.subgraph.laws
+    if law.has_atoms or not (law.is_normal or (laws and all(part.is_normal for part in laws))):
+        return None
+    shapes: list[tuple[int, ...]] = []
+
+    def function(env: Env) -> Callable[[list[Array]], Array]:
+        known = env.with_(law.inputs, [env[value] for value in law.inputs])
+
+        def of_noise(noises: list[Array]) -> Array:
+            supply = iter(noises)
+            return law.from_noise(known.with_(), lambda _: next(supply))[0]
+
+        return primal(of_noise)
+
+    def inspect(env: Env) -> bool:
+        def record(shape: tuple[int, ...]) -> Array:
+            shapes.append(shape)
+            return jnp.zeros(shape)
+
+        law.from_noise(env.with_(), record)
+        jaxpr = jax.make_jaxpr(function(env))(list(map(jnp.zeros, shapes)))
+        graph = Graph.of(jaxpr, lambda _: True).pruned()
+        return is_affine(graph, graph.inputs)
+
+    def parameters(env: Env) -> f.NormalVector:
+        # Only the form of the slope is wanted. Of noise that is NaN, no terms seem to cancel.
+        zeros, unknown = ([jnp.full(shape, x) for shape in shapes] for x in (0.0, np.nan))
+        mean, effect = jax.jvp(function(env), [zeros], [unknown])
+        return f.NormalVector(mean, effect.sum(tuple(range(law.cell_ndims, effect.ndim))))
+
+    is_normal = law.subgraph.context.probe(law.inputs, inspect)
+    return Member(f.NormalVector, parameters) if is_normal else None

@@ -24,7 +24,8 @@ class Pair:
     data: type[f.Family]
     parameter: str
     # From those parameters and a value: what each element adds to the prior's parameters.
-    statistics: Callable[[Any, Array], f.Statistics]
+    # It is None where they are read off the data's law.
+    statistics: Callable[[Any, Array], f.Statistics] | None
     power: float = 1  # of the hidden draw, in the parameter
     # The result's family if no hidden element is shared, and its parameters from both of theirs.
     result: type[f.Family] | None = None
@@ -60,6 +61,7 @@ PAIRS = [
         marginal=lambda g, poisson: f.NegativeBinomial.of_odds(g.shape, poisson.rate / g.rate),
     ),
     Pair("gamma precision", f.Gamma, f.Normal, "scale", _of_normal, -0.5, f.StudentT, _student),
+    Pair("gamma precision", f.Gamma, f.NormalVector, "scale", None, -0.5),
     Pair(
         "gamma rate",
         f.Gamma,
