@@ -251,6 +251,16 @@ CASES = {
         X,
         lambda p: stats.gamma.logpdf(X, 3 + p, scale=p),
     ),
+    "counts_added_to_a_stock": (
+        lambda a, b, c, p: N + random.poisson(a, p, (4,)) + random.poisson(b, X),
+        2 * N,
+        lambda p: stats.poisson.logpmf(N, p + X),
+    ),
+    "thinned_failures": (
+        lambda a, b, c, p: random.binomial(b, random.geometric(a, 1 / p, (4,)) - 1, 0.4),
+        N,
+        lambda p: nbinom.logpmf(N, 1, 1 / (1 + 0.4 * (p - 1))),
+    ),
     "trials_added": (
         lambda a, b, c, p: random.binomial(a, 1e5, p / 1e5) + random.binomial(b, 2e5, p / 1e5),
         4.0,

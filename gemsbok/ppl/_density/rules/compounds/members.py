@@ -224,7 +224,8 @@ def _of_moved(law: Picked | Rearranged) -> Member | None:
 def _of_function(law: Mapped) -> Member | None:
     """A count that was cast or shifted, a gamma that was scaled, or an affine map of a normal."""
     base = member_of(law.base)
-    if base is None or base.transform or _is_narrow(law.outputs[0]):
+    is_in_graph = law.base.outputs != law.outputs  # a sum's known terms may be added last
+    if base is None or base.transform or not is_in_graph or _is_narrow(law.outputs[0]):
         return None
     if issubclass(base.family, COUNTS):
         shift = _integer_shift(law.subgraph, law.base.outputs[0])

@@ -1,7 +1,7 @@
 """The independent terms of a sum, whether it is written with `+` or with `.sum(axis)`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gemsbok._jaxpr import Node, Value
+from gemsbok._jaxpr import Node, Value, is_inexact
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, Subgraph
 from gemsbok.ppl._density.observation import Observation, spread
 from gemsbok.ppl._density.recovery import Found, merged
+
+RandomTerms = list[tuple[Value, tuple[int, ...]]]  # each with its summed axes
 
 
 class Summand(NamedTuple):
@@ -39,20 +41,40 @@ class Summand(NamedTuple):
         )
 
 
-def terms_of(subgraph: Subgraph, value: Value) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    """The values that a sum adds up, each with its summed axes."""
-    pending = [value]
+class Terms(NamedTuple):
+    """The values that a sum adds up."""
+
+    random: RandomTerms
+    known: list[Value]
+
+
+def terms_of(subgraph: Subgraph, total: Value) -> Terms:
+    terms, pending = Terms([], []), [total]
     while pending:
         value = pending.pop()
         node = subgraph.producers.get(value)
-        if not isinstance(node, Node) or value.dtype.itemsize < 4:  # a narrow sum may overflow
-            yield value, ()
+        if node is None:
+            terms.known.append(value)
+        elif not isinstance(node, Node) or value.dtype.itemsize < 4:  # a narrow sum may overflow
+            terms.random.append((value, ()))
         elif node.name == "reduce_sum":
-            yield node.inputs[0], tuple(node.params["axes"])
-        elif node.name == "add" and all(map(subgraph.is_random, node.inputs)):
+            terms.random.append((node.inputs[0], tuple(node.params["axes"])))
+        elif node.name == "add" and not _only_shifts(subgraph, node, is_last=value is total):
             pending += node.inputs[::-1]
         else:
-            yield value, ()
+            terms.random.append((value, ()))
+    return terms
+
+
+def _only_shifts(subgraph: Subgraph, node: Node, *, is_last: bool) -> bool:
+    """Whether a known term is better left to its partner's law, which may keep its family."""
+    known = [value for value in node.inputs if not subgraph.is_random(value)]
+    if not known or is_last:
+        return bool(known)
+    number = subgraph.context.info.static(known[0])
+    if number is None or number.size > 1:
+        return False
+    return not is_inexact(known[0]) or number.item() == 0
 
 
 def recover_summands(

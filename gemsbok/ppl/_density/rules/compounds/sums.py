@@ -23,7 +23,13 @@ from gemsbok.ppl._density.rules.compounds import finite_sums
 from gemsbok.ppl._density.rules.compounds.finite_sums import FiniteSum, is_bounded_integer
 from gemsbok.ppl._density.rules.compounds.members import InFamily, Member, member_of
 from gemsbok.ppl._density.rules.compounds.sameness import are_all_equal
-from gemsbok.ppl._density.rules.compounds.summands import Summand, recover_summands, terms_of
+from gemsbok.ppl._density.rules.compounds.summands import (
+    RandomTerms,
+    Summand,
+    recover_summands,
+    terms_of,
+)
+from gemsbok.ppl._density.rules.elementwise_chains import mapped
 from gemsbok.ppl._tfp.support import Measure
 
 _FEW_WAYS = 64  # joint values of finite draws, which are as well listed as added up
@@ -152,10 +158,9 @@ def _closed_family(member: Member) -> type[f.Family]:
     return f.NegativeBinomial if member.family is f.Geometric else member.family
 
 
-def _summands(subgraph: Subgraph, deriver: Deriver) -> list[Summand] | None:
+def _summands(subgraph: Subgraph, terms: RandomTerms, deriver: Deriver) -> list[Summand] | None:
     """The laws of a sum's terms, if all their elements are independent."""
     (output,) = subgraph.outputs
-    terms = list(terms_of(subgraph, output))
     if terms[0][0] is output or not subgraph.are_independent([value for value, _ in terms]):
         return None
     for value, axes in terms:
@@ -189,8 +194,17 @@ def _log_ways(subgraph: Subgraph, summands: Sequence[Summand]) -> float:
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     if any(law.support.bounds[0] == -math.inf for law in subgraph.laws if not law.has_atoms):
         return None  # such as the many sums that have a normal in them
-    if (summands := _summands(subgraph, deriver)) is None:
-        return None
+    terms, known = terms_of(subgraph, subgraph.outputs[0])
+    summands = _summands(subgraph, terms, deriver)
+    law = _law_of_sum(subgraph, summands, deriver) if summands else None
+    if law is None or not known:
+        return law
+    return mapped(
+        subgraph, law, lambda env, x: sum((jnp.asarray(env[k], x.dtype) for k in known), x)
+    )
+
+
+def _law_of_sum(subgraph: Subgraph, summands: Sequence[Summand], deriver: Deriver) -> Law | None:
     closed = _in_one_family(subgraph, summands)
     if closed and closed.are_equal:
         return closed

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
+from gemsbok._jaxpr import Node
 from gemsbok.ppl._density.derive import Deriver, Rule
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
@@ -108,11 +109,15 @@ class Thinned(InFamily):
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     if len(subgraph.laws) != 2:
         return None
-    count, thinner = subgraph.laws
+    thinner = subgraph.laws[1]
     if not isinstance(thinner, Drawn) or thinner.family is not tfd.Binomial:
         return None
     if thinner.outputs != subgraph.outputs:
         return None
+    shifts = [x for x in subgraph.steps if isinstance(x, Node) and x.name in ("add", "sub")]
+    if shifts and (member := member_of(subgraph.laws[0])) and member.offset:  # `geometric - 1`
+        subgraph = deriver.fold(subgraph, shifts[-1])
+    count = subgraph.laws[0]
     own, coin = member_of(count), member_of(thinner)
     if own is None or coin is None or own.family not in _THINNINGS or own.offset:
         return None
