@@ -371,6 +371,7 @@ def test_large_counts_and_concentrations_in_float32(program, value, exact):
     assert_allclose(got, exact, atol=5e-4)
 
 
+@pytest.mark.walk
 @pytest.mark.parametrize(
     "program",
     [
@@ -491,7 +492,8 @@ COMPOUNDS = Grammar(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.walk
+@pytest.mark.parametrize("seed", range(6))
 def test_a_generated_compound_is_right_or_refused(seed):
     verdict = check(seed, COMPOUNDS)
     assert not verdict.is_failure, verdict.detail

@@ -168,6 +168,7 @@ def example(name):
     return 1.0 * generator.multinomial(7, shares) if is_counted else shares
 
 
+@pytest.mark.walk
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_seen_entries_have_their_marginal_density(name):
     assert_value_and_slope(rows_of(name), FAMILIES[name][1], example(name))

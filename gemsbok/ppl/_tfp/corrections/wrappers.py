@@ -105,7 +105,7 @@ def filtered_states(d: Distribution, seen: Array) -> FilteredStates:
     each = seen[1:], jnp.moveaxis(moves, -3, 0) if varies else None
     first = jnp.broadcast_to(first, shape).astype(jnp.result_type(first, moves))
     last, earlier = lax.scan(step, first, each)
-    by_step = each[1] if varies else jnp.broadcast_to(moves, (len(earlier), *moves.shape))
+    by_step = jnp.broadcast_to(moves, (len(earlier), *moves.shape)) if each[1] is None else each[1]
     return FilteredStates(earlier, last, by_step)
 
 

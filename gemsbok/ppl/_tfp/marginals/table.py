@@ -52,7 +52,7 @@ def completed(d: Distribution, x: Array, seen: Seen, key: Array) -> Array:
     return jnp.where(seen, x, rule.draw(d, x, seen, key))
 
 
-def dimensions_seen(d: Distribution, seen: Seen) -> Seen:
+def dimensions_seen(d: Distribution, seen: Seen) -> Array:
     """How many dimensions `log_prob_of_seen` is a density in. On a simplex, the last is fixed."""
     axes = tuple(range(-event_ndims(d), 0))
     most = support_of(d).counted(np.zeros(tuple(d.event_shape))).sum(axes)

@@ -65,8 +65,8 @@ def _mixture_draw(d: Distribution, x: Array, seen: Seen, key: Array) -> Array:
     shares = _component_terms(d, x, seen) + (log(weights) if logs is None else logs)
     if wraps(d, "MixtureSameFamily"):
         axis = -1 - event_ndims(d)
-        given = (xp.expand_dims(array, axis) for array in (x, seen))
-        each = jnp.moveaxis(completed(d.components_distribution, *given, second), axis, 0)
+        x, seen = jnp.expand_dims(x, axis), xp.expand_dims(seen, axis)
+        each = jnp.moveaxis(completed(d.components_distribution, x, seen, second), axis, 0)
     else:  # only one of them is kept, so they can share a key
         each = jnp.stack([completed(part, x, seen, second) for part in d.components])
     label = over_events(d, jax.random.categorical(first, shares, 0))

@@ -125,7 +125,7 @@ class Conjugate(Compound):
             evidence.groups.pooled(1.0 * spread(part.any_seen(child.law.cell_ndims), child.shape))
             for (child, part), evidence in zip(parts, found, strict=True)
         )
-        is_used = jnp.asarray(uses[..., 0] if self.hidden.has_classes else uses) > 0
+        is_used = jnp.any(uses, -1) if self.hidden.has_classes else jnp.asarray(uses) > 0
         drawn = Observation([self.hidden.drawn(x)], [is_used])
         known = self.hidden.at(env, x)
         founds = [c.law.recover(known, k, part) for (c, part), k in zip(parts, keys, strict=True)]

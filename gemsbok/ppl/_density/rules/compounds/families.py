@@ -38,13 +38,17 @@ def _record(cls: type[T]) -> type[T]:
 class Family:
     """A distribution's parameters."""
 
+    @classmethod
+    def of(cls, *parameters: Array) -> Self:
+        return cls(*parameters)
+
     def mapped(self, function: Callable[[Array], Array]) -> Self:
         return jax.tree.map(function, self)
 
     def only_where(self, is_known: Array) -> Self:
         """The parameters, with the first NaN where a flag is false, which makes the density NaN."""
         first, *others = jax.tree.leaves(self)
-        return type(self)(nan_unless(first, is_known), *others)
+        return self.of(nan_unless(first, is_known), *others)
 
     @classmethod
     def parameter_names(cls) -> list[str]:

@@ -58,7 +58,7 @@ def nan_unless(array: Array, is_valid: Array) -> Array:
 
 
 def _is_check(node: Node) -> bool:
-    return node.name == "jit" and node.params["name"] == nan_unless.__name__
+    return node.name == "jit" and node.params["name"] == "nan_unless"
 
 
 def _has_filler(node: Node) -> bool:
@@ -186,7 +186,7 @@ class _Finder:
         if link.form is Form.COMPLEMENT:
             return None
         if name == "integer_pow" or name in _POWERS:
-            return link._replace(power=link.power * _POWERS.get(name, node.params.get("y", 0)))
+            return link._replace(power=link.power * (_POWERS.get(name) or node.params["y"]))
         logged, negated = link._replace(form=Form.LOG), link._replace(is_scaled=True)
         return {"abs": link, "log": logged, "neg": negated}.get(name)
 

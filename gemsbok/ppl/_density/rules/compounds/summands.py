@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ from gemsbok.ppl._density.recovery import Found, merged
 RandomTerms = list[tuple[Value, tuple[int, ...]]]  # each with its summed axes
 
 
-class Summand(NamedTuple):
+@dataclass(frozen=True)
+class Summand:
     """An elementwise law, and the axes along which its elements are added up."""
 
     law: Law

@@ -142,7 +142,7 @@ class ClosedSum(InFamily):
                 faults = [fault | (abs(gap) > tolerance * x) for fault, gap, x in each_term]
                 first += total(list(map(jnp.multiply, sizes, gaps))) / jnp.where(size > 0, size, 1)
             common.append(first)
-        return self.family(size, *common).only_where(total(faults) == 0)
+        return self.family.of(size, *common).only_where(total(faults) == 0)
 
     def recover(self, env: Env, key: Array, given: Observation) -> Found:
         (first, second), summands = random.split(key), [summand for summand, _ in self.terms]
