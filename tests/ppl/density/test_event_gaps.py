@@ -64,9 +64,10 @@ def local_level(p):
 
 
 # name: (the distribution given p, the log-density of a row's seen entries given p)
+# Those that also run in float32 copy their arrays, as JAX 0.10 remembers an array's first width.
 FAMILIES = {
     "triangular": (
-        lambda p: tfd.MultivariateNormalTriL(MEAN, p * FACTOR),
+        lambda p: tfd.MultivariateNormalTriL(MEAN.copy(), p * FACTOR.copy()),
         lambda p: normal(MEAN, p**2 * COV),
     ),
     "diagonal": (
@@ -105,7 +106,7 @@ FAMILIES = {
         ),
     ),
     "dirichlet_multinomial": (
-        lambda p: tfd.DirichletMultinomial(7, p * jnp.array([*ALPHA])),
+        lambda p: tfd.DirichletMultinomial(7, p * ALPHA.copy()),
         lambda p: (
             lambda x, s: stats.dirichlet_multinomial.logpmf(merged(x, s), merged(p * ALPHA, s), 7)
         ),
