@@ -48,6 +48,11 @@ FLOAT_DRAWS: Table = [
     (0.5, "random.normal({key}, shape=(2, *{shape})).mean(0)"),
     (2, "random.poisson({key}, 2 * {scale}, shape={shape}) - 1.0"),
     (0.5, "random.binomial({key}, 4, {p}, shape={shape})"),
+    # Conjugate pairs and closed sums.
+    (0.2, "random.binomial({key}, 4, random.beta({key2}, 2.0, 1 + {scale}), shape={shape})"),
+    (0.2, "random.normal({key}, shape={shape}) / jnp.sqrt(random.gamma({key2}, 3 + {scale}))"),
+    (0.1, "random.exponential({key}, shape={shape}) / random.gamma({key2}, 4.0, shape={shape})"),
+    (0.2, "({scale} * random.exponential({key}, shape=(2, *{shape}))).sum(0)"),
     (1, "ppl.rv(tfd.Normal(jnp.full({shape}, {c}), {scale}))({key})"),
     (0.5, "ppl.rv(tfd.Sample(tfd.LogNormal(0.0, {p}), {shape}))({key})"),
     (0.5, "ppl.rv(tfd.Sample(tfd.HalfNormal({scale}), {shape}))({key})"),
@@ -73,6 +78,9 @@ INTEGER_DRAWS: Table = [
     (1, "random.categorical({key}, jnp.array([0.0, {c}, {c2}]), shape={shape})"),
     (1, "random.geometric({key}, 0.3 + {p} / 2, shape={shape})"),
     (0.5, "random.rademacher({key}, shape={shape})"),
+    (0.5, "random.poisson({key}, {scale} * random.gamma({key2}, 1 + {scale2}), shape={shape})"),
+    (0.3, "random.poisson({key}, {scale}, shape=(3, *{shape})).sum(0)"),
+    (0.3, "random.bernoulli({key}, jnp.linspace(0.1, {p}, 9), shape=(*{shape}, 9)).sum(-1)"),
     (0.5, "ppl.rv(tfd.Bernoulli(probs=jnp.full({shape}, {p})))({key})"),
 ]
 FLAG_DRAWS: Table = [(1, "random.bernoulli({key}, {p}, shape={shape})")]
@@ -153,6 +161,7 @@ FLOATS: Table = [
         "lax.switch({f}, [jnp.abs, jnp.negative, lambda v: jnp.full_like(v, {c})], {x})",
     ),
     # Draws as parameters.
+    (0.5, "random.binomial({key}, random.poisson({key2}, 3.0, shape={shape}), {p}, shape={shape})"),
     (0.5, "ppl.rv(tfd.Normal({x}, {scale}))({key})"),
     (0.5, "random.uniform({key}, shape={shape}, minval=0.0, maxval=1.0 + {flag})"),
     # Wrappers that change nothing.

@@ -716,7 +716,7 @@ DENSITIES = {
 # Each with a word that its refusal must hold.
 REFUSED = {
     "hidden_scale": (two(lambda a, b: jnp.exp(r.normal(a)) * r.normal(b)), "random.normal"),
-    "hidden_rate": (two(lambda a, b: r.poisson(b, r.gamma(a, 2.0))), "random.gamma"),
+    "hidden_rate": (two(lambda a, b: r.poisson(b, 1 + r.gamma(a, 2.0))), "random.gamma"),
     "hidden_count": (two(lambda a, b: r.poisson(a, 2.0) + r.normal(b)), "random.poisson"),
     "hidden_state": (hidden_state, "random.normal"),
     "sum_of_uniforms": (lambda k: r.uniform(k, (3,)).sum(), "random.uniform"),
@@ -754,6 +754,9 @@ REFUSED = {
     ),
     "dependent_maximum": (lambda k: jnp.cumsum(r.normal(k, (3,))).max(), "independent"),
     "reciprocal_then_censored": (lambda k: jnp.maximum(1 / r.normal(k), 1.0), "monotone"),
-    "too_many_coins": (two(lambda a, b: r.bernoulli(a, 0.3, (40,)).sum() + r.normal(b)), "limit"),
+    "too_many_coins": (
+        two(lambda a, b: r.bernoulli(a, 0.3, (40,)) @ np.sqrt(np.arange(40)) + r.normal(b)),
+        "limit",
+    ),
     "mixed_simplex": (lambda k: move @ r.dirichlet(k, sd), "surface"),
 }

@@ -22,6 +22,7 @@ from gemsbok.ppl._density.rules import (
     rearranged,
     switches,
 )
+from gemsbok.ppl._density.rules.compounds import conjugates, sums, thinning
 
 RULES: Sequence[Rule] = (
     chain_rule.IN_TURN,
@@ -38,6 +39,7 @@ RULES: Sequence[Rule] = (
     folds.FOLDED,
     switches.SWITCHED,
     switches.SWITCHED_SUM,
+    sums.CLOSED_SUM,
     binning.COMPARED,
     binning.SEARCHED,
     binning.ROUNDED,
@@ -45,7 +47,10 @@ RULES: Sequence[Rule] = (
     elementwise_chains.ELEMENTWISE,
     change_of_variables.INVERTED,
     gaussian.NORMAL_SUM,
+    sums.FINITE_SUM_FOLDED,
+    thinning.THINNED,
     mixtures.SUMMED_OUT_LATER,
     mixtures.SUMMED_OUT,
+    conjugates.CONJUGATE,
     chain_rule.FUNCTION_OF_PART_SEEN,
 )

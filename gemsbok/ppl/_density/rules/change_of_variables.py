@@ -190,7 +190,7 @@ class Solved(Law):
             if solution.log_det is not None:
                 terms = replace(part, ys=solution.log_det[own]).filled(0)
                 inside = replace(part, ys=solution.inside[own]).filled(True)
-                score = with_jacobian(score, law, None if self.only_moves else terms, inside)
+                score = with_jacobian(score, law, None if self.only_moves else terms, inside, part)
             scores.append(score)
         points = iter(self.parts[len(self.laws) :])
         for index, (y, value) in enumerate(zip(given.ys, self.outputs, strict=True)):
@@ -232,10 +232,17 @@ def _one_way(x: Array) -> Array:
 
 
 def with_jacobian(
-    score: Score, law: Law, log_dets: Sequence[Array] | None, inside: Sequence[Array]
+    score: Score,
+    law: Law,
+    log_dets: Sequence[Array] | None,
+    inside: Sequence[Array],
+    given: Observation | None = None,
 ) -> Score:
     """The change of variables: the score of x becomes that of y, by adding log |dx/dy|."""
     free = law.support.free
+    if isinstance(free, np.ndarray) and given and not given.keeps_whole(law.cell_ndims):
+        # On a simplex with an entry missing, every entry that was seen is free.
+        free = free | ~spread(given.seen[0], law.shape).all(-1, keepdims=True)
 
     def summed(ndims: int, logp: Array) -> Array:
         for index, possible in enumerate(inside):
