@@ -343,6 +343,8 @@ def test_rates_that_only_a_run_can_compare():
     assert np.isnan(density(np.array([1.5, 1.6]))[0])
     with pytest.raises(NoDensityError, match="different rates"):
         ppl.log_prob(with_keys(program))(3.0, (1.5, 1.6))
+    with pytest.raises(NoDensityError, match="different rates"):
+        density((1.5, 1.5))  # two parameters, which a fit would move apart
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok._analysis import COPIES, StaticInfo, batch_axes, is_elementwise, is_pure
-from gemsbok._jaxpr import Graph, Value, is_inexact
+from gemsbok._jaxpr import Graph, Value, ancestors, is_inexact
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Subgraph
 from gemsbok.ppl._density.rules.compounds.summands import Summand
@@ -33,6 +33,8 @@ def are_all_equal(
         )
         tolerance = 4 * np.finfo(ends[0].dtype).eps
         return all(np.allclose(end, ends[0], rtol=tolerance, atol=0) for end in ends)
+    if len({_traced_sources(value, info) for value in graph.outputs}) > 1:
+        return False  # they could agree only by chance, and other rules may do better than NaN
     if len(graph.nodes) > _MOST_NODES:
         return None
 
@@ -66,6 +68,11 @@ def are_all_equal(
     # Two arrays that are computed alike agree only if they are laid out alike too.
     kinds = {(expression(value), each.axes if varying(value) else ()) for value, each in pairs}
     return True if len(kinds) == 1 else None
+
+
+def _traced_sources(value: Value, info: StaticInfo) -> frozenset[Value]:
+    read = [value, *(each for node in ancestors([value], []) for each in node.inputs)]
+    return frozenset(each for each in read if each.node is None and not info.is_static(each))
 
 
 def _unadapted(value: Value) -> Value:
