@@ -255,7 +255,7 @@ class HiddenChain(LoopLaw):
 
     @classmethod
     def find(cls, loop: Loop, revealed: Sequence[Value]) -> "HiddenChain | None":
-        if loop.derived or (found := _state_draw(loop, revealed)) is None:
+        if loop.derived or not loop.ys or (found := _state_draw(loop, revealed)) is None:
             return None
         draw, hidden = found
         whole = loop.body.subgraph(loop.observed)

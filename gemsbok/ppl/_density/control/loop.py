@@ -1,9 +1,9 @@
 """The law of a scan whose ys reveal its draws, step by step."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress, repeat
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,6 +33,13 @@ from gemsbok.ppl._density.recovery import (
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.state_space.noise import (
+    NoiseArrays,
+    NoiseTypes,
+    NormalSteps,
+    Run,
+    ScanLaw,
+)
 
 Carry = TypeVar("Carry")
 
@@ -109,11 +116,7 @@ class Loop:
         rebuilt = enumerate(pair.outer for pair in [*finals, *self.others])
         self.derived = [(place, value) for place, value in rebuilt if outer.readers[value]]
         self.inputs = list(dict.fromkeys(p.outer for p in [*self.consts, *self.carry, *self.xs]))
-        if not self.ys:
-            raise NoDensityError(
-                f"The scan at {self.location} returns none of the steps of {names(random.laws)}, "
-                "so they stay hidden. Return each step's value among the scan's ys."
-            )
+        self._laws = random.laws
 
     @property
     def carried(self) -> list[Value]:
@@ -152,6 +155,11 @@ class Loop:
         return next(filter(None, (solver(self, revealed) for solver in self.solvers)), None)
 
     def law(self) -> "StepByStep":
+        if not self.ys:
+            raise NoDensityError(
+                f"The scan at {self.location} returns none of the steps of {names(self._laws)}, "
+                "so they stay hidden. Return each step's value among the scan's ys."
+            )
         kept = self.unrevealed([*self.next_carry, *(own for own, _ in self.others)], self.observed)
         return StepByStep(self, Deriver(RULES).derive(self.body.subgraph(self.observed, kept)))
 
@@ -169,6 +177,44 @@ class Loop:
 
     def start(self, env: Env) -> list[Array]:
         return [jnp.asarray(env[out], own.dtype) for own, out in self.carry]
+
+    @cached_property
+    def normal_steps(self) -> NormalSteps | None:
+        """The body's draws and what depends on them, if all the draws are normal."""
+        results = [*self.next_carry, *(own for own, _ in [*self.ys, *self.others])]
+        return NormalSteps.of(self.body.subgraph([], results).steps)
+
+    @property
+    def noise_types(self) -> NoiseTypes | None:
+        if self.normal_steps is None:
+            return None
+        rows, length = self.normal_steps.noise_types.items(), self.scan.length
+        return {law: jax.ShapeDtypeStruct((length, *row.shape), row.dtype) for law, row in rows}
+
+    def from_noise(self, env: Env, noise: NoiseArrays, data: Mapping[Value, Array]) -> Run:
+        """Run a scan of normal draws. The step reads the `data` for some ys in place of its own."""
+        steps = self.normal_steps
+        assert steps is not None
+        emitted, kept = [own for own, _ in [*self.ys, *self.others]], list[Value]()
+
+        def step(inside: Env, carry: list[Array], row: tuple[list[Array], list[Array]]) -> object:
+            own = dict(zip(steps.noise_types, row[0], strict=True))
+            given = dict(zip(data, row[1], strict=True))
+            before = inside.with_(self.carried, carry)
+            run = steps.run(before, own, [*self.next_carry, *emitted], given)
+            carry = typed([given.get(v, run.results[v]) for v in self.next_carry], self.next_carry)
+            # With each carry kept too, a rerun can't drift away from the path.
+            arrays = dict(zip(self.next_carry, carry, strict=True)) | run.kept
+            kept[:] = [value for value in arrays if value in self.body.values]
+            return carry, ([run.results[v] for v in emitted], [arrays[v] for v in kept])
+
+        columns = [noise[law] for law in steps.noise_types], list(data.values())
+        finals, (stacks, rows) = self.run(env, step, self.start(env), columns)
+        rebuilt = [*finals, *stacks[len(self.ys) :]]
+        results = {pair.outer: stack for pair, stack in zip(self.ys, stacks, strict=False)}
+        found = dict(zip(kept, rows, strict=True))
+        found |= {out: found[own] for own, out in self.moved if own in found}
+        return Run(results | {value: rebuilt[place] for place, value in self.derived}, found)
 
     def rows(self, given: Observation) -> "Rows":
         """An observation of all the steps, as arrays that can be scanned."""
@@ -268,7 +314,7 @@ class Rows:
         return Observation(self.ys, [None if i is None else self.masks[i] for i in self.places])
 
 
-class LoopLaw(Law):
+class LoopLaw(ScanLaw):
     """The law of all of a scan's ys, made from the law of one step's.
 
     It reads some of the ys as known when it computes the carry. Where one of those has a gap that
@@ -316,6 +362,13 @@ class LoopLaw(Law):
 
     def axis_of(self, value: Value, axis: int) -> int | None:
         return None
+
+    @property
+    def noise_types(self) -> NoiseTypes | None:
+        return self.loop.noise_types
+
+    def run(self, env: Env, noise: NoiseArrays) -> Run:
+        return self.loop.from_noise(env, noise, {})
 
 
 class StepByStep(LoopLaw):

@@ -12,6 +12,7 @@ from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Function, Node, Scan, Value, only_outputs, run, run_nodes
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.control.hidden_markov import HiddenChain, MarkovPath
+from gemsbok.ppl._density.control.kalman import HiddenNormal, left_for_later
 from gemsbok.ppl._density.control.loop import Loop, ScanCall, Solver
 from gemsbok.ppl._density.draws.find_draws import draws_in
 from gemsbok.ppl._density.draws.samplers import SamplerSource
@@ -19,7 +20,7 @@ from gemsbok.ppl._density.law import ModelNode, RandomNode
 from gemsbok.ppl._density.rules.distribution import is_draw
 
 # The ways to integrate out a hidden carry, in the order in which they are tried.
-SOLVERS: Sequence[Solver] = (HiddenChain.find,)
+SOLVERS: Sequence[Solver] = (HiddenChain.find, HiddenNormal.find)
 
 
 def steps_for_scan(outer: Body, node: Node) -> list[ModelNode]:
@@ -36,10 +37,12 @@ def steps_for_scan(outer: Body, node: Node) -> list[ModelNode]:
     outer.reruns[node] = loop.rerun
     try:
         law = MarkovPath.find(loop) or loop.law()
-    except NoDensityError:
-        if (solved := loop.solved(loop.observed)) is None:
-            raise
-        return [RandomNode(solved, node.location)]
+    except NoDensityError as refusal:
+        if (solved := loop.solved(loop.observed)) is not None:
+            return [RandomNode(solved, node.location)]
+        if steps := left_for_later(loop, refusal):
+            return steps
+        raise
     known = [*law.inputs, *law.outputs]
     rebuilds = {v: Function("scan", partial(law.rebuilt, place)) for place, v in loop.derived}
     derived = [Node(f, {}, known.copy(), [v], node.location) for v, f in rebuilds.items()]
