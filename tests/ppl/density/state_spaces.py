@@ -67,7 +67,9 @@ def two_emissions(normal, key, p):
 
 
 def walk(normal, key, p, start=0.0, length=T):
-    step = lambda x, key: (p * x + normal(key, ()),) * 2
+    def step(x, key):
+        return (p * x + normal(key, ()),) * 2
+
     return lax.scan(step, start, random.split(key, length))[1]
 
 
@@ -79,7 +81,10 @@ def path_then_noise(normal, key, p):
 def states_then_noise(normal, key, p):
     """The scan returns each state before its move, and the level has no noise of its own."""
     first, second, third = random.split(key, 3)
-    step = lambda x, key: (jnp.stack([x[0] + x[1], p * x[1] + normal(key, ())]), x)
+
+    def step(x, key):
+        return jnp.stack([x[0] + x[1], p * x[1] + normal(key, ())]), x
+
     states = lax.scan(step, normal(first, (2,)), random.split(second, T))[1]
     return named("states", states)[:, 0] + normal(third, (T,))
 
@@ -116,7 +121,10 @@ def after_a_burn_in(normal, key, p):
 
 def noise_by_index(normal, key, p):
     noise = normal(key, (T, 2))
-    step = lambda x, t: (p * x + noise[t, 0], x + noise[t, 1])
+
+    def step(x, t):
+        return p * x + noise[t, 0], x + noise[t, 1]
+
     return lax.scan(step, 0.0, jnp.arange(T))[1]
 
 
@@ -142,17 +150,16 @@ SERIES = {
     "local_level": local_level,
     "reversed": lambda *args: local_level(*args, reverse=True),
     "trend_and_drifting_slope": trend_and_drifting_slope,
-    "matrices_and_a_random_start": matrices_and_a_random_start,
     "many_sensors": lambda *args: matrices_and_a_random_start(*args, sensors=6),
     "arma_with_noise": arma_with_noise,
     "two_emissions": two_emissions,
     "path_then_noise": path_then_noise,
     "states_then_noise": states_then_noise,
-    "components_added": components_added,
     "running_sums": running_sums,
     "start_put_in_front": start_put_in_front,
     "after_a_burn_in": after_a_burn_in,
-    "noise_by_index": noise_by_index,
+    "noise_by_index": in_lanes(noise_by_index),
+    "autoregression": walk,
     "components_in_lanes": in_lanes(components_added),
     "matrices_in_lanes": in_lanes(matrices_and_a_random_start),
     "shaped_walks": shaped_walks,

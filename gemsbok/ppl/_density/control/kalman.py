@@ -113,7 +113,7 @@ class HiddenNormal(LoopLaw):
     def recover_steps(self, env: Env, key: Array, given: Observation, in_play: Mask) -> Found:
         found = self.step.recover(self._with_data(env, given, in_play), key, given)
         if self.data and given.keeps_whole(0):
-            in_play = self.loop.rows(given).given.seen[0]
+            in_play = given.seen[0]
         return {value: Known(array, in_play) for value, (array, _) in found.items()}
 
 

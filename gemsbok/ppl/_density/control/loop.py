@@ -296,7 +296,13 @@ class Loop:
             own = dict(zip(values, row[1], strict=True))
             return self.scan.split_outputs(self.body.rerun([*consts, *carry, *row[0]], own))
 
-        carry, ys = self.scan.loop(step, start, (xs, [found[value] for value in values]))
+        def for_each_step(known: Known) -> Known:
+            is_shared = known.where is not None and not known.where.ndim
+            return (
+                Known(known.array, spread(known.where, [self.scan.length])) if is_shared else known
+            )
+
+        carry, ys = self.scan.loop(step, start, (xs, [for_each_step(found[v]) for v in values]))
         return [*carry, *ys][: len(self.call.outputs)]
 
 

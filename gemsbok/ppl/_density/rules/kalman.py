@@ -19,7 +19,8 @@ from gemsbok.ppl._density.observation import Observation, spread
 from gemsbok.ppl._density.recovery import Found, Known, merged
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.scores import Score
-from gemsbok.ppl._density.state_space.filter import draw_path, log_densities
+from gemsbok.ppl._density.state_space.filter import draw_path
+from gemsbok.ppl._density.state_space.likelihood import log_densities
 from gemsbok.ppl._density.state_space.matrices import Matrices
 from gemsbok.ppl._density.state_space.noise import NormalSteps, ScanLaw
 from gemsbok.ppl._density.state_space.step import NoStep, Step, opening

@@ -6,5 +6,5 @@ The law is in `rules/kalman.py`. It takes these files in order:
 2. `timeline.py` finds the axis of each of that function's values along which time runs.
 3. `step.py` joins its scans, and the work before and after them, into one step.
 4. `matrices.py` tells separate series apart, and reads the matrices off the step.
-5. `filter.py` is the arithmetic, and knows nothing of programs.
+5. `filter.py` and `likelihood.py` are the arithmetic, and know nothing of programs.
 """

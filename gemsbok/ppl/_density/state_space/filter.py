@@ -4,16 +4,17 @@ A step maps the state x and fresh standard noise w to the emission y and the nex
 
     (y, next x) = offset + on_state @ x + on_noise @ w
 
-So y and the next state may share noise, and either may have none. The filter forms their joint
-normal distribution, and conditions it on one entry of y at a time. That inverts no matrix, and a
-missing entry is simply passed over.
+So y and the next state may share noise, and either may have none. The filter takes the entries of
+y in turn, and removes from every later row the part that the entry predicts, as Gram and Schmidt
+do. That inverts no matrix, and a missing entry is simply passed over. The rows that are left give
+the innovations and the error of the next prediction, from the error of this one and the noise.
 
-Two things keep float32 accurate. Each update is in Joseph's form, a product in which no variances
-cancel. And what is still unknown of the start stays a square root, apart from the rest of the
-covariance, so that a wide prior doesn't round the small variances away.
+Two things keep float32 accurate. The next covariance is a product of those rows, which is Joseph's
+form, and no variances cancel in it. And what is still unknown of the start stays a square root,
+apart from the rest of the covariance, so that a wide prior doesn't round small variances away.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,10 +22,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
-_MOST_WRITTEN_OUT = 4  # entries of one emission; more are taken in a loop
-_MOST_FUSED = 512  # products in a matrix product that is written elementwise, so that XLA fuses it
-_ULPS = 16
+from gemsbok._jaxpr import PyTree
+
+_MOST_WRITTEN_OUT = 2  # entries of one emission; more are taken in a loop
+_MOST_FUSED = 1024  # products in a matrix product that is written elementwise, for XLA to fuse
 
 
 class Model(NamedTuple):
@@ -37,120 +40,145 @@ class Model(NamedTuple):
     on_noise: Array
 
 
-class _Normal(NamedTuple):
-    """A normal vector whose covariance is `cov + root @ root.T`."""
+class Belief(NamedTuple):
+    """A state's distribution, given the earlier emissions. Its covariance is `cov + root root'`."""
 
     mean: Array
     cov: Array
     root: Array
 
+    def times(self, rows: Array) -> Array:
+        """The rows times the covariance."""
+        return product(rows, self.cov) + product(product(rows, self.root), self.root.T)
 
-class _Update(NamedTuple):
-    """What one entry of an emission tells, given all before it."""
+
+class Updates(NamedTuple):
+    """What each entry of an emission tells, given all before it. A missing one has no gains."""
 
     innovation: Array
     variance: Array
-    gain: Array  # how far each entry of the emission and the next state moves with the innovation
+    emission_gain: Array  # how far each later entry moves with the innovation
+    state_gain: Array  # and each entry of the next state
+
+    def unpredicted(self, rows: Array) -> tuple[Array, Array]:
+        """The rows of the emission and of the next state, less what earlier entries predict."""
+        own, following = jnp.split(rows, [len(self.innovation)])
+        if len(own) > 1 and own.size:
+            own = solve_triangular(self.emission_gain.T, own, lower=True, unit_diagonal=True)
+        return own, following - product(self.state_gain.T, own)
 
 
-def _product(a: Array, b: Array) -> Array:
+class _Rows(NamedTuple):
+    """Some values, as their mean plus functions of the error in the state's mean and the noise."""
+
+    mean: Array
+    on_state: Array
+    on_noise: Array
+
+
+def product(a: Array, b: Array) -> Array:
     if a.size * b.shape[1] <= _MOST_FUSED:
         return (a[:, :, None] * b).sum(1)
     return jnp.matmul(a, b, precision="highest")
 
 
-def _applied(matrix: Array, vector: Array) -> Array:
+def applied(matrix: Array, vector: Array) -> Array:
     return (matrix * vector).sum(-1)
 
 
-def _over_steps(
-    model: Model, step: Callable[..., Any], carry: Any, rows: Any, reverse: bool
-) -> Any:
-    """Scan `step(offset, on_state, on_noise, carry, row)`, and give what it emits."""
-    arrays = model.offset, model.on_state, model.on_noise
-    changing = [x if x.ndim > rank else None for x, rank in zip(arrays, (1, 2, 2), strict=True)]
+def over_steps(
+    step: Callable[..., PyTree], carry: PyTree, models: Sequence[Model], rows: PyTree, reverse: bool
+) -> PyTree:
+    """Scan `step(carry, row, *models)`, with the models at one step, and give what it emits."""
 
-    def one_step(carry: Any, both: tuple[list[Array | None], Any]) -> Any:
-        own = [fixed if x is None else x for x, fixed in zip(both[0], arrays, strict=True)]
-        return step(*own, carry, both[1])
+    def changing(model: Model) -> Model:
+        pairs = zip(model, (1, 2, 1, 2, 2), strict=True)
+        return model._make(None if np.ndim(x) <= rank else x for x, rank in pairs)
 
-    return lax.scan(one_step, carry, (changing, rows), reverse=reverse)[1]
+    def at_step(model: Model, own: Model) -> Model:
+        return model._make(fixed if x is None else x for x, fixed in zip(own, model, strict=True))
+
+    def one_step(carry: PyTree, both: tuple[list[Model], PyTree]) -> PyTree:
+        return step(carry, both[1], *map(at_step, models, both[0]))
+
+    return lax.scan(one_step, carry, (list(map(changing, models)), rows), reverse=reverse)[1]
 
 
-def _over_entries(update: Callable[..., Any], joint: Any, count: int) -> Any:
+def _over_entries(update: Callable[..., Any], carry: PyTree, count: int) -> tuple[PyTree, Updates]:
     """`lax.scan` over the places of an emission's entries."""
     if count > _MOST_WRITTEN_OUT:
-        # Each update has a matrix of its own, too much to keep for the gradient of a whole series.
-        return jax.checkpoint(lambda joint: lax.scan(update, joint, np.arange(count)))(joint)
+        return lax.scan(update, carry, np.arange(count))
     results = []
     for place in range(count):
-        joint, result = update(joint, place)
+        carry, result = update(carry, place)
         results.append(result)
-    return joint, jax.tree.map(lambda *xs: jnp.stack(xs), *results)
+    return carry, jax.tree.map(lambda *xs: jnp.stack(xs), *results)
 
 
-def _conditioned(y: Array, seen: Array | None, joint: _Normal, i: Any) -> tuple[_Normal, _Update]:
-    """The joint distribution, given entry i of the emission."""
-    mean, cov, root = joint
-    column, innovation = cov[:, i] + _applied(root, root[i]), y[i] - mean[i]
-    variance = column[i]
+def _updated(
+    state: Belief, y: Array, seen: Array | None, both: tuple[_Rows, _Rows], place: Array | int
+) -> tuple[tuple[_Rows, _Rows], Updates]:
+    """The rows of the emission and of the next state, given one more entry of the emission."""
+    entry = _Rows(*(x[place] for x in both[0]))
+    with_state = applied(state.cov, entry.on_state)
+    with_state += applied(state.root, applied(state.root.T, entry.on_state))
+
+    def covariance(rows: _Rows) -> Array:
+        return applied(rows.on_state, with_state) + applied(rows.on_noise, entry.on_noise)
+
+    innovation, variance = y[place] - entry.mean, covariance(entry)
+    columns = [jnp.where(np.arange(len(y)) > place, covariance(both[0]), 0), covariance(both[1])]
     if seen is not None:
-        column, innovation = jnp.where(seen[i], column, 0), jnp.where(seen[i], innovation, 0)
-        variance = jnp.where(seen[i], variance, 1)
-    gain = column / variance
-    cov -= jnp.outer(gain, cov[i])
-    cov -= jnp.outer(cov[:, i], gain)
-    given = _Normal(mean + gain * innovation, cov, root - jnp.outer(gain, root[i]))
-    return given, _Update(innovation, variance, gain)
+        innovation, *columns = (jnp.where(seen[place], x, 0) for x in [innovation, *columns])
+        variance = jnp.where(seen[place], variance, 1)
+    gains = [column / variance for column in columns]
+
+    def given(rows: _Rows, gain: Array) -> _Rows:
+        on_state = rows.on_state - jnp.outer(gain, entry.on_state)
+        on_noise = rows.on_noise - jnp.outer(gain, entry.on_noise)
+        return _Rows(rows.mean + gain * innovation, on_state, on_noise)
+
+    emission, following = map(given, both, gains)
+    return (emission, following), Updates(innovation, variance, *gains)
 
 
-def _filtered(model: Model, ys: Array, seen: Array | None, reverse: bool) -> tuple[Array, _Update]:
-    """For each step, the state's mean given the earlier emissions, and the entries' updates."""
-    count, (size, width) = ys.shape[1], model.start_root.shape
+def _next_variance(model: Model, variance: Array, of_emission: Array) -> Array:
+    """For one state and one emission: their covariance's determinant, over the latter's variance.
 
-    def step(offset: Array, on_state: Array, on_noise: Array, state: _Normal, row: Any) -> Any:
-        joint = _Normal(
-            offset + _applied(on_state, state.mean),
-            _product(_product(on_state, state.cov), on_state.T),
-            jnp.concatenate([_product(on_state, state.root), on_noise], 1),
-        )
-        (mean, cov, root), updates = _over_entries(partial(_conditioned, *row), joint, count)
-        root, fresh = root[count:, :width], root[count:, width:]
-        after = _Normal(mean[count:], cov[count:, count:] + _product(fresh, fresh.T), root)
-        return after, (state.mean, updates)
-
-    start = _Normal(model.start, jnp.zeros((size, size), ys.dtype), model.start_root)
-    return _over_steps(model, step, start, (ys, seen), reverse)
-
-
-def _least_variance(model: Model, count: int) -> Array:
-    """For each entry, the variance that rounding may leave where the earlier ones fix it.
-
-    It is zero if the entry has fresh noise that the earlier entries of its step don't share.
+    The determinant is a sum of squared minors, so nothing cancels here either. A step needn't wait
+    for its gain, which halves the time of so small a loop.
     """
-    _, root, _, on_state, on_noise = lax.stop_gradient(model)
-    eps, size = jnp.finfo(root.dtype).eps, len(root)
-    own, moves = on_noise[..., :count, :], on_state[..., count:, :] ** 2
-    spread = (on_noise[..., count:, :] ** 2).sum(-1).reshape(-1, size).max(0)
-    spread += _ULPS * eps * (root**2).sum(-1)
-    moves = jnp.minimum(moves.reshape(-1, size, size).max(0), 1)
-    spread = lax.fori_loop(1, size, lambda _, x: jnp.maximum(x, (moves * x).max(1)), spread)
-    whole = (own**2).sum(-1)
-    least = _ULPS * eps * (_applied(on_state[..., :count, :] ** 2, spread) + _ULPS * eps * whole)
-    unshared = whole
-    if count > 1:
-        tall = jnp.concatenate([own, jnp.zeros((*own.shape[:-1], count), own.dtype)], -1).mT
-        unshared = jnp.diagonal(jnp.linalg.qr(tall, mode="r"), 0, -2, -1) ** 2
-    return jnp.where(unshared > (_ULPS * eps) ** 2 * whole, 0, least)
+    ((loading,), (move,)), (error, shock) = model.on_state, model.on_noise
+    unit = lax.stop_gradient(jnp.abs(model.on_noise).max())  # or a fourth power might overflow
+    unit = jnp.where(unit > 0, unit, 1)
+    slope = jnp.square((loading * shock - move * error) / unit).sum()
+    minors = jnp.outer(error / unit, shock) - jnp.outer(shock, error / unit)
+    return (slope * variance + jnp.square(minors).sum() / 2) / (of_emission * unit**-2)
 
 
-@partial(jax.jit, static_argnames="reverse")
-def log_densities(model: Model, ys: Array, seen: Array | None, reverse: bool) -> Array:
-    """Each step's log-density, given the earlier ones. It is NaN where they fix an entry."""
-    innovation, variance, _ = _filtered(model, ys, seen, reverse)[1]
-    terms = -0.5 * (innovation**2 / variance + jnp.log(2 * np.pi * variance))
-    terms = jnp.where(variance > _least_variance(model, ys.shape[1]), terms, np.nan)
-    return (terms if seen is None else jnp.where(seen, terms, 0)).sum(1)
+def filtered(model: Model, ys: Array, seen: Array | None, reverse: bool) -> tuple[Belief, Updates]:
+    """For each step, the belief in its state and the updates from its emission."""
+    count, root = ys.shape[1], model.start_root
+    is_scalar = count == len(root) == 1 and seen is None and 0 < model.on_noise.shape[-1] <= 4
+
+    def step(state: Belief, row: tuple[Array, Array | None], model: Model) -> PyTree:
+        def rows(part: slice) -> _Rows:
+            mean = model.offset[part] + applied(model.on_state[part], state.mean)
+            return _Rows(mean, model.on_state[part], model.on_noise[part])
+
+        both = rows(np.s_[:count]), rows(np.s_[count:])
+        both, updates = _over_entries(partial(_updated, state, *row), both, count)
+        mean, on_state, on_noise = both[1]
+        if is_scalar:
+            cov = _next_variance(model, state.cov, updates.variance)
+        else:
+            cov = product(product(on_state, state.cov), on_state.T) + product(on_noise, on_noise.T)
+        return Belief(mean, cov, product(on_state, state.root)), (state, updates)
+
+    start = Belief(model.start, jnp.zeros((len(root), len(root)), ys.dtype), root)
+    if len(root) == 1:  # a single state has no smaller variance to lose
+        start = Belief(model.start, product(root, root.T), root[:, :0])
+    return over_steps(step, start, [model], (ys, seen), reverse)
 
 
 @partial(jax.jit, static_argnames="reverse")
@@ -163,20 +191,18 @@ def draw_path(
     the data when it is moved the least that gives the data's innovations (Matheron's rule). Only
     the errors of the filter's predictions are simulated, which stay small however the states grow.
     """
-    means, updates = _filtered(model, ys, seen, reverse)
-    count = ys.shape[1]
+    states, updates = filtered(model, ys, seen, reverse)
+
+    def step(error: Array, row: tuple[Updates, Array], model: Model) -> PyTree:
+        update, noise = row
+        joint = applied(model.on_state, error) + applied(model.on_noise, noise)
+        innovation, following = update.unpredicted(joint[:, None])
+        return following[:, 0], (innovation[:, 0], error)
 
     def errors(start_noise: Array, noise: Array) -> tuple[Array, Array]:
-        """The errors of the predicted emissions, and of the predicted states."""
-
-        def step(_: Array, on_state: Array, on_noise: Array, error: Array, row: Any) -> Any:
-            gains, fresh = map(jnp.asarray, row)
-            joint = _applied(on_state, error) + _applied(on_noise, fresh)
-            joint, missed = _over_entries(lambda x, i: (x - gains[i] * x[i], x[i]), joint, count)
-            return joint[count:], (missed, error)
-
-        first = _applied(model.start_root, start_noise)
-        return _over_steps(model, step, first, (updates.gain, noise), reverse)
+        """The innovations, and the errors of the predicted states."""
+        first = applied(model.start_root, start_noise)
+        return over_steps(step, first, [model], (updates, noise), reverse)
 
     shapes = model.start_root.shape[1:], (len(ys), model.on_noise.shape[-1])
     keys = jax.random.split(key)
@@ -185,4 +211,4 @@ def draw_path(
     shortfall = (updates.innovation - innovations) / updates.variance
     moves = pull_back(shortfall if seen is None else jnp.where(seen, shortfall, 0))
     start_noise, noise = map(jnp.add, fresh, moves)
-    return start_noise, means + errors(start_noise, noise)[1], noise
+    return start_noise, states.mean + errors(start_noise, noise)[1], noise

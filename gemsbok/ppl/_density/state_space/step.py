@@ -172,19 +172,21 @@ class Step:
 
     def _add_scan(self, noisy: NoisyScan) -> None:
         node, scan = noisy.node, noisy.scan
-        window = self.timeline.windows.get(noisy.stacks[0]) if noisy.stacks else None
-        if window is None or window.axis != 0:
+        windows = self.timeline.windows
+        if not noisy.ys or (window := windows.get(noisy.ys[0])) is None or window.axis != 0:
             raise NoStep
 
         def row(value: Value) -> Value:
             return self._call(partial(jnp.squeeze, axis=0), self._row(value, window))[0]
 
         consts, starts, xs = scan.split_inputs(node.inputs)
-        if not self.timeline.windows.keys().isdisjoint(starts):
+        if not windows.keys().isdisjoint(starts):
             raise NoStep
-        # `dynamic_slice` clamps its index, so it finds a step's row in an array of just that row.
+        # An index is clamped, so it finds a step's entry in an array that holds no other.
         consts = [
-            self._row(value, window) if place in noisy.by_row else self._constant(value)
+            self._row(value, window._replace(axis=noisy.indexed[place]))
+            if place in noisy.indexed
+            else self._constant(value)
             for place, value in enumerate(consts)
         ]
         carry = [

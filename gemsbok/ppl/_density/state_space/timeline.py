@@ -8,11 +8,13 @@ such as a random start, is drawn once for the whole series.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, compress
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gemsbok._analysis import StaticInfo, batch_axes
@@ -101,34 +103,48 @@ class NoisyScan:
         finals, ys = scan.split_outputs(node.outputs)
         self.finals = list(compress(finals, self.is_state))
         self.ys = list(compress(ys, scan.split_outputs(reached(self.is_state))[1]))
-        # The constants of which step t reads only row t, as in `noise[t]`.
-        self.by_row = [i for i in compress(range(len(consts)), consts) if self._is_read_by_row(i)]
-        read = [*(node.inputs[i] for i in self.by_row), *scan.split_inputs(node.inputs)[2]]
-        self.stacks = [*(value for value in read if value in noisy), *self.ys]
+        tables = compress(range(len(consts)), consts)
+        # The noisy constants of which step t reads only entry t along some axis, as in `noise[t]`.
+        self.indexed = {i: axis for i in tables if (axis := self._indexed_axis(i)) is not None}
+        rows = [*compress(scan.split_inputs(node.inputs)[2], xs), *self.ys]
+        self.time_axes = [(value, 0) for value in rows]
+        self.time_axes += [(node.inputs[place], axis) for place, axis in self.indexed.items()]
 
-    def _is_read_by_row(self, place: int) -> bool:
-        scan, table, outside, inside = (
-            self.scan,
-            self.body.inputs[place],
-            StaticInfo(),
-            StaticInfo(),
-        )
-        if table.shape[:1] != (scan.length,) or table in self.body.outputs:
-            return False
-        for own, x in scan.split_inputs(list(zip(self.body.inputs, self.node.inputs, strict=True)))[
-            2
-        ]:
+    def _indexed_axis(self, place: int) -> int | None:
+        scan, table = self.scan, self.body.inputs[place]
+        outside, inside = StaticInfo(), StaticInfo()
+        pairs = list(zip(self.body.inputs, self.node.inputs, strict=True))
+        for own, x in scan.split_inputs(pairs)[2]:
             if outside.is_static(x):
-                rows = lambda x=x: jnp.broadcast_to(outside.static(x), x.shape)  # noqa: E731
-                inside.assume_steps(own, scan.length, rows)
+                inside.assume_steps(own, scan.length, partial(_static_rows, outside, x))
 
-        def takes_row(node: Node) -> bool:
-            if node.name != "dynamic_slice" or node.params["slice_sizes"][0] != 1:
-                return False
-            index = inside.at_each_step(node.inputs[1])
-            return index is not None and index.tolist() == list(range(scan.length))
+        def reads_own_entry(node: Node, axis: int) -> bool:
+            starts = _starts(node, axis, inside)
+            is_step = starts is not None and np.array_equal(starts, np.arange(scan.length))
+            return is_step and node.params["slice_sizes"][axis] == 1
 
-        return all(takes_row(node) for node in self.body.nodes if table in node.inputs)
+        readers = [node for node in self.body.nodes if table in node.inputs]
+        for axis, length in enumerate(table.shape if table not in self.body.outputs else ()):
+            if length == scan.length and all(reads_own_entry(node, axis) for node in readers):
+                return axis
+        return None
+
+
+def _static_rows(info: StaticInfo, value: Value) -> Array:
+    return jnp.broadcast_to(info.static(value), value.shape)
+
+
+def _starts(node: Node, axis: int, info: StaticInfo) -> np.ndarray | None:
+    """Where a slice starts along an axis at each step, if that is known and would be clamped."""
+    if node.name == "dynamic_slice":
+        return info.at_each_step(node.inputs[1 + axis])
+    if node.name != "gather" or node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        return None
+    axes, starts = (
+        node.params["dimension_numbers"].start_index_map,
+        info.at_each_step(node.inputs[1]),
+    )
+    return None if starts is None or axis not in axes else starts[..., axes.index(axis)]
 
 
 @dataclass(frozen=True)
@@ -151,7 +167,7 @@ class Timeline:
             if node.name == "scan":
                 scans[node] = scan = NoisyScan(node, noisy)
                 noisy.update(scan.finals, scan.ys)
-                links += (Link(scan.stacks[0], 0, value, 0) for value in scan.stacks)
+                links += (Link(*scan.time_axes[0], *each) for each in scan.time_axes)
                 starts += [(y, 0) for y in scan.ys[:1] if scan.finals]
                 continue
             noisy.update(node.outputs)
