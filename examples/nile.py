@@ -46,7 +46,7 @@ log_likelihood = jax.jit(lambda: ppl.log_prob(simulate)(flow, drift, noise, len(
 # The years to come are missing entries of a longer series.
 longer = np.ma.concatenate([flow, np.ma.masked_all(AHEAD)])
 draw = jax.vmap(lambda key: ppl.recover(simulate)(key, longer, drift, noise, len(longer))["level"])
-levels = np.asarray(jax.jit(draw)(random.split(random.key(1), 10_000)))
+levels = np.asarray(jax.jit(draw)(random.split(random.key(1), 4000)))
 
 other = UnobservedComponents(longer.filled(np.nan), "local level", loglikelihood_burn=0)
 other.initialize_known([START], [[START_SCALE**2]])

@@ -115,8 +115,8 @@ def start_put_in_front(normal, key, p):
     return named("path", path) + normal(third, (T,))
 
 
-def after_a_burn_in(normal, key, p):
-    return local_level(normal, key, p, length=T + 5)[5:]
+def reversed_with_a_burn_in(normal, key, p):
+    return local_level(normal, key, p, reverse=True, length=T + 5)[:-5]
 
 
 def noise_by_index(normal, key, p):
@@ -148,7 +148,6 @@ def shared_factor(normal, key, p):
 
 SERIES = {
     "local_level": local_level,
-    "reversed": lambda *args: local_level(*args, reverse=True),
     "trend_and_drifting_slope": trend_and_drifting_slope,
     "many_sensors": lambda *args: matrices_and_a_random_start(*args, sensors=6),
     "arma_with_noise": arma_with_noise,
@@ -157,7 +156,7 @@ SERIES = {
     "states_then_noise": states_then_noise,
     "running_sums": running_sums,
     "start_put_in_front": start_put_in_front,
-    "after_a_burn_in": after_a_burn_in,
+    "reversed_with_a_burn_in": reversed_with_a_burn_in,
     "noise_by_index": in_lanes(noise_by_index),
     "autoregression": walk,
     "components_in_lanes": in_lanes(components_added),

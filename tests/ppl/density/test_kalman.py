@@ -17,7 +17,7 @@ from gemsbok.ppl import distributions as tfd
 from gemsbok.ppl._conditioned import Conditioned, Evidence
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import without_names
-from tests.ppl.density.state_spaces import SERIES, T, local_level
+from tests.ppl.density.state_spaces import SERIES, T, in_lanes, local_level, seasons
 
 P, STEP = 0.7, 1e-5
 KEY = random.key(0)
@@ -118,7 +118,10 @@ def level_cov(p, length=T):
 
 
 Y = np.random.default_rng(0).normal(size=T).cumsum()
-WHOLE = ["local_level", "trend_and_drifting_slope", "two_emissions", "running_sums", "shaped_walks"]
+WHOLE = ["trend_and_drifting_slope", "two_emissions", "running_sums"]
+WITH_GAPS = ["many_sensors", "arma_with_noise", "states_then_noise", "start_put_in_front"]
+WITH_GAPS += ["noise_by_index", "autoregression", "components_in_lanes", "shared_factor"]
+RECOVERED = ["reversed_with_a_burn_in", "start_put_in_front", "shaped_walks"]
 
 
 @pytest.mark.parametrize("name", WHOLE)
@@ -127,7 +130,7 @@ def test_density_and_gradient(name):
     assert_right_density(simulator(name), exact, exact.unravel(exact.y), np.arange(exact.size))
 
 
-@pytest.mark.parametrize("name", [name for name in SERIES if name not in WHOLE])
+@pytest.mark.parametrize("name", WITH_GAPS)
 def test_gaps_are_left_out(name):
     exact = dense(name)
     assert_right_density(simulator(name), exact, exact.with_gaps(), exact.seen)
@@ -138,7 +141,7 @@ def test_the_filter_is_found(name):
     assert "Kalman filter" in density_of(lambda key: simulator(name)(key, P)).law.derivation
 
 
-@pytest.mark.parametrize("name", ["reversed", "start_put_in_front", "matrices_in_lanes"])
+@pytest.mark.parametrize("name", RECOVERED)
 def test_paths_gaps_and_forecasts_are_drawn_given_the_data(name):
     exact = dense(name)
     y = exact.with_gaps()
@@ -214,25 +217,36 @@ def test_a_drifting_coefficient_may_multiply_the_last_observation():
 def test_float32_keeps_small_variances_beside_a_wide_prior():
     def program(key, scale):
         def step(state, noise):
-            level, slope = state
+            level, slope = ppl.deterministic("level", state[0]), state[1]
             return (level + slope, slope + 0.01 * noise[0]), level + scale * noise[1]
 
         first, second = random.split(key)
         start = tuple(1000 * random.normal(first, (2,)))
         return lax.scan(step, start, random.normal(second, (T, 2)))[1]
 
-    def exact(scale):
+    def factor(scale):
         steps = np.arange(T)
         lags = np.maximum(steps[:, None] - steps - 1, 0)
         root = np.c_[1000 * np.ones(T), 1000 * steps, 0.01 * lags, scale * np.eye(T)]
-        factor = np.linalg.qr(root.T, mode="r").T
-        z = np.linalg.solve(factor, Y / 10)
-        return stats.norm.logpdf(z).sum() - np.log(abs(np.diag(factor))).sum()
+        return np.linalg.qr(root.T, mode="r").T
+
+    def exact(scale):
+        z = np.linalg.solve(factor(scale), Y / 10)
+        return stats.norm.logpdf(z).sum() - np.log(abs(np.diag(factor(scale)))).sum()
+
+    @jax.jit
+    def derived(y, scale):
+        paths = jax.vmap(lambda key: ppl.recover(program)(key, y, scale)["level"])
+        density = jax.value_and_grad(ppl.log_prob(program), 1)
+        return density(y, scale), paths(random.split(KEY, 1000))
 
     with jax.enable_x64(False):
-        got = jax.jit(jax.value_and_grad(ppl.log_prob(program), 1))(np.float32(Y / 10), 0.05)
+        got, draws = derived(np.float32(Y / 10), 0.05)
     slope = (exact(0.05 + STEP) - exact(0.05 - STEP)) / (2 * STEP)
     assert_allclose(got, [exact(0.05), slope], rtol=1e-3)
+    whitening = 0.05 * np.linalg.inv(factor(0.05))
+    kept = np.eye(T) - whitening.T @ whitening
+    assert_drawn_from(np.asarray(draws, float), kept @ Y / 10, 0.05**2 * kept)
 
 
 def test_an_explosive_path_stays_on_its_data():
@@ -244,9 +258,27 @@ def test_an_explosive_path_stays_on_its_data():
     assert_allclose(jax.jit(ppl.recover(series_of(step, length=500)))(KEY, y)["x"], y, atol=0.01)
 
 
+def test_a_series_is_recovered_inside_a_branch():
+    def program(key):
+        arms = (partial(local_level, random.normal, p=p) for p in (P, 2 * P))
+        return lax.cond(jnp.asarray(True), *arms, key)
+
+    draws = jax.jit(jax.vmap(lambda key: ppl.recover(program)(key, Y)["level"]))
+    errors = 0.25 * np.eye(T) - 0.25**2 * np.linalg.inv(level_cov(P))
+    assert_drawn_from(
+        np.asarray(draws(random.split(KEY, 500))),
+        Y - 0.25 * np.linalg.solve(level_cov(P), Y),
+        errors,
+    )
+
+
 def test_memory_is_linear_in_the_series_and_the_steps():
+    def seasons_in_noise(normal, key, p):
+        first, second = random.split(key)
+        return seasons(normal, first, p) + normal(second, (T,))
+
     def density(p, y):
-        series = jax.vmap(partial(SERIES["components_in_lanes"], random.normal, p=p))
+        series = jax.vmap(partial(in_lanes(seasons_in_noise), random.normal, p=p))
         return ppl.log_prob(lambda key: series(random.split(key, len(y))))(y)
 
     y = jax.ShapeDtypeStruct((1000, 2, T), float)

@@ -132,7 +132,7 @@ def left_for_later(loop: Loop, refusal: NoDensityError) -> list[ModelNode]:
     size = loop.normal_steps.noise_size * loop.scan.length
     draws = Value(jax.core.ShapedArray((size,), jnp.result_type(float)))
     law = _Unscored(loop, [draws], {}, str(refusal))
-    inputs, law.inputs = [draws, *law.inputs], []
-    unknown = Function("scan", law.refuse)
+    law.inputs = []  # the nodes read them, so that nothing is folded before it reaches a result
+    unknown, inputs = Function("scan", law.refuse), [draws, *loop.inputs]
     nodes = [Node(unknown, {}, inputs.copy(), [value], loop.location) for value in results]
     return [RandomNode(law, loop.location), *nodes]

@@ -91,14 +91,14 @@ def over_steps(
 ) -> PyTree:
     """Scan `step(carry, row, *models)`, with the models at one step, and give what it emits."""
 
-    def changing(model: Model) -> Model:
+    def changing(model: Model) -> list[Array | None]:
         pairs = zip(model, (1, 2, 1, 2, 2), strict=True)
-        return model._make(None if np.ndim(x) <= rank else x for x, rank in pairs)
+        return [None if np.ndim(x) <= rank else x for x, rank in pairs]
 
-    def at_step(model: Model, own: Model) -> Model:
-        return model._make(fixed if x is None else x for x, fixed in zip(own, model, strict=True))
+    def at_step(model: Model, own: list[Array | None]) -> Model:
+        return Model(*(fixed if x is None else x for x, fixed in zip(own, model, strict=True)))
 
-    def one_step(carry: PyTree, both: tuple[list[Model], PyTree]) -> PyTree:
+    def one_step(carry: PyTree, both: tuple[list[list[Array | None]], PyTree]) -> PyTree:
         return step(carry, both[1], *map(at_step, models, both[0]))
 
     return lax.scan(one_step, carry, (list(map(changing, models)), rows), reverse=reverse)[1]
@@ -204,11 +204,15 @@ def draw_path(
         first = applied(model.start_root, start_noise)
         return over_steps(step, first, [model], (updates, noise), reverse)
 
+    def moved(_: Array, noise: list[Array]) -> list[Array]:
+        innovations, pull_back = jax.vjp(lambda *noise: errors(*noise)[0], *noise)
+        shortfall = (updates.innovation - innovations) / updates.variance
+        moves = pull_back(shortfall if seen is None else jnp.where(seen, shortfall, 0))
+        return list(map(jnp.add, noise, moves))
+
     shapes = model.start_root.shape[1:], (len(ys), model.on_noise.shape[-1])
     keys = jax.random.split(key)
     fresh = [jax.random.normal(k, shape, ys.dtype) for k, shape in zip(keys, shapes, strict=True)]
-    innovations, pull_back = jax.vjp(lambda *noise: errors(*noise)[0], *fresh)
-    shortfall = (updates.innovation - innovations) / updates.variance
-    moves = pull_back(shortfall if seen is None else jnp.where(seen, shortfall, 0))
-    start_noise, noise = map(jnp.add, fresh, moves)
+    # A wide prior magnifies the rounding in the start's move. A second move takes that out.
+    start_noise, noise = lax.fori_loop(0, 2 if model.start_root.size else 1, moved, fresh)
     return start_noise, states.mean + errors(start_noise, noise)[1], noise

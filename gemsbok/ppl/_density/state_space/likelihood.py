@@ -1,5 +1,6 @@
 """The log-density of a series, from the Kalman filter's innovations, and its derivative."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -100,7 +101,9 @@ def _slope_of_step(
     (d_mean, d_cov), (state, update, d_y) = carry, row
     rows, shift = update.unpredicted(model.on_state), applied(model.on_state, d_mean)
     # What is added to the covariance is the sum of `left @ right.T` over these pairs.
-    pairs = [(tuple(product(block, d_cov) for block in rows), rows)]
+    pairs: list[tuple[Sequence[Array], Sequence[Array]]] = [
+        (tuple(product(block, d_cov) for block in rows), rows)
+    ]
     if change.offset is not None:
         shift += change.offset
     if d_y is not None:

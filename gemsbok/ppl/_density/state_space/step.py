@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import is_affine
-from gemsbok._jaxpr import Function, Graph, Node, Value, bind, is_plain_call, run
+from gemsbok._jaxpr import Function, Graph, Node, Value, is_plain_call, run
 from gemsbok.ppl._density.state_space.timeline import (
     NoisyScan,
     Timeline,
@@ -157,9 +157,10 @@ class Step:
             )
             results = self._call(lax.select_n, piece, *inputs)
         elif any(axis is not None for axis in axes) or node.name == "broadcast_in_dim":
-            params = _for_one_step(node, axes[0], window.axis)
+            own_node = node.copy(inputs)
+            own_node.params = _for_one_step(node, axes[0], window.axis)
             try:
-                results = self._call(lambda *xs: bind(node.primitive, xs, params), *inputs)
+                results = self._call(lambda *xs: own_node.apply(xs), *inputs)
             except (TypeError, ValueError):  # an operand runs with time, and no rule says so
                 raise NoStep from None
         else:
