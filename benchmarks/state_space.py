@@ -1,7 +1,9 @@
 """The derived Kalman filter's value and gradient, beside one by hand and TFP's, in float64.
 
 The models are a local level, and a trend with 12 seasons, which has 13 states. Each takes the
-scales of its noise as parameters. The three values and gradients are checked to agree.
+scales of its noise as parameters. The three values and gradients are checked to agree. A timed
+call of the local level makes several evaluations in a compiled loop, as a sampler does, since one
+alone would mostly measure dispatch.
 """
 
 from functools import partial
@@ -92,35 +94,44 @@ def in_tfp(move, loadings, moves, scales, ys):
     return tfd.LinearGaussianStateSpaceModel(len(ys), *parts, start).log_prob(ys[:, None])
 
 
+# The simulator, its density by hand and by TFP, the scales, and the evaluations in one timed call.
 MODELS = {
     "Local level": (
         local_level,
         local_level_by_hand,
         partial(in_tfp, np.ones((1, 1)), np.ones(1), lambda scales: scales[1:]),
         np.array([0.5, 0.3]),
+        20,
     ),
     "Seasonal, 13 states": (
         seasonal,
         seasonal_by_hand,
         partial(in_tfp, MOVE, LOADINGS, state_scales),
         np.array([0.5, 0.3, 0.01, 0.1]),
+        1,
     ),
 }
 
 
-def compare(simulator, by_hand, by_tfp, scales, length):
+@partial(jax.jit, static_argnums=0)
+def at_each(log_density, points, ys):
+    return lax.map(lambda scales: jax.value_and_grad(log_density)(scales, ys), points)
+
+
+def compare(simulator, by_hand, by_tfp, scales, evaluations, length):
     """Milliseconds for one value and gradient by Gemsbok, by hand and by TFP."""
 
     def derived(scales, ys):
         return ppl.log_prob(simulator)(ys, scales, length)
 
-    ys, scales = simulator(random.key(0), scales, length), jnp.asarray(scales)
+    ys = simulator(random.key(0), scales, length)
+    points = jnp.outer(jnp.linspace(1, 1.5, evaluations), scales)
     densities = {"derived": derived, "by hand": by_hand, "TFP": by_tfp}
-    calls = {k: partial(jax.jit(jax.value_and_grad(f)), scales, ys) for k, f in densities.items()}
-    ours, *others = (np.append(*call()) for call in calls.values())
+    calls = {name: partial(at_each, density, points, ys) for name, density in densities.items()}
+    ours, *others = (np.column_stack(call()) for call in calls.values())
     for theirs in others:
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
-    return [1e3 * seconds for seconds in side_by_side(calls, rounds=15).values()]
+    return [1e3 * seconds / evaluations for seconds in side_by_side(calls, rounds=15).values()]
 
 
 def main():
