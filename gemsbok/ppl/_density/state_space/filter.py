@@ -27,7 +27,7 @@ from jax.scipy.linalg import solve_triangular
 from gemsbok._jaxpr import PyTree
 
 _MOST_WRITTEN_OUT = 2  # entries of one emission; more are taken in a loop
-_MOST_FUSED = 1024  # products in a matrix product that is written elementwise, for XLA to fuse
+_MOST_FUSED = 4096  # products in a matrix product that is written elementwise, for XLA to fuse
 
 
 class Model(NamedTuple):

@@ -80,7 +80,7 @@ def _with_slopes(reverse: bool, primals: PyTree, tangents: PyTree) -> PyTree:
         half = product(change.start_root, model.start_root.T)
     step = jax.checkpoint(_slope_of_step, prevent_cse=False)
     rows = None if change.on_state is None else states, updates, d_ys
-    slopes = over_steps(step, (d_mean, half + half.T), [model, change], rows, reverse)
+    slopes = over_steps(step, (d_mean, half), [model, change], rows, reverse)
     slopes = [x if seen is None else jnp.where(seen, x, 0) for x in slopes]
     return (updates.innovation.T, updates.variance.T), (slopes[0].T, slopes[1].T)
 
@@ -96,13 +96,14 @@ def _slope_of_step(
     With the gains held where they are, the innovations and the next state's error are uncorrelated,
     and a change in the model or the belief adds a little to their covariance. To first order, what
     it adds on the diagonal changes their variances. The rest changes what each innovation predicts
-    of the later ones and of the next state.
+    of the later ones and of the next state. A change in a covariance is carried as a matrix, its
+    half, to which its transpose must be added.
     """
-    (d_mean, d_cov), (state, update, d_y) = carry, row
+    (d_mean, d_half), (state, update, d_y) = carry, row
     rows, shift = update.unpredicted(model.on_state), applied(model.on_state, d_mean)
-    # What is added to the covariance is the sum of `left @ right.T` over these pairs.
+    # Half of what is added to the covariance is the sum of `left @ right.T` over these pairs.
     pairs: list[tuple[Sequence[Array], Sequence[Array]]] = [
-        (tuple(product(block, d_cov) for block in rows), rows)
+        (tuple(product(block, d_half) for block in rows), rows)
     ]
     if change.offset is not None:
         shift += change.offset
@@ -111,17 +112,18 @@ def _slope_of_step(
     if change.on_state is not None:
         shift += applied(change.on_state, state.mean)
         moved, own = update.unpredicted(change.on_state), tuple(map(state.times, rows))
-        pairs += [(moved, own), (own, moved)]
+        pairs.append((moved, own))
     if change.on_noise is not None:
         moved, own = update.unpredicted(change.on_noise), update.unpredicted(model.on_noise)
-        pairs += [(moved, own), (own, moved)]
-    among, across, following = (
-        jnp.asarray(sum(product(left[i], right[j].T) for left, right in pairs))
-        for i, j in [(0, 0), (1, 0), (1, 1)]
-    )
+        pairs.append((moved, own))
+
+    def half(first: int, second: int) -> Array:
+        return jnp.asarray(sum(product(left[first], right[second].T) for left, right in pairs))
+
+    among, across = half(0, 0) + half(0, 0).T, half(1, 0) + half(0, 1).T
     predicted, d_mean = (block[:, 0] for block in update.unpredicted(shift[:, None]))
     weights, d_variance = update.innovation / update.variance, among[0]
     if len(weights) > 1:
         predicted += applied(jnp.tril(among, -1), weights)
         d_variance = jnp.diagonal(among)
-    return (d_mean + applied(across, weights), following), (-predicted, d_variance)
+    return (d_mean + applied(across, weights), half(1, 1)), (-predicted, d_variance)
