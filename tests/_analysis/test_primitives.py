@@ -134,3 +134,25 @@ def test_static_zeros_are_those_of_a_random_input(f):
     facts, result = facts_of(f)
     zeros = np.broadcast_to(facts.zeros(result).mask, result.shape)
     np.testing.assert_array_equal(zeros, f(X, Y) == 0)
+
+
+@pytest.mark.parametrize(
+    ("f", "axes"),
+    [
+        (lambda x, y: x.at[:, 1].add(y[:, 0]), {0: 0, 2: 2}),
+        (lambda x, y: x.at[:1, :, 1:].set(y[1:, :, :2]), {1: 1}),
+        (
+            lambda x, y: jax.vmap(lambda a, b, i: a.at[i].set(b[0]))(x, y, np.arange(2)),
+            {0: 0, 2: 2},
+        ),
+        (lambda x, y: lax.dynamic_update_slice(x, y[:, :2], (0, 1, 0)), {0: 0, 2: 2}),
+    ],
+)
+def test_an_update_keeps_apart_the_axes_that_it_covers(f, axes):
+    node = graph_of(f).nodes[-1]
+    assert batch_axes(node, 0) == axes
+    updates = 2 if node.name.startswith("scatter") else 1
+    assert sorted(batch_axes(node, updates).values()) == sorted(axes)
+    for jacobian in jax.jit(jax.jacfwd(f, (0, 1)))(X, Y):
+        reached = np.argwhere(jacobian)
+        np.testing.assert_array_equal(reached[:, list(axes)], reached[:, [3 + a for a in axes]])

@@ -216,6 +216,38 @@ FLAGS: Table = [
     (0.5, "{flag} | random.bernoulli({key}, {p}, shape={shape})"),
 ]
 
+STATE_SPACES: Table = [
+    (
+        1,
+        "def {f}(state, k):\n"
+        "    noise = random.normal(k, shape=(2,))\n"
+        "    state = {p} * state + {scale} * noise[0]\n"
+        "    return state, state + {c} * noise[0] + {scale2} * noise[1]\n"
+        "lax.scan({f}, {x}, random.split({key}, 2))[1]",
+    ),
+    (
+        0.5,
+        "def {f}(state, k):\n"
+        "    return (state[0] + state[1], {p} * state[1] + random.normal(k)), state[0]\n"
+        "{f2} = lax.scan({f}, ({c}, random.normal({key})), random.split({key2}, 3))[1]\n"
+        "{f2} + {scale} * random.normal({key3}, shape=(3,))",
+    ),
+    (
+        0.5,
+        "def {f}(state, k):\n"
+        "    noise = random.normal(k, shape=(2,))\n"
+        "    slope = state[0] + {p} * noise[0]\n"
+        "    y = slope * state[1] + {scale} * noise[1]\n"
+        "    return (slope, y), y\n"
+        "lax.scan({f}, ({c}, 1.0), random.split({key}, 2))[1]",
+    ),
+    (
+        0.5,
+        "{f} = jnp.cumsum({scale} * random.normal({key}, shape=(2,)))\n"
+        "{x} + {f} + {scale2} * random.normal({key2}, shape=(2,))",
+    ),
+]
+
 # What a program returns. Those in the second table are built from scalars.
 ELEMENTWISE_RESULTS: Table = [(10, "{x}"), (3, "{n}"), (1, "{flag}")]
 JOINED_RESULTS: Table = [
@@ -280,6 +312,7 @@ JOINED_RESULTS: Table = [
         "    return state, jnp.where(state, {c}, {c2}) + random.normal(noise)\n"
         "lax.scan({f}, random.bernoulli({key2}, 0.5), random.split({key}, 2))[1]",
     ),
+    *STATE_SPACES,
 ]
 
 RANDOM_HOLES = {"x": "x", "y": "x", "z": "x", "n": "n", "m": "n", "flag": "flag"}  # their kinds

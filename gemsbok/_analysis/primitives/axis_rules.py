@@ -107,3 +107,23 @@ def gather(node: Node, operand: int, axis: int) -> int | None:
     kept = _without((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims), axis)
     is_cut = node.params["slice_sizes"][axis] != table[axis]
     return None if kept is None or is_cut else numbers.offset_dims[kept]
+
+
+def update_slice(node: Node, operand: int, axis: int) -> int | None:
+    """An axis stays apart if the update covers all of it."""
+    return axis if node.inputs[0].shape[axis] == node.inputs[1].shape[axis] else None
+
+
+def scatter(node: Node, operand: int, axis: int) -> int | None:
+    """An axis stays apart if it is a batch axis, or if every update covers all of it."""
+    numbers, (target, _, updates) = node.params["dimension_numbers"], node.inputs
+    pairs = numbers.scatter_indices_batching_dims, numbers.operand_batching_dims
+    of_indices = dict(zip(*pairs, strict=True))
+    by_index = [i for i in range(len(updates.shape)) if i not in numbers.update_window_dims]
+    of_updates = {by_index[own]: new for own, new in of_indices.items()}
+    unwindowed = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    windowed = [i for i in range(len(target.shape)) if i not in unwindowed]
+    for own, new in zip(numbers.update_window_dims, windowed, strict=True):
+        if updates.shape[own] == target.shape[new]:
+            of_updates[own] = new
+    return ({new: new for new in of_updates.values()}, of_indices, of_updates)[operand].get(axis)

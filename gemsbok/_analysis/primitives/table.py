@@ -150,9 +150,9 @@ TABLE: dict[str, PrimitiveInfo] = {
     "unstack": _move(moves="selection", axis=axes.removing("axis")),
     "concatenate": _move(moves="join", linear=_ALL, axis=axes.except_along("dimension")),
     "stack": _move(moves="join", linear=_ALL, axis=axes.stack),
-    "dynamic_update_slice": _move(moves="other", linear=(slice(2),)),
+    "dynamic_update_slice": _move(moves="other", linear=(slice(2),), axis=axes.update_slice),
     "pad": _move(moves="other", linear=_ALL, axis=axes.pad),
-    "scatter": _move(moves="other", linear=_TARGET_AND_UPDATES),
+    "scatter": _move(moves="other", linear=_TARGET_AND_UPDATES, axis=axes.scatter),
     "tile": _move(moves="other"),
     # Linear, and mixing elements.
     "conv_general_dilated": PrimitiveInfo(linear=_EITHER, axis=axes.convolution),
@@ -161,7 +161,9 @@ TABLE: dict[str, PrimitiveInfo] = {
     "fft": PrimitiveInfo(linear=_ALL, axis=axes.fft),
     "reduce_sum": _sum(axis=axes.removing("axes"), bounds=intervals.total),
     "reduce_window_sum": PrimitiveInfo(linear=_ALL),
-    **_each("scatter-add scatter-sub", PrimitiveInfo(linear=_TARGET_AND_UPDATES)),
+    **_each(
+        "scatter-add scatter-sub", PrimitiveInfo(linear=_TARGET_AND_UPDATES, axis=axes.scatter)
+    ),
     "triangular_solve": PrimitiveInfo(linear=_REST, axis=axes.of_matrices),
     MARKER: PrimitiveInfo(linear=_ALL),  # it passes on the results of a function with a rule
     # Nonlinear, but along some axes only.

@@ -17,6 +17,7 @@ from gemsbok.ppl._density.rules import (
     folds,
     gaussian,
     gumbel_and_shuffles,
+    kalman,
     mixtures,
     piecewise,
     rearranged,
@@ -45,6 +46,7 @@ RULES: Sequence[Rule] = (
     binning.ROUNDED,
     # For any subgraph.
     elementwise_chains.ELEMENTWISE,
+    kalman.KALMAN,
     change_of_variables.INVERTED,
     gaussian.NORMAL_SUM,
     sums.FINITE_SUM_FOLDED,
