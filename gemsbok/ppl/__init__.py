@@ -6,7 +6,8 @@ changing a model are all handlers. The density of an unnamed result is derived f
 Start with `_sample.py`, which has what a model calls, and `_joint.py`, which samples and scores
 the sites. `_sites/` defines them, `_handlers/` transforms them, `_density/` derives densities for
 `_log_prob.py`, `_recover.py` and `_simulator.py`, and `_tfp/` adapts TFP's distributions.
-`_conditioned.py` applies those densities to a model whose sites are partly given.
+`_conditioned.py` applies those densities to a model whose sites are partly given. Where none is
+exact, `_integrate.py` allows quadrature, and `_latents/` makes sites of hidden draws for a fit.
 """
 
 from gemsbok.effects._internal import nest
@@ -14,6 +15,7 @@ from gemsbok.ppl import bijectors, distributions
 from gemsbok.ppl._describe.table import describe
 from gemsbok.ppl._handlers.intervene import block, conditional, intervene, mask, plate, scale
 from gemsbok.ppl._handlers.noncenter import noncenter
+from gemsbok.ppl._integrate import integrate
 from gemsbok.ppl._joint import graph_replace, joint_log_prob, joint_sample, trace, trace_log_prob
 from gemsbok.ppl._log_prob import log_prob
 from gemsbok.ppl._recover import recover
@@ -32,6 +34,7 @@ __all__ = [
     "distributions",
     "factor",
     "graph_replace",
+    "integrate",
     "intervene",
     "joint_log_prob",
     "joint_sample",

@@ -7,7 +7,8 @@ import jax
 from jax import Array, lax
 
 from gemsbok._jaxpr import PyTree, with_auto_axes
-from gemsbok.ppl._density.program import Density, trace_program
+from gemsbok.ppl._advice import density_or_advice
+from gemsbok.ppl._density.program import trace_program
 from gemsbok.ppl._handlers.intervene import NamedPlate, Program, without_names
 from gemsbok.ppl._sample import random_variable
 from gemsbok.ppl._sites.handler import arrays_with_gaps
@@ -20,8 +21,8 @@ def log_prob(program: Any) -> Callable[..., Any]:
     The program takes a key, and draws with jax.random or `random_variable`. The value has the
     result's structure and shapes, and the log-density is one number: -inf for an impossible
     value. Entries that are masked, with `np.ma`, are integrated out. Where there is no density, or
-    none that can be derived exactly, it raises `NoDensityError`. A distribution may stand for the
-    program that draws from it.
+    none that can be derived exactly, it raises `NoDensityError`, unless `integrate` allows
+    quadrature. A distribution may stand for the program that draws from it.
 
     >>> lognormal = lambda key: jax.numpy.exp(jax.random.normal(key))
     >>> round(float(log_prob(lognormal)(1.0)), 4)
@@ -49,4 +50,5 @@ def derived_log_prob(program: Program, value: PyTree, *, may_be_fixed: bool = Fa
     values, seen = arrays_with_gaps(value, traced.out_tree, traced.jaxpr.out_avals, "The value")
     if not values:
         return jax.numpy.zeros(())
-    return Density.of(traced.jaxpr, may_be_fixed=may_be_fixed, seen=seen).score(values).logp.sum()
+    density = density_or_advice(traced.jaxpr, may_be_fixed=may_be_fixed, seen=seen)
+    return density.score(values).logp.sum()

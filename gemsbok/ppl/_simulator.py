@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import KEPT, Location, PyTree, Skeleton, Traced, only_outputs
 from gemsbok.effects._internal import Arrays, activating, active_handlers
+from gemsbok.ppl._advice import density_or_advice
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._handlers.intervene import without_names
@@ -74,18 +76,18 @@ class SimulatorSource(Source):
         source.traced = traced
         return source
 
-    def plain_density(self, params: Arrays) -> Density:
-        """`density`, for a caller that shows no refusal."""
+    def result_jaxpr(self, params: Arrays) -> ClosedJaxpr:
+        """The simulator, without the names inside it."""
         jaxpr = self.traced.with_captured(params)
         if self.inner:
             is_result = [i < len(self.out_types) for i in range(len(jaxpr.out_avals))]
             with activating(DERIVING):
                 jaxpr = only_outputs(jaxpr, is_result)
-        return Density.of(jaxpr)
+        return jaxpr
 
     def density(self, params: Arrays) -> Density:
         try:
-            return self.plain_density(params)
+            return density_or_advice(self.result_jaxpr(params))
         except NoDensityError as error:
             raise NoDensityError(
                 f"The site {self.name!r} at {self.location} has no density. {error}"

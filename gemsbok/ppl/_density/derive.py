@@ -1,9 +1,11 @@
 """Fold the steps of a subgraph into one law, by a table of rules."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from jax import Array
 
@@ -21,8 +23,31 @@ from gemsbok.ppl._density.law import (
     names,
 )
 from gemsbok.ppl._density.observation import Mask, Observation
+from gemsbok.ppl._sites.draws import DEFAULT_TOLERANCE
 
 NodeTest = Callable[[Node, Subgraph], bool]
+
+# The draws that may be integrated out approximately: those in `ppl.integrate`, or all.
+Approximated = Literal["marked", "all"] | None
+_APPROXIMATED: ContextVar[Approximated] = ContextVar("approximated", default=None)
+
+
+@contextmanager
+def approximating(draws: Approximated) -> Iterator[None]:
+    """Allow approximate rules in a block, or with None forbid them, for nested derivations too."""
+    token = _APPROXIMATED.set(draws)
+    try:
+        yield
+    finally:
+        _APPROXIMATED.reset(token)
+
+
+def tolerance_for(law: Law) -> float | None:
+    """The tolerance to which a law may be integrated out, or None if it must be done exactly."""
+    if _APPROXIMATED.get() == "all":
+        return DEFAULT_TOLERANCE
+    each = [draw.source.tolerance for draw in law.draws]
+    return None if None in each or not each else min(filter(None, each))
 
 
 @dataclass(frozen=True)
@@ -41,8 +66,13 @@ class Rule:
     is_lossy: bool = False
     # The law's `reveal` gives the draws behind the outputs, which a subgraph with `kept` needs.
     reveals_draws: bool = False
+    # The law isn't exact, so the rule is tried only inside `approximating`. No limit that an exact
+    # rule has met rules it out.
+    is_approximate: bool = False
 
     def applies_to(self, subgraph: Subgraph) -> bool:
+        if self.is_approximate and _APPROXIMATED.get() is None:
+            return False
         if subgraph.kept:
             return self.reveals_draws
         if self.ends_in is None:
@@ -101,9 +131,15 @@ class Deriver:
                 outputs = subgraph.outputs
                 if isinstance(refusal, FinalRefusal) and refusal.outputs in (None, outputs):
                     refusal.outputs = outputs
+                    if not rule.is_approximate and (law := self._approximate(subgraph)):
+                        return law
                     raise
                 refusals.append(refusal)
         raise refusals[0]  # an earlier rule is more specific, and so says more
+
+    def _approximate(self, subgraph: Subgraph) -> Law | None:
+        rules = (rule for rule in self.rules if rule.is_approximate and rule.applies_to(subgraph))
+        return next(filter(None, (rule.find(subgraph, self) for rule in rules)), None)
 
     def _check_gaps(self, law: Law) -> None:
         masks = [self.seen.get(value) for value in law.outputs]
@@ -139,7 +175,7 @@ class Deriver:
         if law.has_atoms:
             subgraph.context.discrete.update(law.outputs)
         folded = set(private.steps) - {step}
-        draw = RandomNode(law, step.location)
+        draw = RandomNode(law, step.location, private.steps)
         steps = [draw if each is step else each for each in subgraph.steps if each not in folded]
         return replace(subgraph, steps=steps)
 

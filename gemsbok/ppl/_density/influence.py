@@ -5,11 +5,12 @@ moves with z. Given z, `maximum(z, w)` has an atom at z. Almost no z puts that a
 the integral would miss its share without any sign. `may_move_atoms` rules that out.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 
-from gemsbok._analysis import moved_operands
-from gemsbok._jaxpr import Graph, Node, Scan, Value, carry_fixpoint, is_inexact, union
+from gemsbok._analysis import is_additive, moved_operands
+from gemsbok._jaxpr import Graph, Node, Scan, Value, bits_of, carry_fixpoint, is_inexact, union
 from gemsbok.ppl._density.atoms import may_be_zero
 from gemsbok.ppl._density.env import Context
 from gemsbok.ppl._density.law import Law
@@ -20,6 +21,7 @@ MarkRule = Callable[[Node, list[int]], int]
 
 # The ways in which an element may vary, given z. Of two operands, the later way in this list wins.
 _FIXED, _STEPS, _WITH_Z, _WITH_NOISE = 1, 2, 4, 8
+_MOST_BENDS = 8
 _CHOICES = {"clamp", "cummax", "cummin", "max", "min", "reduce_max", "reduce_min", "sort", "top_k"}
 _ROUNDINGS = {"ceil", "floor", "round", "sign"}
 
@@ -37,7 +39,8 @@ class Influence:
         """Add a mark for each output of the nodes. A value without one counts as `blank`."""
         for node in nodes:
             inputs = [marks.get(value, blank) for value in node.inputs]
-            marks.update(zip(node.outputs, self._through(node, inputs, rule, blank), strict=True))
+            found = zip(node.outputs, self._through(node, inputs, rule, blank), strict=True)
+            marks.update({value: mark for value, mark in found if value not in marks})
         return marks
 
     def _through(self, node: Node, inputs: list[int], rule: MarkRule, blank: int) -> list[int]:
@@ -66,6 +69,25 @@ class Influence:
             return inside(node.body, inputs)
         return [rule(node, inputs)] * len(node.outputs)
 
+    def rank(
+        self, law: Law, nodes: Iterable[Node], outputs: Sequence[Value]
+    ) -> tuple[int, int, bool]:
+        """A key that sorts first the draws which are best taken as given.
+
+        What is left is then noise that is only shifted and scaled, and has no edge, so that the
+        likelihood is smooth. A *bend* is any other operation on the way to the outputs.
+        """
+
+        def rule(node: Node, marks: list[int]) -> int:
+            if is_draw(node) and node.params["call"].operation is getattr(law, "operation", None):
+                return 1
+            is_straight = is_additive(node) or moved_operands(node) or node.name == "mul"
+            return (union(marks) << (not is_straight)) % (1 << _MOST_BENDS)
+
+        marks = self.spread(nodes, dict.fromkeys(law.outputs, 1), rule)
+        bends = list(bits_of(union(marks.get(value, 0) for value in outputs))) or [_MOST_BENDS]
+        return -bends[0], -bends[-1], all(map(math.isinf, law.support.bounds))
+
     def follow_alone(
         self,
         nodes: Iterable[Node],
@@ -76,8 +98,8 @@ class Influence:
     ) -> bool:
         """Whether some element of the outputs may vary with the given draws, and with no noise.
 
-        Noise is any other continuous draw. `given` holds the draws' operations. With `with_zeros`,
-        a factor that may be zero counts as switching noise off.
+        Noise is any other continuous draw. `given` holds the draws' operations, or their values.
+        With `with_zeros`, a factor that may be zero counts as switching noise off.
         """
 
         def rule(node: Node, ways: list[int]) -> int:
@@ -105,7 +127,8 @@ class Influence:
                 result |= _STEPS * any(map(_may_vanish, node.inputs, ways))
             return result
 
-        marks = self.spread(nodes, {}, rule, _FIXED)
+        start = {value: _WITH_Z for value in given if isinstance(value, Value)}
+        marks = self.spread(nodes, start, rule, _FIXED)
         return any(marks.get(value, 0) & _WITH_Z for value in outputs if is_inexact(value))
 
     def may_move_atoms(

@@ -47,6 +47,7 @@ class RandomNode:
 
     law: "Law"
     location: Location
+    folded: Sequence["ModelNode"] = ()  # the steps that it stands for, if it was made by folding
     name = "draw"
 
     @property
@@ -344,7 +345,11 @@ def typed(arrays: Sequence[Array], values: Sequence[Value]) -> list[Array]:
 
 def names(laws: Iterable[Law]) -> str:
     """The draws behind some laws, as a message lists them."""
-    draws = list(dict.fromkeys(str(draw) for law in laws for draw in law.draws))
+    return listed(draw for law in laws for draw in law.draws)
+
+
+def listed(each: Iterable[Draw]) -> str:
+    draws = list(dict.fromkeys(map(str, each)))
     shown = [*draws[:3], f"{len(draws) - 3} more"] if len(draws) > 4 else draws
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from gemsbok._analysis import fission_scans
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import (
+    Skeleton,
     Traced,
     all_eqns,
     discharged,
@@ -23,10 +24,10 @@ from gemsbok._jaxpr import (
     under_users_settings,
     without_dead_code,
 )
-from gemsbok.effects._internal import activating, active_handlers
+from gemsbok.effects._internal import activating, active_handlers, effect_p
 from gemsbok.ppl._density.body import Body
 from gemsbok.ppl._density.control import CONTROL_FLOW
-from gemsbok.ppl._density.derive import Deriver
+from gemsbok.ppl._density.derive import Approximated, Deriver, approximating
 from gemsbok.ppl._density.draws.find_draws import replay
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.keys import check_keys, default_key_type
@@ -36,7 +37,9 @@ from gemsbok.ppl._density.recovery import Known, merged
 from gemsbok.ppl._density.rounding import Slack, rounding
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.scores import Score
-from gemsbok.ppl._sites.draws import DERIVING, Draw
+from gemsbok.ppl._sites.draws import DERIVING, Draw, current_tolerance
+
+T = TypeVar("T")
 
 _MOST_UNROLLED = 32
 
@@ -45,8 +48,24 @@ _MOST_UNROLLED = 32
 def trace_program(program: Callable[[Array], object], key: Array | None = None) -> Traced:
     """Trace a function of a key, with its draws left whole."""
     key_type = default_key_type() if key is None else jax.typeof(key)
+    program = under_users_settings(program)
     with activating(active_handlers() | DERIVING):
-        return trace(under_users_settings(program), key_type)
+        if current_tolerance() is None:
+            return trace(program, key_type)
+        return trace(lambda key: with_draws_marked(partial(program, key)), key_type)
+
+
+def with_draws_marked(function: Callable[[], T]) -> T:
+    """Call a function so that its calls of jax.random become draws now, with the tolerance."""
+    skeletons = []
+
+    def arrays() -> list[Array]:
+        leaves, skeleton = Skeleton.partition(function(), lambda x: isinstance(x, jax.Array))
+        skeletons.append(skeleton)
+        return leaves
+
+    results = replay(jax.make_jaxpr(arrays)())
+    return skeletons[0].combine(results)
 
 
 def replayed(jaxpr: ClosedJaxpr, unroll: int = 0) -> ClosedJaxpr:
@@ -81,11 +100,13 @@ class Density:
         seen: Sequence[Mask] | None = None,
         in_groups: bool = False,
         may_unroll: bool = True,
+        approximated: Approximated = "marked",
     ) -> "Density":
         """From a jaxpr made by `trace_program`, whose constants may be tracers.
 
         `seen` has a NumPy mask, or None, for each of the first outputs. Any further outputs aren't
-        scored, and `recover` draws them.
+        scored, and `recover` draws them. Quadrature is a last resort, for the `approximated` draws.
+        With "all", which only asks whether it would help, the exact ways aren't tried first.
         """
         jaxpr, count = discharged(jaxpr, NoDensityError), len(jaxpr.out_avals)
         masks = [None] * count if seen is None else list(map(coarsest, seen))
@@ -111,11 +132,18 @@ class Density:
             if is_wanted and any(eqn.primitive.name == "scan" for eqn in all_eqns(rolled)):
                 # Run again from recovered noise, a chaotic scan would drift away from the data.
                 ways[:2] = ways[1::-1]
-            for way in ways:
+            for way in [] if approximated == "all" else ways:
                 try:
                     return attempt(*way)
                 except NoDensityError as refusal:
                     refusals[way] = refusal
+            if approximated == "all" or (approximated and _has_marked_draws(rolled)):
+                for way in ways[:2]:
+                    try:
+                        with approximating(approximated):
+                            return attempt(*way)
+                    except NoDensityError as refusal:
+                        refusals.setdefault(way, refusal)
         raise NoDensityError(*refusals[False, 0].args) from None
 
     @property
@@ -160,6 +188,11 @@ class Density:
             founds.append({value: Known(y, seen) for value, y, seen in each})
             is_possible &= (_score(law, given).logp > -np.inf).all()
         return self.body.rerun([jax.random.fold_in(key, 0)], merged(*founds)), is_possible
+
+
+def _has_marked_draws(jaxpr: ClosedJaxpr) -> bool:
+    calls = (eqn.params["call"] for eqn in all_eqns(jaxpr) if eqn.primitive is effect_p)
+    return any(isinstance(c.operation, Draw) and c.operation.source.tolerance for c in calls)
 
 
 def _score(law: Law, given: Observation) -> Score:

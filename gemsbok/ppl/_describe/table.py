@@ -14,6 +14,7 @@ from jax import Array
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import PyTree, bits_of, discharged, is_key, marks, own_settings, reached, trace
 from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Request, Written, by_scope
+from gemsbok.ppl._advice import density_or_advice
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg
 from gemsbok.ppl._joint import Recorder
@@ -83,7 +84,7 @@ def describe(program: Callable[..., PyTree], /, *args: object, **kwargs: object)
     uses = list(first.done.uses.values())
     if not any(isinstance(use.operation, RandomSite) for use in uses):
         traced = trace_program(model)
-        how = _derivation(lambda: Density.of(traced.jaxpr))
+        how = _derivation(partial(density_or_advice, traced.jaxpr))
         shape = _shapes(traced.jaxpr.out_avals)
         return Description((Row("(result)", "simulator", shape, derivation=how),))
     derivations: dict[Any, str] = {}

@@ -7,7 +7,6 @@ import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis import is_additive, moved_operands
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Graph, Node, bits_of, is_inexact, only_outputs, union
 from gemsbok.ppl._density.influence import Influence
@@ -20,7 +19,6 @@ from gemsbok.ppl._sites.draws import Draw
 
 _MOST_CANDIDATES = 64  # each costs one derivation
 _MOST_STARTS = 4
-_MOST_BENDS = 8
 
 
 class Search:
@@ -54,26 +52,10 @@ class Search:
     @cached_property
     def candidates(self) -> list[Draw]:
         """The continuous draws, with those that make the best latents first."""
-
-        def rank(draw: Draw) -> tuple[int, bool]:
-            # Noise with an edge would leave the latents a likelihood with a cliff.
-            low, high = self.influence.law_of(self.nodes[draw]).support.bounds
-            return -self._bends(draw), low == -high == float("-inf")
-
-        laws = {draw: self.influence.law_of(node) for draw, node in self.nodes.items()}
-        floats = [draw for draw in laws if all(map(is_inexact, draw.out_types))]
-        return sorted((draw for draw in floats if not laws[draw].has_atoms), key=rank)
-
-    def _bends(self, draw: Draw) -> int:
-        """The fewest operations between a draw and the result that do more than shift and scale."""
-
-        def rule(node: Node, marks: list[int]) -> int:
-            is_own = is_draw(node) and node.params["call"].operation is draw
-            is_straight = is_additive(node) or moved_operands(node) or node.name == "mul"
-            return is_own | (union(marks) << (not is_straight)) % (1 << _MOST_BENDS)
-
-        marks = self.influence.spread(self.graph.nodes, {}, rule)
-        return next(bits_of(union(marks.get(v, 0) for v in self.graph.outputs)), _MOST_BENDS)
+        influence, graph = self.influence, self.graph
+        laws = {draw: influence.law_of(node) for draw, node in self.nodes.items()}
+        floats = [d for d in laws if all(map(is_inexact, d.out_types)) and not laws[d].has_atoms]
+        return sorted(floats, key=lambda d: influence.rank(laws[d], graph.nodes, graph.outputs))
 
     def _starts(self) -> Iterator[set[Draw]]:
         """Sets that can't grow without leaving an output that only they move."""

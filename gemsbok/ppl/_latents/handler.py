@@ -26,7 +26,7 @@ from gemsbok._jaxpr import (
 from gemsbok.effects import _internal as effects
 from gemsbok.effects._internal import Arrays, EffectCall, Operation, Path, Request, bind_call
 from gemsbok.ppl._density.draws.find_draws import replay
-from gemsbok.ppl._density.program import replayed
+from gemsbok.ppl._density.program import Density, replayed
 from gemsbok.ppl._handlers.intervene import Program, covers
 from gemsbok.ppl._handlers.opener import inner_names
 from gemsbok.ppl._latents.choose import Search, abstractly
@@ -90,7 +90,7 @@ def latents_of(source: SimulatorSource) -> Latents | None:
 def _find(source: SimulatorSource) -> Latents | None:
     key, params = source.traced.jaxpr.in_avals[0], list(map(jax.typeof, source.traced.captured))
     try:
-        abstractly(lambda arrays: source.plain_density(arrays).law, params)
+        abstractly(lambda arrays: Density.of(source.result_jaxpr(arrays)).law, params)
     except NoDensityError:
         pass
     except NotImplementedError:

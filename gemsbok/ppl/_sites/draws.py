@@ -1,8 +1,8 @@
 """Draws from distributions, as operations that a derived density can find in a jaxpr."""
 
 from collections.abc import Hashable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,30 @@ from gemsbok.ppl._tfp.templates import DistributionBuilder, Family, Template
 
 # While this is watched, a draw stays one equation, and isn't traced down to random bits.
 DERIVING = effects.ActiveHandlers(frozenset(["gemsbok.ppl.deriving"]))
+DEFAULT_TOLERANCE = 1e-6
 
 
 def is_deriving() -> bool:
     return DERIVING.watched <= effects.active_handlers().watched
+
+
+@dataclass(frozen=True)
+class _Tolerance:
+    """That of the nearest `ppl.integrate`. As a watched kind, it is part of JAX's cache keys."""
+
+    value: float
+
+
+def allowing_quadrature(tolerance: float) -> AbstractContextManager[object]:
+    """Have the draws that are made in a block carry a tolerance."""
+    active = effects.active_handlers()
+    others = {kind for kind in active.watched if not isinstance(kind, _Tolerance)}
+    return effects.activating(replace(active, watched=frozenset([*others, _Tolerance(tolerance)])))
+
+
+def current_tolerance() -> float | None:
+    watched = effects.active_handlers().watched
+    return next((kind.value for kind in watched if isinstance(kind, _Tolerance)), None)
 
 
 def typed_key(key: Array) -> Array:
@@ -75,10 +95,13 @@ class Source:
 
 
 class DistributionSource(Source):
-    """One of TFP's distributions, or any object with its `sample` and `log_prob`."""
+    """One of TFP's distributions, or any object with its `sample` and `log_prob`.
+
+    If it was made inside `ppl.integrate` it has a `tolerance`, and its draws may go by quadrature.
+    """
 
     def __init__(self, recipe: DistributionBuilder, label: str, types: PyTree) -> None:
-        self.recipe, self.label = recipe, label
+        self.recipe, self.label, self.tolerance = recipe, label, current_tolerance()
         leaves, self.skeleton = Skeleton.partition(types, lambda _: True)
         self.out_types = tuple(jax.core.ShapedArray(t.shape, t.dtype) for t in leaves)
 
