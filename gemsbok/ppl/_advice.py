@@ -37,9 +37,9 @@ def density_or_advice(
 
 def _advice(jaxpr: ClosedJaxpr, seen: Sequence[Mask] | None) -> str:
     draws = list(filter(None, map(draw_of, all_eqns(jaxpr))))
-    if not 1 < len(draws) <= _MOST_DRAWS:
+    if len(draws) > _MOST_DRAWS:
         return ""
-    is_asked = all(draw.source.tolerance is not None for draw in draws)
+    is_asked = bool(draws) and all(draw.source.tolerance is not None for draw in draws)
     if not is_asked:
         with suppress(NoDensityError):
             Density.of(jaxpr, seen=seen, approximated="all")

@@ -82,6 +82,14 @@ def in_a_branch(key, p):
     return random.poisson(b, rate)
 
 
+def from_a_table(key, p):
+    def step(h, noise):
+        h = 0.8 * h + noise[1]
+        return h, jnp.exp(h / 2) * noise[0]
+
+    return lax.scan(step, 0.0, random.normal(key, (5, 2)) * jnp.stack([1, p]))[1]
+
+
 def states(p, noise=Z):
     return p * np.tril(0.8 ** np.subtract.outer(*[np.arange(5.0)] * 2)) @ noise
 
@@ -98,6 +106,11 @@ def tobit(y, scale):
 CASES = {
     "volatility": (
         series(volatility),
+        Y,
+        lambda p: norm.logpdf(Z) + norm.logpdf(Y, 0, np.exp(states(p) / 2)),
+    ),
+    "from_a_table": (
+        from_a_table,
         Y,
         lambda p: norm.logpdf(Z) + norm.logpdf(Y, 0, np.exp(states(p) / 2)),
     ),
@@ -187,6 +200,18 @@ def test_latents_have_the_axes_of_the_loops_around_them():
     scales = np.exp(np.array([0.5, 0.7, 0.9])[:, None, None, None] * h / 2)
     got = jax.jit(ppl.joint_log_prob(with_latent_draws(model)))({"y": y, "y_draw_0": z})
     assert_allclose(got, np.sum(norm.logpdf(z) + norm.logpdf(y, 0, scales)))
+
+
+def test_both_arms_of_a_branch_have_their_latents():
+    def simulator(key, p):
+        a, b = random.split(key)
+        z = lax.cond(p > 0.5, lambda: random.normal(a, (5,)), lambda: random.laplace(a, (5,)))
+        return random.poisson(b, jnp.exp(z))
+
+    values = {"p": 0.7, "y_draw_0": Y, "y_draw_1": Z, "y": COUNTS}
+    got = jax.jit(ppl.joint_log_prob(with_latent_draws(as_site(simulator))))(values)
+    terms = stats.laplace.logpdf(Y) + norm.logpdf(Z) + stats.poisson.logpmf(COUNTS, np.exp(Z))
+    assert_allclose(got, terms.sum() - 0.7)
 
 
 def test_names_avoid_clashes_and_those_inside_stay():

@@ -8,12 +8,13 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Graph, Node, bits_of, is_inexact, only_outputs, union
+from gemsbok._jaxpr import Graph, Node, bits_of, is_inexact, only_outputs, union, without_dead_code
 from gemsbok.ppl._density.influence import Influence
 from gemsbok.ppl._density.keys import check_keys
 from gemsbok.ppl._density.law import Law
 from gemsbok.ppl._density.program import Density
 from gemsbok.ppl._density.rules.distribution import is_draw
+from gemsbok.ppl._latents.columns import in_columns
 from gemsbok.ppl._latents.split import Split, has_noise_form, numbered
 from gemsbok.ppl._sites.draws import Draw
 
@@ -28,11 +29,14 @@ class Search:
     furthest from the outputs. It then gives back each draw that the rules can integrate out. So it
     derives about one density for each draw. The order goes by structure, and never by size.
 
-    Its first `count` outputs are the result, and any others are names inside it.
+    Its first `count` outputs are the result, and any others are names inside it. A program that
+    uses a key twice is refused, as splitting it would hide that.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, count: int) -> None:
-        self.jaxpr, self.count, self.influence = numbered(jaxpr), count, Influence()
+        check_keys(jaxpr, lambda operation: isinstance(operation, Draw))
+        self.jaxpr, self.count = without_dead_code(in_columns(numbered(jaxpr))), count
+        self.influence = Influence()
         self.graph = Graph.of(self._result_of(self.jaxpr), lambda _: False)
         self.nodes: dict[Draw, Node] = {}
         self.ancestors: dict[Draw, int] = {}  # a bit for each draw behind its parameters
@@ -110,10 +114,6 @@ class Search:
     def run(self) -> tuple[Split, Law] | None:
         """The program split at its latents, and its law given them. None if no choice was found."""
         if not 0 < len(self.candidates) <= _MOST_CANDIDATES:
-            return None
-        try:
-            check_keys(self.jaxpr, lambda operation: isinstance(operation, Draw))
-        except NoDensityError:
             return None
         for chosen in self._starts():
             if (best := self._tried(chosen)) is None:

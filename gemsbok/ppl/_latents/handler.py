@@ -83,19 +83,17 @@ def latents_of(source: SimulatorSource) -> Latents | None:
     """None if the simulator has a density as it is, or if no latents give it one."""
     if source not in _KNOWN:
         with effects.activating(DERIVING):
-            _KNOWN[source] = _find(source)
+            try:
+                _KNOWN[source] = _find(source)
+            except (NoDensityError, NotImplementedError):
+                _KNOWN[source] = None  # scoring the site will say why
     return _KNOWN[source]
 
 
 def _find(source: SimulatorSource) -> Latents | None:
     key, params = source.traced.jaxpr.in_avals[0], list(map(jax.typeof, source.traced.captured))
-    try:
+    with suppress(NoDensityError):
         abstractly(lambda arrays: Density.of(source.result_jaxpr(arrays)).law, params)
-    except NoDensityError:
-        pass
-    except NotImplementedError:
-        return None
-    else:
         return None
 
     def simulator(key: Array, *arrays: Array) -> list[Array]:

@@ -20,6 +20,7 @@ from gemsbok._jaxpr import (
     bind,
     bodies,
     interpret,
+    is_key,
     map_bodies,
     only_outputs,
 )
@@ -113,7 +114,8 @@ def _run(
 ) -> tuple[list[Array], Draws]:
     """Run a body with `on_draw` for each draw in `given`, and return what it recorded too.
 
-    Every arm of a cond runs, so that a latent exists whichever is taken.
+    Where the draws are being made, every arm of a cond runs, with keys of its own, so that a latent
+    exists whichever is taken.
     """
     made: Draws = {}
 
@@ -125,10 +127,14 @@ def _run(
         if not inside:
             return bind(eqn.primitive, args, eqn.params)
         if eqn.primitive.name == "cond":
-            arms = [_run(arm, args[1:], given, on_draw) for arm in eqn.params["branches"]]
-            made.update({draw: x for _, own in arms for draw, x in own.items()})
-            if not any(x for _, own in arms for x in own.values()):
+            if given[inside[0]] is not None:
+                made.update({each: [] for each in inside})
                 return map_bodies(eqn, args, lambda arm, xs: _run(arm, xs, given, on_draw)[0])
+            arms = [
+                _run(arm, [folded(x, number) if is_key(x) else x for x in args[1:]], given, on_draw)
+                for number, arm in enumerate(eqn.params["branches"])
+            ]
+            made.update({draw: x for _, own in arms for draw, x in own.items()})
             columns = zip(*(out for out, _ in arms), strict=True)
             return [lax.select_n(args[0], *column) for column in columns]
         scan = Scan.of(eqn.params)
@@ -145,6 +151,13 @@ def _run(
         return [*carry, *ys]
 
     return interpret(body, args, step), made
+
+
+def folded(keys: Array, number: int) -> Array:
+    """`random.fold_in`, for an array of keys."""
+    if keys.shape:
+        return jax.vmap(lambda row: folded(row, number))(keys)
+    return jax.random.fold_in(keys, number)
 
 
 def _noise_for(call: EffectCall, operands: Arrays) -> Arrays:

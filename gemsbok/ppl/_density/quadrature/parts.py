@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gemsbok._analysis import always, is_static, move, moved_operands, xp
-from gemsbok._jaxpr import Node, Value, ancestors, is_inexact
+from gemsbok._jaxpr import Node, Value, ancestors
 from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law
@@ -128,7 +128,8 @@ def _moved(node: Node, owners: dict[Value, Owners], rest: Law, env: Env) -> dict
     """Where a node only moves elements, it can move their labels."""
     places, info = moved_operands(node), rest.subgraph.context.info
     indices = [value for place, value in enumerate(node.inputs) if place not in places]
-    if not places or not owners.keys().isdisjoint(indices) or not is_inexact(node.outputs[0]):
+    holds_labels = node.outputs[0].dtype in (np.float32, np.float64)
+    if not (places and holds_labels and owners.keys().isdisjoint(indices)):
         raise Tangled(f"`{node.name}` at {node.location}")
     # As floats, like the operands. An index that is out of range may then give NaN.
     labels = {
