@@ -39,14 +39,16 @@ def _advice(jaxpr: ClosedJaxpr, seen: Sequence[Mask] | None) -> str:
     draws = list(filter(None, map(draw_of, all_eqns(jaxpr))))
     if len(draws) > _MOST_DRAWS:
         return ""
-    is_asked = bool(draws) and all(draw.source.tolerance is not None for draw in draws)
+    search = Search(jaxpr, len(jaxpr.out_avals))
+    if len(search.nodes) < 2 or not search.candidates:
+        return ""
+    is_asked = all(draw.source.tolerance is not None for draw in draws)
     if not is_asked:
         with suppress(NoDensityError):
             Density.of(jaxpr, seen=seen, approximated="all")
             return "Or wrap the program in ppl.integrate, which finds its density by quadrature."
     if any(mask is not None for mask in seen or ()):
         return ""  # the gaps may be the cause, and latents are chosen for whole data
-    search = Search(jaxpr, len(jaxpr.out_avals))
     found, advice = search.run(), search.obstacle
     if found is not None:
         advice = (

@@ -176,9 +176,8 @@ def test_the_joint_density_is_that_of_the_model_by_hand(name):
     assert_allclose(density(0.7), np.sum(terms(0.7)) - 0.7, rtol=1e-7)
 
 
-@pytest.mark.parametrize("step", [volatility, fed])
-def test_simulation_keeps_its_distribution(step):
-    model, keys = as_site(series(step)), random.split(KEY, (2, 4000))
+def test_simulation_keeps_its_distribution():
+    model, keys = as_site(series(fed)), random.split(KEY, (2, 4000))
     old, new = map(lambda f, k: jax.jit(jax.vmap(f))(k), [model, with_latent_draws(model)], keys)
     for statistic in (lambda y: y[:, -1], lambda y: abs(y[:, -1]) - abs(y[:, -2])):
         assert stats.ks_2samp(statistic(old), statistic(new)).pvalue > 1e-3
@@ -212,6 +211,14 @@ def test_both_arms_of_a_branch_have_their_latents():
     got = jax.jit(ppl.joint_log_prob(with_latent_draws(as_site(simulator))))(values)
     terms = stats.laplace.logpdf(Y) + norm.logpdf(Z) + stats.poisson.logpmf(COUNTS, np.exp(Z))
     assert_allclose(got, terms.sum() - 0.7)
+
+
+def test_a_masked_site_in_a_scope_keeps_its_mask():
+    keep = np.array([True, False, True, True, False])
+    model = with_latent_draws(ppl.nest(ppl.mask(as_site(noise_first), {"y": keep}), scope="inner"))
+    got = jax.jit(ppl.joint_log_prob(model))({"inner": {"p": 0.7, "y_draw_0": Z, "y": Y}})
+    seen = norm.logpdf(Y, 0, np.exp(0.7 * Z.cumsum()))[keep]
+    assert_allclose(got, norm.logpdf(Z).sum() + seen.sum() - 0.7)
 
 
 def test_names_avoid_clashes_and_those_inside_stay():

@@ -143,7 +143,7 @@ class Density:
                         with approximating(approximated):
                             return attempt(*way)
                     except NoDensityError as refusal:
-                        refusals.setdefault(way, refusal)
+                        refusals[way] = refusal  # what quadrature mends is no longer the cause
         raise NoDensityError(*refusals[False, 0].args) from None
 
     @property

@@ -120,7 +120,7 @@ def _run(
     made: Draws = {}
 
     def step(eqn: JaxprEqn, args: list[Array]) -> Arrays:
-        if (draw := draw_of(eqn)) in given:
+        if (draw := draw_of(eqn)) is not None and draw in given:
             results, made[draw] = on_draw(eqn.params["call"], args, given[draw])
             return results
         inside = [each for each in draws_within(eqn) if each in given]

@@ -1,6 +1,6 @@
 """The value of an integral with its derivatives, and draws in proportion to the integrand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gemsbok._jaxpr import PyTree
 from gemsbok.ppl._density.quadrature.integrand import Integrand
 from gemsbok.ppl._density.quadrature.panels import (
     NEGLIGIBLE,
     NODES,
+    USUAL_PANELS,
     WEIGHTS,
     Panels,
     Refined,
@@ -89,13 +91,21 @@ def _on_panels(integrand: Integrand, refined: Refined, params: Sequence[Array]) 
         sliver = lax.stop_gradient(heights[0] - heights[-1]) * shift
         return jnp.where(jumps & ~is_found, np.nan, width) * (weights * heights).sum(0) + sliver
 
-    @jax.checkpoint
-    def if_in_use(number: Array, panel: Panels, jumps: Array) -> Array:
-        return lax.cond(number < count, mass_of, lambda *_: zeros, panel, jumps)
+    def total_of(mass: Callable[..., Array], numbers: Array, *rows: PyTree) -> Array:
+        """A sum over rows, which skips those that start past the panels in use."""
 
-    count = most_in_any_lane(refined.count)
+        @jax.checkpoint
+        def if_in_use(numbers: Array, *row: PyTree) -> Array:
+            return lax.cond(numbers.min() < count, mass, lambda *_: zeros, numbers, *row)
+
+        return lax.scan(lambda sum_, row: (sum_ + if_in_use(*row), None), zeros, (numbers, *rows))[
+            0
+        ]
+
+    count = most_in_any_lane(refined.used)
     rows = jnp.arange(len(refined.jumps)), refined.panels, refined.jumps
-    return lax.scan(lambda mass, row: (mass + if_in_use(*row), None), zeros, rows)[0]
+    blocks = jax.tree.map(lambda x: x.reshape(-1, USUAL_PANELS, *x.shape[1:]), rows)
+    return total_of(partial(total_of, lambda _, *row: mass_of(*row)), *blocks)
 
 
 def draw(key: Array, integrand: Integrand, refined: Refined, params: Sequence[Array]) -> Array:

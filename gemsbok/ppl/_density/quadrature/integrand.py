@@ -41,6 +41,7 @@ class Integrand:
 
     graph: Graph
     switch_graph: Graph
+    has_inner_switches: bool  # it has a loop or a branch, whose switches can't be seen
 
     @classmethod
     def of(cls, function: Callable[[Array], Logs], t: Array) -> tuple["Integrand", list[Array]]:
@@ -50,7 +51,9 @@ class Integrand:
         varying, info = opened.downstream(opened.inputs[:1]), StaticInfo()
         switches = [node for node in opened.nodes if _is_switch(node, varying, info)]
         outputs = [v for node in switches for v in (*node.outputs, node.inputs[0], node.inputs[-1])]
-        return cls(graph, Graph(opened.inputs, opened.nodes, outputs).pruned()), params
+        nested = (node for node in opened.nodes if node.name in ("cond", "scan", "while"))
+        has_inner = any(not varying.isdisjoint(node.inputs) for node in nested)
+        return cls(graph, Graph(opened.inputs, opened.nodes, outputs).pruned(), has_inner), params
 
     def __call__(self, t: Array, params: Sequence[Array]) -> Logs:
         return Logs(*(x.astype(t.dtype) for x in self.graph(t, *params)))

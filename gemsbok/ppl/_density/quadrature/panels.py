@@ -37,6 +37,7 @@ _PROBES = np.concatenate([[-NODES[1]], NODES, [1 + NODES[1]]])
 # Off the round numbers, at which an integrand is apt to divide zero by zero.
 _FIRST_CUTS = np.array([-np.inf, -6, -3, -1.5, 0, 1.5, 3, 6, np.inf]) + 0.0137
 
+USUAL_PANELS = 32  # work on any others is skipped while they are empty
 NEGLIGIBLE = -60.0  # the logarithm of a share that no derivative makes up for
 _STEEPEST = 0.25  # a logarithm that may rise by more between two nodes isn't resolved
 _MARGIN = 12.0  # how much higher than its bound a peak with heavy tails is taken to be
@@ -68,11 +69,11 @@ class Sightings(NamedTuple):
 
 
 class Refined(NamedTuple):
-    """The outcome of `refine`. Only the first `count` panels are in use."""
+    """The outcome of `refine`. Only the first `used` panels hold anything."""
 
     log_integral: Array  # NaN where the tolerance wasn't met
     panels: Panels
-    count: Array
+    used: Array
     place: Array  # a point at which the integrand is large
     jumps: Array  # flags the narrow panels in which the integrand is rough
     narrow: Array  # the width at which a panel is narrow
@@ -101,6 +102,7 @@ def refine(
 ) -> Refined:
     """Integrate between the limits. Nothing may be differentiated through this.
 
+    `most_panels` is a multiple of `USUAL_PANELS`.
     `total_by_integral` adds up the entries of an array in the integrand by the integral that they
     belong to, or gives None if it can't tell.
     """
@@ -112,7 +114,7 @@ def refine(
     # Each pass measures two panels. The first few take theirs from the first cuts, so that the
     # integrand is compiled only once.
     def add_two(state: _State) -> _State:
-        is_first, count = state.count < len(cuts) - 1, state.count
+        is_first, count = state.used < len(cuts) - 1, state.used
         worst = jnp.where(is_first, count + 1, state.worst)
         old = jax.tree.map(lambda x: x[worst, columns], state.panels)
         halved = jnp.stack([old.low, (old.low + old.high) / 2, old.high])
@@ -120,19 +122,25 @@ def refine(
         halves, seen = jax.vmap(measure)(ends[:-1], ends[1:])
         is_open = is_first | state.is_open
 
-        def updated(whole: Array, before: Array, new: Array, blank: float) -> Array:
+        def updated(whole: Array, before: Array, new: Array, blank: Array) -> Array:
             whole = whole.at[worst, columns].set(jnp.where(is_open, new[0], before))
             return whole.at[count].set(jnp.where(is_open, new[1], blank))
 
         panels = Panels(*map(updated, state.panels, old, halves, blanks))
         more = _most(jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), state.seen, seen))
         seen = jax.tree.map(partial(jnp.where, is_open), more, state.seen)
-        worst, is_open = _Verdict(panels, seen, tolerance).next_to_halve()
-        return _State(panels, seen, count + 1 + is_first, worst, is_open)
+        count += 1 + is_first
+
+        def judge(size: int) -> tuple[Array, Array]:
+            in_use = jax.tree.map(lambda x: x[:size], panels)
+            return _Verdict(in_use, seen, tolerance).next_to_halve()
+
+        few, every = partial(judge, USUAL_PANELS), partial(judge, most_panels)
+        return _State(panels, seen, count, *lax.cond(count <= USUAL_PANELS, few, every))
 
     def goes_on(state: _State) -> Array:
-        is_wanted = most_in_any_lane(state.is_open) | (state.count < len(cuts) - 1)
-        return is_wanted & (state.count < most_panels)
+        is_wanted = most_in_any_lane(state.is_open) | (state.used < len(cuts) - 1)
+        return is_wanted & (state.used < most_panels)
 
     panels = Panels(*(jnp.full((most_panels, len(columns)), x, cuts.dtype) for x in blanks))
     panels = panels._replace(live=panels.live.astype(np.int32))
@@ -142,10 +150,13 @@ def refine(
     verdict = _Verdict(end.panels, end.seen, tolerance)
     undefined = _possible(end.seen.undefined) + verdict.likelihood
     lost = jnp.logaddexp(end.seen.at_limits, undefined)
+    is_met = verdict.is_met & (lost <= verdict.allowed)
+    if integrand.has_inner_switches:  # finding no mass then doesn't show that there is none
+        is_met &= verdict.total > -np.inf
     return Refined(
-        jnp.where(verdict.is_met & (lost <= verdict.allowed), verdict.total, np.nan),
+        jnp.where(is_met, verdict.total, np.nan),
         end.panels,
-        end.count,
+        end.used,
         end.seen.place,
         verdict.is_narrow & (verdict.slope_errors > verdict.allowed),
         verdict.narrow,
@@ -157,7 +168,7 @@ def refine(
 class _State(NamedTuple):
     panels: Panels
     seen: Sightings
-    count: Array
+    used: Array
     worst: Array
     is_open: Array
 

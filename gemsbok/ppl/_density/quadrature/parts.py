@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ _NONE, _SEVERAL = -1, -2  # in place of an element's number
 
 
 class Tangled(Exception):
-    """Some cell depends on several elements of the draw. Its argument says where they meet."""
+    """Some cell depends on several elements of the draw."""
 
 
 class Owners(NamedTuple):
@@ -75,14 +75,14 @@ class Parts:
                 owners.update(_through(node, owners, rest, env))
         found = [Owners(np.full([1] * rest.cell_ndims, _NONE))]
         for value in (value for value in rest.inputs if value in owners):
-            own = owners[value].placed(lambda a, v=value: rest.axis_of(v, a), rest.cells)  # type: ignore[misc]
+            own = owners[value].placed(partial(rest.axis_of, value), rest.cells)
             if own is None:
-                raise Tangled("")
+                raise Tangled
             found.append(own)
         labels = reduce(Owners.meeting, found).labels
         is_valid = ~(labels == _SEVERAL).any()
         if is_static(is_valid) and not is_valid:
-            raise Tangled("")
+            raise Tangled
         # A cell that depends on no element is a constant factor, which any group can take.
         labels = xp.maximum(labels, 0)
         return cls(labels, z.size, rest.cells, _shared_ndims(labels, z.shape, rest.cells), is_valid)
@@ -112,16 +112,18 @@ def _through(node: Node, owners: dict[Value, Owners], rest: Law, env: Env) -> di
     """The owners of a node's outputs."""
     sources, results = [value for value in node.inputs if value in owners], {}
     for output in node.outputs:
-        each = [
-            owners[v].placed(
-                lambda a, v=v, out=output: follow([node], {v: a}).get(out), output.shape
-            )  # type: ignore[misc]
-            for v in sources
-        ]
-        if None in each:
-            return _moved(node, owners, rest, env)
-        results[output] = reduce(Owners.meeting, each)  # type: ignore[arg-type]
+        each = []
+        for source in sources:
+            own = owners[source].placed(partial(_axis_in, node, source, output), output.shape)
+            if own is None:
+                return _moved(node, owners, rest, env)
+            each.append(own)
+        results[output] = reduce(Owners.meeting, each)
     return results
+
+
+def _axis_in(node: Node, source: Value, output: Value, axis: int) -> int | None:
+    return follow([node], {source: axis}).get(output)
 
 
 def _moved(node: Node, owners: dict[Value, Owners], rest: Law, env: Env) -> dict[Value, Owners]:
@@ -130,7 +132,7 @@ def _moved(node: Node, owners: dict[Value, Owners], rest: Law, env: Env) -> dict
     indices = [value for place, value in enumerate(node.inputs) if place not in places]
     holds_labels = node.outputs[0].dtype in (np.float32, np.float64)
     if not (places and holds_labels and owners.keys().isdisjoint(indices)):
-        raise Tangled(f"`{node.name}` at {node.location}")
+        raise Tangled
     # As floats, like the operands. An index that is out of range may then give NaN.
     labels = {
         place: xp.broadcast_to(owners[v].labels if v in owners else _NONE, v.shape).astype(v.dtype)
@@ -140,7 +142,7 @@ def _moved(node: Node, owners: dict[Value, Owners], rest: Law, env: Env) -> dict
     if is_static(*labels.values()) and all(map(info.is_static, indices)):
         known = {v: np.broadcast_to(info.static(v), v.shape) for v in indices}  # type: ignore[arg-type]
         moved: Sequence[Any] = move(
-            node, [labels.get(i, known.get(v)) for i, v in enumerate(node.inputs)]
+            node, [labels[i] if i in labels else known[v] for i, v in enumerate(node.inputs)]
         )
     else:
         moved = node.apply(

@@ -131,9 +131,11 @@ class _Problem:
         count = self.parts.count
         is_grouped = math.prod(self.law.shape) > count
         most = _MOST_PANELS_OF_A_GROUP if is_grouped else _MOST_PANELS
-        most = max(min(most, _MOST_KEPT_PANELS // count), _FEWEST_PANELS)
-        params, tolerance = lax.stop_gradient(self.params), self.law.tolerance
-        return refine(self.integrand, params, self.limits, self._total_by_integral, tolerance, most)
+        most = max(min(most, _MOST_KEPT_PANELS >> (count - 1).bit_length()), _FEWEST_PANELS)
+        how = self._total_by_integral, self.law.tolerance, most
+        # Outside a jit, each of its many small operations would be compiled by itself.
+        run = jax.jit(lambda params, limits: refine(self.integrand, params, limits, *how))
+        return run(lax.stop_gradient(self.params), self.limits)
 
     def score(self) -> Score:
         law, refined = self.law, self._refined()
@@ -196,11 +198,13 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
         given = view.given(hidden)
         if not all(given.is_random(v) for v in view.outputs if view.is_random(v)):
             continue
+        nodes, influence = ancestors(view.outputs, {*view.inputs, *hidden.outputs}), Influence()
+        if influence.follow_alone(nodes, view.outputs, hidden.outputs, with_zeros=False):
+            continue  # which is quicker to see than that the rest has no density
         try:
             with approximating(None):
                 rest = deriver.derive(given)
-            nodes = ancestors(view.outputs, {*view.inputs, *hidden.outputs})
-            if not Influence().may_move_atoms(rest, nodes, view.outputs, hidden.outputs):
+            if not influence.may_move_atoms(rest, nodes, view.outputs, hidden.outputs):
                 return Integrated(view, hidden, rest, tolerance)
         except (NoDensityError, Tangled):
             continue
