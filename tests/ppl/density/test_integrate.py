@@ -188,6 +188,14 @@ def test_each_step_of_a_series_is_integrated():
     assert_allclose(got, shared_rate([2], 1) + shared_rate([1], 1 / 3) + shared_rate([4], 1 / 2))
 
 
+def test_a_narrow_support_inside_a_loop_is_not_called_impossible():
+    def series(a, b):
+        z = random.normal(a)
+        return lax.map(lambda key: jnp.sin(z) + 1e-6 * random.uniform(key), random.split(b, 2))
+
+    assert np.isnan(jax.jit(ppl.log_prob(ppl.integrate(with_keys(series))))(np.array([0.3, 0.3])))
+
+
 def derivation(program, *args):
     return ppl.describe(program, *args).rows[0].derivation
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Literal
 
 from gemsbok._analysis import StaticInfo
-from gemsbok._jaxpr import Graph, Node, Value, hoist_tracers, is_inexact
+from gemsbok._jaxpr import Graph, Node, Value, all_eqns, bodies, hoist_tracers, is_inexact
 
 _COMPARISONS = {"ge", "gt", "le", "lt"}
 _STEPS = {"ceil", "floor", "round", "sign"}
@@ -41,7 +42,7 @@ class Integrand:
 
     graph: Graph
     switch_graph: Graph
-    has_inner_switches: bool  # it has a loop or a branch, whose switches can't be seen
+    has_inner_switches: bool  # a loop or a branch tests a support, and its switches can't be seen
 
     @classmethod
     def of(cls, function: Callable[[Array], Logs], t: Array) -> tuple["Integrand", list[Array]]:
@@ -52,7 +53,9 @@ class Integrand:
         switches = [node for node in opened.nodes if _is_switch(node, varying, info)]
         outputs = [v for node in switches for v in (*node.outputs, node.inputs[0], node.inputs[-1])]
         nested = (node for node in opened.nodes if node.name in ("cond", "scan", "while"))
-        has_inner = any(not varying.isdisjoint(node.inputs) for node in nested)
+        has_inner = any(
+            _may_rule_out(node) for node in nested if not varying.isdisjoint(node.inputs)
+        )
         return cls(graph, Graph(opened.inputs, opened.nodes, outputs).pruned(), has_inner), params
 
     def __call__(self, t: Array, params: Sequence[Array]) -> Logs:
@@ -93,6 +96,12 @@ class Integrand:
         count, total = (pull_back(entries)[0] * step for entries in (counts, shifts))
         is_found = count > 0.5
         return jnp.where(is_found, total, 0) * step / jnp.where(is_found, count, 1), is_found
+
+
+def _may_rule_out(node: Node) -> bool:
+    """Whether a node's bodies hold minus infinity, the score of an impossible value."""
+    atoms = (x for body in bodies(node.params) for eqn in all_eqns(body) for x in eqn.invars)
+    return any(isinstance(x, Literal) and np.any(np.asarray(x.val) == -np.inf) for x in atoms)
 
 
 def _is_switch(node: Node, varying: set[Value], info: StaticInfo) -> bool:
