@@ -184,6 +184,7 @@ class _Twins:
                 **{name: distribution(name) for name in known if not name.islower()},
             ),
             "ppl": SimpleNamespace(
+                integrate=lambda program: program,
                 rv=lambda draw: lambda key: draw(None),
                 deterministic=self.record,
                 bijectors=SimpleNamespace(Scale=lambda scale: lambda x: scale * x),

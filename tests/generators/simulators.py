@@ -82,6 +82,16 @@ INTEGER_DRAWS: Table = [
     (0.3, "random.poisson({key}, {scale}, shape=(3, *{shape})).sum(0)"),
     (0.3, "random.bernoulli({key}, jnp.linspace(0.1, {p}, 9), shape=(*{shape}, 9)).sum(-1)"),
     (0.5, "ppl.rv(tfd.Bernoulli(probs=jnp.full({shape}, {p})))({key})"),
+    (
+        0.2,
+        "{f} = lambda k: jnp.exp({scale} * random.normal(k, shape={shape}))\n"
+        "ppl.integrate(lambda k: random.poisson({key}, {f}(k), shape={shape}))({key2})",
+    ),
+    (
+        0.1,
+        "{f} = lambda k: {scale} * random.uniform(k) + random.exponential({key}, shape={shape})\n"
+        "ppl.integrate(lambda k: jnp.floor(2 * {f}(k)).astype(int))({key2})",
+    ),
 ]
 FLAG_DRAWS: Table = [(1, "random.bernoulli({key}, {p}, shape={shape})")]
 
@@ -267,6 +277,13 @@ JOINED_RESULTS: Table = [
     (0.5, "{x}, random.bernoulli({key}, jax.nn.sigmoid({x}))"),
     (0.5, "{n}, random.gamma({key}, 2.0 + jnp.abs({n}))"),
     (0.5, "{x}, ppl.rv(tfd.Normal({x}, {scale}))({key})"),
+    (
+        0.3,
+        "def {f}(k):\n"
+        "    effect = {scale} * random.logistic(k)\n"
+        "    return effect + random.laplace({key}) > {c}, random.poisson({key2}, jnp.abs(effect))\n"
+        "ppl.integrate({f})({key3})",
+    ),
     (1, "jnp.stack([{x}, {y}])"),
     (0.5, "jnp.cumsum(jnp.stack([{x}, {y}, {z}]))"),
     (0.3, "jnp.stack([{x} + {y}, {x} - {y}])"),

@@ -195,7 +195,9 @@ class SamplerSource(DistributionSource):
         (aval,) = self.out_types
         row, recipe = aval.update(shape=aval.shape[1:]), self.recipe
         smaller = replace(recipe, batch_shape=recipe.batch_shape[1:])
-        return SamplerSource(smaller, next(recipe.sampler.calls(row)), row)
+        source = SamplerSource(smaller, next(recipe.sampler.calls(row)), row)
+        source.tolerance = self.tolerance
+        return source
 
 
 def _draw(sampler: Sampler, call: Call, aval: ShapedArray, key: Array, *params: Array) -> Array:

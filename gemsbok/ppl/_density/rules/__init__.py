@@ -17,6 +17,7 @@ from gemsbok.ppl._density.rules import (
     folds,
     gaussian,
     gumbel_and_shuffles,
+    integrated,
     kalman,
     mixtures,
     piecewise,
@@ -55,4 +56,5 @@ RULES: Sequence[Rule] = (
     mixtures.SUMMED_OUT,
     conjugates.CONJUGATE,
     chain_rule.FUNCTION_OF_PART_SEEN,
+    integrated.INTEGRATED,
 )

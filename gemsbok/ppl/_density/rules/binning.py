@@ -186,7 +186,15 @@ def _searched(subgraph: Subgraph, deriver: Deriver) -> Law | None:
         low, high = (jnp.take_along_axis(edges, index + step, -1)[..., 0] for step in (0, 1))
         return [Span(low, high, side == "right", side == "left")]
 
-    return Binned(subgraph, base, "binned", spans, (0, table.shape[-1]))
+    return _Searched(subgraph, base, "binned", spans, (0, table.shape[-1]))
+
+
+class _Searched(Binned):
+    """The search is a loop, which hides that each element is looked up by itself."""
+
+    def axis_of(self, value: Value, axis: int) -> int | None:
+        is_table = value is self.subgraph.last_node.inputs[0]
+        return None if is_table else self.parts[0].axis_of(value, axis)
 
 
 COMPARED = Rule(_compared, ends_in=named(*FLIPPED), is_lossy=True)
