@@ -2,25 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import PyTree, bits_of, discharged, is_key, marks, own_settings, reached, trace
-from gemsbok.effects._internal import Arrays, HandlerResult, Operation, Request, Written, by_scope
+from gemsbok._jaxpr import PyTree, own_settings
+from gemsbok.effects._internal import Arrays, Operation
 from gemsbok.ppl._advice import density_or_advice
 from gemsbok.ppl._density.program import Density, trace_program
 from gemsbok.ppl._describe import svg
-from gemsbok.ppl._joint import Recorder
+from gemsbok.ppl._handlers.parents import parents_of, sites_of
 from gemsbok.ppl._latents.handler import latents_of
 from gemsbok.ppl._simulator import SimulatorSource
-from gemsbok.ppl._sites.handler import SiteHandler, SiteRun, Types, paths_of, site_types
+from gemsbok.ppl._sites.handler import Types, site_types
 from gemsbok.ppl._sites.operations import FactorSite, RandomSite, Site
 
 
@@ -79,72 +77,30 @@ def describe(program: Callable[..., PyTree], /, *args: object, **kwargs: object)
     def model(key: Array) -> Any:
         return program(key, *args, **kwargs)
 
-    key, first = jax.eval_shape(jax.random.key, 0), SiteRun(Recorder())
-    jax.eval_shape(partial(_run_for_its_sites, first, model), key)
-    uses = list(first.done.uses.values())
-    if not any(isinstance(use.operation, RandomSite) for use in uses):
+    uses = sites_of(model)
+    if not any(isinstance(use.operation, RandomSite) for use in uses.values()):
         traced = trace_program(model)
         how = _derivation(partial(density_or_advice, traced.jaxpr))
         shape = _shapes(traced.jaxpr.out_avals)
         return Description((Row("(result)", "simulator", shape, derivation=how),))
-    derivations: dict[Any, str] = {}
-    runs = []
-
-    def inputs_of_sites(values: list[list[Array]], key: Array) -> list[Array]:
-        pairs = zip((use.operation.as_a(Site) for use in uses), values, strict=True)
-        named = by_scope({site: site.skeleton.combine(arrays) for site, arrays in pairs})
-        runs.append(run := SiteRun(_Inspector(paths_of(named), derivations), named))
-        run.call(lambda: model(key))
-        return list(run.written().values())
-
-    types = [site_types(use) for use in uses]
-    marked = [marks(each, 1 << place) for place, each in enumerate(types)]
-    traced = trace(inputs_of_sites, types, key)
-    reaching = reached(replace(traced, jaxpr=discharged(traced.jaxpr)), (marked, False))
     labels = defaultdict[Any, dict[str, None]](dict)  # two arms of a cond may share a name
-    for site in runs[0].sites:
+    derivations: dict[Any, str] = {}
+
+    def note(site: Site, params: Arrays) -> None:
         labels[site.path][_label(site)] = None
+        if isinstance(site, RandomSite) and isinstance(site.source, SimulatorSource):
+            derivations[site.path] = _derivation_of_site(site.source, params)
+
     rows = []
-    for path, mark in zip(runs[0].writes, reaching, strict=True):
-        use = runs[0].done.uses[path]
-        site = use.operation.as_a(Site)
-        parents = dict.fromkeys(_name(uses[place].operation) for place in bits_of(mark))
-        label = " or ".join(labels[site.path])
-        shape = _shapes(site_types(use))
+    for path, parents in parents_of(model, uses, through_values=False, note=note).items():
+        use = uses[path]
+        site, shape = use.operation.as_a(Site), _shapes(site_types(use))
         if isinstance(site, FactorSite):
             shape = str((*use.axes, *site.shape))
-        line, how = str(site.location), derivations.get(site.path, "")
-        rows.append(Row(_name(site), label, shape, line, parents=tuple(parents), derivation=how))
+        names = tuple(_name(uses[parent].operation) for parent in parents.sites)
+        label, line = " or ".join(labels[path]), str(site.location)
+        rows.append(Row(_name(site), label, shape, line, names, derivations.get(path, "")))
     return Description(tuple(rows))
-
-
-def _run_for_its_sites(run: SiteRun, model: Callable[[Array], PyTree], key: Array) -> None:
-    run.call(lambda: model(key))
-
-
-@dataclass(frozen=True, eq=False)
-class _Inspector(SiteHandler):
-    """Gives every site a value from outside, and writes one number made of the site's inputs.
-
-    A site's parents are then the sites whose values that number depends on.
-    """
-
-    derivations: dict[Any, str] = field(default_factory=dict)
-
-    is_pure = False
-
-    def apply(self, request: Request[Site]) -> HandlerResult:
-        site = request.operation
-
-        def one_lane(*inputs: Array) -> Any:
-            if isinstance(site, RandomSite):
-                inputs = tuple(site.params(inputs))
-                if isinstance(source := site.source, SimulatorSource):
-                    self.derivations[site.path] = _derivation_of_site(source, inputs)
-            return sum((jnp.sum(x).astype(float) for x in inputs if not is_key(x)), jnp.zeros(()))
-
-        written = Written(request.per_lane(one_lane), request.live)
-        return HandlerResult(request.read or [], written=written)
 
 
 def _derivation_of_site(source: SimulatorSource, params: Arrays) -> str:

@@ -1,16 +1,17 @@
 """Find what each of a program's sites depends on."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gemsbok._jaxpr import bits_of, discharged, marks, reached, trace
+from gemsbok._jaxpr import bits_of, discharged, is_key, marks, reached, trace
 from gemsbok.effects._internal import (
     ActiveHandlers,
+    Arrays,
     Handler,
     HandlerResult,
     HandlerRun,
@@ -25,15 +26,15 @@ from gemsbok.ppl._handlers.intervene import Intervention
 from gemsbok.ppl._handlers.opener import GivenRun, one_number
 from gemsbok.ppl._handlers.score import typed_result
 from gemsbok.ppl._sites.handler import EVERY_SITE, SiteHandler, SiteRun, site_types
-from gemsbok.ppl._sites.operations import RandomSite, Site
+from gemsbok.ppl._sites.operations import DeterministicSite, RandomSite, Site
 
 WATCHING_INTERVENTIONS = ActiveHandlers(frozenset([Intervention]))
 
 
 class Parents(NamedTuple):
-    """What a site's parameters are computed from. Deterministic sites are looked through."""
+    """What a site's parameters are computed from."""
 
-    sites: list[Path]  # random ones. In a scan, a site may be its own parent.
+    sites: list[Path]  # in a scan, a site may be its own parent.
     interventions: list[Path]
     has_unnamed: bool  # a draw without a name
 
@@ -50,24 +51,33 @@ def sites_of(model: Callable[[Array], object]) -> dict[Path, Use]:
 
 
 def parents_of(
-    model: Callable[[Array], object], uses: Mapping[Path, Use], intervened: Sequence[Path] = ()
+    model: Callable[[Array], object],
+    uses: Mapping[Path, Use],
+    intervened: Sequence[Path] = (),
+    *,
+    through_values: bool = True,
+    note: Callable[[Site, Arrays], None] = lambda site, params: None,
 ) -> dict[Path, Parents]:
     """The parents of every site. `intervened` has the sites whose interventions are to be followed.
 
     Each random site is given a value from outside, and writes one number made of its parameters.
-    Its parents are the values that this number depends on.
+    Its parents are the values that this number depends on. Without `through_values`, deterministic
+    sites are given values too, and so are parents. `note` sees each site with its parameters.
     """
-    random = [path for path, use in uses.items() if isinstance(use.operation, RandomSite)]
+    kinds = RandomSite if through_values else RandomSite | DeterministicSite
+    given = [path for path, use in uses.items() if isinstance(use.operation, kinds)]
     written: list[Path] = []
 
     def numbers(key: Array, values: list[list[Array]], probes: list[Array]) -> list[Array]:
-        run = GivenRun(_ParameterWriter(frozenset(random)), dict(zip(random, values, strict=True)))
+        run = GivenRun(
+            _ParameterWriter(frozenset(given), note), dict(zip(given, values, strict=True))
+        )
         prober = HandlerRun(_Prober(dict(zip(intervened, probes, strict=True))))
         run.call(lambda: prober.call(lambda: model(key)) if intervened else model(key))
         written.extend(path for path in uses if path in run.writes)
         return [finished(run.writes[path]) for path in written]
 
-    types = [site_types(uses[path]) for path in random]
+    types = [site_types(uses[path]) for path in given]
     traced = trace(numbers, default_key_type(), types, [True] * len(intervened))
     bits = [
         marks(each, 1 << place) for place, each in enumerate([0, *types, *[0] * len(intervened)])
@@ -76,8 +86,8 @@ def parents_of(
     parents = {}
     for path, mark in zip(written, found, strict=True):
         places = list(bits_of(mark))
-        sites = [random[i - 1] for i in places if 0 < i <= len(random)]
-        fixed = [intervened[i - 1 - len(random)] for i in places if i > len(random)]
+        sites = [given[i - 1] for i in places if 0 < i <= len(given)]
+        fixed = [intervened[i - 1 - len(given)] for i in places if i > len(given)]
         parents[path] = Parents(sites, fixed, 0 in places)
     return parents
 
@@ -96,18 +106,26 @@ class _Lister(SiteHandler):
         return HandlerResult(request.per_lane(zeros))
 
 
+@dataclass(frozen=True, eq=False)
 class _ParameterWriter(SiteHandler):
+    note: Callable[[Site, Arrays], None] = field(default=lambda site, params: None)
+
+    is_pure = False
+
     def apply(self, request: Request[Site]) -> HandlerResult:
         site = request.operation
 
         def one_lane(*operands: Array) -> Array:
-            return one_number(site.params(operands) if isinstance(site, RandomSite) else operands)
+            params = site.params(operands) if isinstance(site, RandomSite) else operands
+            self.note(site, params)
+            return one_number(params)
 
         written = Written(request.per_lane(one_lane), request.live)
-        if not isinstance(site, RandomSite):
+        if site.path not in self.given:
             return HandlerResult(None if site.out_types else [], written=written)
         pairs = zip(request.read, site.out_types, strict=True)
-        return HandlerResult([typed_result(x, aval, None) for x, aval in pairs], written=written)
+        results = [x if is_key(x) else typed_result(x, aval, None) for x, aval in pairs]
+        return HandlerResult(results, written=written)
 
 
 @dataclass(frozen=True, eq=False)
