@@ -194,6 +194,7 @@ class Law(ABC):
     cell_ndims = 0
     support = LawSupport()
     is_normal = False  # it is affine in standard normal noise, so `from_noise` works
+    has_ordered_terms = False  # each of its score's terms is given just those before, row by row
     is_symmetric = False  # its negative has the same law
 
     def __init__(self, subgraph: Subgraph, *parts: "Law") -> None:

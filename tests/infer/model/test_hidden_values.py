@@ -103,9 +103,9 @@ def named_chain(length):
     lax.scan(step, jnp.int32(0), length=length)
 
 
-def filtered(y, gap):
+def filtered(y, gap, start=0.0):
     """Each step's density given the earlier ones, and the last state's probabilities."""
-    belief, terms = np.array([1.0, 0.0]), []
+    belief, terms = np.array([1 - start, start]), []
     for value in y:
         belief = belief @ MOVES
         if value is not np.ma.masked:
@@ -126,6 +126,35 @@ def test_a_chain_with_gaps_gives_each_step_given_the_earlier_ones():
     longer = np.ma.concatenate([y, [0.4]])
     held_out = infer.log_likelihood(named_chain, 13, posterior=fit, observed={"y": longer})
     assert_allclose(held_out["y"][0, 0], filtered(longer, 1.5)[0])
+
+
+def test_series_with_a_random_start_or_in_lanes_have_a_term_for_each_step():
+    def chain(key, gap, state):
+        def step(state, key):
+            move, noise = random.split(key)
+            state = random.categorical(move, jnp.log(MOVES)[state])
+            return state, gap * state + random.normal(noise)
+
+        return lax.scan(step, state, random.split(key, 3))[1]
+
+    def from_a_coin(key, gap):
+        first, second = random.split(key)
+        return chain(second, gap, random.bernoulli(first, 0.25).astype(int))
+
+    def in_lanes(key, gap):
+        return jax.vmap(lambda key: chain(key, gap, jnp.zeros((), int)))(random.split(key, 3))
+
+    def terms(simulator, y):
+        @ppl.seed
+        def model():
+            gap = ppl.sample("gap", tfd.Normal(2, 1))
+            ppl.sample("y", lambda key: simulator(key, gap))
+
+        return at(model, [1.5], draws=1, y=y).log_likelihood()["y"][0, 0]
+
+    assert_allclose(terms(from_a_coin, Y[:3]), filtered(Y[:3], 1.5, start=0.25)[0])
+    rows = Y[:9].reshape(3, 3)
+    assert_allclose(terms(in_lanes, rows), [filtered(row, 1.5)[0] for row in rows])
 
 
 def test_held_out_rows_get_labels_of_their_own():

@@ -330,6 +330,7 @@ class LoopLaw(ScanLaw):
     def __init__(self, loop: Loop, step: Law) -> None:
         super().__init__(Subgraph(loop.context, [], [pair.outer for pair in loop.ys]), step)
         self.loop, self.step, self.inputs, self.draws = loop, step, loop.inputs, step.draws
+        self.has_ordered_terms = not loop.scan.reverse
         free = None if step.is_mixed else step.support.free
         self.support = replace(step.support, values=None, free=free)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -200,12 +200,22 @@ class Solved(Law):
             elif solution.log_det is not None and y.dtype != value.dtype:
                 # The cast to the output's type may have changed the value.
                 scores.append(Score(certain(y == y.astype(value.dtype)), 0).kept(seen))
-        score = joined(scores, self.cell_ndims)
+        score = self._in_output_order(joined(scores, self.cell_ndims))
         if self.is_rounded:
             # Traced parameters may leave the function not one-to-one, which the planner marks.
             marks = [self._most_in_cell(jnp.isnan(x).astype(int)) for x in solution.log_det]
             score = score.unless(reduce(jnp.add, marks) > 0)
         return score, env
+
+    def _in_output_order(self, score: Score) -> Score:
+        """The score with its terms' axes as the output has them, as after a vmap of a scan."""
+        if score.terms is None or len(self.unknowns) != 1 or len(self.outputs) != 1:
+            return score
+        steps, axes = self.subgraph.steps, range(score.terms.ndim)
+        places = [follow(steps, {self.unknowns[0]: a}).get(self.outputs[0], -1) for a in axes]
+        if set(places) != set(axes):
+            return score
+        return replace(score, terms=jnp.moveaxis(score.terms, axes, cast(list[int], places)))
 
     def recover(self, env: Env, key: Array, given: Observation) -> Found:
         _, parts, env = self._solved(env, given)

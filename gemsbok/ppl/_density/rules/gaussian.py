@@ -53,17 +53,15 @@ class NormalSum(AffineInNoise):
 
     how = "normals added"
 
-    def __init__(self, subgraph: Subgraph) -> None:
+    def __init__(self, subgraph: Subgraph, *, has_gaps: bool = False) -> None:
         super().__init__(subgraph, [])
         self.graph = graph = subgraph.context.probe(self.inputs, self._trace)
         is_real = all(jnp.issubdtype(value.dtype, jnp.floating) for value in self.outputs)
         self.is_affine = is_real and is_affine(graph, graph.inputs)
         self.noise_size = sum(map(math.prod, self.noise_shapes))
-        # The terms of several small outputs come in one row, which doesn't run with any cells.
-        is_single = len(self.outputs) == 1
-        most = (
-            min(len(v.shape) for v in self.outputs) if is_single or self.size > _MOST_CHECKED else 0
-        )
+        # The terms of several small, whole outputs come in one row, which runs with no cells.
+        has_cells = len(self.outputs) == 1 or self.size > _MOST_CHECKED or has_gaps
+        most = min(len(value.shape) for value in self.outputs) if has_cells else 0
         self.cell_ndims, self.cell_axes = _cell_axes(graph, most)
         self.is_separable = self.has_mass = self.is_elementwise
         # Noise that is multiplied by a draw may vanish, and leave a point mass.
@@ -286,7 +284,7 @@ def _as_random_effects(law: NormalSum, may_be_dense: bool) -> RandomEffects | No
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     if not (subgraph.laws and all(law.is_normal for law in subgraph.laws)):
         return None
-    law = NormalSum(subgraph)
+    law = NormalSum(subgraph, has_gaps=bool(deriver.seen))
     if not law.is_affine or law.noise_size < law.size:
         return None
     if law.is_separable:

@@ -170,6 +170,23 @@ class Mixture(OneOf):
         self.table = rows.reshape(len(rows), *self.z.shape[self.cell_ndims :])
         if self.support.measure is Measure.DISCRETE or not rest.draws:
             self.support = replace(self.support, free=True)
+        # A fit keeps its terms given a shared draw that is a site, so that one needs none here.
+        is_unnamed = all(draw.name is None for draw in hidden.draws)
+        has_order = rest.has_ordered_terms or rest.is_elementwise
+        is_shared = self.cell_ndims == 0 and bool(self.shape) and not self.is_mixed
+        self.has_ordered_terms = is_unnamed and has_order and is_shared
+
+    def _summed(self, env: Env, function: Callable[[Env], Score]) -> Score:
+        """The function's score, with the hidden draw summed out."""
+        ways = self._for_each(env, function)
+        total = marginalise(ways)
+        if not self.has_ordered_terms or ways.terms is None:
+            return total
+        # The mixture's density of the rows so far, over that of the rows before the last.
+        running = jnp.cumsum(ways.terms.reshape(len(self.table), -1), 1)
+        terms = jnp.diff(log_sum(running), prepend=0)
+        terms = jnp.where(jnp.isnan(terms) & (total.logp == -np.inf), 0, terms)
+        return replace(total, terms=terms.reshape(ways.terms.shape[1:]))
 
     def _for_each(self, env: Env, function: Callable[[Env], Score]) -> Score:
         """The function's score for each value of the hidden draw, times its probability."""
@@ -177,18 +194,23 @@ class Mixture(OneOf):
         def one(row: Array) -> Score:
             z = jnp.broadcast_to(row, self.z.shape)
             weight = self.hidden.score(env.with_(), [z])
-            return joined([weight, function(env.with_([self.z], [z]))], self.cell_ndims)
+            rest = function(env.with_([self.z], [z]))
+            both = joined([weight, rest], self.cell_ndims)
+            if not (self.has_ordered_terms and jnp.ndim(rest.finest)):
+                return both
+            first = (0,) * rest.finest.ndim
+            return replace(both, terms=rest.finest.at[first].add(weight.logp.sum()))
 
         return for_each(one, self.table)
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        return marginalise(self._for_each(env, lambda given: self.rest.score(given, ys, slack)))
+        return self._summed(env, lambda given: self.rest.score(given, ys, slack))
 
     def _for_each_seen(self, env: Env, given: Observation) -> Score:
         return self._for_each(env, lambda known: self.rest.score_seen(known, given))
 
     def score_with_gaps(self, env: Env, given: Observation) -> Score:
-        return marginalise(self._for_each_seen(env, given))
+        return self._summed(env, lambda known: self.rest.score_seen(known, given))
 
     def recover(self, env: Env, key: Array, given: Observation) -> Found:
         first, second, third = jax.random.split(key, 3)
