@@ -45,6 +45,12 @@ class Span(NamedTuple):
         high, has_high = _later_start(self.mirrored, other.mirrored)
         return Span(low, None if high is None else -high, has_low, has_high)
 
+    def only(self, flag: Flag) -> "Span":
+        """The span where a flag is true, and an empty one elsewhere."""
+        endless = infinity_like(next((x for x in (self.low, self.high) if x is not None), 0.0))
+        low = jnp.where(flag, -endless if self.low is None else self.low, endless)
+        return self._replace(low=low, has_low=jnp.logical_and(flag, self.has_low))
+
     def loosened(self, slack: Slack) -> "Span":
         """The span with its ends moved, so that a point within the slack of one counts as at it."""
 

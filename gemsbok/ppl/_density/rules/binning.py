@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from gemsbok._analysis import Interval
 from gemsbok._jaxpr import Node, Value, is_inexact, is_same_jit
+from gemsbok.ppl._density.conditions import FLIPPED, LOGIC, conditions
 from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
@@ -24,8 +25,6 @@ from gemsbok.ppl._density.scores import Score, total_mass
 from gemsbok.ppl._density.spans import End, Span, real, sides, signed
 from gemsbok.ppl._tfp.support import Measure
 
-# For each comparison, the one that says the same with its operands swapped.
-FLIPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MOST_LISTED = 2**12
 
 
@@ -103,6 +102,24 @@ def _compared(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     steps = [*subgraph.steps[:-1], Node(lax.sub_p, {}, node.inputs, [gap], node.location)]
     base = deriver.law_of(Subgraph(subgraph.context, steps, [gap]), gap)
     return _thresholded(subgraph, base, node.name, None)
+
+
+def _combined(subgraph: Subgraph, deriver: Deriver) -> Law | None:
+    """Several comparisons of one value, as in `(x > low) & (x < high)`."""
+    if (condition := next(conditions(subgraph, subgraph.outputs[0]), None)) is None:
+        return None
+
+    def spans(env: Env, y: Array) -> Sequence[Span]:
+        return [
+            span.only(y == holds) for holds in (False, True) for span in condition.spans(holds, env)
+        ]
+
+    base = with_mass(deriver.law_of(subgraph, condition.x), subgraph.last_node)
+    return Binned(subgraph, base, "thresholded", spans, (0, 1), rises=False)
+
+
+def _combines_flags(node: Node, subgraph: Subgraph) -> bool:
+    return node.name in LOGIC and node.outputs[0].dtype == bool
 
 
 def _rounds(node: Node, subgraph: Subgraph) -> bool:
@@ -198,5 +215,6 @@ class _Searched(Binned):
 
 
 COMPARED = Rule(_compared, ends_in=named(*FLIPPED), is_lossy=True)
+COMBINED = Rule(_combined, ends_in=_combines_flags, is_lossy=True)
 ROUNDED = Rule(_rounded, ends_in=_rounds, is_lossy=True)
 SEARCHED = Rule(_searched, lambda node, _: node.params.get("name") == "searchsorted", is_lossy=True)

@@ -13,20 +13,22 @@ from jax import Array
 from gemsbok._analysis import Interval
 from gemsbok._errors import NoDensityError
 from gemsbok._jaxpr import Value, is_inexact
+from gemsbok.ppl._density.conditions import conditions
 from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, RandomNode, Subgraph
 from gemsbok.ppl._density.observation import Observation, spread
+from gemsbok.ppl._density.paths import between, keeps_axes
 from gemsbok.ppl._density.recovery import Found, Known, merged, pick
 from gemsbok.ppl._density.rounding import Slack, own_rounding
-from gemsbok.ppl._density.rules.binning import FLIPPED, Binned
+from gemsbok.ppl._density.rules.binning import Binned
 from gemsbok.ppl._density.rules.elementwise import Mapped
 from gemsbok.ppl._density.rules.elementwise_chains import ELEMENTWISE
 from gemsbok.ppl._density.rules.extremes import Censored
 from gemsbok.ppl._density.rules.folds import Folded
 from gemsbok.ppl._density.rules.mixtures import OneOf
 from gemsbok.ppl._density.scores import Score, marginalise, total_mass
-from gemsbok.ppl._density.spans import Span, sides, signed, stacked_spans
+from gemsbok.ppl._density.spans import Span, signed, stacked_spans
 
 # Pieces of pieces multiply, so beyond this depth a function goes to the planner if it can. That is
 # the last resort, since traced parameters may then turn out to leave it not one-to-one.
@@ -110,7 +112,7 @@ class Piecewise(OneOf):
         super().__init__(subgraph, pieces)
         self.sides = sides
         for piece, side in zip(pieces, sides, strict=True):
-            side.is_normalised = not _scales_with(side, piece)
+            side.is_normalised = not scales_with(side, piece)
         self.derivation = list(dict.fromkeys([*sides[0].derivation, *self.derivation]))
 
     def _weighted(self, env: Env) -> Iterator[tuple[Law, Slack]]:
@@ -141,12 +143,12 @@ class Piecewise(OneOf):
         return total_mass([law.mass(env, span) + weight for law, weight in self._weighted(env)])
 
 
-def _scales_with(side: Law, law: Law) -> bool:
+def scales_with(side: Law, law: Law) -> bool:
     """Whether a law always has the side's total mass. One that may ignore the draw doesn't."""
     if isinstance(law, Piecewise):
-        return _scales_with(side, law.sides[0].base)
+        return scales_with(side, law.sides[0].base)
     is_function = isinstance(law, Binned | Censored | Folded | Mapped | Restricted)
-    return law is side or (is_function and _scales_with(side, law.parts[0]))
+    return law is side or (is_function and scales_with(side, law.parts[0]))
 
 
 def _depth_of_pieces(law: Law) -> int:
@@ -155,43 +157,37 @@ def _depth_of_pieces(law: Law) -> int:
     return max(map(_depth_of_pieces, law.parts), default=0)
 
 
-def _spans(comparison: str, bound: Value, holds: bool, env: Env) -> list[Span]:
-    return sides(comparison, signed(env[bound]), holds)
-
-
 def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     node = subgraph.last_node
-    test = subgraph.producers.get(node.inputs[0])
-    if test is None or test.name not in FLIPPED or sum(map(subgraph.is_random, test.inputs)) != 1:
+    each = conditions(subgraph, node.inputs[0])
+    if (condition := next((c for c in each if _is_only_link(subgraph, c.x)), None)) is None:
         return None
-    bound, x = sorted(test.inputs, key=subgraph.is_random)
-    inner = subgraph.behind([x])
-    after = [step for step in subgraph.steps if step not in inner.steps]
-    leaks = any(v is not x and inner.is_random(v) for step in after for v in step.inputs)
-    if leaks or x.shape != node.outputs[0].shape or len(inner.laws) < len(subgraph.laws):
-        return None
-    base, is_equality = deriver.law_of(subgraph, x), test.name in ("eq", "ne")
-    if is_equality and not base.has_atoms:
+    x, at = condition.x, subgraph.producers[node.inputs[0]].location
+    base = deriver.law_of(subgraph, x)
+    if condition.has_equality and not base.has_atoms:
         return None  # it never holds, as the planner knows
     if _depth_of_pieces(base) >= _MOST_NESTED:
         with suppress(NoDensityError):
             if (law := ELEMENTWISE.find(subgraph, deriver)) is not None:
                 return law
-    comparison = test.name if x is test.inputs[0] else FLIPPED[test.name]
-    (low, high), (least, most) = (
-        with_mass(base, node).support.bounds,
-        subgraph.context.info.range(bound),
-    )
-    pieces, restricted = [], []
+    within, pieces, restricted = with_mass(base, node).support.bounds, [], []
     for holds, case in zip((False, True), node.inputs[1:], strict=True):
-        is_below = holds == (comparison in ("lt", "le"))
-        bounds = (low, min(high, most)) if is_below else (max(low, least), high)
-        spans = partial(_spans, comparison, bound, holds)
-        restricted.append(Restricted(base, spans, (low, high) if is_equality else bounds))
-        steps = [RandomNode(restricted[-1], test.location), *after]
+        bounds = condition.bounds(holds, subgraph.context.info, within)
+        restricted.append(Restricted(base, partial(condition.spans, holds), bounds))
+        steps = [RandomNode(restricted[-1], at), *between(subgraph, [x], [case])]
         pieces.append(deriver.law_of(Subgraph(subgraph.context, steps, [case]), case))
     is_elementwise = all(piece.is_elementwise for piece in pieces)
     return Piecewise(subgraph, pieces, restricted) if is_elementwise else None
+
+
+def _is_only_link(subgraph: Subgraph, x: Value) -> bool:
+    """Whether the flag and the cases share no draw but through their own element of x."""
+    cases = subgraph.last_node.inputs[1:]
+    each = [subgraph.behind([x]).steps, *(between(subgraph, [x], [case]) for case in cases)]
+    draws = [step for steps in each for step in steps if isinstance(step, RandomNode)]
+    if len(set(draws)) < len(draws) or x.shape != subgraph.outputs[0].shape:
+        return False
+    return keeps_axes(subgraph, [x], cases, len(x.shape))
 
 
 PIECEWISE = Rule(_find, ends_in=named("select_n"), is_lossy=True)
