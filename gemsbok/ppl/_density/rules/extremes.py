@@ -60,23 +60,35 @@ class Extreme(Law):
         span = self._upright(span).mapped(self._spread)
         return self._lined_up([part.mass(env, span) for part in self.parts])
 
-    def _up_to(self, y: Array, slack: Slack, has_y: Flag) -> Span:
-        reach = slack + own_rounding(y) if self.has_atoms else 0.0
-        return Span(high=self.sign * y, has_high=has_y).loosened(reach)
+    def _up_to(self, env: Env, part: Law, y: Array, slack: Slack | None, has_y: Flag) -> Span:
+        """The values of a part that don't pass y. With a slack, an atom near y is at it."""
+        span = Span(high=self.sign * y, has_high=has_y)
+        if slack is not None and part.has_atoms:
+            bounds = (each.outputs[0] for each in self.parts if isinstance(each, Constant))
+            span = span.loosened(sum(map(env.tolerance, bounds), slack + own_rounding(y)))
+        return self._upright(span)
+
+    def _masses_up_to(self, env: Env, y: Array, slack: Slack | None, has_y: bool) -> Array:
+        y, slack = self._spread(y), None if slack is None else self._spread(slack)
+        masses = [part.mass(env, self._up_to(env, part, y, slack, has_y)) for part in self.parts]
+        return self._lined_up(masses)
+
+    def _beaten_by_a_density(self, env: Env, y: Array, short: Array, within: Array) -> Array:
+        # A density can't tie, even with a mass that is too small for a float.
+        return log_others(short, short)
 
     def _by_winner(self, env: Env, y: Array, slack: Slack) -> Score:
         """For each contender, the score of its being the first to reach y."""
         scores = [part.score(env, [self._spread(y)], self._spread(slack)) for part in self.parts]
-        short, within = (self._masses(env, self._up_to(y, slack, has)) for has in (False, True))
+        short, within = (self._masses_up_to(env, y, slack, has) for has in (False, True))
         own, each = self._lined_up([score.logp for score in scores]), [s.dims for s in scores]
         if not self.is_mixed:
-            return Score(own + _others(short, within), each[0])
+            return Score(own + log_others(short, within), each[0])
         # Fixed counts stay small, or every device would hold a constant as long as the data.
         is_fixed = not self.axes and all(isinstance(count, int) for count in each)
         dims = jnp.array(each).reshape(-1, *[1] * y.ndim) if is_fixed else self._lined_up(each)
-        # A density can't tie, even with a mass that is too small for a float.
-        others = jnp.where(dims > 0, _others(short, short), _others(short, within))
-        return Score(own + others, dims)
+        of_density = self._beaten_by_a_density(env, y, short, within)
+        return Score(own + jnp.where(dims > 0, of_density, log_others(short, within)), dims)
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return marginalise(self._by_winner(env, signed(ys[0]), slack))
@@ -88,7 +100,9 @@ class Extreme(Law):
         seen = None if seen is None else self._spread(spread(seen, self.shape))
         founds = []
         for part, place in zip(self.parts, self._places(), strict=True):
-            short = self._upright(self._up_to(y, slack, winner < place))
+            if isinstance(part, Constant):
+                continue
+            short = self._up_to(env, part, y, slack, winner < place)
             x = jnp.where(place == winner, y, part.draw_within(env, next(keys), [short]))
             founds.append(part.recover(env, next(keys), Observation([x], [seen], slack)))
         return merged(*founds)
@@ -107,10 +121,10 @@ class Extreme(Law):
         if span.low is None:
             return within.sum(0)
         short = self._masses(env, Span(high=span.low, has_high=jnp.logical_not(span.has_low)))
-        return log_sum(self._masses(env, span) + _others(short, within))
+        return log_sum(self._masses(env, span) + log_others(short, within))
 
 
-def _others(before: Array, after: Array) -> Array:
+def log_others(before: Array, after: Array) -> Array:
     """For each row, the sum of `before` over earlier rows and of `after` over later ones."""
     if len(before) == 2:
         return jnp.stack([after[1], before[0]])

@@ -197,6 +197,13 @@ def _joined(subgraph: Subgraph, deriver: Deriver, *, with_constants: bool = Fals
     return Rearranged(subgraph, *parts) if all(part.is_elementwise for part in parts) else None
 
 
+def law_with_constants(subgraph: Subgraph, array: Value, deriver: Deriver) -> Law:
+    """The law of an array that is picked from. Unlike a result, it may hold constants."""
+    is_joined = subgraph.producers[array].name in JOINS
+    table = _joined(subgraph.behind([array]), deriver, with_constants=True) if is_joined else None
+    return table or deriver.law_of(subgraph, array)
+
+
 def _rearranged(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     return None if subgraph.operand is None else _joined(subgraph, deriver)
 
@@ -206,10 +213,7 @@ def _picked(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     array, *indices = node.inputs
     if any(map(subgraph.is_random, indices)):
         return None
-    # Unlike a result, an array that is picked from may hold constants.
-    is_joined = subgraph.producers[array].name in JOINS
-    table = _joined(subgraph.behind([array]), deriver, with_constants=True) if is_joined else None
-    table = table or deriver.law_of(subgraph, array)
+    table = law_with_constants(subgraph, array, deriver)
     if table.is_elementwise:
         return Picked(subgraph, table)
     if not isinstance(table, Drawn) or node.name != "slice" or shape[:-1] != table.shape[:-1]:
