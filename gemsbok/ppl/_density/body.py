@@ -11,9 +11,19 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from gemsbok._analysis import SELECTIONS, is_elementwise
+from gemsbok._analysis import MOVES, SELECTIONS, is_elementwise
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Graph, Location, Node, Value, is_key, is_plain_call, lookup, narrowed
+from gemsbok._jaxpr import (
+    Graph,
+    Location,
+    Node,
+    Value,
+    ancestors,
+    is_key,
+    is_plain_call,
+    lookup,
+    narrowed,
+)
 from gemsbok.effects._internal import effect_p
 from gemsbok.ppl._density.derive import Deriver
 from gemsbok.ppl._density.draws.find_draws import draws_in
@@ -24,13 +34,16 @@ from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.distribution import is_draw
 from gemsbok.ppl._density.rules.invalid_arguments import law_of_draw
 from gemsbok.ppl._density.rules.rearranged import Picked
+from gemsbok.ppl._density.rules.remainders import Division
 
 _MOST_PIECES = 32
 
-# For a scan or a cond, by name: the steps that stand for it, or none if it draws nothing.
+# For a loop or a cond, by name: the steps that stand for it, or none if it draws nothing.
 ControlFlowRules = Mapping[str, Callable[["Body", Node], list[ModelNode]]]
-# Gives the results of a scan or a cond, from a way to read earlier values and what was recovered.
+# Gives the results of a loop or a cond, from a way to read earlier values and what was recovered.
 Rerun = Callable[[Callable[[Value], Array], Found], Sequence[Array]]
+# Adds a jaxpr to a graph, applied to some values, and gives its results.
+Splice = Callable[[ClosedJaxpr, Sequence[Value]], list[Value]]
 
 
 @dataclass(eq=False)
@@ -38,7 +51,7 @@ class Body:
     """One jaxpr's graph, sorted into keys, draws and what depends on them.
 
     `steps` holds the graph's nodes without those that only handle keys, and with a `RandomNode`
-    for each draw, and for each scan or cond that draws.
+    for each draw, and for each loop or cond that draws.
 
     A program may also return values that are to be recovered, and not scored. Laws mustn't see
     those, so `graph` leaves out whatever only they need. `whole` has everything, on the same
@@ -91,6 +104,13 @@ class Body:
         for node in graph.nodes:
             body.steps += body._steps_for(node, originals.get(node, node))
         self.inner_bodies.append(body)
+        return body
+
+    def with_graph(self, graph: Graph, keyed: set[Value]) -> "Body":
+        """A body whose graph reads this one's values, and so shares what is known of them."""
+        body = Body(graph, self.context, keyed, self.control_flow, self.split_draws, whole=graph)
+        for node in graph.nodes:
+            body.steps += body._steps_for(node, node)
         return body
 
     @property
@@ -158,11 +178,18 @@ class Body:
         name = node.params["name"].lstrip("_") if node.name == "jit" else node.name
         advice = "Use one of jax.random's samplers, or ppl.random_variable on a distribution"
         if name == "while":
-            advice = "Draw in a lax.scan of fixed length"
+            advice = "Draw with one of jax.random's samplers, until the draw meets a bound"
         return NoDensityError(
             f"`{name}` at {node.location} makes a draw whose distribution isn't known. {advice}: "
             "a distribution's own sample method leaves only random bits behind."
         )
+
+
+def flattened(build: Callable[[Splice], list[Value]], inputs: list[Value], at: Location) -> Graph:
+    """One graph, as the rules expect it, of the jaxprs that `build` applies to values."""
+    graph = Graph(inputs)
+    graph.outputs = build(partial(graph.splice, inline=_is_opened, caller=at))
+    return _simplified(graph)
 
 
 def _is_opened(node: Node) -> bool:
@@ -172,6 +199,8 @@ def _is_opened(node: Node) -> bool:
     if is_plain_call(node):
         name = node.params.get("name", "")
         takes_key = name.startswith("_") and any(map(is_key, node.inputs[:1]))
+        if Division.of(node) is not None:
+            return not any(is_key(v) for each in ancestors(node.inputs[:1]) for v in each.inputs)
         return name != "searchsorted" and not (takes_key and draws_in(node.params))
     # relu and its like have a custom derivative, and are censoring all the same.
     assert node.body is not None
@@ -219,7 +248,7 @@ def _simplified(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         node.inputs = [same.get(value, value) for value in node.inputs]
-        if is_elementwise(node) and node.body is None:
+        if _may_be_shared(node):
             first = computed.setdefault(_what_it_computes(node), node.outputs[0])
             if first is not node.outputs[0]:
                 same[node.outputs[0]] = first
@@ -240,6 +269,13 @@ def _simplified(graph: Graph) -> Graph:
             node = Node(lax.min_p, {}, [raised, high], node.outputs, node.location)
         nodes.append(node)
     return Graph(graph.inputs, nodes, [same.get(value, value) for value in graph.outputs])
+
+
+def _may_be_shared(node: Node) -> bool:
+    """Whether a repeat of the node is dropped, so that rules see `x[0]` twice as one value."""
+    is_move = node.name in MOVES and len(node.outputs) == 1 and not is_key(node.outputs[0])
+    is_move = is_move and any(value.node is not None for value in node.inputs)
+    return node.body is None and (is_move or is_elementwise(node))
 
 
 def _what_it_computes(node: Node) -> Hashable:

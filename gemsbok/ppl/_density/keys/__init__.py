@@ -9,10 +9,11 @@ gives each key one of the `labels`, which are equal exactly when the keys are. I
 - `chain`, for the keys that a scan carries.
 
 `ledger` then looks for a label that was used twice. `keyless` refuses randomness that has no key.
+A while loop has no known number of passes, so `check_tries` checks its body by induction.
 """
 
-from gemsbok.ppl._density.keys.follow import check_keys, default_key_type
+from gemsbok.ppl._density.keys.follow import check_keys, check_tries, default_key_type
 from gemsbok.ppl._density.keys.keyless import check_repeatable
 from gemsbok.ppl._density.keys.ledger import KeyReuse
 
-__all__ = ["KeyReuse", "check_keys", "check_repeatable", "default_key_type"]
+__all__ = ["KeyReuse", "check_keys", "check_repeatable", "check_tries", "default_key_type"]

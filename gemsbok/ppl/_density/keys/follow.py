@@ -6,7 +6,7 @@ the body (see `numbers`). This file follows control flow, and `primitives` the o
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -14,14 +14,21 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from gemsbok._analysis import COPIES, JOINS, MOVES
-from gemsbok._jaxpr import Function, Graph, Node, Scan, ShardMap, Value, is_key
+from gemsbok._jaxpr import Function, Graph, Node, Scan, ShardMap, Value, While, all_eqns, is_key
 from gemsbok.effects._internal import ARM, ARMS, Operation, effect_p
 from gemsbok.ppl._density.keys.chain import CarriedKeys, CarryAndYs
 from gemsbok.ppl._density.keys.keyless import check_repeatable
 from gemsbok.ppl._density.keys.labels import Followed, Labels, Lost, are_equal, hashed, is_labels
 from gemsbok.ppl._density.keys.ledger import BLANK, Alternatives, KeyReuse, Ledger, Use
 from gemsbok.ppl._density.keys.numbers import ByPass, Numbers, ShardLayout, by_step, spread
-from gemsbok.ppl._density.keys.primitives import check_size, count_keys, derived, exchanged, moved
+from gemsbok.ppl._density.keys.primitives import (
+    check_size,
+    count_keys,
+    derived,
+    exchanged,
+    folded_with_counter,
+    moved,
+)
 
 Keys = list[Followed]
 
@@ -46,6 +53,39 @@ def check_keys(
     frame = _Frame(walk, Numbers(graph, 1, [lambda: None] * len(graph.inputs), {}), ledger, ())
     frame.run([frame.fresh(graph.inputs[0]), *[None] * (len(graph.inputs) - 1)])
     ledger.check()
+
+
+def check_tries(
+    loop: Node,
+    graph: Graph,
+    carried: Mapping[Value, Value],
+    fixed: Collection[Value],
+    counters: Collection[Value],
+    is_draw: Callable[[Operation], bool],
+) -> None:
+    """Check that each pass through a while loop's body, `graph`, draws from keys of its own.
+
+    `carried` gives each key in the carry its successor. The proof is by induction: if a pass starts
+    with unused keys, and hands on keys that none of its draws has touched, the next starts with
+    unused keys too. A key that is `fixed` for all passes may only be folded with a counter, once.
+    """
+    numbers = Numbers(graph, 1, [lambda: None] * len(graph.inputs), {})
+    frame, unfolded = _Frame(_Walk(is_draw, False), numbers, Ledger(), ()), set(fixed)
+    frame.keys = {key: frame.fresh(key) for key in carried} | dict.fromkeys(fixed, Lost(loop))
+    for node in graph.nodes:
+        if (parent := folded_with_counter(node, counters)) in unfolded:
+            unfolded.remove(parent)
+            frame.keys[node.outputs[0]] = frame.fresh(node.outputs[0])
+        else:
+            frame.visit(node)
+    for successor in carried.values():
+        if not is_labels(labels := frame.keys.get(successor)):
+            raise KeyReuse(
+                f"A key that `while` at {loop.location} carries can't be shown to be new in each "
+                "pass. Split it in each pass, draw with one part, and carry the other."
+            )
+        frame.use(successor, labels, f"the next pass of `while` at {loop.location}")
+    frame.ledger.check()
 
 
 @dataclass
@@ -141,6 +181,8 @@ class _Frame:
         rules = {"scan": self.scan, "cond": self.cond, "shard_map": self.shards, ARMS: self.lanes}
         if name in rules:
             return rules[name](node, keys)
+        if name == "while" and self.draws_inside(node):
+            return self.loop(node, keys)
         if name == "select_n" and any(key is not None for key in keys[1:]):
             return [self.select(node, keys[1:])]
         if is_labels(first) or name in JOINS:
@@ -156,11 +198,7 @@ class _Frame:
     def draw(self, node: Node, key: Followed) -> None:
         call, value = node.params["call"], node.inputs[0]
         if isinstance(key, Lost) and not self.walk.every_key_is_random:
-            raise KeyReuse(
-                f"The key of {call.operation} comes through `{key.node.name}` at "
-                f"{key.node.location}, so it can't be shown to be random and unlike the other "
-                "keys. Split the program's key ahead, and scan or vmap over the keys."
-            )
+            raise _lost(call.operation, key)
         if not isinstance(key, np.ndarray):
             key = self.foreign(value)
         check_size(self.passes * value.size, node)
@@ -270,6 +308,20 @@ class _Frame:
         last, ys = chain.follow(first, self.ledger)
         return [*last, *(chain.steps(y) if is_labels(y) else y for y in ys)]
 
+    def draws_inside(self, node: Node) -> bool:
+        eqns = (eqn for eqn in all_eqns(While.of(node.params).body) if eqn.primitive is effect_p)
+        return any(self.walk.is_draw(eqn.params["call"].operation) for eqn in eqns)
+
+    def loop(self, node: Node, keys: Keys) -> Keys:
+        """A while loop that draws uses up every key that it gets. `check_tries` looks inside."""
+        for value, key in zip(node.inputs, keys, strict=True):
+            if is_labels(key):
+                self.use(value, key, f"`while` at {node.location}")
+            elif key is not None and _may_be_key(value) and not self.walk.every_key_is_random:
+                raise _lost(f"`while` at {node.location}", key)
+        carried = zip(node.outputs, While.of(node.params).split_inputs(keys)[2], strict=True)
+        return [self.fresh(value) if is_labels(key) else Lost(node) for value, key in carried]
+
     def shards(self, node: Node, keys: Keys) -> Keys:
         """Every shard makes its own draws, so a key that reaches two shards is used twice."""
 
@@ -289,6 +341,16 @@ class _Frame:
         results = self.inner(node, numbers, self.ledger).run(blocks)
         outputs = zip(results, mapped.out_specs, node.outputs, strict=True)
         return [layout.join(x, spec, v.shape) if is_labels(x) else x for x, spec, v in outputs]
+
+
+def _lost(user: object, key: Lost) -> KeyReuse:
+    advice = "Split the program's key ahead, and scan or vmap over the keys."
+    if key.node.name == "while":
+        advice += " In a while loop, carry a key and split it in each pass."
+    return KeyReuse(
+        f"The key of {user} comes through `{key.node.name}` at {key.node.location}, so it can't "
+        f"be shown to be random and unlike the other keys. {advice}"
+    )
 
 
 def _leave_the_mesh(graph: Graph) -> None:

@@ -1,12 +1,12 @@
 """What each primitive without a body does to the labels of the keys that it is given."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from gemsbok._analysis import JOINS, MOVES, move
-from gemsbok._jaxpr import Graph, Node, Value, is_key
+from gemsbok._jaxpr import Graph, Node, Value, is_inexact, is_key
 from gemsbok.ppl._density.keys.labels import Followed, Labels, children, hashed, is_labels
 from gemsbok.ppl._density.keys.ledger import KeyReuse, Ledger
 from gemsbok.ppl._density.keys.numbers import MOST_ENTRIES, Numbers, over_passes, spread
@@ -105,6 +105,22 @@ def _source_of_bits(value: Value, keys: _Keys) -> Value | None:
             return None
         (value,) = sources
     return value
+
+
+def folded_with_counter(node: Node, counters: Collection[Value]) -> Value | None:
+    """The keys, if the node folds each of them with one counter, to give a new key each time."""
+    if node.name != "random_fold_in" or node.outputs[0].size != node.inputs[0].size:
+        return None
+    keys, number = node.inputs
+    while number not in counters:
+        maker = number.node
+        if maker is None or maker.name not in ("add", "broadcast_in_dim", "convert_element_type"):
+            return None
+        sources = [value for value in maker.inputs if value.const is None]
+        if len(sources) != 1 or number.dtype.itemsize < 4 or is_inexact(number):
+            return None
+        (number,) = sources
+    return keys.node.inputs[0] if keys.node and keys.node.name == "random_wrap" else keys
 
 
 def count_keys(value: Value) -> int:
