@@ -99,9 +99,25 @@ class _Try:
 
     def keeps_what_passed(self, places: Collection[int]) -> bool:
         """Whether an element that has passed keeps those parts of its carry, and passes again."""
+        if any(self.given(self.ends[i], is_retried=False) is not self.carry[i] for i in places):
+            return False
         after, passes = self.given(self.after, is_retried=False), not self.retries
-        are_kept = all(self.given(self.ends[i], is_retried=False) is self.carry[i] for i in places)
-        return are_kept and implied(self.info, self.before, passes, after) == passes
+        if implied(self.info, self.before, passes, after) == passes:
+            return True
+        # A carried flag may be worked out again from what is kept. It then stays as a try left it.
+        nodes = self.nodes([self.after], [self.ends[i] for i in places])
+        if any(value in self.carry for node in nodes for value in node.inputs):
+            return False
+        copies = dict(zip(self.carry, self.start, strict=True))
+        for node in self.nodes([after]):
+            copy = node.copy(copies.get(value, value) for value in node.inputs)
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+        of_start = copies.get(after, after)
+        return self.start_fails or implied(self.info, self.at_start, passes, of_start) == passes
+
+    @property
+    def start_fails(self) -> bool:
+        return constant_flag(self.info, self.at_start) == self.retries
 
     def nodes(self, values: Sequence[Value], given: Collection[Value] = ()) -> list[Node]:
         """The loop's own nodes behind some values."""
@@ -111,7 +127,7 @@ class _Try:
     def result(self, place: int, accepted: Value) -> Node:
         """The node that gives one of the loop's results: its start if that passes, or a new one."""
         outputs, at = [self.node.outputs[place]], self.node.location
-        if constant_flag(self.info, self.at_start) == self.retries:
+        if self.start_fails:
             return Node(lax.copy_p, {}, [accepted], outputs, at)
         if self.at_start.shape not in ((), accepted.shape):
             raise self.refusal("may return its start, which has more axes than its test")

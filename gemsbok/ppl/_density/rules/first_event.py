@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gemsbok._analysis import MOVES
 from gemsbok._errors import NoDensityError
-from gemsbok._jaxpr import Node, Value
+from gemsbok._jaxpr import Graph, Node, Value
 from gemsbok.ppl._density.conditions import FLIPPED, LOGIC, apply_to_tables, are_same, original
 from gemsbok.ppl._density.derive import Deriver, with_mass
 from gemsbok.ppl._density.env import Env
@@ -50,45 +53,71 @@ class Winner(Extreme):
     def _by_winner(self, env: Env, y: Array, slack: Slack) -> Score:
         return super()._by_winner(env, y, slack).only(self.ways.allowed(env))
 
+    def _way(self, env: Env, winner: int, y: Array, slack: Slack) -> Score:
+        """One row of `_by_winner`. XLA fuses these, as it doesn't the rows of an array."""
+        score = self.parts[winner].score(env, [y], slack)
+        for place, part in enumerate(self.parts):
+            if place != winner:
+                mass = part.mass(env, self._up_to(env, part, y, slack, place > winner))
+                if place < winner and part.has_atoms and self.is_mixed:
+                    exact = part.mass(env, self._up_to(env, part, y, None, has_y=False))
+                    mass = jnp.where(score.dims > 0, exact, mass)
+                score = score.plus(mass)
+        return score
+
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
-        return self.ways.added_up(env, super()._by_winner(env, signed(ys[0]), slack))
+        y = jnp.broadcast_to(signed(ys[0]), self.shape)
+        if self.axes:
+            return self.ways.added_up(env, super()._by_winner(env, y, slack))
+        return self.ways.added_up(
+            env, [self._way(env, i, y, slack) for i in range(len(self.parts))]
+        )
 
 
 def _along_an_axis(
     subgraph: Subgraph, value: Value, labels: Labels, deriver: Deriver
 ) -> Iterator[tuple[Law, Ways]]:
     """Contenders in one array, as in `times.min(1), times.argmin(1)`."""
-    nodes = [source.node for source in labels.sources if source.node is not None]
-    if not nodes or nodes[0].name not in _SIGNS:
+    search = _search(labels)
+    if search is None or not all(_is_like(source.node, search) for source in labels.sources):
         return
-    node, (table,), (axis,) = nodes[0], nodes[0].inputs, nodes[0].params["axes"]
-    if not all(_is_like(each, node.name, table, axis) for each in nodes):
-        return
+    (table,), (axis,), sign = search.inputs, search.params["axes"], _SIGNS[search.name]
     for step in reversed(subgraph.behind([value]).steps):
         if isinstance(step, Node) and (
-            _is_like(step, node.name.replace("arg", "reduce_"), table, axis)
-            or _looks_up_the_winner(subgraph, step, table, axis)
+            _is_extreme(step, search) or _looks_up_the_winner(subgraph, step, search)
         ):
-            law = with_mass(law_with_constants(subgraph, table, deriver), node)
-            ways = Ways(labels, [np.arange(table.shape[axis])] * len(nodes))
-            yield (
-                Winner(subgraph.behind(step.outputs), [law], [axis], _SIGNS[node.name], ways),
-                ways,
-            )
+            law = with_mass(law_with_constants(subgraph, table, deriver), search)
+            ways = Ways(labels, [np.arange(table.shape[axis])] * len(labels.sources))
+            yield Winner(subgraph.behind(step.outputs), [law], [axis], sign, ways), ways
 
 
-def _is_like(node: Node, name: str, table: Value, axis: int) -> bool:
-    return node.name == name and node.inputs[0] is table and tuple(node.params["axes"]) == (axis,)
+def _search(labels: Labels) -> Node | None:
+    """An argmin or an argmax among the sources of some labels."""
+    nodes = (source.node for source in labels.sources)
+    return next((node for node in nodes if node is not None and node.name in _SIGNS), None)
 
 
-def _looks_up_the_winner(subgraph: Subgraph, node: Node, table: Value, axis: int) -> bool:
-    """Whether a node ends some spelling of `table[index]`. Each index is tried, on places."""
-    result, count = node.outputs[0], table.shape[axis]
-    if node.name not in MOVES or result.shape != table.shape[:axis] + table.shape[axis + 1 :]:
+def _is_like(node: Node | None, search: Node, name: str | None = None) -> bool:
+    """Whether a node is the same search, or has another name and reduces the same axis."""
+    if node is None or node.name != (name or search.name):
         return False
-    searches = [step for step in subgraph.steps if step.name in _SIGNS]
-    indices = [step.outputs[0] for step in searches]
-    is_one_search = all(_is_like(s, searches[0].name, table, axis) for s in searches)  # type: ignore[arg-type]
+    return node.inputs == search.inputs and tuple(node.params["axes"]) == search.params["axes"]
+
+
+def _is_extreme(node: Node | None, search: Node) -> bool:
+    return _is_like(node, search, search.name.replace("arg", "reduce_"))
+
+
+def _looks_up_the_winner(subgraph: Subgraph, node: Node, search: Node) -> bool:
+    """Whether a node ends some spelling of `table[index]`. Each index is tried, on places."""
+    (table,), (axis,), result = search.inputs, search.params["axes"], node.outputs[0]
+    if node.name not in MOVES or result.shape != search.outputs[0].shape:
+        return False
+    nodes = (step for step in subgraph.steps if isinstance(step, Node))
+    indices, count = (
+        [each.outputs[0] for each in nodes if _is_like(each, search)],
+        table.shape[axis],
+    )
     steps, moved = between(subgraph, [table, *indices], [result]), {table}
     for step in (step for step in steps if not moved.isdisjoint(step.inputs)):
         if step.name not in MOVES:
@@ -96,9 +125,7 @@ def _looks_up_the_winner(subgraph: Subgraph, node: Node, table: Value, axis: int
         moved.update(step.outputs)
     places = np.arange(table.size).reshape(table.shape)
     is_small = count <= _MOST_INDEXED and (places.astype(table.dtype) == places).all()
-    if not (is_one_search and is_small):
-        return False
-    if not keeps_axes(subgraph, indices, [result], len(result.shape)):
+    if not is_small or not keeps_axes(subgraph, indices, [result], len(result.shape)):
         return False
     for index in range(count):
         known = {table: places} | dict.fromkeys(indices, np.array(index))
@@ -117,19 +144,105 @@ def _one_by_one(
     That shows whether it takes the first or the last, and whether the labels tell only which.
     """
     for step in reversed(subgraph.behind([value]).steps):
-        for contenders in _line_ups(subgraph, step.outputs[0]) if step.name in _CHOICES else ():
-            orders = np.indices([len(contenders)] * len(contenders)).reshape(len(contenders), -1)
-            tables = _run_on_ranks(subgraph, dict(zip(contenders, orders, strict=True)))
-            if not all(each in tables for each in [step.outputs[0], *labels.sources]):
-                continue
-            for sign in (-1, 1):
-                if (sign * tables[step.outputs[0]] == (sign * orders).max(0)).all():
-                    assert isinstance(step, Node)
-                    parts = [with_mass(deriver.law_of(subgraph, x), step) for x in contenders]
-                    answers = np.array([tables[source] for source in labels.sources])
-                    priority, ways = _by_winner(step, parts, sign * orders, labels, answers)
-                    parts = [parts[place] for place in priority]
-                    yield Winner(subgraph.behind(step.outputs), parts, (), sign, ways), ways
+        if isinstance(step, Node) and step.name in _CHOICES:
+            for contenders in _line_ups(subgraph, step.outputs[0]):
+                if (race := _Race.of(subgraph, step, contenders, labels)) is not None:
+                    yield race.winner(subgraph, labels, deriver)
+
+
+class _Race(NamedTuple):
+    """What the program does in each order of some contenders, which is a column of the arrays.
+
+    One contender may itself be the extreme of an array, whose `search` gives a label, as when
+    competing risks are censored. Each order then comes once for each `index` that the search finds.
+    """
+
+    node: Node
+    contenders: Sequence[Value]
+    sign: int
+    ranks: np.ndarray  # a row for each contender, where the highest wins
+    answers: np.ndarray  # a row for each source of the labels
+    search: Node | None
+    index: np.ndarray
+
+    @classmethod
+    def of(
+        cls, subgraph: Subgraph, node: Node, contenders: Sequence[Value], labels: Labels
+    ) -> "_Race | None":
+        search, count = _search(labels), len(contenders)
+        if search is not None and not any(_is_extreme(x.node, search) for x in contenders):
+            return None
+        length = 1 if search is None else search.inputs[0].shape[search.params["axes"][0]]
+        *orders, index = np.indices([count] * count + [length]).reshape(count + 1, -1)
+        tables = _run_on_ranks(subgraph, dict(zip(contenders, orders, strict=True)))
+        tables |= {v: index for v in labels.sources if search and _is_like(v.node, search)}
+        if not all(value in tables for value in [*node.outputs, *labels.sources]):
+            return None
+        answers = np.array([tables[source] for source in labels.sources])
+        for sign in (-1, 1) if search is None else [_SIGNS[search.name]]:
+            ranks = sign * np.array(orders)
+            if (sign * tables[node.outputs[0]] == ranks.max(0)).all():
+                return cls(node, contenders, sign, ranks, answers, search, index)
+        return None
+
+    def _is_searched(self, contender: Value) -> bool:
+        return self.search is not None and _is_extreme(contender.node, self.search)
+
+    def winner(self, subgraph: Subgraph, labels: Labels, deriver: Deriver) -> tuple[Law, Ways]:
+        parts = [with_mass(deriver.law_of(subgraph, x), self.node) for x in self.contenders]
+        priority, ways = self._ways(parts, labels)
+        own = subgraph.behind(self.node.outputs)
+        if self.search is None:
+            return Winner(own, [parts[place] for place in priority], (), self.sign, ways), ways
+        # The other contenders join the array.
+        (table,), (axis,) = self.search.inputs, self.search.params["axes"]
+        contenders = [self.contenders[place] for place in priority]
+        values, graph = [table if self._is_searched(x) else x for x in contenders], Graph([])
+
+        def joined(*arrays: Array) -> Array:
+            pairs = zip(arrays, values, strict=True)
+            shape = self.node.outputs[0].shape
+            blocks = [
+                x if value is table else jnp.expand_dims(jnp.broadcast_to(x, shape), axis)
+                for x, value in pairs
+            ]
+            return lax.concatenate(blocks, axis)
+
+        (array,) = graph.splice(jax.make_jaxpr(joined)(*(v.aval for v in values)), values)
+        wider = subgraph.among([*subgraph.steps, *graph.nodes], [array])
+        return Winner(
+            own, [law_with_constants(wider, array, deriver)], [axis], self.sign, ways
+        ), ways
+
+    def _ways(self, parts: Sequence[Law], labels: Labels) -> tuple[Sequence[int], Ways]:
+        """An order of the parts in which the first wins a tie, and the way in which each wins."""
+        distinct, places = np.unique(self.answers, axis=1, return_inverse=True)
+        kinds = _kinds_of_label(labels, distinct.T)[places.ravel()]
+        can_happen = np.ones(len(kinds), bool)
+        for first, second in itertools.combinations(range(len(parts)), 2):
+            if not (parts[first].has_atoms and parts[second].has_atoms):
+                can_happen &= self.ranks[first] != self.ranks[second]
+        # A tie that has no mass may go either way, but the program's own way is tried first.
+        for counts in (np.ones_like(can_happen), can_happen):
+            for priority in itertools.permutations(range(len(parts))):
+                each = [np.flatnonzero(counts & wins) for wins in self._wins(priority)]
+                if all(np.ptp(kinds[orders]) == 0 for orders in each):
+                    answers = self.answers[:, [orders[0] for orders in each]]
+                    return priority, Ways(labels, list(answers))
+        raise NoDensityError(
+            f"What is returned beside `{self.node.name}` at {self.node.location} tells more of "
+            f"{names(parts)} than which one was taken, such as a tie or the order of the others. "
+            "Return only which one it was, as `argmin` does, or return the draws themselves."
+        )
+
+    def _wins(self, priority: Sequence[int]) -> Iterator[np.ndarray]:
+        """For each way, the orders that it covers."""
+        winners = np.array(priority)[self.ranks[list(priority)].argmax(0)]
+        for place in priority:
+            if self._is_searched(self.contenders[place]):
+                yield from ((winners == place) & (self.index == i) for i in np.unique(self.index))
+            else:
+                yield winners == place
 
 
 def _line_ups(subgraph: Subgraph, result: Value) -> Iterator[list[Value]]:
@@ -176,33 +289,6 @@ def _run_on_ranks(subgraph: Subgraph, ranks: dict[Value, np.ndarray]) -> dict[Va
             else:
                 tables[result] = apply_to_tables(step, *known)
     return tables
-
-
-def _by_winner(
-    node: Node, parts: Sequence[Law], ranks: np.ndarray, labels: Labels, answers: np.ndarray
-) -> tuple[Sequence[int], Ways]:
-    """An order of the parts in which the first wins a tie, and the way in which each one wins.
-
-    `ranks` has a row for each part, and `answers` one for each source. The highest rank wins.
-    """
-    distinct, places = np.unique(answers, axis=1, return_inverse=True)
-    kinds = _kinds_of_label(labels, distinct.T)[places.ravel()]
-    can_happen = np.ones(len(kinds), bool)
-    for first, second in itertools.combinations(range(len(parts)), 2):
-        if not (parts[first].has_atoms and parts[second].has_atoms):
-            can_happen &= ranks[first] != ranks[second]
-    # A tie that has no mass may go either way, but the program's own way is tried first.
-    for counts in (np.ones_like(can_happen), can_happen):
-        for priority in itertools.permutations(range(len(parts))):
-            winners = ranks[list(priority)].argmax(0)
-            each = [np.flatnonzero(counts & (winners == place)) for place in range(len(parts))]
-            if all(np.ptp(kinds[orders]) == 0 for orders in each):
-                return priority, Ways(labels, list(answers[:, [orders[0] for orders in each]]))
-    raise NoDensityError(
-        f"What is returned beside `{node.name}` at {node.location} tells more of {names(parts)} "
-        "than which one was taken, such as a tie or the order of the others. Return only which "
-        "one it was, as `argmin` does, or return the draws themselves."
-    )
 
 
 def _kinds_of_label(labels: Labels, answers: np.ndarray) -> np.ndarray:

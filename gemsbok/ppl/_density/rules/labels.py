@@ -32,7 +32,7 @@ from gemsbok.ppl._density.rules.elementwise import Mapped
 from gemsbok.ppl._density.rules.extremes import Extreme
 from gemsbok.ppl._density.rules.mixtures import Chosen
 from gemsbok.ppl._density.rules.piecewise import Piecewise, Restricted, scales_with
-from gemsbok.ppl._density.scores import Score, marginalise
+from gemsbok.ppl._density.scores import Score, marginalise, stacked
 from gemsbok.ppl._density.spans import Span
 from gemsbok.ppl._tfp.support import Measure
 
@@ -104,18 +104,20 @@ class Ways:
     def allowed(self, env: Env) -> Array:
         return env[self._allowed]
 
-    def added_up(self, env: Env, scores: Score) -> Score:
-        """The sum over a first axis of ways. Where one at most is allowed, it is only picked."""
+    def added_up(self, env: Env, ways: Score | Sequence[Score]) -> Score:
+        """The sum over the ways that are allowed. Where that is one at most, it is only picked."""
         allowed = self.allowed(env)
-        if not env[self._is_only_one]:
-            return marginalise(scores.only(allowed))
+        if isinstance(ways, Score) or not env[self._is_only_one]:
+            return marginalise((ways if isinstance(ways, Score) else stacked(ways)).only(allowed))
 
-        def picked(rows: Array, otherwise: float) -> Array:
+        def picked(rows: Sequence[Array | int], otherwise: float) -> Array:
             pairs = zip(allowed, rows, strict=True)
             return reduce(lambda rest, pair: jnp.where(*pair, rest), pairs, jnp.asarray(otherwise))
 
-        dims = scores.dims if isinstance(scores.dims, int) else picked(scores.dims, 0)
-        return Score(picked(scores.logp, -np.inf), dims)
+        dims = [way.dims for way in ways]
+        is_even = all(isinstance(each, int) and each == dims[0] for each in dims)
+        logp = picked([way.logp for way in ways], -np.inf)
+        return Score(logp, dims[0] if is_even else picked(dims, 0))
 
 
 class Labelled(Law):
@@ -243,6 +245,8 @@ def _ends(subgraph: Subgraph) -> list[Value]:
     def before_moves(value: Value) -> list[Value]:
         step = subgraph.producers.get(value)
         if not isinstance(step, Node) or step.name not in JOINS | REARRANGEMENTS:
+            return [value]
+        if step.name == "squeeze":  # which ends an indexing
             return [value]
         return [end for each in step.inputs for end in before_moves(each)]
 

@@ -179,10 +179,10 @@ class Selection(OneOf):
         super().__init__(subgraph, [side.piece for side in sides])
         self.sides, self.ways, self.has_mass = sides, ways, False
 
-    def _by_side(self, env: Env, ys: Sequence[Array], slack: Slack) -> Score:
+    def _by_side(self, env: Env, ys: Sequence[Array], slack: Slack) -> list[Score]:
         weights = [side.normals.total(env) if side.is_independent else 0.0 for side in self.sides]
         pairs = zip(self.parts, weights, strict=True)
-        return stacked([piece.score(env, ys, slack).plus(weight) for piece, weight in pairs])
+        return [piece.score(env, ys, slack).plus(weight) for piece, weight in pairs]
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         scores = self._by_side(env, ys, slack)
@@ -190,7 +190,7 @@ class Selection(OneOf):
 
     def recover(self, env: Env, key: Array, given: Observation) -> Found:
         keys, founds = iter(jax.random.split(key, 5)), []
-        scores = self._by_side(env, given.ys, given.slack)
+        scores = stacked(self._by_side(env, given.ys, given.slack))
         taken = pick(next(keys), scores.only(self.ways.allowed(env)) if self.ways else scores)
         for place, side in enumerate(self.sides):
             own = given.within(taken == place)

@@ -217,7 +217,7 @@ def _even_axes(graph: Graph) -> dict[Value, set[int]]:
         along = [own for own, new in batch_axes(node, place).items() if new == axis]
         if node.name == "broadcast_in_dim":
             along = [i for i, new in enumerate(node.params["broadcast_dimensions"]) if new == axis]
-        elif is_elementwise(node):
+        elif is_elementwise(node) or node.name == "stop_gradient":
             along = [axis] if value.shape else []
         elif not along or node.name not in _TREAT_ALIKE:
             return False
