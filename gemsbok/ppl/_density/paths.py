@@ -26,6 +26,11 @@ def determine(subgraph: Subgraph, starts: Collection[Value], ends: Sequence[Valu
     return not any(isinstance(step, RandomNode) for step in between(subgraph, starts, ends))
 
 
+def is_summable(subgraph: Subgraph) -> bool:
+    """Whether every draw is finite, so that summing them out needs no other rule."""
+    return all(law.support.values is not None for law in subgraph.laws)
+
+
 def keeps_axes(
     subgraph: Subgraph, starts: Sequence[Value], ends: Sequence[Value], ndims: int
 ) -> bool:

@@ -18,6 +18,7 @@ from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph
 from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.paths import is_summable
 from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.elementwise_chains import mapped
@@ -106,7 +107,8 @@ def _compared(subgraph: Subgraph, deriver: Deriver) -> Law | None:
 
 def _combined(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     """Several comparisons of one value, as in `(x > low) & (x < high)`."""
-    if (condition := next(conditions(subgraph, subgraph.outputs[0]), None)) is None:
+    condition = next(conditions(subgraph, subgraph.outputs[0]), None)
+    if condition is None or is_summable(subgraph):
         return None
 
     def spans(env: Env, y: Array) -> Sequence[Span]:

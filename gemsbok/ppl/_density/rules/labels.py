@@ -136,10 +136,6 @@ class Labelled(Law):
         else:
             self.support = LawSupport(Measure.MIXED, (min(ends), max(ends)), free=None)
 
-    @property
-    def cells(self) -> tuple[int, ...]:
-        return self.rest.cells
-
     def _apart(self, env: Env, given: Observation) -> tuple[Env, Observation]:
         """An env that knows the labels, and the observation of the value alone."""
         y, *labels = (given.ys[place] for place in self.places)

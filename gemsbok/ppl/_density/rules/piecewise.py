@@ -18,7 +18,7 @@ from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, RandomNode, Subgraph
 from gemsbok.ppl._density.observation import Observation, spread
-from gemsbok.ppl._density.paths import between, keeps_axes
+from gemsbok.ppl._density.paths import between, is_summable, keeps_axes
 from gemsbok.ppl._density.recovery import Found, Known, merged, pick
 from gemsbok.ppl._density.rounding import Slack, own_rounding
 from gemsbok.ppl._density.rules.binning import Binned
@@ -163,6 +163,9 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     if (condition := next((c for c in each if _is_only_link(subgraph, c.x)), None)) is None:
         return None
     x, at = condition.x, subgraph.producers[node.inputs[0]].location
+    inner = subgraph.behind([x])
+    if len(inner.laws) < len(subgraph.laws) and is_summable(inner):
+        return None  # it is a mixture
     base = deriver.law_of(subgraph, x)
     if condition.has_equality and not base.has_atoms:
         return None  # it never holds, as the planner knows

@@ -16,6 +16,7 @@ from gemsbok.ppl._density.derive import Deriver, Rule, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, Subgraph, names
 from gemsbok.ppl._density.observation import Observation
+from gemsbok.ppl._density.paths import is_summable
 from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.binning import Binned
@@ -260,14 +261,12 @@ def _find(subgraph: Subgraph, deriver: Deriver) -> Law | None:
     if (division is None and node.name != "rem") or subgraph.operand is not node.inputs[0]:
         return None
     x, divisor = node.inputs
-    if subgraph.is_random(divisor) or x.shape != node.outputs[0].shape:
+    if subgraph.is_random(divisor) or x.shape != node.outputs[0].shape or is_summable(subgraph):
         return None
     base, known = deriver.law_of(subgraph, x), subgraph.context.info.static(divisor)
     # `rem` keeps the sign of its operand, and so is `%` only where that isn't negative.
     if not base.is_elementwise or (division is None and base.support.bounds[0] < 0):
         return None
-    if base.support.values is not None and not base.support.is_integer:
-        return None  # it is summed out
     is_quotient = node.params.get("name") == "floor_divide"
     is_uneven = known is not None and base.has_atoms and np.any(known * float(_FINEST) % 1)
     has_odd_atoms = base.has_atoms and not base.support.is_integer and not is_quotient

@@ -16,7 +16,7 @@ from gemsbok.ppl._density.derive import Deriver, Rule, named
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Constant, Law, RandomNode, Subgraph
 from gemsbok.ppl._density.observation import Mask, Observation, spread
-from gemsbok.ppl._density.paths import between
+from gemsbok.ppl._density.paths import between, determine
 from gemsbok.ppl._density.recovery import Found, draw_within, merged, pick
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.elementwise_chains import last_chain
@@ -265,6 +265,8 @@ def _correlated_side(
 ) -> _Side | None:
     """A case that is normal, or an elementwise function of a normal, as a wage is of its log."""
     entry = last_chain(whole.behind([case]))[0]
+    if determine(whole, [entry or case], [margin]):
+        return None  # it is a function of one draw, which other rules take
     for y in filter(None, dict.fromkeys([case, entry])):
         pair = whole.behind([y, margin])
         are_normal = all(law.is_normal and not law.has_atoms for law in pair.laws)
