@@ -1,6 +1,6 @@
 """Survival after a heart transplant, fitted from a simulator of `(time, event)`, beside SciPy.
 
-The data are those of the Stanford heart transplant program, from Miller (1976), "Least squares
+The data are those of 69 patients, from Miller (1976), "Least squares
 regression with censored data", as statsmodels ships them. A patient who was still alive when the
 study ended is censored. Both fits are of a Weibull lifetime, and the plot sets that beside the
 Kaplan-Meier estimate.
@@ -26,7 +26,7 @@ def simulate(key, shape, scale, mean_follow_up):
     """Patients joined at different times, so how long each could be followed is random too."""
     first, second = jax.random.split(key)
     life = jax.random.weibull_min(first, scale, shape, years.shape)
-    follow_up = mean_follow_up * jax.random.exponential(second, years.shape)
+    follow_up = ppl.rv(tfd.Sample(tfd.Exponential(1 / mean_follow_up), years.shape))(second)
     return jnp.minimum(life, follow_up), life < follow_up
 
 

@@ -19,6 +19,7 @@ from gemsbok.ppl._density.spans import Span, sides, signed
 # For each comparison, the one that says the same with its operands swapped.
 FLIPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 LOGIC = ("and", "or", "xor", "not")
+_KEEP_NUMBERS = ("add", "sub", "mul", "neg", "exp", "convert_element_type")  # and make no NaN
 _MOST_TESTS = 4  # in one condition
 _MOST_UNKNOWNS = 8  # in one truth table
 
@@ -228,6 +229,7 @@ def conditions(subgraph: Subgraph, flag: Value) -> Iterator[Condition]:
     info = subgraph.context.info
     leaves = _leaves(flag, lambda value: isinstance(subgraph.producers.get(value), Node))
     fixed = {leaf: constant_flag(info, leaf) for leaf in leaves if not subgraph.is_random(leaf)}
+    fixed |= {leaf: False for leaf in leaves if _looks_for_nan_in_vain(subgraph, leaf)}
     random = [leaf for leaf in leaves if leaf not in fixed]
     if None in fixed.values() or not 0 < len(random) <= _MOST_TESTS:
         return
@@ -241,6 +243,18 @@ def conditions(subgraph: Subgraph, flag: Value) -> Iterator[Condition]:
         if len(tests) == len(random) and table.any() != table.all():
             sides = {holds: _outcomes(tests, table == holds) for holds in (False, True)}
             yield Condition(x, sides)
+
+
+def _looks_for_nan_in_vain(subgraph: Subgraph, flag: Value) -> bool:
+    """Whether a flag is `isnan` of a draw, which a loop may use to tell its start."""
+    node = subgraph.producers.get(flag)
+    if node is None or node.name != "ne" or node.inputs[0] is not node.inputs[1]:
+        return False
+    steps = subgraph.behind(node.inputs[:1]).steps
+    return all(
+        step.name in _KEEP_NUMBERS if isinstance(step, Node) else not step.law.subgraph.steps
+        for step in steps
+    )
 
 
 def _outcomes(tests: Sequence[Test], table: np.ndarray) -> list[Outcome]:

@@ -55,6 +55,7 @@ SPELLINGS = {
         0,
     ),
     "is_the_time": (lambda t, c: (m := jnp.minimum(t, c), m == t), (T, EVENT), 0),
+    "short_of_the_end": (lambda t, c: (m := jnp.minimum(t, c), m < c), (T, EVENT), 0),
     "log_time": (lambda t, c: (jnp.log(jnp.minimum(t, c)), t < c), (np.log(T), EVENT), np.log(T)),
     "in_a_mirror": (lambda t, c: (jnp.maximum(u := -t, v := -c), u > v), (-T, EVENT), 0),
     "one_array": (lambda t, c: jnp.stack([jnp.minimum(t, c), t < c], 1), np.c_[T, EVENT], 0),
@@ -79,7 +80,7 @@ def test_random_censoring(name):
     )
 
 
-@pytest.mark.parametrize("name", ["where", "is_the_time", "log_time", "stacked"])
+@pytest.mark.parametrize("name", ["where", "short_of_the_end", "log_time", "stacked"])
 def test_censoring_at_a_limit(name):
     result, value, log_det = SPELLINGS[name]
     assert_density(
@@ -170,6 +171,15 @@ EXACT = {
         with_covariate,
         (N - 0.5, T, EVENT),
         lambda p: stats.norm.logpdf(N - 0.5, 0, 2) + at_random(p * np.exp(N - 0.5)),
+    ),
+    "beside_another": (
+        lambda a, b, p: (
+            jnp.maximum(random.normal(b), 0),
+            jnp.minimum(t := times(a, p), LIMIT),
+            t < LIMIT,
+        ),
+        (0.0, T, EVENT),
+        lambda p: np.log(0.5) + at_a_limit(p).sum(),
     ),
     "hidden_class": (
         with_hidden_class,

@@ -150,6 +150,11 @@ EXACT = {
     ),
     "in_a_scan": (rising, X[:2], lambda p: norm.logpdf(X[:2], p) - norm.logsf([1, 1.3], p)),
     "key_used_after": (then_another, (1.3, 2.0), lambda p: above_one(p, 1.3) + norm.logpdf(0.7)),
+    "nan_start": (
+        lambda a, b, p: until(a, around(p), lambda x: jnp.isnan(x) | (x < 1), jnp.nan),
+        1.3,
+        lambda p: above_one(p, 1.3),
+    ),
     "impossible": (lambda a, b, p: until(a, around(p), lambda x: x < 1), 0.0, lambda p: -np.inf),
 }
 

@@ -1,5 +1,7 @@
 """Order statistics."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ from tests.ppl.density.closed_forms import (
 )
 from tests.ppl.density.test_recover import named
 
-X, SCALES = np.array([0.3, 1.2, 2.0]), np.array([[1.0], [2.0]])
+X, N, SCALES = np.array([0.3, 1.2, 2.0]), np.array([1, 0, 0.5]), np.array([[1.0], [2.0]])
 
 
 def draws(key, p, shape=(5,)):
@@ -72,6 +74,11 @@ EXACT = {
         X,
         lambda p: np.log(6) + np.log((norm.pdf(X) + norm.pdf(X, p)) / 2).sum(),
     ),
+    "unlike": (
+        lambda a, b, p: jnp.sort(draws(a, p * N, (3,))),
+        X,
+        lambda p: np.log(sum(norm.pdf(x, p * N).prod() for x in itertools.permutations(X))),
+    ),
     "out_of_order": (lambda a, b, p: jnp.sort(draws(a, p, (3,))), X[::-1], lambda p: -np.inf),
 }
 
@@ -97,10 +104,16 @@ def test_recovery():
     assert_recovered(lambda a, b: lax.top_k(named("x", draws(a, 0.5, (4,))), 3)[0], [1, 0, 1])
 
 
+def test_recovery_of_unlike_draws():
+    assert_recovered(lambda a, b: jnp.sort(named("x", draws(a, N[:, None], (3, 2))), 0))
+
+
 REFUSED = {
-    "unlike_means": lambda a, b: jnp.sort(draws(a, X, (3,))),
-    "unlike_shapes": lambda a, b: jnp.sort(random.gamma(a, X)),
-    "unlike_families": lambda a, b: jnp.sort(jnp.stack([random.normal(a), random.gumbel(b)])),
+    "unlike_means": lambda a, b: jnp.sort(draws(a, np.arange(7) // 6, (7,))),
+    "unlike_shapes": lambda a, b: jnp.sort(random.gamma(a, np.arange(1.0, 8))),
+    "unlike_families": lambda a, b: lax.top_k(jnp.stack([random.normal(a), random.gumbel(b)]), 1)[
+        0
+    ],
     "counts": lambda a, b: jnp.sort(random.poisson(a, 2.0, (3,))),
     "dependent": lambda a, b: jnp.sort(draws(a, random.normal(b))),
 }

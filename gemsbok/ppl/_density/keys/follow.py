@@ -317,7 +317,7 @@ class _Frame:
         for value, key in zip(node.inputs, keys, strict=True):
             if is_labels(key):
                 self.use(value, key, f"`while` at {node.location}")
-            elif key is not None and _may_be_key(value) and not self.walk.every_key_is_random:
+            elif isinstance(key, Lost) and _may_be_key(value) and not self.walk.every_key_is_random:
                 raise _lost(f"`while` at {node.location}", key)
         carried = zip(node.outputs, While.of(node.params).split_inputs(keys)[2], strict=True)
         return [self.fresh(value) if is_labels(key) else Lost(node) for value, key in carried]

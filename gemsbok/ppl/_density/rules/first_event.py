@@ -154,7 +154,7 @@ class _Race(NamedTuple):
     """What the program does in each order of some contenders, which is a column of the arrays.
 
     One contender may itself be the extreme of an array, whose `search` gives a label, as when
-    competing risks are censored. Each order then comes once for each `index` that the search finds.
+    competing risks are censored. Each order then comes once for each index that may be `found`.
     """
 
     node: Node
@@ -163,7 +163,7 @@ class _Race(NamedTuple):
     ranks: np.ndarray  # a row for each contender, where the highest wins
     answers: np.ndarray  # a row for each source of the labels
     search: Node | None
-    index: np.ndarray
+    found: np.ndarray
 
     @classmethod
     def of(
@@ -240,7 +240,7 @@ class _Race(NamedTuple):
         winners = np.array(priority)[self.ranks[list(priority)].argmax(0)]
         for place in priority:
             if self._is_searched(self.contenders[place]):
-                yield from ((winners == place) & (self.index == i) for i in np.unique(self.index))
+                yield from ((winners == place) & (self.found == i) for i in np.unique(self.found))
             else:
                 yield winners == place
 

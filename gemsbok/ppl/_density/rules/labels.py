@@ -97,7 +97,7 @@ class Ways:
                 matches.append(is_it.all(tuple(range(ndims, len(value.shape)))))
             return reduce(jnp.logical_and, matches)
 
-        allowed = jax.vmap(gives_them)(*self.answers)
+        allowed = jax.vmap(gives_them)(*map(jnp.asarray, self.answers))
         is_only_one = self._have_own_labels and seen.is_whole
         return env.with_([self._allowed, self._is_only_one], [allowed, is_only_one])  # type: ignore[list-item]
 
@@ -111,8 +111,10 @@ class Ways:
             return marginalise((ways if isinstance(ways, Score) else stacked(ways)).only(allowed))
 
         def picked(rows: Sequence[Array | int], otherwise: float) -> Array:
-            pairs = zip(allowed, rows, strict=True)
-            return reduce(lambda rest, pair: jnp.where(*pair, rest), pairs, jnp.asarray(otherwise))
+            result = jnp.asarray(otherwise)
+            for is_allowed, row in zip(allowed, rows, strict=True):
+                result = jnp.where(is_allowed, row, result)
+            return result
 
         dims = [way.dims for way in ways]
         is_even = all(isinstance(each, int) and each == dims[0] for each in dims)
@@ -182,7 +184,7 @@ def labelled(finder: Finder) -> Rule:
                 before = subgraph.behind(law.inputs).steps
                 after = [step for step in subgraph.steps if step not in [*before, *private.steps]]
                 steps = [*before, RandomNode(law, private.steps[-1].location), *after]
-                return deriver.first_fit(replace(subgraph, steps=steps))
+                return deriver.derive(replace(subgraph, steps=steps))
         return None
 
     return Rule(find, reveals_draws=True)
@@ -222,14 +224,16 @@ def unfolded(subgraph: Subgraph) -> Subgraph:
     """The subgraph, with the steps of each comparison or choice that was folded too soon.
 
     In `u + v > 0`, if nothing else reads v, the comparison has become a draw whose parameter is u.
+    An extreme is always unfolded, since comparing it with one of its parts tells which it was.
     """
 
     def steps_of(step: ModelNode) -> list[ModelNode]:
         law = step.law if isinstance(step, RandomNode) else None
         is_folded = isinstance(law, Binned | Chosen | Extreme | Piecewise) and law.subgraph.steps
-        if law is None or not is_folded or not any(map(subgraph.is_random, law.inputs)):
+        if law is None or not is_folded:
             return [step]
-        return law.subgraph.steps
+        is_too_soon = isinstance(law, Extreme) or any(map(subgraph.is_random, law.inputs))
+        return law.subgraph.steps if is_too_soon else [step]
 
     steps = [each for step in subgraph.steps for each in steps_of(step)]
     return subgraph if steps == subgraph.steps else unfolded(replace(subgraph, steps=steps))

@@ -167,8 +167,8 @@ class Wrapped(Law):
         period, is_usable = _checked(self.period(env), self.base)
         period = period.astype(jnp.result_type(self.outputs[0].dtype, period.dtype))
         if self.fixed is not None:
-            first, blocks = self.fixed
-            return _Turns(period, is_usable, jnp.full(self.shape, first), blocks, -np.inf)
+            start, count = self.fixed
+            return _Turns(period, is_usable, jnp.full(self.shape, start), count, -np.inf)
 
         def tails(below: Array, above: Array) -> list[Array]:
             low, high = (turn.astype(period.dtype) * period for turn in (below, above))
@@ -229,7 +229,7 @@ class Wrapped(Law):
         span = span & Span(jnp.zeros_like(turns.period), turns.period, True, False)
 
         def term(start: Array) -> Array:
-            low, high = (start + end for end in span[:2])
+            low, high = (start + jnp.asarray(end) for end in span[:2])
             return self.base.mass(env.with_(), span._replace(low=low, high=high))
 
         return self._total(turns, term, 1.0)

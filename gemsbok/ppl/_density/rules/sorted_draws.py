@@ -1,5 +1,6 @@
-"""Order statistics: independent draws of one continuous law, sorted, or some of those in order."""
+"""Order statistics: independent continuous draws, sorted, or some of those in order."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,12 +29,13 @@ from gemsbok.ppl._density.derive import Deriver, Rule, named, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, RandomNode, Subgraph, names
 from gemsbok.ppl._density.observation import Observation, spread
-from gemsbok.ppl._density.recovery import Found
+from gemsbok.ppl._density.recovery import Found, pick
 from gemsbok.ppl._density.rounding import Slack
-from gemsbok.ppl._density.scores import Score
+from gemsbok.ppl._density.scores import Score, for_each, marginalise
 from gemsbok.ppl._density.spans import Span
 from gemsbok.ppl._tfp.log_arithmetic import times_log
 
+_MOST_UNLIKE = 6
 _MOVES = SELECTIONS | REARRANGEMENTS
 # These do the same to each slice along an axis that they keep apart.
 _TREAT_ALIKE = {*REARRANGEMENTS, *JOINS, *REDUCTIONS, *CUMULATIVE, "slice", "unstack"}
@@ -155,11 +157,45 @@ class Ordered(Law):
         x = self._as_drawn(rows.values)
         if len(self.ranks) < self.count or not given.keeps_whole(self.cell_ndims):
             gaps = self._span(_last_seen(rows)[1], _next_value(rows))
-            x = jnp.where(self._as_drawn(rows.seen), x, self.base.draw_within(env, first, [gaps]))
+            x = jnp.where(
+                self._as_drawn(jnp.asarray(rows.seen)), x, self.base.draw_within(env, first, [gaps])
+            )
         x = jax.random.permutation(second, x, self.axis, independent=True)
         is_any = jnp.broadcast_to(jnp.any(rows.seen, -1, keepdims=True), rows.values.shape)
         seen = None if given.is_whole else self._as_drawn(is_any)
         return self.base.recover(env, third, Observation([x], [seen]))
+
+
+class Permuted(Law):
+    """A few unlike draws, sorted. Each order that they may have come in is a term."""
+
+    how = "orders added"
+
+    def __init__(self, subgraph: Subgraph, base: Law, axis: int) -> None:
+        super().__init__(subgraph, base)
+        self.base, self.axis, self.cell_ndims = base, axis, axis
+        self.orders = np.array(list(itertools.permutations(range(base.shape[axis]))))
+        self.support, self.cost = (
+            LawSupport(bounds=base.support.bounds),
+            len(self.orders) * base.cost,
+        )
+
+    def _by_order(self, env: Env, y: Array) -> Score:
+        def one(order: Array) -> Score:
+            score = self.base.score(env.with_(), [jnp.take(y, order, self.axis)]).spread(self.shape)
+            return Score(score.logp.sum(self.axis), len(order))
+
+        return for_each(one, self.orders)
+
+    def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
+        is_sorted = (jnp.diff(ys[0], axis=self.axis) >= 0).all(self.axis)
+        return marginalise(self._by_order(env, ys[0])).only(is_sorted).reduced(self.cell_ndims)
+
+    def recover(self, env: Env, key: Array, given: Observation) -> Found:
+        (y,), (first, second) = given.ys, jax.random.split(key)
+        orders = jnp.asarray(self.orders)[pick(first, self._by_order(env, y))]
+        x = jnp.take_along_axis(y, jnp.moveaxis(orders, -1, self.axis), self.axis)
+        return self.base.recover(env, second, Observation([x], [self.seen_cells(given)]))
 
 
 def _last_seen(rows: _Rows) -> tuple[Array, Array]:
@@ -245,11 +281,15 @@ def _sorted(subgraph: Subgraph, deriver: Deriver) -> Law | None:
         return None
     base = deriver.law_of(subgraph, node.inputs[0])
     axis = node.params.get("dimension", node.params.get("axis", -1)) % len(result.shape)
-    if base.has_atoms or not base.is_elementwise or not _are_alike(base, axis):
+    are_independent = base.is_elementwise and not base.has_atoms
+    if not (are_independent and _are_alike(base, axis)):
+        if are_independent and node.name == "sort" and base.shape[axis] <= _MOST_UNLIKE:
+            return Permuted(subgraph, base, axis)
         raise NoDensityError(
             f"`{node.name}` at {node.location} puts {names([base])} in order, which has a known "
-            "density only for independent draws of one continuous law. Give each parameter as one "
-            "number for all of them, or return the values before they are sorted."
+            "density only for independent draws of one continuous law, or for all of up to "
+            f"{_MOST_UNLIKE} unlike ones. Give each parameter as one number for all of them, or "
+            "return the values before they are sorted."
         )
     ranks = np.arange(base.shape[axis])
     ranks = ranks if node.name == "sort" else ranks[::-1][: result.shape[axis]]
