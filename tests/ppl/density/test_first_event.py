@@ -200,6 +200,11 @@ EXACT = {
         (T, np.arange(3)),
         lambda p: np.array([np.log(-np.expm1(-0.3 / p)), -np.log(p) - 1.2 / p, -2 / p]),
     ),
+    "only_the_flag_is_known": (
+        lambda a, b, p: (jnp.minimum(t := times(a, p), LIMIT), t < LIMIT),
+        (np.ma.array(T, mask=[1, 0, 0]), EVENT),
+        lambda p: np.append(np.log(-np.expm1(-1 / p)), at_a_limit(p)[1:]),
+    ),
     "size_and_sign": (
         lambda a, b, p: (jnp.abs(x := p + random.normal(a, (3,))), x > 0),
         (T, EVENT),
@@ -249,7 +254,10 @@ def competing_counts(a, b):
 RECOVERED = {
     "censored": (censored, ([1, 1, 0], [1, 0, 0])),
     "ties": (competing_counts, None),
-    "folded": (lambda a, b: (jnp.abs(x := named("x", random.normal(a))), x < 0.4), None),
+    "folded": (
+        lambda a, b: (jnp.abs(x := named("x", random.normal(a, (2,)))), x < 0.4),
+        ([1, 0], [1, 1]),
+    ),
 }
 
 

@@ -73,6 +73,11 @@ SPELLINGS = {
         (SEEN * np.exp(Y), 1 * ~SEEN),
         lambda p: heckman(p) - Y,
     ),
+    "missing_unless_selected": (
+        lambda y, s: (y, s > 0),
+        (np.ma.array(Y, mask=~SEEN), SEEN),
+        heckman,
+    ),
     "always_seen": (lambda y, s: (y, s > 0), (Y, SEEN), lambda p: on_a_side(Y, p, 2 * SEEN - 1)),
     "two_regimes": (
         lambda y, s: jnp.where(s > 0, y, 1 - y),

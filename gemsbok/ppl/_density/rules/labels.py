@@ -7,6 +7,7 @@ for comparisons with known bounds. `first_event` and `selection` have rules for 
 """
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial, reduce
@@ -23,9 +24,9 @@ from gemsbok.ppl._density.conditions import FLIPPED, Test, compared, spans_of
 from gemsbok.ppl._density.derive import Deriver, Rule, with_mass
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, LawSupport, ModelNode, RandomNode, Subgraph
-from gemsbok.ppl._density.observation import Observation, spread
+from gemsbok.ppl._density.observation import Mask, Observation, spread
 from gemsbok.ppl._density.paths import between, determine, keeps_axes, static_given
-from gemsbok.ppl._density.recovery import Found
+from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack, own_rounding
 from gemsbok.ppl._density.rules.binning import Binned
 from gemsbok.ppl._density.rules.elementwise import Mapped
@@ -122,11 +123,28 @@ class Ways:
         return Score(logp, dims[0] if is_even else picked(dims, 0))
 
 
-class Labelled(Law):
-    """One value and its labels. `rest` is the value's law, less the ways that aren't allowed."""
+class Totalled(Law):
+    """A law made of ways whose chances are known, so that a label may be seen without its value."""
 
-    def __init__(self, subgraph: Subgraph, rest: Law, ways: Ways) -> None:
+    @abstractmethod
+    def total(self, env: Env) -> Array:
+        """For each element, the log-probability of the ways that are allowed."""
+
+    @abstractmethod
+    def recover_unseen(self, env: Env, key: Array, where: Mask) -> Found:
+        """The draws behind the elements in a mask, given only which ways are allowed."""
+
+
+class Labelled(Law):
+    """One value and its labels.
+
+    `base` is a law that is made of the ways, and `rest` is the law of the value, which is a
+    function of that one. Both leave out the ways that aren't allowed.
+    """
+
+    def __init__(self, subgraph: Subgraph, base: Law, rest: Law, ways: Ways) -> None:
         super().__init__(subgraph, rest)
+        self.base = base
         self.rest, self.ways, self.cell_ndims = rest, ways, rest.cell_ndims
         self.places = [self.outputs.index(v) for v in [*rest.outputs, *ways.labels.values]]
         known = [
@@ -138,29 +156,40 @@ class Labelled(Law):
         else:
             self.support = LawSupport(Measure.MIXED, (min(ends), max(ends)), free=None)
 
-    def _apart(self, env: Env, given: Observation) -> tuple[Env, Observation]:
-        """An env that knows the labels, and the observation of the value alone."""
+    def _apart(self, env: Env, given: Observation) -> tuple[Env, Observation, Mask]:
+        """An env that knows the labels, the value, and any cells where only labels were seen."""
         y, *labels = (given.ys[place] for place in self.places)
         seen, *masks = (given.seen[place] for place in self.places)
-        for label, mask in zip(labels, masks, strict=True):
-            if seen is not None and mask is not seen:
-                is_alone = spread(mask, label.shape) & ~spread(seen, label.shape)
-                if isinstance(is_alone, jax.Array) or is_alone.any():
-                    raise self.gap_refusal()
-        env = self.ways.given(env, Observation(labels, masks), self.cell_ndims)
-        return env, Observation([y], [seen], given.slack)
+        of_labels, alone = Observation(labels, masks), None
+        if seen is not None and any(mask is not seen for mask in masks):
+            alone = spread(of_labels.any_seen(self.cell_ndims), self.cells) & ~spread(
+                seen, self.cells
+            )
+            if isinstance(alone, np.ndarray | np.bool_) and not alone.any():
+                alone = None
+            elif not isinstance(self.base, Totalled):
+                raise self.gap_refusal()
+        env = self.ways.given(env, of_labels, self.cell_ndims)
+        return env, Observation([y], [seen], given.slack), alone
 
     def score(self, env: Env, ys: Sequence[Array], slack: Slack = 0.0) -> Score:
         return self.score_seen(env, Observation.of(ys, slack=slack))
 
     def score_seen(self, env: Env, given: Observation) -> Score:
-        return self.rest.score_seen(*self._apart(env, given))
+        env, value, alone = self._apart(env, given)
+        score = self.rest.score_seen(env, value)
+        if alone is not None and isinstance(self.base, Totalled):
+            return score.plus(jnp.where(alone, self.base.total(env), 0))
+        return score
 
     def recover(self, env: Env, key: Array, given: Observation) -> Found:
-        env, value = self._apart(env, given)
-        return self.rest.recover(
-            env, key, replace(value, ys=value.filled(self.rest.support.filler))
+        (env, value, alone), (first, second) = self._apart(env, given), jax.random.split(key)
+        found = self.rest.recover(
+            env, first, replace(value, ys=value.filled(self.rest.support.filler))
         )
+        if alone is not None and isinstance(self.base, Totalled):
+            return merged(found, self.base.recover_unseen(env, second, alone))
+        return found
 
 
 # Given a subgraph, the output that isn't a label, and the labels, this yields candidates: the law
@@ -207,7 +236,7 @@ def _first_that_fits(
             refusals.append(refusal)
             continue
         if scales_with(base, rest) and not _tells_its_labels(rest):
-            return Labelled(subgraph, rest, ways)
+            return Labelled(subgraph, base, rest, ways)
     if refusals:
         raise refusals[0]
     return None
@@ -294,10 +323,18 @@ def _private(subgraph: Subgraph, ends: Sequence[Value]) -> Subgraph | None:
     return private if all(map(private.is_random, ends)) and not is_circular else None
 
 
-class _Sides(Restricted):
+class _Sides(Restricted, Totalled):
     """A law, on the sides of some bounds that the labels allow."""
 
     how = "on the side that its label tells"
+
+    def total(self, env: Env) -> Array:
+        return self.mass(env, Span())
+
+    def recover_unseen(self, env: Env, key: Array, where: Mask) -> Found:
+        first, second = jax.random.split(key)
+        x = self.base.draw_within(env, first, self.spans(env))
+        return self.base.recover(env, second, Observation([x], [where]))
 
 
 def _sides_of_bounds(

@@ -15,12 +15,12 @@ from gemsbok.ppl._density.axes import follow
 from gemsbok.ppl._density.derive import Deriver, Rule, named
 from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Constant, Law, RandomNode, Subgraph
-from gemsbok.ppl._density.observation import Mask, Observation, spread
+from gemsbok.ppl._density.observation import Mask, Observation, both, spread
 from gemsbok.ppl._density.paths import between, determine
 from gemsbok.ppl._density.recovery import Found, draw_within, merged, pick
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.elementwise_chains import last_chain
-from gemsbok.ppl._density.rules.labels import Labels, Ways, labelled, unfolded
+from gemsbok.ppl._density.rules.labels import Labels, Totalled, Ways, labelled, unfolded
 from gemsbok.ppl._density.rules.mixtures import OneOf
 from gemsbok.ppl._density.rules.piecewise import scales_with
 from gemsbok.ppl._density.scores import Score, marginalise, stacked
@@ -172,7 +172,7 @@ class _Side(NamedTuple):
         return not scales_with(self.normals, self.piece)
 
 
-class Selection(OneOf):
+class Selection(OneOf, Totalled):
     """The sum of a piece for each side of a comparison. With `ways`, the labels allow only some."""
 
     def __init__(self, subgraph: Subgraph, sides: Sequence[_Side], ways: Ways | None) -> None:
@@ -197,6 +197,20 @@ class Selection(OneOf):
             founds.append(side.piece.recover(env, next(keys), own))
             if side.is_independent:
                 founds.append(side.normals.recover_given(env, next(keys), None, own.seen[0]))
+        return merged(*founds)
+
+    def _chances(self, env: Env) -> Score:
+        chances = stacked([Score(side.normals.total(env), 0) for side in self.sides])
+        return chances.only(self.ways.allowed(env)) if self.ways else chances
+
+    def total(self, env: Env) -> Array:
+        return marginalise(self._chances(env)).logp
+
+    def recover_unseen(self, env: Env, key: Array, where: Mask) -> Found:
+        first, *keys = jax.random.split(key, 3)
+        taken, founds = pick(first, self._chances(env)), []
+        for place, (side, own) in enumerate(zip(self.sides, keys, strict=True)):
+            founds.append(side.normals.recover_given(env, own, None, both(where, taken == place)))
         return merged(*founds)
 
 
