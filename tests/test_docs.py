@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Starting processes is slow, so infer/runtime/test_processes.py alone runs that example.
 SCRIPTS = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/two_processes.py"})
-BESIDE_ANOTHER_FIT = ("garch", "gdp_regimes", "mixed_model", "tobit")
+BESIDE_ANOTHER_FIT = ("garch", "gdp_regimes", "mixed_model", "survival", "tobit")
 
 
 def snippets(page):

@@ -8,6 +8,7 @@ Each continuous draw is also pushed in a random direction under `jvp`. An output
 is on an atom, which tells masses from densities draw by draw.
 """
 
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -170,6 +171,8 @@ class _Twins:
                 switch=_switch,
                 scan=_scan,
                 map=_map,
+                while_loop=_while_loop,
+                top_k=jax.lax.top_k,
                 stop_gradient=lambda x: x,
             ),
             "random": SimpleNamespace(
@@ -253,6 +256,13 @@ def _scan(step, carry, xs=None, length=None):
         carry, y = step(carry, x)
         ys.append(y)
     return carry, jax.tree.map(lambda *rows: jnp.stack(rows), *ys)
+
+
+def _while_loop(test, body, state):
+    """The generated loops pass at least half of their tries, so 25 are enough."""
+    for _ in range(25):
+        state = jax.tree.map(partial(jnp.where, test(state)), body(state), state)
+    return state
 
 
 def _map(function, xs):

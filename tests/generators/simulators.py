@@ -137,6 +137,28 @@ FLOATS: Table = [
     (1, "jnp.sign({x})"),
     (0.2, "{x} // 0.5"),
     (0.2, "{x} % 1.0"),
+    # Rejection loops, order statistics and selection.
+    (
+        0.7,
+        "def {f}(state):\n"
+        "    k, own = random.split(state[0])\n"
+        "    return k, jnp.where(state[1] > {p}, random.normal(own, shape={shape}), state[1])\n"
+        "lax.while_loop(lambda state: jnp.any(state[1] > {p}), {f}, ({key}, {x}))[1]",
+    ),
+    (
+        0.5,
+        "def {f}(state):\n"
+        "    k, own = random.split(state[0])\n"
+        "    return k, random.logistic(own, shape={shape}) / 3\n"
+        "{f2} = lambda state: jnp.any((state[1] < -1) | (state[1] > {scale}))\n"
+        "lax.while_loop({f2}, {f}, ({key}, jnp.full({shape}, 9.0)))[1]",
+    ),
+    (0.4, "jnp.sort({c} + random.gumbel({key}, shape=(*{shape}, 4)))[..., 1]"),
+    (
+        0.5,
+        "{f} = random.normal({key}, shape=(2, *{shape}))\n"
+        "jnp.where({f}[0] > {c}, {c2} * {f}[0] + {scale} * {f}[1], {x})",
+    ),
     # Extremes, and sums.
     (1.5, "jnp.maximum({x}, {y})"),
     (1.5, "jnp.minimum({x}, {y})"),
@@ -273,6 +295,20 @@ JOINED_RESULTS: Table = [
     (0.5, "{x}, jnp.maximum({y}, {x})"),
     (0.5, "{x}, lax.cond({x} > {c}, lambda: {n} // 2, lambda: {n} % 2)"),
     (0.5, "{x}, lax.cond({x} > {c}, lambda: {y}, lambda: {scale} * {y} + 1)"),
+    (1, "jnp.minimum({x}, {y}), {x} < {y}"),
+    (0.5, "{x} >= {c}, jnp.exp(jnp.where({x} < {c}, {x}, {c}))"),
+    (0.5, "jnp.maximum({n}, {m}), (jnp.maximum({n}, {m}) == {m}).astype(float)"),
+    (0.5, "{f} = jnp.stack([{x}, {y}, {z}])\n{f}.min(), {f}.argmin()"),
+    (0.5, "jnp.floor({x}), {x} > {c}"),
+    (0.3, "jnp.sort({c} + random.laplace({key}, shape=(2,)))"),
+    (0.3, "jnp.sort(jnp.stack([{x}, {y}]))"),
+    (0.3, "lax.top_k({scale} * random.exponential({key}, shape=(4,)), 2)[0]"),
+    (
+        0.5,
+        "{f} = random.normal({key}, shape=())\n"
+        "{f2} = {c} * {f} + random.normal({key2}, shape=()) > {c2}\n"
+        "{f2}, {f2} * jnp.exp({p} * {f})",
+    ),
     (1, "{x}, random.poisson({key}, 0.5 + jnp.abs({x}))"),
     (0.5, "{x}, random.bernoulli({key}, jax.nn.sigmoid({x}))"),
     (0.5, "{n}, random.gamma({key}, 2.0 + jnp.abs({n}))"),

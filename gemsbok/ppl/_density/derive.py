@@ -189,7 +189,7 @@ class Deriver:
     def _is_worth_folding(self, step: ModelNode, private: Subgraph, subgraph: Subgraph) -> bool:
         # Finite draws are summed out together, where they meet something else.
         are_finite = all(law.support.values is not None for law in private.laws)
-        if are_finite and step.name != "reduce_max":
+        if are_finite and (step.name != "reduce_max" or not private.laws):
             return False
         if step.name in ("add", "sub") and subgraph.readers[step.outputs[0]] == 1:
             reader = next((each for each in subgraph.steps if step.outputs[0] in each.inputs), None)
@@ -220,8 +220,9 @@ def with_mass(law: Law, node: Node) -> Law:
     """The law of a node's input, which is refused unless its distribution function is known."""
     if not (law.is_elementwise and law.has_mass):
         raise NoDensityError(
-            f"`{node.name}` at {node.location} needs the distribution function of its input, "
-            f"which comes from {names([law])}. That is known only if its elements are "
-            "independent, and monotone functions of draws that have one. Return the input instead."
+            f"`{node.params.get('name', node.name)}` at {node.location} needs the distribution "
+            f"function of its input, which comes from {names([law])}. That is known only if its "
+            "elements are independent, and monotone functions of draws that have one. Return the "
+            "input instead."
         )
     return law

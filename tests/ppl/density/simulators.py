@@ -746,12 +746,6 @@ REFUSED = {
     "element_taken_twice": (lambda k: r.normal(k, (3,))[jnp.array([0, 0])], "twice"),
     "bits": (lambda k: r.bits(k) / 7, "random_bits"),
     "orthogonal": (lambda k: r.orthogonal(k, 2), "orthogonal"),
-    "rejection_loop": (
-        lambda k: lax.while_loop(
-            lambda c: c[1] < 0, lambda c: (r.split(c[0])[0], r.normal(r.split(c[0])[1])), (k, -1.0)
-        )[1],
-        "while",
-    ),
     "dependent_maximum": (lambda k: jnp.cumsum(r.normal(k, (3,))).max(), "independent"),
     "reciprocal_then_censored": (lambda k: jnp.maximum(1 / r.normal(k), 1.0), "monotone"),
     "too_many_coins": (

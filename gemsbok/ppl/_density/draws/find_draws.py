@@ -108,6 +108,8 @@ def _replay_node(node: Node, args: list[Any], most_unrolled: int) -> Sequence[An
         scan, run_body = Scan.of(node.params), lambda body, inputs: again(body, *inputs)
         is_short = 0 < scan.length <= most_unrolled
         return unroll(scan, args, run_body) if is_short else map_bodies(node, args, run_body)
+    if node.name == "while":
+        return map_bodies(node, args, lambda body, inputs: again(body, *inputs))
     # A sampler that isn't ours to read stays whole, so that the refusal can name it.
     if node.body is None or _is_jaxs_jit(node, ["_orthogonal", *JIT_NAMES]):
         return node.apply(args)
@@ -152,3 +154,4 @@ def _batch_with_draws(
 wrap_batching_rule(primitives.jit_p, _batch_jit, "draws")
 wrap_batching_rule(lax.cond_p, partial(_batch_with_draws, "branches"), "draws")
 wrap_batching_rule(lax.scan_p, partial(_batch_with_draws, "jaxpr"), "draws")
+wrap_batching_rule(lax.while_p, partial(_batch_with_draws, "body_jaxpr"), "draws")

@@ -28,7 +28,7 @@ from gemsbok.ppl._density.scores import Score, certain, joined
 from gemsbok.ppl._density.spans import real
 from gemsbok.ppl._tfp.support import Measure
 
-_SURVIVAL = " For censored times, return minimum(time, limit) alone: it tells which were censored."
+_SURVIVAL = " For censored times, return minimum(time, limit), and time < limit if you like."
 _HINTS = {
     **dict.fromkeys(["min", "max"], _SURVIVAL),
     **dict.fromkeys(["lt", "le", "gt", "ge"], _SURVIVAL + " For classes, use jnp.digitize."),
