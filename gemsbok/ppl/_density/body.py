@@ -33,8 +33,8 @@ from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.distribution import is_draw
 from gemsbok.ppl._density.rules.invalid_arguments import law_of_draw
+from gemsbok.ppl._density.rules.many_to_one.remainders import Division
 from gemsbok.ppl._density.rules.rearranged import Picked
-from gemsbok.ppl._density.rules.remainders import Division
 
 _MOST_PIECES = 32
 

@@ -15,7 +15,7 @@ from scipy import linalg, stats
 from gemsbok import NoDensityError, ppl
 from gemsbok.ppl import distributions as tfd
 from gemsbok.ppl._density.program import Density, trace_program
-from gemsbok.ppl._density.rules import gaussian, random_effects
+from gemsbok.ppl._density.rules.gaussian_sums import gaussian, random_effects
 from tests.generators.check_density import check
 from tests.generators.simulators import EVERYTHING
 

@@ -18,7 +18,7 @@ from gemsbok.ppl._density.law import ModelNode, RandomNode, Subgraph, typed
 from gemsbok.ppl._density.observation import Mask, Observation, both
 from gemsbok.ppl._density.recovery import Found, Known
 from gemsbok.ppl._density.rounding import Slack
-from gemsbok.ppl._density.rules.kalman import NoiseFunction, StateSpace
+from gemsbok.ppl._density.rules.gaussian_sums.kalman import NoiseFunction, StateSpace
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.state_space.noise import (
     NoiseArrays,

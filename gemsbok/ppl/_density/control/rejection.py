@@ -29,7 +29,7 @@ from gemsbok.ppl._density.law import ModelNode, RandomNode, Subgraph
 from gemsbok.ppl._density.paths import between, determine
 from gemsbok.ppl._density.recovery import Found, Known
 from gemsbok.ppl._density.rules import RULES
-from gemsbok.ppl._density.rules.accepted import law_given
+from gemsbok.ppl._density.rules.orders.accepted import law_given
 from gemsbok.ppl._sites.draws import Draw
 
 

@@ -8,28 +8,25 @@ from collections.abc import Sequence
 
 from gemsbok.ppl._density.derive import Rule
 from gemsbok.ppl._density.rules import (
-    binning,
     chain_rule,
     change_of_variables,
     distribution,
     elementwise_chains,
-    extremes,
-    first_event,
-    folds,
-    gaussian,
-    gumbel_and_shuffles,
     integrated,
-    kalman,
-    labels,
     mixtures,
-    piecewise,
     rearranged,
-    remainders,
-    selection,
-    sorted_draws,
-    switches,
 )
 from gemsbok.ppl._density.rules.compounds import conjugates, sums, thinning
+from gemsbok.ppl._density.rules.gaussian_sums import gaussian, kalman
+from gemsbok.ppl._density.rules.many_to_one import binning, folds, piecewise, remainders, switches
+from gemsbok.ppl._density.rules.orders import (
+    extremes,
+    first_event,
+    gumbel_and_shuffles,
+    labels,
+    selection,
+    sorted_draws,
+)
 
 RULES: Sequence[Rule] = (
     chain_rule.IN_TURN,

@@ -22,7 +22,7 @@ from gemsbok.ppl._density.observation import Mask, Observation, spread
 from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.distribution import Drawn
-from gemsbok.ppl._density.rules.gumbel_and_shuffles import FirstShuffled
+from gemsbok.ppl._density.rules.orders.gumbel_and_shuffles import FirstShuffled
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import Span, real
 

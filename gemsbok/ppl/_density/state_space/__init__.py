@@ -1,6 +1,6 @@
 """Find a linear-Gaussian state-space model in a program, and run the Kalman filter on it.
 
-The law is in `rules/kalman.py`. It takes these files in order:
+The law is in `rules/gaussian_sums/kalman.py`. It takes these files in order:
 
 1. `noise.py` writes the program as a function of standard normal noise.
 2. `timeline.py` finds the axis of each of that function's values along which time runs.

@@ -23,7 +23,7 @@ from gemsbok.ppl._density.rules.compounds import families as f
 from gemsbok.ppl._density.rules.compounds.children import Child, Evidence, Hidden, child_of
 from gemsbok.ppl._density.rules.compounds.members import Compound, Member, member_of
 from gemsbok.ppl._density.rules.compounds.routes import Groups
-from gemsbok.ppl._density.rules.switches import Switched
+from gemsbok.ppl._density.rules.many_to_one.switches import Switched
 from gemsbok.ppl._density.scores import Score, joined
 from gemsbok.ppl._density.spans import Span
 from gemsbok.ppl._density.unbroadcast import unbroadcast

@@ -22,7 +22,7 @@ from gemsbok.ppl._density.rules.compounds import families as f
 from gemsbok.ppl._density.rules.compounds.links import Dependence, Form
 from gemsbok.ppl._density.rules.distribution import Drawn, without_broadcast
 from gemsbok.ppl._density.rules.elementwise import Mapped
-from gemsbok.ppl._density.rules.gumbel_and_shuffles import Softmax
+from gemsbok.ppl._density.rules.orders.gumbel_and_shuffles import Softmax
 from gemsbok.ppl._density.rules.rearranged import Picked, Rearranged
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import Span, log_mass

@@ -29,7 +29,7 @@ from gemsbok.ppl._density.law import (
 from gemsbok.ppl._density.normals.affine import AffineInNoise
 from gemsbok.ppl._density.observation import Observation
 from gemsbok.ppl._density.rounding import Slack, rounding, with_tolerance
-from gemsbok.ppl._density.rules.random_effects import RandomEffects
+from gemsbok.ppl._density.rules.gaussian_sums.random_effects import RandomEffects
 from gemsbok.ppl._density.scores import Score, certain
 from gemsbok.ppl._density.spans import Span, log_mass
 from gemsbok.ppl._tfp.load import tfd

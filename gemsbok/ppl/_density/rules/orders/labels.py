@@ -28,11 +28,11 @@ from gemsbok.ppl._density.observation import Mask, Observation, spread
 from gemsbok.ppl._density.paths import between, determine, keeps_axes, static_given
 from gemsbok.ppl._density.recovery import Found, merged
 from gemsbok.ppl._density.rounding import Slack, own_rounding
-from gemsbok.ppl._density.rules.binning import Binned
 from gemsbok.ppl._density.rules.elementwise import Mapped
-from gemsbok.ppl._density.rules.extremes import Extreme
+from gemsbok.ppl._density.rules.many_to_one.binning import Binned
+from gemsbok.ppl._density.rules.many_to_one.piecewise import Piecewise, Restricted, scales_with
 from gemsbok.ppl._density.rules.mixtures import Chosen
-from gemsbok.ppl._density.rules.piecewise import Piecewise, Restricted, scales_with
+from gemsbok.ppl._density.rules.orders.extremes import Extreme
 from gemsbok.ppl._density.scores import Score, marginalise, stacked
 from gemsbok.ppl._density.spans import Span
 from gemsbok.ppl._tfp.support import Measure

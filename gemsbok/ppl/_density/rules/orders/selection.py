@@ -20,9 +20,9 @@ from gemsbok.ppl._density.paths import between, determine
 from gemsbok.ppl._density.recovery import Found, draw_within, merged, pick
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules.elementwise_chains import last_chain
-from gemsbok.ppl._density.rules.labels import Labels, Totalled, Ways, labelled, unfolded
+from gemsbok.ppl._density.rules.many_to_one.piecewise import scales_with
 from gemsbok.ppl._density.rules.mixtures import OneOf
-from gemsbok.ppl._density.rules.piecewise import scales_with
+from gemsbok.ppl._density.rules.orders.labels import Labels, Totalled, Ways, labelled, unfolded
 from gemsbok.ppl._density.scores import Score, marginalise, stacked
 from gemsbok.ppl._density.spans import Span, log_mass
 from gemsbok.ppl._tfp.load import tfd

@@ -21,12 +21,12 @@ from gemsbok.ppl._density.observation import Observation, spread
 from gemsbok.ppl._density.paths import between, is_summable, keeps_axes
 from gemsbok.ppl._density.recovery import Found, Known, merged, pick
 from gemsbok.ppl._density.rounding import Slack, own_rounding
-from gemsbok.ppl._density.rules.binning import Binned
 from gemsbok.ppl._density.rules.elementwise import Mapped
 from gemsbok.ppl._density.rules.elementwise_chains import ELEMENTWISE
-from gemsbok.ppl._density.rules.extremes import Censored
-from gemsbok.ppl._density.rules.folds import Folded
+from gemsbok.ppl._density.rules.many_to_one.binning import Binned
+from gemsbok.ppl._density.rules.many_to_one.folds import Folded
 from gemsbok.ppl._density.rules.mixtures import OneOf
+from gemsbok.ppl._density.rules.orders.extremes import Censored
 from gemsbok.ppl._density.scores import Score, marginalise, total_mass
 from gemsbok.ppl._density.spans import Span, signed, stacked_spans
 

@@ -18,8 +18,8 @@ from gemsbok.ppl._density.env import Env
 from gemsbok.ppl._density.law import Law, Subgraph, names
 from gemsbok.ppl._density.paths import between, keeps_axes, static_given
 from gemsbok.ppl._density.rounding import Slack
-from gemsbok.ppl._density.rules.extremes import Extreme, log_others
-from gemsbok.ppl._density.rules.labels import Labels, Ways, labelled
+from gemsbok.ppl._density.rules.orders.extremes import Extreme, log_others
+from gemsbok.ppl._density.rules.orders.labels import Labels, Ways, labelled
 from gemsbok.ppl._density.rules.rearranged import law_with_constants
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import signed

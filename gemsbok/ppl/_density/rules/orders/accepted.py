@@ -19,7 +19,7 @@ from gemsbok.ppl._density.observation import Observation
 from gemsbok.ppl._density.paths import keeps_axes
 from gemsbok.ppl._density.recovery import Found, Known
 from gemsbok.ppl._density.rounding import Slack
-from gemsbok.ppl._density.rules.piecewise import Restricted
+from gemsbok.ppl._density.rules.many_to_one.piecewise import Restricted
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import Span
 

@@ -19,7 +19,7 @@ from gemsbok.ppl._density.observation import Observation
 from gemsbok.ppl._density.paths import is_summable
 from gemsbok.ppl._density.recovery import Found
 from gemsbok.ppl._density.rounding import Slack
-from gemsbok.ppl._density.rules.binning import Binned
+from gemsbok.ppl._density.rules.many_to_one.binning import Binned
 from gemsbok.ppl._density.scores import Score
 from gemsbok.ppl._density.spans import Span, real
 from gemsbok.ppl._tfp.log_arithmetic import log_sum

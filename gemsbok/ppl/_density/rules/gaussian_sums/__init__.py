@@ -1,0 +1,1 @@
+"""Laws of affine functions of normal draws: dense, as random effects, or as a filtered series."""

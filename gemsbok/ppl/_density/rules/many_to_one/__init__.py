@@ -1,0 +1,1 @@
+"""Laws of elementwise functions that lose information: folds, bins, pieces and remainders."""

@@ -1,0 +1,1 @@
+"""Laws that come from comparing draws: extremes, first events, sorting and selection."""
