@@ -25,6 +25,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+_QUICK_FILES = {"charts", "composition", "given_data", "hidden_values", "simulator_draws"}
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--whole-walks",
@@ -46,7 +49,7 @@ def quick_compiles(request):
     """These tests compile many programs and run each once, so optimising them is wasted."""
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
     is_quick = folder in ("_jaxpr", "compat", "effects", "inverse", "ppl")
-    is_quick |= request.path.name in ("test_charts.py", "test_composition.py")
+    is_quick |= request.path.stem.removeprefix("test_") in _QUICK_FILES
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     if is_quick:

@@ -157,7 +157,7 @@ CANCELLING = [
     lambda x, a, b: x - a * x[::-1][::-1] - b * x,
     lambda x, a, b: x - (a + b - 0.001) * x - 0.001 * x.mean(),
     lambda x, a, b: x[:, None] * jnp.ones(3) @ jnp.array([1, -a, -b]),
-    lambda x, a, b: MATRIX @ x - (a * MATRIX) @ x - (b * MATRIX) @ x,
+    lambda x, a, b: MATRIX.copy() @ x - (a * MATRIX) @ x - (b * MATRIX) @ x,
     lambda x, a, b: jnp.logaddexp(x, x + 1) - a * x - b * x,
     lambda x, a, b: (a * jnp.exp(x) + 0.7 * a) / (b * jnp.exp(x) + 0.63),
     lambda x, a, b: lax.fori_loop(0, 2, lambda _, v: v - a * v - b * v, x),

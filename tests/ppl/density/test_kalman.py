@@ -187,7 +187,7 @@ def test_named_sites_with_a_hidden_carry_and_gaps():
 
     @jax.jit
     def density(y):
-        ((_, score),) = Conditioned(model, {("y",): Evidence([y], seen)}).scores([("y",)])
+        ((_, score),) = Conditioned(model, {("y",): Evidence([y], [seen])}).scores([("y",)])
         return score.logp
 
     cov = level_cov(P)[np.ix_(seen, seen)]
@@ -325,7 +325,8 @@ def test_an_entry_that_the_earlier_ones_fix_gives_nan(name):
 def test_too_large_a_state_is_refused():
     def program(key):
         factor, errors = random.split(key)
-        return jnp.cumsum(random.normal(factor, (T, 1)), 0) + random.normal(errors, (T, 2000))
+        steps = random.normal(factor, (T, 2000))
+        return jnp.cumsum(steps + steps[:, ::-1] / 2, 0) + random.normal(errors, (T, 2000))
 
     with pytest.raises(NoDensityError, match="limit"):
         ppl.log_prob(program)(np.zeros((T, 2000)))

@@ -12,8 +12,7 @@ from gemsbok import NoDensityError, ppl
 
 
 def shared_noise(key):
-    common, own = random.split(key)
-    return random.normal(common) + jnp.cumsum(random.normal(own, (5000,)))
+    return jnp.convolve(random.normal(key, (5001,)), jnp.array([1.0, 0.5]), "valid")
 
 
 def many_states(key):
