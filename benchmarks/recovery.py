@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
+from jax.nn import logsumexp, softmax
 from jax.scipy.stats import norm
 
 from benchmarks.measure import print_goal, print_table, side_by_side
@@ -29,6 +30,24 @@ def derived(key, y, moves, means):
 
 
 def by_hand(key, y, moves, means):
+    """On a log scale, as the derived one is, so that an outlier or a rare move can't underflow."""
+    log_moves = jnp.log(moves)
+
+    def forward(belief, density):
+        belief = logsumexp(belief[:, None] + log_moves, 0) + density
+        return (belief - logsumexp(belief),) * 2
+
+    def backward(weights, row):
+        belief, uniform = row
+        state = (jnp.cumsum(softmax(belief + weights))[:-1] <= uniform).sum()
+        return log_moves[:, state], state
+
+    beliefs = lax.scan(forward, jnp.log(jnp.eye(3)[0]), norm.logpdf(y[:, None], means))[1]
+    rows = beliefs, random.uniform(key, y.shape)
+    return lax.scan(backward, jnp.zeros(3), rows, reverse=True)[1]
+
+
+def without_logs(key, y, moves, means):
     def forward(belief, density):
         belief = (belief @ moves) * density
         return (belief / belief.sum(),) * 2
@@ -57,15 +76,16 @@ def main():
         seconds = []
         for length in LENGTHS:
             y = simulate(random.key(0), MOVES, jnp.asarray(MEANS), length)
-            calls = {"derived": all_paths(derived, y, means), "hand": all_paths(by_hand, y, means)}
-            ours, theirs = (np.concatenate(call()).mean(0) for call in calls.values())
+            calls = {draw: all_paths(draw, y, means) for draw in (derived, by_hand, without_logs)}
+            ours, theirs = (np.concatenate(calls[draw]()).mean(0) for draw in (derived, by_hand))
             np.testing.assert_allclose(ours, theirs, atol=0.12)
-            times = side_by_side(calls, rounds=3)
-            seconds.append(times["derived"])
-            ratios.append(times["derived"] / times["hand"])
-            rows.append([label, f"{length:,}", times["derived"], times["hand"], ratios[-1]])
+            ours, hand, plain = side_by_side(calls, rounds=3).values()
+            seconds.append(ours)
+            ratios.append(ours / hand)
+            rows.append([label, f"{length:,}", ours, hand, ours / hand, ours / plain])
         growth.append(seconds[1] / seconds[0])
-    print_table(["Parameters", "Steps", "Derived (s)", "By hand (s)", "Ratio"], rows)
+    header = ["Parameters", "Steps", "Derived (s)", "By hand (s)", "Ratio", "Over no logs"]
+    print_table(header, rows)
     print_goal("Worst ratio", max(ratios), at_most=2)
     print_goal("Time for ten times the steps", max(growth), at_most=13)
 

@@ -218,6 +218,10 @@ class Law(ABC):
         given only the gaps that `score_seen` accepts, and a cell that is missing needs no care.
         """
 
+    def recover_and_score(self, env: Env, key: Array, given: Observation) -> tuple[Found, Score]:
+        """Both at once, for a law that would otherwise do the same work twice."""
+        return self.recover(env, key, given), self.score_seen(env, given)
+
     def score_seen(self, env: Env, given: Observation) -> Score:
         """The log-density of the entries that were seen, with the others integrated out."""
         if given.is_whole:

@@ -183,10 +183,10 @@ class Density:
         founds, is_possible = [], jnp.asarray(True)
         for place, (law, given) in enumerate(self._given(values)):
             given = replace(given, ys=given.filled(law.support.filler))
-            founds.append(law.recover(Env({}), jax.random.fold_in(key, place + 1), given))
+            found, score = law.recover_and_score(Env({}), jax.random.fold_in(key, place + 1), given)
             each = zip(law.outputs, typed(given.ys, law.outputs), given.seen, strict=True)
-            founds.append({value: Known(y, seen) for value, y, seen in each})
-            is_possible &= (_score(law, given).logp > -np.inf).all()
+            founds += [found, {value: Known(y, seen) for value, y, seen in each}]
+            is_possible &= (_by_cell(score, law, given).logp > -np.inf).all()
         return self.body.rerun([jax.random.fold_in(key, 0)], merged(*founds)), is_possible
 
 
@@ -196,7 +196,11 @@ def _has_marked_draws(jaxpr: ClosedJaxpr) -> bool:
 
 
 def _score(law: Law, given: Observation) -> Score:
-    score = fission_scans(lambda: law.score_seen(Env({}), given))
+    return _by_cell(fission_scans(lambda: law.score_seen(Env({}), given)), law, given)
+
+
+def _by_cell(score: Score, law: Law, given: Observation) -> Score:
+    """The score with an entry for each cell, which is NaN if the cell's value is."""
     cells = law.cells if given.ys else ()
     logp = jnp.broadcast_to(score.logp, cells)
     for y in filter(is_inexact, given.filled(0)):

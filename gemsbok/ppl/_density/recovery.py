@@ -1,6 +1,8 @@
 """What laws share when they draw hidden values given a result."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import jax
@@ -57,7 +59,11 @@ def pick(key: Array, ways: Score | Sequence[Score]) -> Array:
 
 def running_shares(logp: Array) -> Array:
     """The distribution function along the first axis, from weights on a log scale."""
-    sums = jnp.cumsum(jnp.exp(logp - logp.max(0)), 0)
+    if len(logp) > 4:
+        sums = jnp.cumsum(jnp.exp(logp - logp.max(0)), 0)
+    else:  # then XLA fuses it all, as it doesn't across a reduction
+        top = reduce(jnp.maximum, logp)
+        sums = jnp.stack(list(accumulate(jnp.exp(x - top) for x in logp)))
     return sums / sums[-1]
 
 

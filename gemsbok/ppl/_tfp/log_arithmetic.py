@@ -26,11 +26,12 @@ def times_log(count: Array, logarithm: Array) -> Array:
     return jnp.where(is_impossible & (count != 0), -np.inf, product)
 
 
-def log_sum(terms: Array | list[Array]) -> Array:
+def log_sum(terms: Array | list[Array], *, may_unroll: bool = True) -> Array:
     """logsumexp over the first axis, which may be all -inf."""
     if isinstance(terms, list):
         terms = jnp.stack(jnp.broadcast_arrays(*terms))
-    is_few = 0 < len(terms) <= 4  # then XLA fuses it all, as it doesn't across a reduction
+    # XLA fuses a few terms that are written out, as it doesn't across a reduction.
+    is_few = may_unroll and 0 < len(terms) <= 4
     fixed = lax.stop_gradient(terms)
     top = functools.reduce(jnp.maximum, fixed) if is_few else fixed.max(0)
     shift = jnp.where(jnp.isfinite(top), top, 0)

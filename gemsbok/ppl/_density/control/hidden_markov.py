@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +27,7 @@ from gemsbok.ppl._density.observation import (
 )
 from gemsbok.ppl._density.recovery import (
     Found,
+    Known,
     merged,
     pick,
     pick_by_sums,
@@ -34,7 +36,7 @@ from gemsbok.ppl._density.recovery import (
 from gemsbok.ppl._density.rounding import Slack
 from gemsbok.ppl._density.rules import RULES
 from gemsbok.ppl._density.rules.mixtures import Summable, shared_ndims
-from gemsbok.ppl._density.scores import Score, certain, joined, marginalise
+from gemsbok.ppl._density.scores import Score, certain, joined, leading_terms
 from gemsbok.ppl._density.spans import real
 from gemsbok.ppl._tfp.log_arithmetic import log_sum
 
@@ -54,7 +56,7 @@ class _Filtered(NamedTuple):
     """What the forward algorithm gives for each step and cell."""
 
     steps: Score  # of the emission, given those before
-    moves: Array  # the log-probability of each state before and each choice, given those so far
+    moves: Array  # the log-weight of each state before and each choice, given the emissions so far
 
 
 class _States:
@@ -123,6 +125,8 @@ class _States:
         emit: Callable[[Env, Row], tuple[Score, Env]],
         columns: Row,
         in_play: Mask = None,
+        *,
+        is_for_draws: bool = False,
     ) -> "_Filtered":
         """Run the filter. `emit` scores a step's row, and adds what that reveals to the env.
 
@@ -130,6 +134,8 @@ class _States:
         weighted by the belief, is the emission's density, and where they land is the next belief.
         """
         loop, cells = self.loop, self.z.shape[:ndims]
+        # Draws are made many at a time, under a vmap, where a reduction is the faster form.
+        add_up = partial(log_sum, may_unroll=not is_for_draws)
         start = loop.start(env)
         count = len(self.choices if self.values is None else self.values)
         first = [jnp.broadcast_to(start[i], (count, *start[i].shape)) for i in self.hidden]
@@ -146,28 +152,30 @@ class _States:
         def step(inside: Env, state: _Filter, rows: tuple[Row, Mask]) -> tuple[_Filter, object]:
             (belief, states, carry), (row, is_in_play) = state, rows
 
-            def move(hidden: list[Array], choice: ArrayLike) -> tuple[Array, Array, list[Array]]:
+            def move(hidden: list[Array], choice: ArrayLike) -> tuple[Score, list[Array]]:
                 own = dict(zip(self.hidden, hidden, strict=True))
                 before = inside.with_(loop.carried, [own.get(i, x) for i, x in enumerate(carry)])
                 z = jnp.broadcast_to(choice, self.z.shape)
                 emission, after = emit(before.with_([self.z], [z]), row)
                 score = joined([self.draw.score(before, [z]), emission], ndims)
                 new = typed([after[value] for value in loop.next_carry], loop.next_carry)
-                return jnp.broadcast_to(score.logp, cells), jnp.broadcast_to(score.dims, cells), new
+                return Score(score.logp, score.dims).spread(cells), new
 
-            logp, dims, new = _for_each_pair(move)(states, jnp.asarray(self.choices))
+            ways, new = _for_each_pair(move)(states, jnp.asarray(self.choices))
+            logp, dims = ways.logp, ways.dims
             if is_in_play is not None:  # any way to move will do, since nothing later was seen
                 playing = spread(any_within(is_in_play, ndims), cells)
                 logp = jnp.where(playing, logp, -np.log(len(self.choices)))
-                dims = jnp.where(playing, dims, 0)
+                dims = jnp.where(playing, jnp.broadcast_to(dims, logp.shape), 0)
             logp = logp + belief[:, None]
-            whole = marginalise(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
-            logp -= jnp.where(jnp.isfinite(whole.logp), whole.logp, 0)
-            logp = jnp.where(dims > whole.dims, -np.inf, logp)
+            if not isinstance(dims, int):  # a move that gives a mass outweighs any density
+                leading = leading_terms(Score(logp.reshape(-1, *cells), dims.reshape(-1, *cells)))
+                logp, dims = leading.logp.reshape(logp.shape), leading.dims
+            belief = add_up(self._by_landing(logp))
+            whole = Score(add_up(belief), dims)
+            belief -= jnp.where(jnp.isfinite(whole.logp), whole.logp, 0)
             if self.values is None:
-                belief, states = log_sum(logp), [new[i][0] for i in self.hidden]
-            else:
-                belief = log_sum(self._by_landing(logp))
+                states = [new[i][0] for i in self.hidden]
             return _Filter(belief, states, [x[0, 0] for x in new]), _Filtered(whole, logp)
 
         belief = jnp.broadcast_to(belief, (len(belief), *cells)).astype(float)
@@ -192,13 +200,14 @@ class _States:
         last = pick(first, Score(log_sum(ways[0 if scan.reverse else -1]), 0))
 
         def step(state: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            shares, uniform = row
-            way = pick_by_sums(uniform, jnp.take_along_axis(shares, state[None, None], 1)[:, 0])
+            weights, uniform = row
+            column = jnp.take_along_axis(weights, state[None, None], 1, mode="clip")[:, 0]
+            way = pick_by_sums(uniform, running_shares(column))
             before, choice = (way, state) if self.values is None else divmod(way, choices)
             return before, (choice, state)
 
         uniforms = jax.random.uniform(second, (scan.length, *moves.shape[3:]), moves.dtype)
-        return scan.loop(step, last, (jax.vmap(running_shares)(ways), uniforms), backwards=True)[1]
+        return scan.loop(step, last, (ways, uniforms), backwards=True)[1]
 
     def cell_ndims(self, rest: Law | None) -> int:
         """All of the draw's axes, if each element is a chain of its own. Otherwise a refusal."""
@@ -278,18 +287,34 @@ class HiddenChain(LoopLaw):
         ys = typed(row.given.filled(self.step.support.filler), observed)
         return env.with_(compress(observed, fed), compress(ys, fed))
 
-    def _filtered(self, env: Env, given: Observation, in_play: Mask) -> _Filtered:
+    def _filtered(
+        self, env: Env, given: Observation, in_play: Mask, *, is_for_draws: bool = True
+    ) -> _Filtered:
         def emit(known: Env, row: Rows) -> tuple[Score, Env]:
             return self.step.score_seen(known, row.given), self._after(known, row)
 
-        return self.states.forward(env, self.ndims, emit, self.loop.rows(given), in_play)
+        rows = self.loop.rows(given)
+        return self.states.forward(env, self.ndims, emit, rows, in_play, is_for_draws=is_for_draws)
 
     def score_steps(self, env: Env, given: Observation, in_play: Mask) -> Score:
-        return _total(self._filtered(env, given, in_play).steps, self, given)
+        return _total(self._filtered(env, given, in_play, is_for_draws=False).steps, self, given)
 
     def recover_steps(self, env: Env, key: Array, given: Observation, in_play: Mask) -> Found:
+        return self._drawn(env, key, given, in_play, self._filtered(env, given, in_play).moves)
+
+    def recover_and_score(self, env: Env, key: Array, given: Observation) -> tuple[Found, Score]:
+        solver, in_play = self._solver_for(given)
+        if solver is not self:
+            return super().recover_and_score(env, key, given)
+        steps, moves = self._filtered(env, given, in_play)
+        return self._drawn(env, key, given, in_play, moves), _total(steps, self, given)
+
+    def _drawn(
+        self, env: Env, key: Array, given: Observation, in_play: Mask, moves: Array
+    ) -> Found:
+        """A path, by backward sampling, and the draws behind its states and its emissions."""
         states, (first, second) = self.states, jax.random.split(key)
-        places, _ = states.backward(first, self._filtered(env, given, in_play).moves)
+        places, _ = states.backward(first, moves)
         rows = self.loop.rows(given)
         # A state that nothing seen bears on is left for the program to draw.
         bears = rows.masks[0] if given.keeps_whole(0) and rows.masks else in_play
@@ -298,6 +323,8 @@ class HiddenChain(LoopLaw):
             (z, is_known, own), (first, second) = row, jax.random.split(key)
             known = before.with_([states.z], [z])
             drawn = states.draw.recover(before, first, Observation([z], [is_known]))
+            # With the state itself in place, the noise behind it is drawn only if it is wanted.
+            drawn = merged(drawn, {states.z: Known(z, is_known)})
             emitted = self.step.recover(known, second, own.given)
             return merged(drawn, emitted, self.loop.pinned(own.given)), self._after(known, own)
 
