@@ -64,7 +64,9 @@ def can_be_judged(draws: Draws) -> bool:
         beside = np.searchsorted(moving, atoms + reach) - np.searchsorted(moving, atoms - reach)
         if beside.sum() > len(values) * _ROUNDING / 4:
             return False
-    return bool(np.ptp(draws.values, axis=0).all())
+    # A term that is lost in the rounding of a running sum makes an atom of a difference.
+    is_tied = (np.diff(draws.values) == 0) & draws.moves[:, 1:] & ~draws.is_singular[:, None]
+    return bool(np.ptp(draws.values, axis=0).all()) and is_tied.any(1).mean() <= _ROUNDING / 4
 
 
 def derived_density(simulator: Simulator) -> Callable:
