@@ -149,7 +149,11 @@ def test_a_count_of_indices_that_runs_past_the_end():
     assert_trees_close(round_trip(f), (X, -3 * LOG_2), 1e-5)
 
 
-MATRIX = np.eye(4) + 0.3 * draw(0, 4, 4)
+def matrix():
+    """A new array each time, since JAX may keep an old one's cast in the other precision."""
+    return np.eye(4) + 0.3 * draw(0, 4, 4)
+
+
 CANCELLING = [
     lambda x, a, b: x - a * x - b * x,
     lambda x, a, b: 1000 * (x - (a + b - 0.001) * x) - x,
@@ -157,7 +161,7 @@ CANCELLING = [
     lambda x, a, b: x - a * x[::-1][::-1] - b * x,
     lambda x, a, b: x - (a + b - 0.001) * x - 0.001 * x.mean(),
     lambda x, a, b: x[:, None] * jnp.ones(3) @ jnp.array([1, -a, -b]),
-    lambda x, a, b: MATRIX.copy() @ x - (a * MATRIX) @ x - (b * MATRIX) @ x,
+    lambda x, a, b: matrix() @ x - (a * matrix()) @ x - (b * matrix()) @ x,
     lambda x, a, b: jnp.logaddexp(x, x + 1) - a * x - b * x,
     lambda x, a, b: (a * jnp.exp(x) + 0.7 * a) / (b * jnp.exp(x) + 0.63),
     lambda x, a, b: lax.fori_loop(0, 2, lambda _, v: v - a * v - b * v, x),
