@@ -8,17 +8,15 @@ from gemsbok.ppl._handlers.intervene import (
     NamedPlate,
     Names,
     as_paths,
-    block,
     check_exist,
     covers,
     intervene,
-    mask,
     without_names,
 )
 from gemsbok.ppl._handlers.opener import NamedValues, OpenedRun, Opener, inner_names
 from gemsbok.ppl._handlers.parents import WATCHING_INTERVENTIONS, Parents, parents_of, sites_of
 from gemsbok.ppl._handlers.score import Scorer, ScoringRun, typed_result, weight_of
-from gemsbok.ppl._joint import Recorder, joint_log_prob, joint_sample
+from gemsbok.ppl._joint import joint_log_prob, joint_sample
 from gemsbok.ppl._latents.handler import with_latent_draws
 from gemsbok.ppl._log_prob import derived_log_prob
 from gemsbok.ppl._recover import unless_impossible
